@@ -1,0 +1,3 @@
+from dlc_matrix.cli.main import main
+
+raise SystemExit(main())

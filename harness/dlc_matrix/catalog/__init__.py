@@ -1,0 +1,1 @@
+"""What exists: framework builds and base images. Data files and pure functions."""

@@ -1,0 +1,111 @@
+"""The command line."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from dlc_matrix import __version__
+from dlc_matrix.errors import UsageError
+from dlc_matrix.support.text import nearest
+
+_COMMANDS = {
+    "plan": "list the cells, and the combinations that cannot exist",
+    "lock": "pin every cell's packages in matrix.lock",
+    "build": "build the cells' images",
+    "run": "lock and build what is missing, run the tests, and report",
+    "command": "print the `docker run` line that repeats one cell",
+}
+_TAKE_PYTEST_ARGS = ("run", "command")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\nsee `{self.prog} --help`")
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    words = list(words)
+    split = words.index("--") if "--" in words else len(words)
+    own, pytest_args = words[:split], words[split + 1 :]
+    if not own or own[0] not in _COMMANDS:
+        top = _top_parser()
+        if own and not own[0].startswith("-"):
+            near = nearest(own[0], _COMMANDS)
+            fix = f'did you mean "{near}"?' if near else f"choose from {', '.join(_COMMANDS)}"
+            top.error(f'there is no command "{own[0]}"; {fix}')
+        top.parse_known_args(own)  # --help and --version end here
+        top.error(f"name a command first: {', '.join(_COMMANDS)}")
+    parser = _command_parser(own[0])
+    arguments, unknown = parser.parse_known_intermixed_args(own[1:])
+    if unknown:
+        parser.error(_unknown_option(own[0], unknown[0], parser))
+    if pytest_args and own[0] not in _TAKE_PYTEST_ARGS:
+        parser.error(f"{own[0]} runs no tests, so it takes nothing after --")
+    arguments.command, arguments.pytest_args = own[0], tuple(pytest_args)
+    return arguments
+
+
+def _unknown_option(command: str, word: str, parser: _Parser) -> str:
+    option = word.partition("=")[0]
+    near = nearest(option, re.findall(r"--[a-z][a-z-]*", parser.format_help()), cutoff=0.8)
+    fix = f"; did you mean {near}?" if near else "; pytest's options go after --" * (command in _TAKE_PYTEST_ARGS)
+    return f"{command} has no option {option}{fix}"
+
+
+def _top_parser() -> _Parser:
+    parser = _Parser(
+        "dlc-matrix",
+        usage="dlc-matrix COMMAND [options]",
+        description="Run a GPU test suite across framework, CUDA and transformers versions.\n\ncommands:\n"
+        + "".join(f"  {name:10}{summary}\n" for name, summary in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"dlc-matrix {__version__}")
+    return parser
+
+
+def _command_parser(command: str) -> _Parser:
+    epilog = "Anything after -- goes to pytest." if command in _TAKE_PYTEST_ARGS else None
+    parser = _Parser(f"dlc-matrix {command}", description=_COMMANDS[command], epilog=epilog, allow_abbrev=False)
+    add = parser.add_argument
+    add("cells", nargs="*", default=[], metavar="CELL", help="a table's name, a cell's id, or a glob over ids")
+    add("--all", action="store_true", help="take the tables with default = false too")
+    add(
+        "-f",
+        "--file",
+        type=Path,
+        default=Path("matrix.toml"),
+        help="the matrix; its folder is the code under test",
+    )
+    if command == "plan":
+        add("--json", action="store_true", help="print JSON, and nothing else, on standard output")
+    elif command == "lock":
+        add("--upgrade", action="store_true", help="move to the newest releases that fit")
+    else:
+        add("--locked", action="store_true", help="never write the lock; exit 2 if it is stale")
+        add("--strict", action="store_true", help="allow no substitutes, and require the GPUs")
+    if command in _TAKE_PYTEST_ARGS:
+        add(
+            "--out",
+            type=Path,
+            default=Path("reports"),
+            metavar="DIR",
+            help="where results go (default: reports)",
+        )
+    if command == "run":
+        add(
+            "--jobs",
+            type=_positive,
+            metavar="N",
+            help="cells to test at once (default: one per GPU, or per 4 cores)",
+        )
+        add("--runtime", choices=["docker"], default="docker", help="what runs the cells")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise argparse.ArgumentTypeError(f'expected a whole number from 1, found "{text}"')
+    return int(text)

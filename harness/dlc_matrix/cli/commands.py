@@ -1,0 +1,135 @@
+"""Each command, from its arguments to its exit code. The stages are imported late, to keep `plan` quick."""
+
+import json
+import sys
+import textwrap
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Mapping
+
+from dlc_matrix.cli.tables import print_plan, print_results
+from dlc_matrix.errors import CellProblem, ExitCode
+from dlc_matrix.locking.answers import Asking
+from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.reports.wording import printable
+from dlc_matrix.support.text import counted
+from dlc_matrix.workflows.project import Plan, Project
+
+PLAN_FORMAT = 1
+
+
+def _plan(project: Project, arguments: Namespace) -> ExitCode:
+    plan = project.plan(_selection(arguments), Asking.WHAT_IS_MISSING)
+    _warn(plan.warnings)
+    if arguments.json:
+        cells = [{"id": cell.id, "axes": cell.shown_axes} for cell in plan.cells]
+        dropped = [{"axes": entry.cell.shown_axes, "reason": entry.reason} for entry in plan.dropped]
+        print(json.dumps({"format": PLAN_FORMAT, "cells": cells, "dropped": dropped}, indent=2))
+    else:
+        print_plan(plan.cells, plan.dropped)
+    return _report_problems({cell.id: cell.problem for cell in plan.cells})
+
+
+def _lock(project: Project, arguments: Namespace) -> ExitCode:
+    from dlc_matrix.cli.progress import showing_progress
+    from dlc_matrix.workflows.lock import lock
+
+    with showing_progress() as progress:
+        # Every table, unless some are named: `run --locked` may be given any of them.
+        plan, locked = lock(project, Selection(tuple(arguments.cells), True), progress, upgrade=arguments.upgrade)
+    _warn_of_plan(plan)
+    good = [found for found in locked.values() if not isinstance(found, CellProblem)]
+    _warn(f"{found.cell.id}: {deviation}" for found in good for deviation in found.deviations)
+    code = _report_problems(locked)
+    print(f"{len(good)} of {counted(len(locked), 'cell')} locked")
+    return code
+
+
+def _build(project: Project, arguments: Namespace) -> ExitCode:
+    from dlc_matrix.cli.progress import showing_progress
+    from dlc_matrix.workflows.admission import Host
+    from dlc_matrix.workflows.build import build
+
+    plan = _plan_to_build(project, arguments)
+    with showing_progress() as progress:
+        built = build(project, plan, Host(project.root), progress)
+    for cell_id, found in built.items():
+        if not isinstance(found, CellProblem):
+            locked, image = found
+            print(cell_id, image.tag)
+            _warn(f"{cell_id}: {deviation}" for deviation in (*image.deviations, *locked.deviations))
+    return _report_problems(built)
+
+
+def _run(project: Project, arguments: Namespace) -> ExitCode:
+    from dlc_matrix.cli.progress import showing_progress
+    from dlc_matrix.reports.folder import ReportFolder
+    from dlc_matrix.workflows.run import RunOptions, run
+
+    plan = _plan_to_build(project, arguments)
+    options = RunOptions(ReportFolder(arguments.out), arguments.jobs, arguments.pytest_args)
+    with showing_progress() as progress:
+        results, code = run(project, plan, options, progress)
+    print_results(results, code, arguments.out)
+    return code
+
+
+def _command(project: Project, arguments: Namespace) -> ExitCode:
+    from dlc_matrix.cli.progress import showing_progress
+    from dlc_matrix.reports.folder import ReportFolder
+    from dlc_matrix.workflows.command import command
+
+    plan = _plan_to_build(project, arguments)
+    with showing_progress() as progress:
+        line = command(project, plan, ReportFolder(arguments.out), arguments.pytest_args, progress)
+    print(line)
+    return ExitCode.OK
+
+
+COMMANDS: dict[str, Callable[[Project, Namespace], ExitCode]] = {
+    "plan": _plan,
+    "lock": _lock,
+    "build": _build,
+    "run": _run,
+    "command": _command,
+}
+
+
+def _selection(arguments: Namespace) -> Selection:
+    return Selection(tuple(arguments.cells), arguments.all)
+
+
+def _plan_to_build(project: Project, arguments: Namespace) -> Plan:
+    from dlc_matrix.workflows.lock import require_fresh
+
+    asking = Asking.NOTHING if arguments.locked else Asking.WHAT_IS_MISSING
+    plan = project.plan(_selection(arguments), asking, strict=arguments.strict)
+    if arguments.locked:
+        require_fresh(project, plan)
+    _warn_of_plan(plan)
+    return plan
+
+
+def _warn_of_plan(plan: Plan) -> None:
+    _warn(plan.warnings)
+    if plan.dropped:
+        print(
+            f"dropped {counted(len(plan.dropped), 'combination')}; `dlc-matrix plan` says why",
+            file=sys.stderr,
+        )
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+
+
+def _report_problems(outcomes: Mapping[str, object]) -> ExitCode:
+    problems = {cell_id: found for cell_id, found in outcomes.items() if isinstance(found, CellProblem)}
+    for cell_id, problem in problems.items():
+        summary, _, detail = printable(problem.message).partition("\n")
+        print(f"error: {cell_id}: {summary}\n{textwrap.indent(detail, '    ')}".rstrip(), file=sys.stderr)
+    codes = {problem.exit_code for problem in problems.values()}
+    return next(
+        (code for code in (ExitCode.CANCELLED, ExitCode.FAILED, ExitCode.NOT_RUN) if code in codes),
+        ExitCode.OK,
+    )

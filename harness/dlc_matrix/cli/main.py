@@ -1,0 +1,65 @@
+"""The entry point: signals, and the one place where errors become messages and exit codes."""
+
+import contextlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+
+from dlc_matrix.cli.arguments import parse
+from dlc_matrix.errors import CellProblem, ExitCode, MatrixError, UsageError
+from dlc_matrix.support.cancellation import Cancellation
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    cancellation = Cancellation()
+    with _cancelled_by_signals(cancellation):
+        code = _dispatch(sys.argv[1:] if words is None else words, cancellation)
+    if cancellation.requested:
+        # A thread may be stuck in a call to the engine, and Python would wait for it.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(ExitCode.CANCELLED)
+    return code
+
+
+def _dispatch(words: Sequence[str], cancellation: Cancellation) -> int:
+    try:
+        arguments = parse(words)
+        from dlc_matrix.cli.commands import COMMANDS
+        from dlc_matrix.workflows.project import Project
+
+        code = COMMANDS[arguments.command](Project(arguments.file, cancellation), arguments)
+        sys.stdout.flush()
+    except UsageError as error:
+        return _fail(error.mistakes if isinstance(error, MatrixError) else [str(error)], ExitCode.USAGE)
+    except CellProblem as problem:
+        return _fail([problem.message], problem.exit_code)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        return _fail([f"this machine refused: {error}"], ExitCode.NOT_RUN)
+    return code
+
+
+def _fail(messages: Sequence[str], code: ExitCode) -> int:
+    for message in messages:
+        print(f"error: {message}", file=sys.stderr)
+    return code
+
+
+@contextlib.contextmanager
+def _cancelled_by_signals(cancellation: Cancellation) -> Iterator[None]:
+    # A second signal changes nothing: under tox, one Ctrl-C arrives twice.
+    wanted = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is not signal.SIG_IGN]
+    earlier = {number: signal.signal(number, lambda *_: cancellation.request()) for number in wanted}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

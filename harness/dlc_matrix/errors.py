@@ -1,0 +1,52 @@
+"""Every error that a user is meant to see. Anything else is a bug and keeps its traceback."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+
+class ExitCode(IntEnum):
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    NOT_RUN = 3
+    CANCELLED = 130
+
+
+class UsageError(Exception):
+    """The command, the matrix or the lock is wrong, so nothing runs."""
+
+
+class MatrixError(UsageError):
+    """Every mistake found in a matrix file."""
+
+    def __init__(self, mistakes: Sequence[str]) -> None:
+        super().__init__("\n".join(mistakes))
+        self.mistakes = tuple(mistakes)
+
+
+class CellProblem(Exception):
+    """Stops one cell and no other. `code` is the stable `reason.code` of results.json."""
+
+    exit_code = ExitCode.NOT_RUN
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+
+
+class HostProblem(CellProblem):
+    """This machine could not do it; another might."""
+
+
+class BuildProblem(CellProblem):
+    """The cell's packages or image are at fault, on any machine."""
+
+    exit_code = ExitCode.FAILED
+
+
+class Cancelled(CellProblem):
+    exit_code = ExitCode.CANCELLED
+
+    def __init__(self) -> None:
+        super().__init__("cancelled", "the run was cancelled before this cell finished")

@@ -1,0 +1,58 @@
+"""The connection to the Docker engine."""
+
+import contextlib
+import platform
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from dlc_matrix.errors import HostProblem
+
+if TYPE_CHECKING:
+    from docker import APIClient
+
+LABEL = "dlc-matrix"
+_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
+
+
+def processor(name: str | None = None) -> str:
+    """The matrix's word for a processor, from any tool's; this machine's by default."""
+    name = (name or platform.machine()).lower()
+    return _ALIASES.get(name, name)
+
+
+class Engine:
+    def __init__(self) -> None:
+        import docker  # slow, and `plan` has no use for it
+
+        try:
+            self.api: APIClient = docker.from_env(timeout=300, max_pool_size=64).api
+            info = self.api.info()
+        except (docker.errors.DockerException, OSError) as error:
+            denied = "Permission denied" in str(error)
+            fix = "add your user to the docker group" if denied else "start Docker, or set DOCKER_HOST"
+            raise HostProblem("no-engine", f"no Docker engine answers; {fix}\n{error}") from None
+        if info["OSType"] != "linux":
+            raise HostProblem("no-engine", "the engine runs Windows containers; switch it to Linux containers")
+        self.processor = processor(info["Architecture"])
+
+    def image_id(self, reference: str) -> str | None:
+        from docker.errors import NotFound
+
+        with engine_faults(), contextlib.suppress(NotFound):
+            return str(self.api.inspect_image(reference)["Id"])  # type: ignore[no-untyped-call]
+        return None
+
+
+@contextlib.contextmanager
+def engine_faults() -> Iterator[None]:
+    """A call that the engine refuses or never answers is this host's problem."""
+    from docker.errors import APIError, DockerException
+    from requests import RequestException
+
+    try:
+        yield
+    except APIError as error:
+        code = "no-disk" if "no space left" in str(error).lower() else "engine-error"
+        raise HostProblem(code, f"the Docker engine refused: {error.explanation or error}") from None
+    except (DockerException, RequestException, ConnectionError) as error:
+        raise HostProblem("no-engine", f"the Docker engine stopped answering; check that it runs\n{error}") from None

@@ -1,0 +1,130 @@
+"""How this machine reaches packages: indexes, certificates and proxies."""
+
+import dataclasses
+import os
+import re
+import shutil
+import ssl
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from dlc_matrix.host.indexes import Indexes, pip_options, user_conda_forge, user_indexes
+from dlc_matrix.support.files import cache_folder, write_atomically
+from dlc_matrix.support.text import digest
+
+PYTORCH_INDEX = "https://download.pytorch.org/whl"
+CERTIFICATE_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "PIP_CERT",
+    "GIT_SSL_CAINFO",
+)
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_UV_TUNING = ("UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES", "UV_CONCURRENT_DOWNLOADS")
+_APT_OPTIONS = re.compile(r"^Acquire::(?:https?::Proxy\S*|Check-Valid-Until|Check-Date|Retries) .*;$", re.M | re.I)
+
+# How uv, apt, rattler and the engine say that the other end was not there.
+UNREACHABLE = re.compile(
+    r"dns error|no such host|could not resolve|failure (?:in name resolution|resolving)|failed to lookup"
+    r"|connection (?:refused|reset|closed|timed out)|network is unreachable|no route to host|i/o timeout"
+    r"|operation timed out|network timeout|handshake timeout|deadline exceeded|client\.timeout|server misbehaving"
+    r"|error sending request|request failed after|invalid peer certificate|x509:|proxyconnect"
+    r"|too ?many ?requests|bad gateway|service unavailable|gateway time-?out|internal server error \(",
+    re.I,
+)
+REFUSED = re.compile(r"401 Unauthorized|403 Forbidden|valid authentication credentials", re.I)
+
+
+@dataclass(frozen=True)
+class Network:
+    indexes: Indexes
+    conda_forge: str
+    certificates: Path | None
+    netrc: Path | None
+    proxies: Mapping[str, str]
+    tuning: Mapping[str, str]
+    pytorch: str = PYTORCH_INDEX
+
+    @classmethod
+    def of_this_machine(cls, project: Path) -> "Network":
+        environ = os.environ
+        netrc = Path(environ.get("NETRC") or Path.home() / ".netrc")
+        return cls(
+            user_indexes(environ, project),
+            user_conda_forge(environ),
+            _certificates(environ),
+            netrc if netrc.is_file() else None,
+            {name: value for name, value in environ.items() if name.lower() in _PROXY_VARIABLES},
+            {name: environ[name] for name in _UV_TUNING if name in environ},
+        )
+
+    def with_indexes(self, named: Mapping[str, str]) -> "Network":
+        """With a cell's `indexes` in place of the user's."""
+        return dataclasses.replace(
+            self,
+            indexes=dataclasses.replace(self.indexes, default=named.get("pypi", self.indexes.default)),
+            conda_forge=named.get("conda-forge", self.conda_forge),
+            pytorch=named.get("pytorch", self.pytorch),
+        )
+
+    def address_of(self, index: str) -> str:
+        """Where an index that the lock names, such as "pytorch/cu126", is for this machine."""
+        return f"{self.pytorch}/{index.removeprefix('pytorch/')}"
+
+    def installer_variables(self) -> dict[str, str]:
+        """For uv and pip, wherever they run. These may hold passwords."""
+        default = self.indexes.default or ""
+        extra, hosts = " ".join(self.indexes.extra), " ".join(self.indexes.trusted_hosts)
+        variables = {
+            "UV_DEFAULT_INDEX": default,
+            "UV_INDEX": extra,
+            "UV_INSECURE_HOST": hosts,
+            "PIP_INDEX_URL": default,
+            "PIP_EXTRA_INDEX_URL": extra,
+            "PIP_TRUSTED_HOST": hosts,
+        }
+        return {**self.proxies, **self.tuning, **{name: value for name, value in variables.items() if value}}
+
+    def host_environment(self) -> dict[str, str]:
+        """For uv and rattler on this machine, without the variables that would change what they resolve."""
+        kept = ("UV_CACHE_DIR", "UV_NO_CACHE", "UV_OFFLINE", "UV_INDEX_STRATEGY", "UV_KEYRING_PROVIDER")
+        environ = {k: v for k, v in os.environ.items() if k in kept or not k.startswith(("UV_", "PIP_"))}
+        certificates = {"SSL_CERT_FILE": str(self.certificates)} if self.certificates else {}
+        return {**environ, **self.installer_variables(), **certificates}
+
+
+def apt_options() -> list[str]:
+    """The host's apt options that are about reaching a mirror."""
+    if not shutil.which("apt-config"):
+        return []
+    dump = subprocess.run(["apt-config", "dump"], capture_output=True, text=True, check=False).stdout
+    return _APT_OPTIONS.findall(dump)
+
+
+def without_logins(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]+@", "****@", text)
+
+
+def _certificates(environ: Mapping[str, str]) -> Path | None:
+    """One bundle of every authority that the system, or any of the user's tools, trusts."""
+    system = ssl.get_default_verify_paths()
+    paths = [system.openssl_cafile, "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"]
+    paths += [
+        *(environ.get(name, "") for name in CERTIFICATE_VARIABLES),
+        pip_options(environ).get("cert", ""),
+    ]
+    found: dict[bytes, None] = {}
+    for path in map(Path, dict.fromkeys(paths)):
+        if os.access(path, os.R_OK) and path.is_file():
+            pattern = rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----"
+            found.update(dict.fromkeys(re.findall(pattern, path.read_bytes(), re.S)))
+    if not found:
+        return None
+    content = b"\n".join(found) + b"\n"
+    bundle = cache_folder("certificates") / f"{digest(content.hex())}.pem"
+    if not bundle.exists():
+        write_atomically(bundle, content)
+    return bundle

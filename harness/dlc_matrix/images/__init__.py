@@ -1,0 +1,1 @@
+"""From pinned packages to a layered image."""

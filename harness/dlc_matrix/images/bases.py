@@ -1,0 +1,46 @@
+"""Gets a base image onto the engine."""
+
+import re
+from collections.abc import Callable
+
+from dlc_matrix.errors import BuildProblem, CellProblem, HostProblem
+from dlc_matrix.host.engine import Engine, engine_faults
+from dlc_matrix.host.network import UNREACHABLE
+from dlc_matrix.support.cancellation import Cancellation
+
+
+class NoRegistry(HostProblem):
+    """The one failure that allows a substitute: a mistyped or forbidden image must not quietly become Debian."""
+
+    def __init__(self, reference: str, detail: str) -> None:
+        super().__init__(
+            "no-registry",
+            f"no registry answers for {reference}; load or mirror that image, set base, "
+            f"or set substitutes = true to build on Debian\n{detail}",
+        )
+
+
+def pull(engine: Engine, reference: str, cancellation: Cancellation, log: Callable[[str], None]) -> None:
+    from docker.errors import APIError
+
+    with engine_faults():
+        try:
+            for entry in engine.api.pull(reference, stream=True, decode=True):
+                cancellation.check()
+                # A failure after the first byte is an entry in the stream, not an exception.
+                if "error" in entry:
+                    raise _failure(reference, entry["error"])
+                if not entry.get("progressDetail"):
+                    log(f"{entry.get('id', '')} {entry.get('status', '')}".strip())
+        except APIError as error:
+            raise _failure(reference, str(error.explanation)) from None
+
+
+def _failure(reference: str, detail: str) -> CellProblem:
+    if "no space left" in detail.lower():
+        return HostProblem("no-disk", f"the disk filled up while pulling {reference}; free some space\n{detail}")
+    if UNREACHABLE.search(detail):
+        return NoRegistry(reference, detail)
+    if re.search("manifest unknown|not found|invalid reference|no matching manifest", detail):
+        return BuildProblem("no-such-base", f"there is no image {reference}; check cuda and os, or set base\n{detail}")
+    return HostProblem("no-registry", f"could not pull {reference}; check its name, and `docker login`\n{detail}")

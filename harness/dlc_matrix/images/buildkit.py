@@ -1,0 +1,131 @@
+"""Builds one layer with the docker command: the SDK has no BuildKit, and so no secrets."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from dlc_matrix.errors import BuildProblem, CellProblem, HostProblem
+from dlc_matrix.host.engine import LABEL
+from dlc_matrix.host.network import (
+    CERTIFICATE_VARIABLES,
+    REFUSED,
+    UNREACHABLE,
+    Network,
+    apt_options,
+    without_logins,
+)
+from dlc_matrix.images.layers import Layer, dockerfile_path
+from dlc_matrix.locking.conda import unpack_python
+from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.processes import run_process
+
+_SECRETS = "/run/secrets"
+_SHOWN_LINES = 15
+
+
+def build_layer(
+    layer: Layer,
+    parent: str,
+    tag: str,
+    network: Network,
+    cancellation: Cancellation,
+    log: Callable[[str], None],
+) -> None:
+    command = [
+        buildkit_client(),
+        "build",
+        "--progress",
+        "plain",
+        "--file",
+        str(dockerfile_path(layer.dockerfile)),
+    ]
+    # The host's network, because a mirror or proxy may listen on its loopback or behind its VPN.
+    command += ["--network", "host", "--tag", tag, "--label", f"{LABEL}.layer={layer.kind}"]
+    for name, value in {"BASE": parent, **layer.arguments}.items():
+        command += ["--build-arg", f"{name}={value}"]
+    with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
+        # Some builders know a context by its folder's name, and would mix up two that share one.
+        context = Path(scratch, Path(scratch).name)
+        context.mkdir()
+        for name, content in layer.files.items():
+            (context / name).write_text(content, encoding="utf-8")
+        if layer.python:
+            unpack_python(layer.python, context / "conda", network, cancellation)
+        for name, secret in _secrets(layer, network).items():
+            Path(scratch, name).write_bytes(secret)
+            command += ["--secret", f"id={name},src={Path(scratch, name)}"]
+        log(f"$ {shlex.join([*command, str(context)])}")
+        finished = run_process(
+            [*command, str(context)],
+            cancellation,
+            env=_environment(),
+            on_line=lambda line: log(without_logins(line)),
+        )
+    if finished.code:
+        raise _failure(layer, without_logins(finished.output))
+
+
+@cache
+def buildkit_client() -> str:
+    """The first docker on PATH that can use BuildKit. From version 23, one without the buildx plugin cannot."""
+    clients = [found for folder in os.get_exec_path() if (found := shutil.which("docker", path=folder))]
+    for client in dict.fromkeys(clients):
+        usage = subprocess.run([client, "build", "--help"], env=_environment(), capture_output=True, check=False)
+        if b"--secret" in usage.stdout:
+            return client
+    cause = f"{clients[0]} cannot use BuildKit" if clients else "there is no docker command on PATH"
+    raise HostProblem(
+        "no-builder",
+        f"{cause}; install Docker's client and its buildx plugin (docker-buildx-plugin or docker-buildx)",
+    )
+
+
+def _environment() -> dict[str, str]:
+    # Only the engine's own builder sees the layers below.
+    return {**{k: v for k, v in os.environ.items() if k != "BUILDX_BUILDER"}, "DOCKER_BUILDKIT": "1"}
+
+
+def _secrets(layer: Layer, network: Network) -> dict[str, bytes]:
+    """Mounted while a step runs, so they are in no layer and no history."""
+    variables = network.installer_variables()
+    if layer.indexes:
+        variables["UV_INDEX"] = " ".join([*map(network.address_of, layer.indexes), *network.indexes.extra])
+    secrets = {}
+    apt = apt_options()
+    if network.certificates:
+        secrets["certificates"] = network.certificates.read_bytes()
+        variables |= dict.fromkeys(CERTIFICATE_VARIABLES, f"{_SECRETS}/certificates")
+        apt.append(f'Acquire::https::CAInfo "{_SECRETS}/certificates";')
+    if network.netrc:
+        secrets["netrc"] = network.netrc.read_bytes()
+        variables["NETRC"] = f"{_SECRETS}/netrc"
+    # apt would otherwise download as a user who may not read the secrets.
+    secrets["apt"] = "".join(f"{line}\n" for line in [*apt, 'APT::Sandbox::User "root";']).encode()
+    variables |= {"APT_CONFIG": f"{_SECRETS}/apt", "PIP_NO_CACHE_DIR": "1"}
+    secrets["network"] = "".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()).encode()
+    return secrets
+
+
+def _failure(layer: Layer, output: str) -> CellProblem:
+    # What the step itself printed: BuildKit's own lines repeat the Dockerfile.
+    printed = re.findall(r"^#\d+ \d+\.\d+ (.*\S)", output, re.M) or output.strip().splitlines()
+    detail = "\n".join(printed[-_SHOWN_LINES:])
+    if "no space left on device" in output.lower():
+        return HostProblem("no-disk", f"the disk filled up while building {layer.title}; free some space\n{detail}")
+    if re.search("Cannot connect to the Docker daemon|error during connect|code = Unavailable", output):
+        return HostProblem("no-engine", f"the Docker engine went away while building {layer.title}\n{detail}")
+    # `setup` may fetch from anywhere, and an address that is wrong there is the matrix's fault.
+    if layer.kind != "setup" and (UNREACHABLE.search(detail) or REFUSED.search(detail)):
+        return HostProblem("no-index", f"could not download {layer.title}; check the network and login\n{detail}")
+    return BuildProblem("build-failed", f"{layer.title} did not build: {_cause(printed)}\n{detail}")
+
+
+def _cause(printed: list[str]) -> str:
+    errors = [line for line in printed if re.match(r"\s*(error\b|E:|fatal\b)", line, re.I)]
+    return (errors or printed or ["it printed nothing"])[-1].strip()[:200]

@@ -1,0 +1,104 @@
+"""Splits a locked cell into layers, heaviest and most shared first, each named by its content."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from dlc_matrix.catalog.bases import base_image
+from dlc_matrix.catalog.frameworks import CPU
+from dlc_matrix.locking.model import SOURCE, LockedCell, Pin, Target
+from dlc_matrix.support.text import counted, digest
+
+REPOSITORY = "dlc-matrix"
+# torch.compile, Triton, DeepSpeed's ops and packages without a wheel all compile on the spot.
+TOOLCHAIN = ("ca-certificates", "g++")
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str  # its part of the tag
+    title: str
+    dockerfile: str
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)
+    python: Target | None = None  # to unpack into the context
+    indexes: tuple[str, ...] = ()  # needed besides the user's
+
+    def tag_on(self, parent: str) -> str:
+        """`parent` is the tag of the layer below, or whatever identifies the base."""
+        python = self.python and (self.python.python, self.python.platform)
+        content = digest(parent, _instructions(self.dockerfile), self.arguments, self.files, python)
+        return f"{REPOSITORY}:{self.kind}-{content}"
+
+
+def dockerfile_path(name: str) -> Path:
+    packaged = Path(__file__).with_name("Dockerfiles")
+    # A wheel holds them beside this file; a checkout has them at its top.
+    return (packaged if packaged.is_dir() else Path(__file__).parents[3] / "Dockerfiles") / f"{name}.Dockerfile"
+
+
+def wanted_base(locked: LockedCell) -> str:
+    cell = locked.cell
+    cuda = cell.axes.get("cuda", locked.cuda)
+    tensorflow = cell.framework == "tensorflow"
+    # DeepSpeed compiles CUDA code; TensorFlow, and a cell with no framework, load CUDA's libraries from the image.
+    needed = "devel" if "deepspeed" in locked.versions else None if cell.framework == "torch" else "runtime"
+    toolkit = cell.settings.toolkit or needed
+    return cell.settings.base or base_image(None if cuda == CPU else cuda, locked.os, toolkit, cudnn=tensorflow)
+
+
+def layers_of(locked: LockedCell) -> list[Layer]:
+    cell, settings = locked.cell, locked.cell.settings
+    groups: dict[str, list[Pin]] = {"nvidia": [], "framework": [], "packages": []}
+    for pin in locked.pins:
+        groups[_group(pin, cell.framework)].append(pin)
+    layers = []
+    if cell.framework or settings.toolkit == "devel" or any(SOURCE in pin.files for pin in locked.pins):
+        layers.append(_system("tools", "compiler", TOOLCHAIN))
+    layers.append(Layer("python", f"Python {locked.target.python}", "python", python=locked.target))
+    if groups["nvidia"]:
+        layers.append(_packages("nvidia", f"NVIDIA's wheels for CUDA {locked.cuda}", groups["nvidia"]))
+    if cell.framework:
+        layers.append(
+            _packages("framework", f"{cell.framework} {locked.versions[cell.framework]}", groups["framework"])
+        )
+    if settings.apt:
+        layers.append(_system("apt", counted(len(settings.apt), "system package"), settings.apt))
+    named = [f"{name} {locked.versions[name]}" for name in cell.packages if name != cell.framework][:1]
+    rest = counted(len(groups["packages"]) - len(named), "package")
+    layers.append(_packages("packages", " and ".join([*named, rest]), groups["packages"]))
+    if settings.setup:
+        # A shell for each command: under `-e` alone, `false && true` in the middle would not fail the build.
+        script = "".join(f"bash -e -o pipefail -c {shlex.quote(command)}\n" for command in settings.setup)
+        layers.append(
+            Layer("setup", counted(len(settings.setup), "setup command"), "setup", files={"setup.sh": script})
+        )
+    return layers
+
+
+def _group(pin: Pin, framework: str | None) -> str:
+    if framework and SOURCE not in pin.files:
+        if pin.name.startswith("nvidia-") and pin.name != "nvidia-ml-py":  # that one is DeepSpeed's, and tiny
+            return "nvidia"
+        if pin.name in ("triton", "pytorch-triton"):
+            return "framework"
+    return "framework" if pin.name == framework else "packages"
+
+
+def _system(kind: str, title: str, packages: tuple[str, ...]) -> Layer:
+    return Layer(kind, title, "system", arguments={"PACKAGES": " ".join(sorted(set(packages)))})
+
+
+def _packages(kind: str, title: str, pins: list[Pin]) -> Layer:
+    requirements = "".join(f"{pin.requirement}\n" for pin in sorted(pins, key=lambda pin: pin.name))
+    indexes = tuple(sorted({pin.index for pin in pins if pin.index}))
+    return Layer(kind, title, "packages", files={"requirements.txt": requirements}, indexes=indexes)
+
+
+@cache
+def _instructions(dockerfile: str) -> list[str]:
+    """Without the comments: rewording one should not rebuild gigabytes."""
+    lines = (line.strip() for line in dockerfile_path(dockerfile).read_text(encoding="utf-8").splitlines())
+    return [line for line in lines if line and not line.startswith("#")]

@@ -1,0 +1,50 @@
+"""The cell's folders, for a run by hand: there they are mounted from the host."""
+
+import os
+import shutil
+from typing import List
+
+from .job import Job, events_path
+
+
+def copy_source(job: Job) -> None:
+    """Tests get a copy, so they may write to it and the host's files stay as they are."""
+    ignored = {os.path.join(job["source"], path) for path in job["ignored"]}
+
+    def left_out(folder: str, names: List[str]) -> List[str]:
+        paths = {name: os.path.join(folder, name) for name in names}
+        return [name for name, path in paths.items() if path in ignored or _is_special(path)]
+
+    copy = job["workspace"] + ".copy"
+    shutil.copytree(job["source"], copy, symlinks=True, ignore=left_out)
+    # The workspace may already exist and hold mounts, which copytree refuses before Python 3.8.
+    _move_into(copy, job["workspace"])
+
+
+def forget_last_run(job: Job) -> None:
+    for name in (
+        events_path(job),
+        *(os.path.join(job["results"], n) for n in ("junit.xml", "junit-many-gpus.xml")),
+    ):
+        if os.path.exists(name):
+            os.remove(name)
+
+
+def hand_back_results(job: Job) -> None:
+    """Or the caller would be left with files that only root can delete."""
+    owner = os.stat(job["results"])
+    for folder, folders, files in os.walk(job["results"]):
+        for name in folders + files:
+            os.lchown(os.path.join(folder, name), owner.st_uid, owner.st_gid)
+
+
+def _is_special(path: str) -> bool:
+    return not (os.path.islink(path) or os.path.isfile(path) or os.path.isdir(path))
+
+
+def _move_into(source: str, destination: str) -> None:
+    if not os.path.lexists(destination):
+        shutil.move(source, destination)
+    elif os.path.isdir(source) and not os.path.ismount(destination):
+        for name in os.listdir(source):
+            _move_into(os.path.join(source, name), os.path.join(destination, name))

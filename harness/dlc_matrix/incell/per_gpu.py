@@ -1,0 +1,44 @@
+"""The plugin for `workers = "per-gpu"`: a card for each worker, then a second pass for tests that need several."""
+
+import fcntl
+import os
+from typing import List
+
+import pytest
+
+from .job import MANY_GPUS, PASS_VARIABLE, Events, Job, load_job, scratch_path
+from .marks import gpus_needed
+
+
+def _claim_a_card(job: Job) -> None:
+    """By a lock that dies with the worker, since its replacement gets a new number."""
+    cards = job["gpus"]
+    for card in cards:
+        descriptor = os.open(scratch_path(job, card), os.O_CREAT | os.O_RDWR)
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except OSError:
+            os.close(descriptor)
+    else:  # more workers than cards, by the user's own -n
+        card = cards[int(os.environ["PYTEST_XDIST_WORKER"][2:]) % len(cards)]
+    os.environ["CUDA_VISIBLE_DEVICES"] = card
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: List["pytest.Item"]) -> None:
+    job = load_job()
+    several = [item for item in items if 1 < gpus_needed(item) <= len(job["gpus"])]
+    if os.environ[PASS_VARIABLE] == MANY_GPUS:
+        items[:] = several
+    elif several:
+        # Counted as collected now, so that they are missed if the second pass never comes.
+        Events(job).add("collected", tests=[item.nodeid for item in several])
+        open(scratch_path(job, MANY_GPUS), "w").close()
+        later = set(several)
+        items[:] = [item for item in items if item not in later]
+
+
+# At import, which is before any conftest.py can touch CUDA.
+if "PYTEST_XDIST_WORKER" in os.environ and os.environ[PASS_VARIABLE] != MANY_GPUS:
+    _claim_a_card(load_job())

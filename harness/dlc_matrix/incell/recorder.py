@@ -1,0 +1,124 @@
+"""The plugin that streams results. pytest writes its own report only at a clean exit."""
+
+import os
+import time
+from typing import Any, List, Optional
+
+import pytest
+
+from . import versions
+from .job import Events, Job, load_job, scratch_path
+from .marks import METRIC
+
+_LONGEST_TEXT = 32_000
+
+
+def pytest_configure(config: "pytest.Config") -> None:
+    job = load_job()
+    config.pluginmanager.register(_Witness(job), "dlc-matrix-witness")
+    # xdist's controller gets every worker's reports, and outlives a worker that crashes.
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Recorder(job), "dlc-matrix-recorder")
+
+
+class _Witness:
+    """In each process that runs tests: holds them until the GPUs are proved, and says what they imported."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._events = Events(job)
+        self._told: object = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self) -> None:
+        self._tell_imports()
+        # If the check fails, the entry script ends this process.
+        while self._job["gpus"] and not os.path.exists(scratch_path(self._job, "gpus-work")):
+            time.sleep(0.05)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._tell_imports()
+
+    def _tell_imports(self) -> None:
+        found, shadowed = versions.imported(self._job["packages"])
+        if found != self._told:
+            self._told = found
+            self._events.add("imported", versions=found)
+            if shadowed:
+                self._events.add("problem", code="wrong-version", message="; ".join(shadowed))
+
+
+class _Recorder:
+    def __init__(self, job: Job) -> None:
+        self._events = Events(job)
+        self._collected: Optional[List[str]] = None
+
+    def pytest_sessionstart(self) -> None:
+        self._events.add("session")
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if not report.passed:
+            self._report(report, "collect")
+
+    def pytest_collection_finish(self, session: "pytest.Session") -> None:
+        self._collect([item.nodeid for item in session.items])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: List[str]) -> None:
+        self._collect(list(ids))
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._events.add("start", test=nodeid)
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        self._report(report, report.when)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        if error:
+            self._events.add("worker-died", message=str(error))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, exitstatus: int) -> None:
+        self._events.add("finish", status=int(exitstatus))
+
+    def _collect(self, ids: List[str]) -> None:
+        if ids != self._collected:  # every worker sends the same list
+            self._collected = ids
+            self._events.add("collected", tests=ids)
+
+    def _report(self, report: Any, phase: str) -> None:
+        failed = report.outcome == "failed"
+        properties = [pair for pair in getattr(report, "user_properties", ()) if str(pair[0]).startswith(METRIC)]
+        self._events.add(
+            "report",
+            test=report.nodeid,
+            phase=phase,
+            outcome=report.outcome,
+            seconds=0 if hasattr(report, "context") else getattr(report, "duration", 0),  # a subtest's is in its test's
+            message=_clipped(_message(report), 2000),
+            text=_clipped(report.longreprtext) if failed else "",
+            output=_clipped("".join("--- {} ---\n{}\n".format(*s) for s in report.sections)) if failed else "",
+            metrics=[(name[len(METRIC) :], value) for name, value in properties],
+        )
+
+
+def _message(report: Any) -> str:
+    if report.skipped and hasattr(report, "wasxfail"):
+        return "expected failure: {}".format(report.wasxfail).rstrip(": ")
+    if isinstance(report.longrepr, (tuple, list)):
+        reason = str(report.longrepr[2])
+        return reason[len("Skipped: ") :] if reason.startswith("Skipped: ") else reason
+    crash = getattr(report.longrepr, "reprcrash", None)
+    if crash:
+        return str(crash.message)
+    lines = report.longreprtext.strip().splitlines()
+    errors = [line[1:].strip() for line in lines if line.startswith("E ")]
+    return str(errors[-1] if errors else lines[0] if lines else "")
+
+
+def _clipped(text: str, longest: int = _LONGEST_TEXT) -> str:
+    if len(text) <= longest:
+        return text
+    return "{}\n[{} characters left out]\n{}".format(text[: longest // 2], len(text) - longest, text[-longest // 2 :])

@@ -1,0 +1,45 @@
+"""Python comes from conda-forge, which has every version from 3.6 for any Linux."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from dlc_matrix.errors import BuildProblem, HostProblem
+from dlc_matrix.host.network import Network, without_logins
+from dlc_matrix.locking.model import Target
+from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.processes import run_process
+
+PREFIX = "/opt/conda"
+_SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+_NO_SUCH_PYTHON = 10  # the helper's exit code; importing it would load rattler
+
+
+def newest_python(target: Target, network: Network, cancellation: Cancellation) -> str:
+    return _ask(target, network, cancellation)
+
+
+def unpack_python(target: Target, folder: Path, network: Network, cancellation: Cancellation) -> None:
+    """Install Python and uv into `folder`, made to work once that is moved to PREFIX."""
+    _ask(target, network, cancellation, str(folder), PREFIX)
+    shutil.rmtree(folder / "conda-meta")  # it names the channel, with any login, and this machine's cache
+
+
+def _ask(target: Target, network: Network, cancellation: Cancellation, *destination: str) -> str:
+    if target.platform not in _SUBDIRS:
+        raise HostProblem("wrong-processor", f"cells run on x86_64 or aarch64, and this is {target.platform}")
+    helper = [sys.executable, "-P", str(Path(__file__).with_name("conda_helper.py"))]
+    finished = run_process(
+        [*helper, _SUBDIRS[target.platform], target.glibc, target.python, *destination],
+        cancellation,
+        env={**network.host_environment(), "DLC_MATRIX_CHANNEL": network.conda_forge},
+    )
+    output = without_logins(finished.output.strip())
+    if finished.code == _NO_SUCH_PYTHON:
+        raise BuildProblem("no-such-python", f"conda-forge has no {target}; choose another python\n{output}")
+    if finished.code:
+        raise HostProblem(
+            "no-index",
+            f"could not get Python from conda-forge; check the network, or set indexes.conda-forge\n{output}",
+        )
+    return output.splitlines()[-1]

@@ -1,0 +1,48 @@
+"""Finds the fewest requirements that conflict, and says so in the matrix's terms."""
+
+import dataclasses
+from collections.abc import Callable
+
+from packaging.requirements import Requirement
+
+from dlc_matrix.errors import BuildProblem
+from dlc_matrix.locking.model import Conflict, Inputs, Target
+from dlc_matrix.locking.uv import Unsatisfiable
+from dlc_matrix.matrix.axes import AXES
+from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.support.text import listed
+
+
+def narrow(inputs: Inputs, detail: str, resolve: Callable[[Inputs], object]) -> Conflict:
+    """Leave out one requirement at a time, and for good where the conflict stays."""
+    culprits = inputs.requires
+    for candidate in inputs.requires:
+        others = tuple(text for text in culprits if text != candidate)
+        try:
+            if others:
+                resolve(dataclasses.replace(inputs, requires=others))
+        except Unsatisfiable as error:
+            culprits, detail = others, str(error)
+        except BuildProblem:
+            continue  # unpinned, some other release could not be read: that says nothing of the conflict
+    return Conflict(culprits, detail)
+
+
+def problem_of(conflict: Conflict, cell: Cell, target: Target) -> BuildProblem:
+    terms = listed(_term(Requirement(text), cell) for text in conflict.culprits)
+    if len(conflict.culprits) == 1:
+        summary = f"{terms} cannot be installed on {target}; check the name and version, or exclude this cell"
+    else:
+        summary = f"{terms} cannot be installed together on {target}; change one, or exclude this cell"
+    return BuildProblem("conflict", f"{summary}\n{conflict.detail}")
+
+
+def _term(requirement: Requirement, cell: Cell) -> str:
+    name = requirement.name
+    if name not in cell.packages:
+        return f"{name} (which every cell has)"
+    notes = [cell.places[name]] if name in cell.places else []
+    if not cell.packages[name].exact and str(requirement.specifier) != cell.packages[name].specifier:
+        notes.append(f"which is {str(requirement.specifier).removeprefix('==')} here")
+    key = name if name in AXES else f"packages.{name}"
+    return f'{key} = "{cell.axes[name]}"' + (f" ({', '.join(notes)})" if notes else "")

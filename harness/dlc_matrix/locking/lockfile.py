@@ -1,0 +1,133 @@
+"""matrix.lock: every answer that an index gave, under the question that was asked."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from dlc_matrix.errors import UsageError
+from dlc_matrix.locking.model import Conflict, Inputs, Pin, Pins, Target
+from dlc_matrix.locking.wheels import usable_files
+
+FORMAT = 1
+_HEADER = "# Written by `dlc-matrix lock`. Commit it; `dlc-matrix lock --upgrade` moves it to newer releases.\n"
+_PIN = re.compile(r"([a-z0-9][a-z0-9-]*)==([\w.+!]+)(?: from (pytorch/\w+))?")
+
+
+@dataclass(frozen=True)
+class Resolution:
+    cells: tuple[str, ...]
+    answer: Pins | Conflict
+    # The framework's own index did not answer, so its build came from the default index.
+    fallback: bool = False
+
+
+@dataclass
+class Lock:
+    choices: dict[str, str | Conflict] = field(default_factory=dict)
+    resolutions: dict[Inputs, Resolution] = field(default_factory=dict)
+
+
+def read_lock(path: Path) -> Lock:
+    try:
+        stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if stored["format"] > FORMAT:
+            raise UsageError(f"{path} has format {stored['format']}, from a newer dlc-matrix; upgrade dlc-matrix")
+        choices = {
+            question: _version(answer) if isinstance(answer, str) else _read_conflict(answer)
+            for question, answer in stored.get("choices", {}).items()
+        }
+        return Lock(choices, dict(_read_resolution(entry, stored) for entry in stored.get("resolutions", ())))
+    except FileNotFoundError:
+        return Lock()
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise UsageError(
+            f"cannot read {path}: {cause}; restore it from version control, or delete it and run `dlc-matrix lock`"
+        ) from None
+
+
+def render_lock(lock: Lock) -> str:
+    resolutions = sorted(lock.resolutions.items(), key=lambda item: (item[0].target.platform, item[1].cells))
+    choices = {
+        question: answer if isinstance(answer, str) else _conflict_fields(answer)
+        for question, answer in sorted(lock.choices.items())
+    }
+    files: dict[str, dict[str, str]] = {}
+    for pin in _all_pins(lock):
+        files.setdefault(str(pin), {}).update(pin.files)
+    parts = [
+        _HEADER + tomli_w.dumps({"format": FORMAT}),
+        tomli_w.dumps({"choices": choices}),
+        *("[[resolutions]]\n" + tomli_w.dumps(_resolution_fields(*item)) for item in resolutions),
+        "[files]\n" + "".join(_file_lines(files)),
+    ]
+    return "\n".join(parts)
+
+
+def _all_pins(lock: Lock) -> Iterator[Pin]:
+    for resolution in lock.resolutions.values():
+        if not isinstance(resolution.answer, Conflict):
+            yield from resolution.answer
+
+
+def _file_lines(files: dict[str, dict[str, str]]) -> Iterator[str]:
+    """One line a file, so that a diff shows just the files that came and went."""
+    for pin in sorted(files):
+        for label, sha in sorted(files[pin].items()):
+            yield f'"{pin}"."{label}" = "sha256:{sha}"\n'
+
+
+def _resolution_fields(inputs: Inputs, resolution: Resolution) -> dict[str, object]:
+    target, answer = inputs.target, resolution.answer
+    fields = {
+        "cells": resolution.cells,
+        "platform": target.platform,
+        "glibc": target.glibc,
+        "python": target.python,
+        "as-of": target.as_of,
+        "requires": inputs.requires,
+        "without": inputs.without,
+        "index": inputs.index,
+        "fallback": resolution.fallback,
+        **(_conflict_fields(answer) if isinstance(answer, Conflict) else {"packages": list(map(str, answer))}),
+    }
+    return {key: value for key, value in fields.items() if value}
+
+
+def _conflict_fields(conflict: Conflict) -> dict[str, object]:
+    return {"conflict": conflict.culprits, "detail": conflict.detail}
+
+
+def _read_conflict(entry: dict[str, Any]) -> Conflict:
+    return Conflict(tuple(entry["conflict"]), entry["detail"])
+
+
+def _read_resolution(entry: dict[str, Any], stored: dict[str, Any]) -> tuple[Inputs, Resolution]:
+    target = Target(entry["platform"], entry["glibc"], _version(entry["python"]), entry.get("as-of"))
+    inputs = Inputs(target, tuple(entry["requires"]), tuple(entry.get("without", ())), entry.get("index"))
+    answer: Pins | Conflict
+    if "conflict" in entry:
+        answer = _read_conflict(entry)
+    else:
+        answer = tuple(_read_pin(text, stored["files"][text], target) for text in entry["packages"])
+    return inputs, Resolution(tuple(entry["cells"]), answer, entry.get("fallback", False))
+
+
+def _read_pin(text: str, files: dict[str, str], target: Target) -> Pin:
+    # These words end up in a requirements file, where anything else could be an option.
+    usable = usable_files(files, target)
+    found = _PIN.fullmatch(text)
+    if not (found and usable and all(re.fullmatch("sha256:[0-9a-f]{64}", sha) for sha in usable.values())):
+        raise ValueError(f"the entry for {text} is damaged")
+    return Pin(found[1], found[2], found[3], {label: sha.removeprefix("sha256:") for label, sha in usable.items()})
+
+
+def _version(text: str) -> str:
+    if not re.fullmatch(r"\d[\w.+!]*", text):
+        raise ValueError(f'"{text}" is not a version')
+    return text

@@ -1,0 +1,1 @@
+"""From matrix.toml to cells. Pure: the network comes in as a callback."""

@@ -1,0 +1,96 @@
+"""The axes, and how their values are read.
+
+A cell's axes are one flat mapping: a package goes by its own name and a variable by "env.NAME".
+"""
+
+import re
+from collections.abc import Callable, Iterable
+
+from packaging.utils import InvalidName, canonicalize_name
+
+from dlc_matrix.catalog.bases import GLIBC
+from dlc_matrix.catalog.frameworks import CPU, FRAMEWORKS
+from dlc_matrix.matrix import values
+from dlc_matrix.matrix.document import Invalid
+from dlc_matrix.matrix.versions import wanted
+
+ENV = "env."
+OLDEST_PYTHON_MINOR = 6
+
+
+def _package(value: object) -> str:
+    if isinstance(value, dict):
+        raise Invalid('a version as a table is not supported by this release; write it as text, as in "4.36"')
+    return wanted(values.scalar(value, "a version")).text
+
+
+def _python(value: object) -> str:
+    what = 'a Python version such as "3.12" or "py312"'
+    typed = values.scalar(value, what).strip().lower()
+    found = re.fullmatch(r"(?:py(?:thon)?|cp)?[ -]?3\.?([0-9]{1,2})(\.[0-9]+)?", typed)
+    if not found:
+        raise values.expected(what, value)
+    if int(found[1]) < OLDEST_PYTHON_MINOR:
+        guess = "3.10" if found[1] == "1" else f"3.{OLDEST_PYTHON_MINOR}"
+        raise Invalid(f'cells go back to Python 3.{OLDEST_PYTHON_MINOR}; did you mean "{guess}"?')
+    return f"3.{int(found[1])}{found[2] or ''}"
+
+
+def _cuda(value: object) -> str:
+    what = 'a CUDA version such as "12.8" or "cu128", or "cpu"'
+    typed = values.scalar(value, what).strip().lower()
+    if typed in (CPU, "none"):
+        return CPU
+    found = re.fullmatch(r"(?:cu(?:da)?)?[ -]?(9|[12][0-9])\.?([0-9])(\.[0-9]+)?", typed)
+    if not found:
+        raise values.expected(what, value)
+    return f"{found[1]}.{found[2]}{found[3] or ''}"
+
+
+def _os(value: object) -> str:
+    typed = re.sub(r"[\s:_-]", "", values.scalar(value, 'a system such as "ubuntu22.04"'))
+    return values.one_of(*GLIBC)(typed)
+
+
+def _variable(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else values.scalar(value, "text")
+
+
+# In the order in which they stand in an id.
+AXES: dict[str, Callable[[object], str]] = {
+    **dict.fromkeys(FRAMEWORKS, _package),
+    "cuda": _cuda,
+    "python": _python,
+    "os": _os,
+    "transformers": _package,
+    "deepspeed": _package,
+    "gpus": values.count_or("all"),
+}
+_RANK = {axis: rank for rank, axis in enumerate(AXES)}
+
+
+def is_package(axis: str) -> bool:
+    return not axis.startswith(ENV) and AXES.get(axis, _package) is _package
+
+
+def read_axis(axis: str, value: object) -> str:
+    return _variable(value) if axis.startswith(ENV) else AXES.get(axis, _package)(value)
+
+
+def axis_of(group: str, key: str) -> str:
+    """The axis that a key of `packages` or `env` stands for."""
+    if group == "env":
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
+            raise Invalid("a variable's name has only letters, digits and underscores")
+        return ENV + key
+    try:
+        name = canonicalize_name(key, validate=True)
+    except InvalidName:
+        raise Invalid("this is not a package's name; write the name alone, and its version as the value") from None
+    if not is_package(name):
+        raise Invalid(f'"{name}" is an axis of its own; move it out of packages')
+    return name
+
+
+def in_order(axes: Iterable[str]) -> list[str]:
+    return sorted(axes, key=lambda axis: (_RANK.get(axis, len(_RANK)), axis.startswith(ENV), axis))

@@ -1,0 +1,70 @@
+"""One combination of versions, with everything the matrix says about it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from dlc_matrix.catalog.frameworks import CPU, DEFAULT_PYTHON, FRAMEWORKS, release_of
+from dlc_matrix.catalog.tables import minor_of
+from dlc_matrix.errors import CellProblem
+from dlc_matrix.matrix.axes import ENV, is_package
+from dlc_matrix.matrix.settings import Settings
+from dlc_matrix.matrix.versions import NONE, Wanted, wanted
+
+
+@dataclass(frozen=True)
+class Cell:
+    id: str
+    axes: Mapping[str, str]
+    settings: Settings = field(default_factory=Settings)
+    table: str | None = None
+    default: bool = True
+    # The axes that are part of the id.
+    named: tuple[str, ...] = ()
+    # Where each axis was typed, as "file:line".
+    places: Mapping[str, str] = field(default_factory=dict, compare=False)
+    # Set when a rule needed a version that could not be had, so the settings may be incomplete.
+    problem: CellProblem | None = field(default=None, compare=False)
+
+    @cached_property
+    def packages(self) -> dict[str, Wanted]:
+        return {name: wanted(text) for name, text in self.axes.items() if is_package(name) and text != NONE}
+
+    @property
+    def absent(self) -> list[str]:
+        return [name for name, text in self.axes.items() if is_package(name) and text == NONE]
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {name.removeprefix(ENV): text for name, text in self.axes.items() if name.startswith(ENV)}
+
+    @property
+    def shown_axes(self) -> dict[str, str]:
+        """The axes for plans and reports: a variable that does not vary is only a setting there."""
+        return {name: text for name, text in self.axes.items() if name in self.named or not name.startswith(ENV)}
+
+    @cached_property
+    def framework(self) -> str | None:
+        return next((name for name in FRAMEWORKS if name in self.packages), None)
+
+    @property
+    def python(self) -> str:
+        if "python" in self.axes:
+            return self.axes["python"]
+        release = release_of(self.framework, self.packages[self.framework].minor) if self.framework else None
+        return release.nearest_python(DEFAULT_PYTHON) if release else DEFAULT_PYTHON
+
+    @property
+    def cuda(self) -> str | None:
+        """Major and minor, or "cpu"; None leaves it to the framework's default build."""
+        if "cuda" in self.axes:
+            return minor_of(self.axes["cuda"])
+        return None if self.framework in ("torch", "tensorflow") else CPU
+
+    @property
+    def gpus(self) -> str:
+        return self.axes.get("gpus", "0" if self.cuda == CPU else "1")
+
+
+# The release that a cell's package comes to. Raises CellProblem when there is none, or no index to ask.
+Choose = Callable[[Cell, str], str]

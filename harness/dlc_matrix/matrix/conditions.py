@@ -1,0 +1,81 @@
+"""The conditions of `exclude` and `when`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dlc_matrix.catalog.bases import default_os
+from dlc_matrix.catalog.frameworks import CPU, release_of
+from dlc_matrix.matrix.axes import is_package, read_axis
+from dlc_matrix.matrix.cell import Cell, Choose
+from dlc_matrix.matrix.positions import KeyPath
+from dlc_matrix.matrix.values import text
+from dlc_matrix.matrix.versions import LATEST, NONE, fits, wanted
+
+TABLE_NAME = "name"
+_ORDERED = ("python", "cuda", "gpus")
+
+
+def read_pattern(axis: str, value: object) -> str:
+    if axis == TABLE_NAME:
+        return text(value)
+    if axis in _ORDERED and isinstance(value, str) and _is_range(value):
+        return wanted(value).specifier
+    return read_axis(axis, value)
+
+
+def _is_range(pattern: str) -> bool:
+    return pattern.lstrip().startswith(("<", ">", "=", "!", "~"))
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Holds when every axis fits one of its patterns."""
+
+    patterns: Mapping[str, tuple[str, ...]]
+    path: KeyPath
+
+    def holds(self, cell: Cell, choose: Choose) -> bool:
+        # Axes that can be decided as typed go first: they often spare a question to the index.
+        axes = sorted(self.patterns, key=lambda axis: axis in cell.packages and not cell.packages[axis].exact)
+        return all(any(_fits(cell, axis, pattern, choose) for pattern in self.patterns[axis]) for axis in axes)
+
+
+def _fits(cell: Cell, axis: str, pattern: str, choose: Choose) -> bool:
+    if axis == TABLE_NAME:
+        return cell.table == pattern
+    if is_package(axis):
+        return _package_fits(cell, axis, pattern, choose)
+    value = _value(cell, axis, choose)
+    if value is None or axis not in _ORDERED or not (value[0].isdigit() and pattern[-1] in "*0123456789"):
+        return value == pattern
+    if _is_range(pattern):
+        # "<=3.10" is meant to take in 3.10.12, so the patch counts only when the pattern has one.
+        parts = max(2, *(piece.count(".") + 1 for piece in pattern.split(",")))
+        return fits(".".join(value.split(".")[:parts]), pattern)
+    return f"{value}.".startswith(f"{pattern}.")
+
+
+def _package_fits(cell: Cell, name: str, pattern: str, choose: Choose) -> bool:
+    typed = cell.axes.get(name, NONE)
+    if typed == pattern:
+        return True
+    if typed == NONE or pattern in (NONE, LATEST):
+        return False
+    return fits(cell.packages[name].exact or choose(cell, name), wanted(pattern).specifier)
+
+
+def _value(cell: Cell, axis: str, choose: Choose) -> str | None:
+    """What the cell has on this axis, also where it was left to the default."""
+    if axis in cell.axes:
+        return cell.axes[axis]
+    if axis == "python":
+        return cell.python
+    if axis == "gpus":
+        return cell.gpus
+    if axis == "os":
+        cuda = _value(cell, "cuda", choose)
+        return default_os(None if cuda == CPU else cuda)
+    if axis == "cuda" and cell.framework and cell.cuda is None:
+        release = release_of(cell.framework, cell.packages[cell.framework].minor or choose(cell, cell.framework))
+        return release.default_cuda if release else None
+    return cell.cuda if axis == "cuda" else None

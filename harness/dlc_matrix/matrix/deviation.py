@@ -1,0 +1,13 @@
+"""A way in which what ran differs from what the matrix asked for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Deviation:
+    kind: str  # "base", "cuda" or "gpus"
+    wanted: str
+    got: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: wanted {self.wanted}, got {self.got}"

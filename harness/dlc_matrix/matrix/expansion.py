@@ -1,0 +1,162 @@
+"""Multiplies the tables out into cells."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dlc_matrix.errors import CellProblem
+from dlc_matrix.matrix.axes import in_order
+from dlc_matrix.matrix.cell import Cell, Choose
+from dlc_matrix.matrix.conditions import Condition
+from dlc_matrix.matrix.feasibility import contradiction, why_dropped
+from dlc_matrix.matrix.ids import cell_id
+from dlc_matrix.matrix.positions import KeyPath
+from dlc_matrix.matrix.sections import Matrix, Section, Table
+from dlc_matrix.matrix.settings import Settings
+
+MOST_CELLS = 20_000
+
+
+@dataclass(frozen=True)
+class Dropped:
+    cell: Cell
+    reason: str
+
+
+@dataclass(frozen=True)
+class Expansion:
+    # A cell that two tables share appears once for each, so that either table selects it.
+    cells: tuple[Cell, ...]
+    dropped: tuple[Dropped, ...]
+    warnings: tuple[str, ...]
+
+
+def combinations(matrix: Matrix) -> list[tuple[Table, Cell]]:
+    """Every combination, before excludes and overrides. Raises all the mistakes that show without an index."""
+    found = []
+    for table in matrix.tables:
+        for entry in table.one_of or (Section(),):
+            found += [(table, cell) for cell in _product(matrix, table, entry)]
+    matrix.document.raise_mistakes()
+    return found
+
+
+def expand(matrix: Matrix, candidates: Sequence[tuple[Table, Cell]], choose: Choose) -> Expansion:
+    rules = _Rules(matrix, choose)
+    cells, dropped = [], []
+    first_with_id: dict[str, tuple[Table, Cell]] = {}
+    for table, candidate in candidates:
+        if (cell := rules.apply(table, candidate)) is None:
+            continue
+        if wrong := contradiction(cell):
+            matrix.document.mistake(table.path, wrong)
+        elif reason := why_dropped(cell):
+            dropped.append((table, Dropped(cell, reason)))
+        else:
+            cells.append((table, cell))
+            _check_same(matrix, first_with_id.setdefault(cell.id, (table, cell)), (table, cell))
+    for table in matrix.tables:
+        reasons = [entry.reason for owner, entry in dropped if owner is table]
+        if not any(owner is table for owner, _ in cells) and (reasons or table.excludes):
+            why = reasons[0] if reasons else "exclude removes them all"
+            matrix.document.mistake(table.path, f"this table is left with no cell: {why}")
+    matrix.document.raise_mistakes()
+    return Expansion(tuple(cell for _, cell in cells), tuple(entry for _, entry in dropped), rules.warnings())
+
+
+def _product(matrix: Matrix, table: Table, entry: Section) -> Iterator[Cell]:
+    sections = (matrix.defaults, table.section, entry)
+    merged = {axis: found for section in sections for axis, found in section.axes.items()}
+    names = in_order(merged)
+    size = math.prod(len(found.values) for found in merged.values()) * max(len(table.one_of), 1)
+    if size > MOST_CELLS:
+        matrix.document.mistake(table.path, f"{size:,} cells is over the limit of {MOST_CELLS:,}; shorten a list")
+        return
+    settings = Settings()
+    for section in sections:
+        settings = _with_settings(settings, section)
+    named = tuple(axis for axis in names if merged[axis].named)
+    places = {axis: matrix.document.place(found.path) for axis, found in merged.items()}
+    for combination in itertools.product(*(merged[axis].values for axis in names)):
+        axes = dict(zip(names, combination, strict=True))
+        identity = cell_id(table.name, {axis: axes[axis] for axis in named})
+        yield Cell(identity, axes, settings, table.name, table.default, named, places)
+
+
+def _with_settings(settings: Settings, section: Section) -> Settings:
+    changes: dict[str, Any] = {key.replace("-", "_"): value for key, value in section.settings.items()}
+    for key, more in section.extensions.items():
+        name = key.replace("-", "_")
+        changes[name] = (*changes.get(name, getattr(settings, name)), *more)
+    return dataclasses.replace(settings, **changes, indexes={**settings.indexes, **section.indexes})
+
+
+class _Rules:
+    """Applies excludes and overrides, and remembers which of them ever matched."""
+
+    def __init__(self, matrix: Matrix, choose: Choose) -> None:
+        self._matrix = matrix
+        self._choose = choose
+        self._matched: set[KeyPath] = set()
+
+    def apply(self, table: Table, original: Cell) -> Cell | None:
+        problems: list[CellProblem] = []
+        if self._holding(table.excludes, original, problems):
+            return None
+        cell = original
+        # Every condition sees the cell as the table made it, never an earlier override's work.
+        for override in self._matrix.overrides:
+            if self._holding([override.when], original, problems):
+                cell = self._overridden(cell, override.section)
+        return dataclasses.replace(cell, problem=problems[0]) if problems else cell
+
+    def warnings(self) -> tuple[str, ...]:
+        conditions = [condition for table in self._matrix.tables for condition in table.excludes]
+        conditions += [override.when for override in self._matrix.overrides]
+        return tuple(
+            self._matrix.document.describe(condition.path, "it matches no cell")
+            for condition in conditions
+            if condition.path not in self._matched
+        )
+
+    def _holding(self, conditions: Sequence[Condition], cell: Cell, problems: list[CellProblem]) -> bool:
+        holds = False
+        for condition in conditions:
+            try:
+                if not condition.holds(cell, self._choose):
+                    continue
+                holds = True
+            except CellProblem as problem:
+                problems.append(problem)
+            self._matched.add(condition.path)  # one that may match is no cause for a warning
+        return holds
+
+    def _overridden(self, cell: Cell, section: Section) -> Cell:
+        axes = {**cell.axes, **{axis: found.values[0] for axis, found in section.axes.items()}}
+        places = {axis: self._matrix.document.place(found.path) for axis, found in section.axes.items()}
+        return dataclasses.replace(
+            cell,
+            axes={axis: axes[axis] for axis in in_order(axes)},
+            settings=_with_settings(cell.settings, section),
+            places={**cell.places, **places},
+        )
+
+
+def _check_same(matrix: Matrix, first: tuple[Table, Cell], second: tuple[Table, Cell]) -> None:
+    (first_table, one), (table, other) = first, second
+    if one is other:
+        return
+    mine, theirs = _everything(one), _everything(other)
+    if differing := sorted(key for key in mine.keys() | theirs.keys() if mine.get(key) != theirs.get(key)):
+        matrix.document.mistake(
+            table.path,
+            f"cell {one.id} also comes from {matrix.document.place(first_table.path)}, with another "
+            f"{', '.join(differing)}; give the tables different names",
+        )
+
+
+def _everything(cell: Cell) -> Mapping[str, object]:
+    return {**cell.axes, **{key.replace("_", "-"): value for key, value in vars(cell.settings).items()}}

@@ -1,0 +1,34 @@
+"""A cell's id: readable, and safe as an image tag, a file name and an artifact name."""
+
+import re
+from collections.abc import Mapping
+
+from dlc_matrix.catalog.frameworks import CPU
+from dlc_matrix.matrix.axes import ENV, in_order
+from dlc_matrix.support.text import digest
+
+LONGEST = 128  # Docker's limit for a tag
+_OPERATORS = {">=": "ge", "<=": "le", "==": "eq", "!=": "ne", "~=": "like", ">": "gt", "<": "lt", ",": "-"}
+
+
+def cell_id(table: str | None, axes: Mapping[str, str]) -> str:
+    parts = [_part(axis, axes[axis]) for axis in in_order(axes)]
+    whole = "-".join([table, *parts] if table else parts) or "default"
+    return whole if len(whole) <= LONGEST else f"{whole[: LONGEST - 9]}-{digest(whole, length=8)}"
+
+
+def _part(axis: str, value: str) -> str:
+    if axis == "os" or (axis, value) == ("cuda", CPU):
+        return value
+    if axis.startswith(ENV):
+        # Lower case only, or two ids could be one folder on a disk that ignores case.
+        return f"{axis.removeprefix(ENV)}-{_safe(value)}"
+    name = "py" if axis == "python" else axis
+    spelled = _safe(re.sub("|".join(_OPERATORS), lambda sign: _OPERATORS[sign[0]], value).replace("*", "x"))
+    return f"{name}{spelled}" if spelled[0].isdigit() and not name[-1].isdigit() else f"{name}-{spelled}"
+
+
+def _safe(value: str) -> str:
+    """The value itself where it can be; else what is left of it, with a hash to keep it distinct."""
+    kept = re.sub(r"[^a-z0-9._-]+", "_", value.lower()).strip("._-")
+    return value if kept and kept == value else f"{kept[:24]}_{digest(value, length=6)}"

@@ -1,0 +1,195 @@
+"""Checks every key of a matrix file. It goes on after a mistake, so that all are told at once."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
+
+from dlc_matrix.matrix import values
+from dlc_matrix.matrix.axes import AXES, axis_of, is_package, read_axis
+from dlc_matrix.matrix.conditions import TABLE_NAME, Condition, read_pattern
+from dlc_matrix.matrix.document import Document, Invalid
+from dlc_matrix.matrix.positions import KeyPath
+from dlc_matrix.matrix.sections import AxisValues, Matrix, Override, Section, Table
+from dlc_matrix.matrix.settings import INDEXES, LISTS, SINGLE, UNSUPPORTED
+from dlc_matrix.support.text import nearest, suggestion
+
+T = TypeVar("T")
+
+_GROUPS = ("packages", "env")
+_SECTIONS = ("defaults", "matrix", "override")
+_SECTION_KEYS = (*AXES, *_GROUPS, *SINGLE, *LISTS, "indexes")
+_TABLE_KEYS = ("name", "default", "one-of", "exclude")
+_read_name = values.matching(
+    r"[A-Za-z0-9]([\w.-]{0,38}\w)?", "a name of up to 40 letters, digits, dots, dashes and underscores"
+)
+
+
+def read_matrix(name: str, content: bytes) -> Matrix:
+    """Mistakes are left on the matrix's document, and what was wrong is left out."""
+    return _Reader(Document(name, content)).matrix()
+
+
+class _Reader:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._packages: set[str] = set()
+
+    def matrix(self) -> Matrix:
+        top = self._document.values
+        for key in top.keys() - _SECTIONS:
+            misplaced = key in (*_SECTION_KEYS, *_TABLE_KEYS)
+            fix = "put it under [defaults] or [[matrix]]" if misplaced else suggestion(key, _SECTIONS)
+            self._document.mistake((key,), f"unknown at the top of the file; {fix}")
+        if not top.get("matrix"):
+            self._document.mistake(("matrix",), 'there is no table; add [[matrix]] and an axis, as in python = "3.12"')
+        defaults = Section()
+        with self._at(("defaults",)):
+            defaults = self._section(_as_table(top.get("defaults", {}), "[defaults]"), ("defaults",))
+        tables = [(path, raw, self._section(raw, path, _TABLE_KEYS)) for path, raw in self._tables(top, "matrix")]
+        overrides = [(path, raw, self._section(raw, path, ("when",))) for path, raw in self._tables(top, "override")]
+        one_ofs = [self._one_of(raw, path, section) for path, raw, section in tables]
+        # Conditions come last: they may name any package that a section brought in.
+        return Matrix(
+            self._document,
+            defaults,
+            tuple(self._table(*table, one_of) for table, one_of in zip(tables, one_ofs, strict=True)),
+            tuple(self._override(*override) for override in overrides),
+        )
+
+    @contextlib.contextmanager
+    def _at(self, path: KeyPath) -> Iterator[None]:
+        try:
+            yield
+        except Invalid as error:
+            self._document.mistake(path, str(error))
+
+    def _each(self, raw: object, path: KeyPath, read: Callable[[object], T]) -> list[tuple[KeyPath, T]]:
+        """The good items of a list. One value stands for a list of one."""
+        items = [((*path, n), item) for n, item in enumerate(raw)] if isinstance(raw, list) else [(path, raw)]
+        found = []
+        for item_path, item in items:
+            with self._at(item_path):
+                found.append((item_path, read(item)))
+        return found
+
+    def _tables(self, raw: dict[str, Any], key: str, path: KeyPath = ()) -> list[tuple[KeyPath, dict[str, Any]]]:
+        example = '{ torch = "2.8.0" }' if path else f"[[{key}]]"
+        return self._each(raw.get(key, []), (*path, key), lambda item: _as_table(item, example))
+
+    def _table(self, path: KeyPath, raw: dict[str, Any], section: Section, one_of: list[Section]) -> Table:
+        name, default = None, True
+        with self._at((*path, "name")):
+            name = _read_name(raw["name"]) if "name" in raw else None
+        with self._at((*path, "default")):
+            default = values.boolean(raw.get("default", True))
+        excludes = [self._condition(entry, where) for where, entry in self._tables(raw, "exclude", path)]
+        return Table(name, default, section, tuple(one_of), tuple(excludes), path)
+
+    def _one_of(self, raw: dict[str, Any], path: KeyPath, table: Section) -> list[Section]:
+        if raw.get("one-of") == []:
+            self._document.mistake((*path, "one-of"), "an empty list leaves no cells; add an entry or remove it")
+        entries = [self._section(entry, where) for where, entry in self._tables(raw, "one-of", path)]
+        for entry in entries:
+            for axis in entry.axes.keys() & table.axes.keys():
+                self._document.mistake(entry.axes[axis].path, "the table sets it too; keep one of the two")
+        return entries
+
+    def _override(self, path: KeyPath, raw: dict[str, Any], section: Section) -> Override:
+        for axis in section.axes.values():
+            if len(axis.values) > 1:
+                self._document.mistake(axis.path, "an override sets one value; put a list in a [[matrix]] table")
+        when = Condition({}, (*path, "when"))
+        with self._at(when.path):
+            if "when" not in raw:
+                raise Invalid('missing; say which cells to change, as in when = { python = "<3.9" }')
+            when = self._condition(_as_table(raw["when"], '{ python = "<3.9" }'), when.path)
+        return Override(when, section)
+
+    def _section(self, raw: dict[str, Any], path: KeyPath, own_keys: Collection[str] = ()) -> Section:
+        section = Section()
+        for key, value in raw.items():
+            if key not in own_keys:
+                with self._at((*path, key)):
+                    self._key(section, key, value, (*path, key), own_keys)
+        return section
+
+    def _key(self, section: Section, key: str, value: object, path: KeyPath, own_keys: Collection[str]) -> None:
+        if key in AXES:
+            self._axis(section, key, value, path, named=True)
+        elif key in _GROUPS:
+            for axis, item, where in self._group(key, value, path):
+                # Entries of one-of differ by these keys, so their ids must too.
+                self._axis(section, axis, item, where, named=isinstance(item, list) or "one-of" in path)
+        elif key in SINGLE:
+            section.settings[key] = SINGLE[key](value)
+        elif (plain := key.removeprefix("extend-")) in LISTS:
+            value = values.words(value) if plain == "pytest-args" and isinstance(value, str) else value
+            items = tuple(item for _, item in self._each(value, path, LISTS[plain]))
+            if plain == key:
+                section.settings[key] = items
+            else:
+                section.extensions[plain] = items
+        elif key == "indexes":
+            for name, address in _as_table(value, '{ pytorch = "https://…" }').items():
+                with self._at((*path, name)):
+                    section.indexes[values.one_of(*INDEXES)(name)] = values.url(address)
+        else:
+            raise _unknown_key(key, own_keys)
+
+    def _group(self, group: str, raw: object, path: KeyPath) -> Iterator[tuple[str, object, KeyPath]]:
+        example = '{ accelerate = "latest" }' if group == "packages" else '{ NAME = "value" }'
+        for key, value in _as_table(raw, example).items():
+            with self._at((*path, key)):
+                yield axis_of(group, key), value, (*path, key)
+
+    def _axis(self, section: Section, axis: str, raw: object, path: KeyPath, *, named: bool) -> None:
+        if is_package(axis):
+            self._packages.add(axis)
+        if raw == []:
+            self._document.mistake(path, "an empty list leaves no cells; give a value or remove the key")
+        if axis in section.axes:
+            self._document.mistake(path, f"{axis} is already set here; keep one of the two")
+        if found := [value for _, value in self._each(raw, path, lambda item: read_axis(axis, item))]:
+            section.axes[axis] = AxisValues(tuple(dict.fromkeys(found)), named, path)
+
+    def _condition(self, raw: dict[str, Any], path: KeyPath) -> Condition:
+        if not raw:
+            self._document.mistake(path, 'this would match every cell; name an axis, as in { python = "3.9" }')
+        patterns = {}
+        for key, value in raw.items():
+            with self._at((*path, key)):
+                for axis, item, where in self._condition_axes(key, value, (*path, key)):
+                    patterns[axis] = self._patterns(axis, item, where)
+        return Condition(patterns, path)
+
+    def _condition_axes(self, key: str, value: object, path: KeyPath) -> list[tuple[str, object, KeyPath]]:
+        if key in _GROUPS:
+            return list(self._group(key, value, path))
+        known = [*AXES, TABLE_NAME, *sorted(self._packages - AXES.keys())]
+        axis = key if key in known else key.lower().replace("_", "-")
+        if axis not in known:
+            raise Invalid(f"not an axis of this matrix; {suggestion(key, [*known, *_GROUPS])}")
+        return [(axis, value, path)]
+
+    def _patterns(self, axis: str, raw: object, path: KeyPath) -> tuple[str, ...]:
+        return tuple(found for _, found in self._each(raw, path, lambda item: read_pattern(axis, item)))
+
+
+def _as_table(value: object, example: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise values.expected(f"a table, as in {example}", value)
+    return value
+
+
+def _unknown_key(key: str, own_keys: Collection[str]) -> Invalid:
+    if key.removeprefix("extend-") in UNSUPPORTED:
+        return Invalid("not supported by this release of dlc-matrix; remove it")
+    if key in (*_TABLE_KEYS, "when"):
+        return Invalid(f"it belongs in {'an [[override]]' if key == 'when' else 'a [[matrix]] table'}; move it there")
+    choices = [*_SECTION_KEYS, *own_keys, *(f"extend-{name}" for name in LISTS)]
+    if match := nearest(key, choices):
+        return Invalid(f'unknown key; did you mean "{match}"?')
+    return Invalid(
+        f'unknown key; a package goes in packages = {{ {key} = "…" }}, '
+        f'and the nearest key is "{nearest(key, choices, cutoff=0)}"'
+    )

@@ -1,0 +1,48 @@
+"""A matrix file, checked and normalised but not yet multiplied out."""
+
+from dataclasses import dataclass, field
+
+from dlc_matrix.matrix.conditions import Condition
+from dlc_matrix.matrix.document import Document
+from dlc_matrix.matrix.positions import KeyPath
+
+
+@dataclass(frozen=True)
+class AxisValues:
+    values: tuple[str, ...]
+    named: bool  # whether it is part of the id
+    path: KeyPath
+
+
+@dataclass
+class Section:
+    """The axes and settings of [defaults], a table, an entry of `one-of` or an override."""
+
+    axes: dict[str, AxisValues] = field(default_factory=dict)
+    settings: dict[str, object] = field(default_factory=dict)
+    extensions: dict[str, tuple[object, ...]] = field(default_factory=dict)
+    indexes: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str | None
+    default: bool
+    section: Section
+    one_of: tuple[Section, ...]
+    excludes: tuple[Condition, ...]
+    path: KeyPath
+
+
+@dataclass(frozen=True)
+class Override:
+    when: Condition
+    section: Section
+
+
+@dataclass(frozen=True)
+class Matrix:
+    document: Document
+    defaults: Section
+    tables: tuple[Table, ...]
+    overrides: tuple[Override, ...]

@@ -1,0 +1,47 @@
+"""Which cells a command is about."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from dlc_matrix.errors import UsageError
+from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.matrix.expansion import Expansion
+from dlc_matrix.support.text import suggestion
+
+
+@dataclass(frozen=True)
+class Selection:
+    patterns: tuple[str, ...] = ()
+    everything: bool = False
+
+    def takes(self, cell: Cell) -> bool:
+        if self.patterns:
+            return any(_names(pattern, cell) for pattern in self.patterns)
+        return self.everything or cell.default
+
+    def check_names(self, candidates: Sequence[Cell]) -> None:
+        """A pattern that names nothing is a typo, and running the rest would hide it."""
+        names = list(dict.fromkeys([*(c.table for c in candidates if c.table), *(c.id for c in candidates)]))
+        unknown = [pattern for pattern in self.patterns if not any(_names(pattern, c) for c in candidates)]
+        if unknown:
+            raise UsageError(
+                "\n".join(f'no table or cell matches "{name}"; {suggestion(name, names, most=8)}' for name in unknown)
+            )
+
+    def cells_of(self, expansion: Expansion) -> tuple[Cell, ...]:
+        for pattern in self.patterns:
+            if not any(_names(pattern, cell) for cell in expansion.cells):
+                reasons = [entry.reason for entry in expansion.dropped if _names(pattern, entry.cell)]
+                why = f"was dropped: {reasons[0]}" if reasons else "is excluded"
+                raise UsageError(f'every cell that matches "{pattern}" {why}')
+        chosen: dict[str, Cell] = {}
+        for cell in filter(self.takes, expansion.cells):
+            chosen.setdefault(cell.id, cell)
+        if not chosen:
+            raise UsageError("every table has default = false; name one, or pass --all")
+        return tuple(chosen.values())
+
+
+def _names(pattern: str, cell: Cell) -> bool:
+    return pattern == cell.table or fnmatchcase(cell.id, pattern)

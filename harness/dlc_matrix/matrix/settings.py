@@ -1,0 +1,69 @@
+"""The settings: their defaults, and how each key is read."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from dlc_matrix.matrix import values
+
+
+@dataclass(frozen=True)
+class Settings:
+    tests: tuple[str, ...] = ()
+    pytest_args: tuple[str, ...] = ()
+    workdir: str = "."
+    workers: str = "0"
+    base: str | None = None
+    toolkit: str | None = None
+    apt: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
+    indexes: Mapping[str, str] = field(default_factory=dict)
+    as_of: str | None = None
+    platform: str | None = None
+    pass_env: tuple[str, ...] = ()
+    mounts: tuple[str, ...] = ()
+    timeout: float = 3600.0
+    memory: int | None = None
+    # A limit, not a reservation. NCCL, DeepSpeed and data loaders all outgrow Docker's 64 MiB.
+    shm_size: int = 8 * 2**30
+    allow_failure: bool = False
+    without_gpu: str = "require"
+    substitutes: bool = False
+
+
+Reader = Callable[[object], object]
+
+image_reference = values.matching(r"\w[\w.:/@-]*", 'an image such as "ubuntu:22.04"')
+
+SINGLE: dict[str, Reader] = {
+    "workdir": values.inner_path,
+    "workers": values.count_or("per-gpu"),
+    "base": image_reference,
+    "toolkit": values.one_of("runtime", "devel"),
+    "as-of": values.day,
+    "platform": values.one_of("x86_64", "aarch64", amd64="x86_64", arm64="aarch64"),
+    "timeout": values.seconds,
+    "memory": values.size,
+    "shm-size": values.size,
+    "allow-failure": values.boolean,
+    "without-gpu": values.one_of("require", "skip", "cpu"),
+    "substitutes": values.boolean,
+}
+# The reader is for one item. Each of these keys also has an "extend-" form.
+LISTS: dict[str, Reader] = {
+    "tests": values.text,
+    "pytest-args": lambda value: values.scalar(value, "an argument"),
+    "apt": values.matching(r"[a-z0-9][\w+.:=~-]*", 'one system package, such as "git" or "git=1:2.34"'),
+    "setup": values.text,
+    "pass-env": values.matching(r"[\w*?\[\]!-]+", 'a variable\'s name or a glob such as "HF_*"'),
+    "mounts": values.mount,
+}
+INDEXES = ("pypi", "pytorch", "conda-forge")
+
+# Keys of the format that nothing acts on yet. They are refused, since ignoring one could pass a cell wrongly.
+UNSUPPORTED = frozenset(
+    {
+        *("dlc", "image", "gpu-model", "resolution", "command", "project", "requirements", "ignore-bounds"),
+        *("install", "before", "copy", "test-timeout", "retries", "metrics", "gates", "runs-on"),
+        *("registry", "kubernetes"),
+    }
+)

@@ -1,0 +1,137 @@
+"""Readers for single values. Each returns the normalised value or raises `Invalid`."""
+
+import datetime
+import re
+import shlex
+from collections.abc import Callable
+from pathlib import PurePosixPath
+from urllib.parse import urlsplit
+
+from dlc_matrix.matrix.document import Decimal, Invalid
+from dlc_matrix.support.text import suggestion
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTES = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+
+
+def expected(what: str, found: object) -> Invalid:
+    if isinstance(found, list | dict):
+        shown = "a list" if isinstance(found, list) else "a table"
+    elif isinstance(found, str) and not isinstance(found, Decimal):
+        shown = f'"{found}"'
+    else:
+        shown = str(found).lower()
+    return Invalid(f"expected {what}, found {shown}")
+
+
+def scalar(value: object, what: str) -> str:
+    """Text, or a bare number as it was typed."""
+    if isinstance(value, bool) or not isinstance(value, str | int) or "\0" in str(value):
+        raise expected(what, value)
+    return "".join(str(value))  # a plain str, never a Decimal
+
+
+def text(value: object) -> str:
+    if not (found := scalar(value, "text")).strip():
+        raise expected("some text", value)
+    return found
+
+
+def boolean(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise expected("true or false, without quotes", value)
+    return value
+
+
+def one_of(*choices: str, **aliases: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        typed = scalar(value, "one of " + ", ".join(choices))
+        found = aliases.get(typed.strip().lower(), typed.strip().lower())
+        if found not in choices:
+            raise Invalid(f'"{typed}" is not a choice; {suggestion(typed, choices)}')
+        return found
+
+    return read
+
+
+def matching(pattern: str, what: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        if not re.fullmatch(pattern, found := scalar(value, what).strip(), re.ASCII):
+            raise expected(what, value)
+        return found
+
+    return read
+
+
+def count_or(word: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        what = f'a whole number or "{word}"'
+        found = scalar(value, what).strip().lower().replace("_", "-")
+        if not re.fullmatch(rf"[0-9]{{1,4}}|{word}", found):
+            raise expected(what, value)
+        return found if found == word else str(int(found))
+
+    return read
+
+
+def seconds(value: object) -> float:
+    what = 'a duration such as "90s", "20m" or "1h30m"'
+    found = "".join(scalar(value, what).lower().split())
+    part = r"(\d+(?:\.\d+)?)(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)"
+    # A bare number is refused: it is minutes to GitHub and seconds to pytest.
+    if not re.fullmatch(f"(?:{part})+", found):
+        raise expected(what, value)
+    total = sum(float(amount) * _SECONDS[unit[0]] for amount, unit in re.findall(part, found))
+    if not 0 < total <= 365 * _SECONDS["d"]:
+        raise expected("a duration above zero and under a year", value)
+    return total
+
+
+def size(value: object) -> int:
+    what = 'a size such as "512m" or "16g"'
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt])(?:i?b|i)?", scalar(value, what).strip().lower())
+    if not found or not float(found[1]):
+        raise expected(what, value)
+    return int(float(found[1]) * _BYTES[found[2]])
+
+
+def day(value: object) -> str:
+    if isinstance(value, datetime.date):
+        return value.isoformat()[:10]
+    what = 'a date such as "2024-01-15"'
+    try:
+        return datetime.date.fromisoformat(scalar(value, what).strip()).isoformat()
+    except ValueError:
+        raise expected(what, value) from None
+
+
+def inner_path(value: object) -> str:
+    path = PurePosixPath(text(value))
+    if path.is_absolute() or ".." in path.parts:
+        raise expected("a path inside the folder of the matrix file", value)
+    return str(path)
+
+
+def words(value: str) -> list[str]:
+    try:
+        return shlex.split(value)
+    except ValueError as error:
+        raise Invalid(f"{str(error).lower()}; close the quote, or write a list of arguments") from None
+
+
+def mount(value: object) -> str:
+    found = text(value)
+    if not re.fullmatch(r"[^:]+:/[^:]+(:r[ow])?", found):
+        raise expected('"host-path:/cell-path", with ":ro" at the end for read-only', value)
+    return found
+
+
+def url(value: object) -> str:
+    found = text(value).strip().rstrip("/")
+    try:
+        parts = urlsplit(found)
+    except ValueError:
+        raise expected("an http or https address", value) from None
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise expected("an http or https address", value)
+    return found

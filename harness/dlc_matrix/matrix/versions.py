@@ -1,0 +1,58 @@
+"""What a package's value in the matrix asks for."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from dlc_matrix.matrix.document import Invalid
+from dlc_matrix.support.text import nearest
+
+LATEST = "latest"
+NONE = "none"
+_FORMS = 'write a release ("4.36.2"), a series ("4.36"), a range (">=4.30,<5"), "latest" or "none"'
+
+
+@dataclass(frozen=True)
+class Wanted:
+    text: str  # as typed, normalised
+    specifier: str  # as a requirement takes it; empty for any release
+    exact: str | None = None
+    minor: str | None = None  # known whenever the value cannot leave one minor release
+
+
+@cache
+def wanted(typed: str) -> Wanted:
+    text = "".join(typed.lower().split())
+    if text in (LATEST, "*"):
+        return Wanted(LATEST, "")
+    if text == NONE:
+        return Wanted(NONE, "")
+    if text == "nightly" or text.startswith("git+"):
+        raise Invalid(f"nightly and git versions are not supported by this release; {_FORMS}")
+    if series := re.fullmatch(r"v?(\d+(?:\.\d+)?)(?:\.[*x])?|==(\d+(?:\.\d+)?)\.\*", text):
+        prefix = ".".join(str(int(part)) for part in (series[1] or series[2]).split("."))
+        return Wanted(prefix, f"=={prefix}.*", minor=prefix if "." in prefix else None)
+    try:
+        version = Version(text.removeprefix("=="))
+    except InvalidVersion:
+        return _range(typed, text)
+    # "==1.0" keeps its sign, or it would read as the series.
+    shown = f"=={version}" if re.fullmatch(r"\d+(\.\d+)?", str(version)) else str(version)
+    return Wanted(shown, f"=={version}", exact=str(version), minor=f"{version.major}.{version.minor}")
+
+
+def _range(typed: str, text: str) -> Wanted:
+    try:
+        if len(SpecifierSet(text)) and "===" not in text:
+            return Wanted(text.strip(","), text.strip(","))
+    except InvalidSpecifier:
+        pass
+    word = nearest(text, (LATEST, NONE))
+    raise Invalid(f'"{typed}" is not a version; ' + (f'did you mean "{word}"?' if word else _FORMS))
+
+
+def fits(version: str, specifier: str) -> bool:
+    return SpecifierSet(specifier).contains(version, prereleases=True)

@@ -1,0 +1,47 @@
+"""The words that every report uses for a result."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from dlc_matrix.errors import ExitCode
+from dlc_matrix.results.model import CellResult, Outcome, Status
+from dlc_matrix.support.text import counted, first_line
+
+MOST_FAILURES = 10
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# What XML 1.0 forbids, and what a terminal would act on.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: f"#x{ord(found[0]):02X}", _COLOURS.sub("", text))
+
+
+def headline(results: Sequence[CellResult], code: ExitCode) -> str:
+    tally = Counter(result.status for result in results)
+    parts = ", ".join(f"{tally[status]} {status}" for status in Status if tally[status])
+    return f"{counted(len(results), 'cell')}: {parts} ({'cancelled, ' * (code is ExitCode.CANCELLED)}exit {code})"
+
+
+def status_of(result: CellResult) -> str:
+    return f"{result.status} (allowed)" if result.allowed else result.status
+
+
+def tests_of(result: CellResult) -> str:
+    words = (counted(n, "error") if word == "errors" else f"{n} {word}" for word, n in result.counts.items() if n)
+    return ", ".join(words) or "none ran"
+
+
+def notes_of(result: CellResult) -> list[str]:
+    """All that keeps a cell from a plain pass, a line each."""
+    notes = [] if result.status.green else [first_line(result.reason.message)]
+    bad = [case for case in result.cases if case.outcome.bad]
+    notes += [f"{case.id}: {first_line(case.message)[:300]}" for case in bad[:MOST_FAILURES]]
+    if len(bad) > MOST_FAILURES:
+        notes.append(f"and {len(bad) - MOST_FAILURES} more")
+    notes += map(str, result.deviations)
+    starved = sum(c.outcome is Outcome.SKIPPED and bool(re.match(r"needs \d+ GPU", c.message)) for c in result.cases)
+    if starved:
+        notes.append(f"{counted(starved, 'test')} skipped for want of GPUs")
+    return [printable(note) for note in notes]

@@ -1,0 +1,111 @@
+"""What a cell came to."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from dlc_matrix.errors import ExitCode
+from dlc_matrix.matrix.deviation import Deviation
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    PARTIAL = "partial"
+    FAILED = "failed"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed-out"
+    BUILD_FAILED = "build-failed"
+    NOT_RUN = "not-run"
+
+    @property
+    def green(self) -> bool:
+        return self in (Status.PASSED, Status.PARTIAL)
+
+    @property
+    def red(self) -> bool:
+        return not self.green and self is not Status.NOT_RUN
+
+
+class Outcome(StrEnum):
+    """From best to worst: a test with several reports gets the worst."""
+
+    SKIPPED = "skipped"
+    PASSED = "passed"
+    ERROR = "error"
+    FAILED = "failed"
+
+    @property
+    def bad(self) -> bool:
+        return self in (Outcome.ERROR, Outcome.FAILED)
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    outcome: Outcome
+    seconds: float = 0.0
+    message: str = ""
+    text: str = ""
+    output: str = ""
+    metrics: tuple[tuple[str, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Reason:
+    code: str
+    message: str  # its first line stands alone
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the runtime saw the cell end."""
+
+    exit_code: int
+    out_of_memory: bool = False
+    # The runtime stopped it, because it outlived its own time limit.
+    overdue: bool = False
+
+
+@dataclass(frozen=True)
+class CellResult:
+    id: str
+    axes: Mapping[str, str]
+    status: Status
+    reason: Reason
+    deviations: tuple[Deviation, ...] = ()
+    cases: tuple[Case, ...] = ()
+    versions: Mapping[str, str] = field(default_factory=dict)  # as installed
+    imported: Mapping[str, str] = field(default_factory=dict)
+    # The matrix allows this cell not to pass: by `allow-failure`, or by `without-gpu = "skip"`.
+    allowed: bool = False
+    seconds: float = 0.0
+    image: str | None = None
+    gpus: tuple[str, ...] = ()
+
+    @property
+    def counts(self) -> dict[str, int]:
+        tally = Counter(case.outcome for case in self.cases)
+        return {
+            "passed": tally[Outcome.PASSED],
+            "failed": tally[Outcome.FAILED],
+            "errors": tally[Outcome.ERROR],
+            "skipped": tally[Outcome.SKIPPED],
+        }
+
+    @property
+    def key_versions(self) -> dict[str, str]:
+        """The versions that the matrix is about: as imported, where a test imported them."""
+        names = dict.fromkeys([*self.axes, "python", "cuda"])
+        return {name: self.imported.get(name, self.versions[name]) for name in names if name in self.versions}
+
+
+def exit_code(results: Sequence[CellResult], *, cancelled: bool = False) -> ExitCode:
+    if cancelled:
+        return ExitCode.CANCELLED
+    # With no test run there is nothing to show for the run, whatever the matrix allows.
+    any_test_ran = any(case.outcome in (Outcome.PASSED, Outcome.FAILED) for r in results for case in r.cases)
+    counted = [result.status for result in results if not (result.allowed and any_test_ran)]
+    if any(status.red for status in counted):
+        return ExitCode.FAILED
+    return ExitCode.NOT_RUN if Status.NOT_RUN in counted or not any_test_ran else ExitCode.OK

@@ -1,0 +1,119 @@
+"""Folds a cell's events, as they come, into what is known of it."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dlc_matrix.results.model import Case, Outcome, Reason
+
+_RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
+
+
+@dataclass
+class Launch:
+    """One pytest process."""
+
+    session_began: bool = False
+    session_status: int | None = None
+    exit_code: int | None = None
+
+
+@dataclass
+class Record:
+    installed: dict[str, str] = field(default_factory=dict)
+    imported: dict[str, str] = field(default_factory=dict)
+    problems: list[Reason] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    dead_workers: int = 0
+    gpus_work: bool = False
+    ended: bool = False
+    # Dictionaries for their order.
+    collected: dict[str, None] = field(default_factory=dict)
+    running: dict[str, None] = field(default_factory=dict)
+    reported: dict[str, Case] = field(default_factory=dict)
+
+    def read(self, line: bytes) -> bool:
+        """Take in one line. False if it is no event, such as the half that a killed process left."""
+        try:
+            event = json.loads(line)
+            self._apply(event["event"], event)
+        except (ValueError, KeyError, TypeError, IndexError):
+            return False
+        return True
+
+    @property
+    def unreached(self) -> list[str]:
+        return [test for test in self.collected if test not in self.reported and test not in self.running]
+
+    def cases(self, why_stopped: str) -> tuple[Case, ...]:
+        """Every test that was collected or reported, with an outcome."""
+        cases = {test: Case(test, Outcome.SKIPPED, message=f"not reached: {why_stopped}") for test in self.collected}
+        cases |= self.reported
+        for test in self.running:
+            unfinished = Case(test, Outcome.ERROR, message=f"did not finish: {why_stopped}")
+            cases[test] = _merged(self.reported.get(test), unfinished)
+        return tuple(cases.values())
+
+    def _apply(self, kind: str, event: dict[str, Any]) -> None:
+        if kind == "report":
+            self._report(event)
+        elif kind == "start":
+            self.running[event["test"]] = None
+        elif kind == "collected":
+            self.collected |= dict.fromkeys(event["tests"])
+        elif kind in ("installed", "imported"):
+            getattr(self, kind).update(event["versions"])
+        elif kind == "problem":
+            self.problems.append(Reason(event["code"], event["message"]))
+        else:
+            self._process(kind, event)
+
+    def _process(self, kind: str, event: dict[str, Any]) -> None:
+        if kind == "launch":
+            self.launches.append(Launch())
+        elif kind == "session":
+            self.launches[-1].session_began = True
+        elif kind == "finish":
+            self.launches[-1].session_status = event["status"]
+        elif kind == "exit":
+            self.launches[-1].exit_code = event["code"]
+        elif kind == "worker-died":
+            self.dead_workers += 1
+        elif kind == "gpus-work":
+            self.gpus_work = True
+        elif kind == "end":
+            self.ended = True
+        else:
+            raise KeyError(kind)
+
+    def _report(self, event: dict[str, Any]) -> None:
+        test, phase, said = event["test"], event["phase"], event["outcome"]
+        if said == "failed":
+            outcome = Outcome.FAILED if phase == "call" else Outcome.ERROR
+        else:
+            # A setup or teardown that went well proves nothing, so it ranks lowest. So does a rerun plugin's retry.
+            outcome = Outcome.PASSED if (said, phase) == ("passed", "call") else Outcome.SKIPPED
+        message = event["message"] if said in ("failed", "skipped") else ""
+        if said == "failed" and phase in ("collect", "setup", "teardown"):
+            message = f"in {phase}: {message}"
+        metrics = tuple((name, float(value)) for name, value in event["metrics"])
+        case = Case(test, outcome, event["seconds"], message, event["text"], event["output"], metrics)
+        earlier = self.reported.get(test)
+        # Each xdist worker reports the same collection error.
+        self.reported[test] = case if phase == "collect" else _merged(earlier, case)
+        if phase not in ("setup", "call"):  # teardown, or xdist's word that the worker died
+            self.running.pop(test, None)
+
+
+def _merged(earlier: Case | None, later: Case) -> Case:
+    if earlier is None:
+        return later
+    worst = max(earlier, later, key=lambda case: (_RANK[case.outcome], bool(case.message)))
+    return replace(
+        worst,
+        seconds=earlier.seconds + later.seconds,
+        text="\n\n".join(filter(None, [earlier.text, later.text])),
+        # pytest repeats the output and the metrics so far in each report.
+        output=later.output or earlier.output,
+        metrics=later.metrics or earlier.metrics,
+    )

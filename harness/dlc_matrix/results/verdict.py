@@ -1,0 +1,89 @@
+"""Decides a cell's status. Green needs proof of everything; any gap is red."""
+
+import signal
+
+from dlc_matrix.errors import BuildProblem, CellProblem
+from dlc_matrix.results.model import Ending, Outcome, Reason, Status
+from dlc_matrix.results.record import Launch, Record
+from dlc_matrix.support.text import counted
+
+Verdict = tuple[Status, Reason]
+
+_INTERRUPTED, _INTERNAL_ERROR, _USAGE, _NO_TESTS = 2, 3, 4, 5
+_STATUS_OF_PROBLEM = {"gpu-unusable": Status.NOT_RUN, "timeout": Status.TIMED_OUT}
+
+
+def verdict_of_problem(problem: CellProblem) -> Verdict:
+    status = Status.BUILD_FAILED if isinstance(problem, BuildProblem) else Status.NOT_RUN
+    return status, Reason(problem.code, problem.message)
+
+
+def verdict_of_run(record: Record, ending: Ending, *, had_gpus: bool, deviated: bool) -> Verdict:
+    if red := _stopped(record, ending) or _died(record, ending) or _tests_fell_short(record):
+        return red
+    if had_gpus and not record.gpus_work:
+        return Status.NOT_RUN, Reason("gpu-unusable", "the cell never showed that it can use its GPU")
+    passed = counted(sum(case.outcome is Outcome.PASSED for case in record.reported.values()), "test")
+    if deviated:
+        return Status.PARTIAL, Reason("deviations", f"{passed} passed, but not on what the matrix asks for")
+    return Status.PASSED, Reason("passed", f"{passed} passed")
+
+
+def _stopped(record: Record, ending: Ending) -> Verdict | None:
+    if record.problems:
+        problem = record.problems[-1]
+        return _STATUS_OF_PROBLEM.get(problem.code, Status.FAILED), problem
+    if ending.overdue:
+        return Status.TIMED_OUT, Reason("timeout", "the cell ran past its timeout and had to be killed")
+    return None
+
+
+def _died(record: Record, ending: Ending) -> Verdict | None:
+    deaths = [how for launch in record.launches if (how := _death(launch))]
+    if not record.ended or not record.launches:
+        deaths.insert(0, f"the cell's container {_ended_with(ending.exit_code)} before it was done")
+    if record.dead_workers:
+        deaths.append(f"{counted(record.dead_workers, 'pytest worker')} died")
+    if not deaths:
+        return None
+    during = f" during {next(iter(record.running))}" if record.running else ""
+    if ending.out_of_memory:
+        return Status.CRASHED, Reason("out-of-memory", f"out of memory: {deaths[0]}{during}; raise memory")
+    return Status.CRASHED, Reason("crashed", deaths[0] + during)
+
+
+def _death(launch: Launch) -> str | None:
+    code = launch.exit_code
+    if code is None:
+        return "pytest never ended"
+    if code == _INTERNAL_ERROR:
+        return "pytest stopped on an internal error"
+    if launch.session_status is None:
+        refused = code == _USAGE or (code == 1 and not launch.session_began)
+        return None if refused else f"pytest {_ended_with(code)} before its session was over"
+    # A plugin may raise the status after ours has seen it, but only within pytest's own codes.
+    return None if 0 <= code <= _NO_TESTS + 1 else f"pytest {_ended_with(code)} after its last test"
+
+
+def _tests_fell_short(record: Record) -> Verdict | None:
+    cases = record.reported.values()
+    codes = [launch.exit_code for launch in record.launches if launch.exit_code not in (0, _NO_TESTS)]
+    if bad := [case for case in cases if case.outcome.bad]:
+        return Status.FAILED, Reason("tests-failed", f"{counted(len(bad), 'test')} failed")
+    if _USAGE in codes or not all(launch.session_began for launch in record.launches):
+        advice = "check tests, pytest-args and conftest.py; log.txt has its words"
+        return Status.FAILED, Reason("pytest-refused", f"pytest would not start; {advice}")
+    if (missing := len(record.unreached) + len(record.running)) or _INTERRUPTED in codes:
+        return Status.CRASHED, Reason("left-early", f"pytest stopped early, with {counted(missing, 'test')} to go")
+    if not any(case.outcome is Outcome.PASSED for case in cases):
+        why = "every test was skipped" if cases else "no test was collected"
+        return Status.FAILED, Reason("no-test-passed", why)
+    if codes:
+        return Status.FAILED, Reason("pytest-failed", f"no test failed, but pytest exited with {codes[0]}; see log.txt")
+    return None
+
+
+def _ended_with(code: int) -> str:
+    number = -code if code < 0 else code - 128
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names[number]}" if number in names else f"exited with {code}"

@@ -1,0 +1,1 @@
+"""Ways to run one cell: source in, results out."""

@@ -1,0 +1,62 @@
+"""Shares this run's GPUs between its cells."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+
+from dlc_matrix.errors import HostProblem
+from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.scheduling.gpus import Gpu
+from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.text import counted
+
+SKIPPED = "skipped-without-gpu"
+
+
+def share_of(cell: Cell, available: int) -> tuple[int, tuple[Deviation, ...]]:
+    """How many GPUs the cell gets on a host with this many."""
+    wanted = max(available, 1) if cell.gpus == "all" else int(cell.gpus)
+    if wanted <= available:
+        return wanted, ()
+    if cell.settings.without_gpu == "cpu":
+        return available, (Deviation("gpus", cell.gpus, str(available)),)
+    shortage = f"it needs {counted(wanted, 'GPU')} and this host has {available or 'none'}"
+    if cell.settings.without_gpu == "skip":
+        raise HostProblem(SKIPPED, f'{shortage}; skipped, as without-gpu = "skip" asks')
+    raise HostProblem("no-gpu", f'{shortage}; use a GPU host, or without-gpu = "cpu" (which --strict turns off)')
+
+
+class Pool:
+    """First come, first served, so that a cell which needs many cards is not starved by small ones."""
+
+    def __init__(self, gpus: Sequence[Gpu], cancellation: Cancellation) -> None:
+        self._free = list(gpus)
+        self._cancellation = cancellation
+        self._changed = threading.Condition()
+        self._queue: collections.deque[object] = collections.deque()
+
+    @contextlib.contextmanager
+    def lease(self, count: int) -> Iterator[tuple[Gpu, ...]]:
+        held = self._take(count) if count else ()
+        try:
+            yield held
+        finally:
+            with self._changed:
+                self._free += held
+                self._changed.notify_all()
+
+    def _take(self, count: int) -> tuple[Gpu, ...]:
+        ticket = object()
+        with self._changed:
+            self._queue.append(ticket)
+            try:
+                while self._queue[0] is not ticket or len(self._free) < count:
+                    self._changed.wait(0.2)
+                    self._cancellation.check()
+                held, self._free = tuple(self._free[:count]), self._free[count:]
+                return held
+            finally:
+                self._queue.remove(ticket)
+                self._changed.notify_all()

@@ -1,0 +1,56 @@
+"""Child processes that stream their output and end when the command is cancelled."""
+
+import collections
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dlc_matrix.support.cancellation import Cancellation
+
+KEPT_LINES = 200
+
+
+@dataclass(frozen=True)
+class Finished:
+    code: int
+    output: str  # the end of both streams
+
+
+def run_process(
+    command: Sequence[str],
+    cancellation: Cancellation,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    on_line: Callable[[str], None] | None = None,
+) -> Finished:
+    cancellation.check()
+    lines: collections.deque[str] = collections.deque(maxlen=KEPT_LINES)
+    with subprocess.Popen(
+        command,
+        env=env,
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        # Its own group, so that Ctrl-C reaches it only through us and is never read as its failure.
+        start_new_session=True,
+    ) as process:
+
+        def stop() -> None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGTERM)
+
+        with cancellation.stopping(stop):
+            for line in process.stdout or ():
+                lines.append(line)
+                if on_line:
+                    on_line(line.rstrip("\n"))
+    cancellation.check()
+    return Finished(process.returncode, "".join(lines))

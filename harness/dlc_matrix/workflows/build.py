@@ -1,0 +1,71 @@
+"""Builds cells' images."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from dlc_matrix.errors import CellProblem
+from dlc_matrix.images.builder import Builder, Image
+from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.support.files import cache_folder
+from dlc_matrix.workflows.admission import Host
+from dlc_matrix.workflows.lock import lock_missing
+from dlc_matrix.workflows.progress import Progress
+from dlc_matrix.workflows.project import Plan, Project
+
+Built = dict[str, tuple[LockedCell, Image] | CellProblem]
+
+
+def builders() -> int:
+    """A build is by turns download, disk and processor, so two overlap well even on a small machine."""
+    return max(2, min(4, (os.cpu_count() or 1) // 4))
+
+
+def build(project: Project, plan: Plan, host: Host, progress: Progress) -> Built:
+    """The `build` command. It needs no GPU."""
+    built: Built = {}
+    for cell in plan.cells:
+        try:
+            host.can_build(cell)
+        except CellProblem as problem:
+            built[cell.id] = problem
+    locked = lock_missing(project, plan, [cell for cell in plan.cells if cell.id not in built], progress)
+    if locked:
+        builder = Builder(host.engine, project.network(), project.cancellation)
+
+        def attempt(found: LockedCell | CellProblem) -> tuple[LockedCell, Image] | CellProblem:
+            if isinstance(found, CellProblem):
+                return found
+            try:
+                log = cache_folder("logs") / f"{found.cell.id}.txt"
+                log.write_bytes(b"")
+                return found, build_image(builder, found, log, progress)
+            except CellProblem as problem:
+                return problem
+
+        with ThreadPoolExecutor(builders()) as pool:
+            built |= zip(locked, pool.map(attempt, locked.values()), strict=True)
+    return {cell.id: built[cell.id] for cell in plan.cells}
+
+
+def build_image(builder: Builder, locked: LockedCell, log: Path, progress: Progress) -> Image:
+    @contextlib.contextmanager
+    def step(title: str) -> Iterator[Callable[[str], None]]:
+        doing, done = ("pulling", "pulled") if title.startswith("base ") else ("building", "built")
+        with (
+            progress.task(f"{doing} {title}", done=f"{done} {title}") as update,
+            log.open("a", encoding="utf-8", errors="replace", buffering=1) as file,
+        ):
+
+            def write(line: str) -> None:
+                file.write(f"{line}\n")
+                if detail := re.sub(r"^#\d+ (\d+\.\d+ )?|^\$ .*", "", line).strip():
+                    update(detail)
+
+            file.write(f"== {doing} {title}\n")
+            yield write
+
+    return builder.image_for(locked, step)

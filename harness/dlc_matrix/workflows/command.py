@@ -1,0 +1,45 @@
+"""The `command` command."""
+
+from collections.abc import Sequence
+
+from dlc_matrix.errors import CellProblem, UsageError
+from dlc_matrix.host.snapshot import ignored_paths
+from dlc_matrix.reports.folder import ReportFolder
+from dlc_matrix.runtimes.by_hand import docker_run_line
+from dlc_matrix.runtimes.protocol import Job
+from dlc_matrix.workflows.admission import Host
+from dlc_matrix.workflows.build import build
+from dlc_matrix.workflows.progress import Progress
+from dlc_matrix.workflows.project import Plan, Project
+
+
+def command(project: Project, plan: Plan, folder: ReportFolder, pytest_args: Sequence[str], progress: Progress) -> str:
+    """Builds the image if it is missing, so that the line works as soon as it is printed."""
+    if len(plan.cells) > 1:
+        ids = [f"  {cell.id}" for cell in plan.cells[:20]]
+        raise UsageError("\n".join([f"command takes one cell, and {len(plan.cells)} match; name one of them", *ids]))
+    [cell] = plan.cells
+    host = Host(project.root)
+    admission = host.admit(cell)
+    results = folder.create("by-hand", cell.id)
+    built = build(project, plan, host, progress)[cell.id]
+    if isinstance(built, CellProblem):
+        raise built
+    locked, image = built
+    deviations = (*image.deviations, *locked.deviations, *admission.deviations)
+    for deviation in deviations:
+        progress.warn(str(deviation))
+    network = project.network()
+    gpus = host.gpus[: admission.gpus]
+    job = Job(
+        locked,
+        image,
+        gpus,
+        deviations,
+        project.root,
+        tuple(pytest_args),
+        network.certificates,
+        network.proxies,
+    )
+    progress.note(f"the line leaves its results in {results}")
+    return docker_run_line(job, ignored_paths(project.root, [folder.path]), results)

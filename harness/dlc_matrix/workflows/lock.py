@@ -1,0 +1,108 @@
+"""Locks cells, and keeps matrix.lock in step with the matrix."""
+
+import dataclasses
+import glob
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from dlc_matrix.errors import CellProblem, UsageError
+from dlc_matrix.host.engine import processor
+from dlc_matrix.locking.answers import Asking, NotLocked
+from dlc_matrix.locking.lockfile import Lock, read_lock, render_lock
+from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.support.files import write_atomically
+from dlc_matrix.support.text import counted
+from dlc_matrix.workflows.progress import Progress
+from dlc_matrix.workflows.project import Plan, Project
+
+# uv mostly waits for the index.
+_RESOLVERS = 8
+_EVERYTHING = Selection(everything=True)
+
+Locked = dict[str, LockedCell | CellProblem]
+
+
+def lock(project: Project, selection: Selection, progress: Progress, *, upgrade: bool) -> tuple[Plan, Locked]:
+    """The `lock` command."""
+    before = _attempt_all(project.plan(_EVERYTHING, Asking.NOTHING)) if upgrade and selection.patterns else {}
+    plan = project.plan(selection, Asking.EVERYTHING if upgrade else Asking.WHAT_IS_MISSING)
+    locked = _attempt_shown(plan, plan.cells, progress)
+    # Other cells share the upgraded choices, and must not be left stale by them.
+    if others := [glob.escape(id) for id, was in before.items() if id not in locked and isinstance(was, LockedCell)]:
+        rest = project.plan(_EVERYTHING, Asking.WHAT_IS_MISSING)
+        _attempt_shown(rest, list(filter(Selection(tuple(others)).takes, rest.cells)), progress)
+    try:
+        changed = _save(project)
+    except OSError as error:
+        raise UsageError(f"cannot write {project.lock_path}: {error.strerror}; make its folder writable") from None
+    progress.note(f"wrote {project.lock_path}" if changed else f"{project.lock_path} is unchanged")
+    return plan, locked
+
+
+def require_fresh(project: Project, plan: Plan) -> None:
+    """For --locked."""
+    stale = [f"  {id}: {found}" for id, found in _attempt_all(plan).items() if isinstance(found, NotLocked)]
+    if stale:
+        state = f"is stale for {counted(len(stale), 'cell')}" if project.lock_path.exists() else "does not exist"
+        raise UsageError("\n".join([f"{project.lock_path} {state}; run `dlc-matrix lock` and commit it", *stale[:10]]))
+
+
+def lock_missing(project: Project, plan: Plan, cells: Sequence[Cell], progress: Progress) -> Locked:
+    """For the commands that go on to build. They write the lock only if they had to add to it."""
+    locked = _attempt_shown(plan, cells, progress)
+    try:
+        if project.lock != read_lock(project.lock_path) and _save(project):
+            progress.note(f"wrote {project.lock_path}")
+    except OSError as error:
+        progress.warn(f"cannot write {project.lock_path}: {error.strerror}; the next run may get other versions")
+    return locked
+
+
+def _attempt(plan: Plan, cell: Cell) -> LockedCell | CellProblem:
+    try:
+        return plan.locker.lock(cell)
+    except CellProblem as problem:
+        return problem
+
+
+def _attempt_all(plan: Plan) -> Locked:
+    return {cell.id: _attempt(plan, cell) for cell in plan.cells}
+
+
+def _attempt_shown(plan: Plan, cells: Sequence[Cell], progress: Progress) -> Locked:
+    if not cells:
+        return {}
+    with (
+        progress.task(f"locking {counted(len(cells), 'cell')}") as update,
+        ThreadPoolExecutor(_RESOLVERS) as pool,
+    ):
+        locked = {}
+        for cell, found in zip(cells, pool.map(lambda cell: _attempt(plan, cell), cells), strict=True):
+            locked[cell.id] = found
+            update(f"{len(locked)} done")
+    return locked
+
+
+def _save(project: Project) -> bool:
+    pruned = _pruned(project)
+    if pruned == read_lock(project.lock_path):
+        return False
+    write_atomically(project.lock_path, render_lock(pruned))
+    return True
+
+
+def _pruned(project: Project) -> Lock:
+    """What the whole matrix still uses, on each kind of machine that the lock was ever written on."""
+    lock, kept = project.lock, Lock()
+    for platform in sorted({processor(), *(inputs.target.platform for inputs in lock.resolutions)}):
+        survey = project.plan(_EVERYTHING, Asking.NOTHING, platform=platform)
+        # A cell that is not locked afresh keeps its old pins, to stay close to them when it is.
+        waiting = {id for id, found in _attempt_all(survey).items() if isinstance(found, NotLocked)}
+        kept.choices |= {key: lock.choices[key] for key in survey.answers.questions if key in lock.choices}
+        for inputs, resolution in lock.resolutions.items():
+            users = survey.answers.users.get(inputs, set()) | waiting.intersection(resolution.cells)
+            if users and inputs.target.platform == platform:
+                kept.resolutions[inputs] = dataclasses.replace(resolution, cells=tuple(sorted(users)))
+    return kept

@@ -1,0 +1,172 @@
+"""The `run` command: check the host, lock, build, test, report."""
+
+import contextlib
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from dlc_matrix.errors import Cancelled, CellProblem, ExitCode
+from dlc_matrix.host.snapshot import ignored_paths, write_snapshot
+from dlc_matrix.images.builder import Builder, Image
+from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.reports.folder import ReportFolder
+from dlc_matrix.results.model import CellResult, exit_code
+from dlc_matrix.results.verdict import Verdict, verdict_of_problem
+from dlc_matrix.runtimes.container import WORKSPACE
+from dlc_matrix.runtimes.docker import DockerRuntime
+from dlc_matrix.runtimes.protocol import Job
+from dlc_matrix.scheduling.pool import Pool
+from dlc_matrix.support.text import nearest
+from dlc_matrix.workflows.admission import Host
+from dlc_matrix.workflows.attempt import UNFINISHED, Attempt, as_problem
+from dlc_matrix.workflows.build import build_image, builders
+from dlc_matrix.workflows.lock import lock_missing
+from dlc_matrix.workflows.progress import Progress
+from dlc_matrix.workflows.project import Plan, Project
+
+# How long a cancelled run waits for its containers to go. GitHub kills it after 7.5 seconds.
+CANCEL_SECONDS = 4
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    folder: ReportFolder
+    jobs: int | None
+    pytest_args: tuple[str, ...]
+
+
+def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -> tuple[list[CellResult], ExitCode]:
+    for warning in _missing_tests(project, plan):
+        progress.warn(warning)
+    with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
+        source = Path(scratch, "source.tar")
+        write_snapshot(project.root, ignored_paths(project.root, [options.folder.path]), source, folder=WORKSPACE[1:])
+        results = _Run(project, plan, options, progress, source).results()
+    code = exit_code(results, cancelled=project.cancellation.requested)
+    options.folder.write_run(results, code)
+    return results, code
+
+
+class _Run:
+    def __init__(self, project: Project, plan: Plan, options: RunOptions, progress: Progress, source: Path) -> None:
+        self._project = project
+        self._plan = plan
+        self._options = options
+        self._progress = progress
+        self._source = source
+        self._host = Host(project.root)
+        self._pool = Pool(self._host.gpus, project.cancellation)
+        self._attempts = {cell.id: Attempt(cell) for cell in plan.cells}
+        self._results: dict[str, CellResult] = {}
+        self._settling = threading.Condition()
+
+    def results(self) -> list[CellResult]:
+        self._options.folder.begin([attempt.result(UNFINISHED) for attempt in self._attempts.values()])
+        self._admit()
+        if locked := self._lock():
+            self._build_and_test(locked)
+        for attempt in self._unsettled():
+            self._settle(attempt, verdict_of_problem(Cancelled()))
+        return [self._results[cell_id] for cell_id in self._attempts]
+
+    def _admit(self) -> None:
+        for attempt in self._unsettled():
+            with self._on_its_own(attempt):
+                admission = self._host.admit(attempt.cell)
+                attempt.gpus, attempt.deviations = admission.gpus, admission.deviations
+
+    def _lock(self) -> list[LockedCell]:
+        found = lock_missing(self._project, self._plan, [a.cell for a in self._unsettled()], self._progress)
+        for cell_id, problem in found.items():
+            if isinstance(problem, CellProblem):
+                self._settle(self._attempts[cell_id], verdict_of_problem(problem))
+        return [locked for locked in found.values() if isinstance(locked, LockedCell)]
+
+    def _build_and_test(self, cells: list[LockedCell]) -> None:
+        """A cell is tested as soon as its image is there, while the others still build."""
+        builder = Builder(self._host.engine, self._project.network(), self._project.cancellation)
+        jobs = self._options.jobs or max(1, len(self._host.gpus), (os.cpu_count() or 1) // 4)
+        building, testing = ThreadPoolExecutor(builders()), ThreadPoolExecutor(jobs)
+
+        def build(locked: LockedCell) -> None:
+            attempt = self._attempts[locked.cell.id]
+            with self._on_its_own(attempt):
+                image = build_image(builder, locked, self._options.folder.log(locked.cell.id), self._progress)
+                attempt.deviations = (*image.deviations, *locked.deviations, *attempt.deviations)
+                testing.submit(self._test, attempt, locked, image)
+
+        for locked in cells:
+            building.submit(build, locked)
+        self._wait()
+        for executor in (building, testing):
+            executor.shutdown(wait=False, cancel_futures=True)
+
+    def _test(self, attempt: Attempt, locked: LockedCell, image: Image) -> None:
+        project, options, network = self._project, self._options, self._project.network()
+        with self._on_its_own(attempt):
+            with (
+                self._pool.lease(attempt.gpus) as gpus,
+                self._progress.task(f"testing {locked.cell.id}") as show,
+            ):
+                job = Job(
+                    locked, image, gpus, attempt.deviations, project.root, options.pytest_args,
+                    network.certificates, network.proxies,
+                )  # fmt: skip
+                runtime = DockerRuntime(self._host.engine, project.cancellation)
+                verdict = attempt.run(runtime, job, self._source, options.folder.log(locked.cell.id), show)
+            self._settle(attempt, verdict)
+
+    def _wait(self) -> None:
+        with self._settling:
+            while len(self._results) < len(self._attempts) and not self._project.cancellation.requested:
+                self._settling.wait(0.1)
+            deadline = time.monotonic() + CANCEL_SECONDS
+            while len(self._results) < len(self._attempts) and time.monotonic() < deadline:
+                self._settling.wait(0.1)
+
+    @contextlib.contextmanager
+    def _on_its_own(self, attempt: Attempt) -> Iterator[None]:
+        """Whatever goes wrong in the block settles this cell, and touches no other."""
+        try:
+            self._project.cancellation.check()
+            yield
+        except Exception as error:
+            self._settle(attempt, verdict_of_problem(as_problem(error)))
+
+    def _unsettled(self) -> list[Attempt]:
+        return [attempt for cell_id, attempt in self._attempts.items() if cell_id not in self._results]
+
+    def _settle(self, attempt: Attempt, verdict: Verdict) -> None:
+        result, folder = attempt.result(verdict), self._options.folder
+        with self._settling:
+            if result.id in self._results:
+                return
+            try:
+                folder.write_cell(result)
+                with folder.log(result.id).open("a", encoding="utf-8", errors="replace") as log:
+                    log.writelines(f"dlc-matrix: {deviation}\n" for deviation in result.deviations)
+                    log.write(f"dlc-matrix: {result.status}: {result.reason.message}\n")
+            except OSError as error:
+                # A pass whose report is missing is no pass.
+                result = result if result.status.red else attempt.result(verdict_of_problem(as_problem(error)))
+            self._results[result.id] = result
+            self._progress.finished(result)
+            self._settling.notify_all()
+
+
+def _missing_tests(project: Project, plan: Plan) -> list[str]:
+    """Said before the builds, which may take minutes. Only a warning: a mount or `--pyargs` may supply them."""
+    warnings = []
+    for workdir, entry in dict.fromkeys((c.settings.workdir, test) for c in plan.cells for test in c.settings.tests):
+        path = project.root / workdir / entry.partition("::")[0]
+        if not entry.startswith("/") and not os.path.lexists(path):
+            near = nearest(path.name, [sibling.name for sibling in path.parent.glob("*")])
+            warnings.append(
+                f'tests names "{entry}", which is not there' + (f'; did you mean "{near}"?' if near else "")
+            )
+    return warnings
