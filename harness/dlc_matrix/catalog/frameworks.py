@@ -22,8 +22,11 @@ class Release:
         return sorted((self.python_min, minor_of(python), self.python_max), key=numbers)[1]
 
     def nearest_cuda(self, cuda: str) -> str:
-        major, minor = numbers(cuda)[:2]
-        return min(self.cudas, key=lambda own: (abs(numbers(own)[0] - major), abs(numbers(own)[1] - minor)))
+        def rank(version: str) -> int:
+            major, minor = numbers(version)[:2]
+            return 100 * major + minor
+
+        return min(self.cudas, key=lambda own: abs(rank(own) - rank(cuda)))
 
 
 @cache

@@ -113,7 +113,7 @@ def _message(report: Any) -> str:
     crash = getattr(report.longrepr, "reprcrash", None)
     if crash:
         return str(crash.message)
-    lines = report.longreprtext.strip().splitlines()
+    lines = str(report.longrepr or "").strip().splitlines()
     errors = [line[1:].strip() for line in lines if line.startswith("E ")]
     return str(errors[-1] if errors else lines[0] if lines else "")
 

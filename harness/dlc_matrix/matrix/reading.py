@@ -37,7 +37,7 @@ class _Reader:
     def matrix(self) -> Matrix:
         top = self._document.values
         for key in top.keys() - _SECTIONS:
-            misplaced = key in (*_SECTION_KEYS, *_TABLE_KEYS)
+            misplaced = key in _SECTION_KEYS
             fix = "put it under [defaults] or [[matrix]]" if misplaced else suggestion(key, _SECTIONS)
             self._document.mistake((key,), f"unknown at the top of the file; {fix}")
         if not top.get("matrix"):

@@ -1,0 +1,53 @@
+"""The engine takes a GPU request at create whether or not it has a GPU, so requests can be compared anywhere."""
+
+import shlex
+import subprocess
+
+import pytest
+
+from dlc_matrix.runtimes.container import Container
+from dlc_matrix.runtimes.docker import DockerRuntime
+from dlc_matrix.support.cancellation import Cancellation
+
+UUIDS = ("GPU-0000aaaa-bbbb-cccc-dddd-eeeeeeeeeeee", "GPU-1111aaaa-bbbb-cccc-dddd-eeeeeeeeeeee")
+
+
+def host_config_by_cli(engine, *words):
+    name = subprocess.run(["docker", "create", *words], capture_output=True, text=True, check=True).stdout.strip()
+    try:
+        return engine.api.inspect_container(name)["HostConfig"]
+    finally:
+        engine.api.remove_container(name)
+
+
+def host_config_by_harness(engine, image, uuids):
+    container = Container(image, uuids, {}, (), (), 2**30, None)
+    with DockerRuntime(engine, Cancellation()).created(container, "request") as name:
+        return engine.api.inspect_container(name)["HostConfig"]
+
+
+@pytest.mark.parametrize("uuids", [UUIDS[:1], UUIDS])
+def test_the_request_equals_the_one_that_docker_create_makes(engine, base, uuids):
+    expected = host_config_by_cli(engine, "--gpus", f'"device={",".join(uuids)}"', base)["DeviceRequests"]
+    assert expected[0]["DeviceIDs"] == list(uuids)
+    assert host_config_by_harness(engine, base, uuids)["DeviceRequests"] == expected
+
+
+def test_a_cell_without_gpus_sends_no_request(engine, base):
+    assert not host_config_by_harness(engine, base, ())["DeviceRequests"]
+
+
+def test_the_printed_line_asks_for_the_same_cards(engine, base, repo, gpus):
+    uuids = gpus(3)
+    repo.tables("[[matrix]]\ngpus = 2")
+    words = shlex.split(repo.cli("command", "gpus2", CUDA_VISIBLE_DEVICES="2,0").stdout)
+    expected = host_config_by_harness(engine, base, (uuids[2], uuids[0]))["DeviceRequests"]
+    assert host_config_by_cli(engine, *words[2:])["DeviceRequests"] == expected
+
+
+def test_a_card_that_the_engine_cannot_give_is_not_run_whatever_the_fallback(repo, gpus, containers):
+    gpus(1)
+    repo.tables('[[matrix]]\ngpus = 1\nwithout-gpu = "cpu"\nsubstitutes = true')
+    assert "NVIDIA Container Toolkit" in repo.cli("run", exits=3).stdout
+    assert repo.verdicts == {"gpus1": ("not-run", "gpu-unusable")}
+    assert containers("gpus1") == []

@@ -1,0 +1,40 @@
+"""A stand-in for NVIDIA hardware."""
+
+import sys
+
+SCRIPT = """\
+#!{python}
+import sys
+
+cards, failure, old = {cards!r}, {failure!r}, {old!r}
+if failure:
+    print(failure[1])
+    sys.exit(failure[0])
+if old and "compute_cap" in sys.argv[1]:
+    print('Field "compute_cap" is not a valid field to query.')
+    sys.exit(2)
+for card in cards:
+    if sys.argv[1] == "-L":
+        print("GPU {{index}}: {{name}} (UUID: {{uuid}})".format(**card))
+    else:
+        print(", ".join(card[field] for field in sys.argv[1].partition("=")[2].split(",")))
+"""
+
+
+def stand_in_nvidia_smi(folder, count=0, *, failure=None, old=False):
+    """Returns the cards' UUIDs."""
+    cards = [
+        {
+            "index": str(n),
+            "uuid": f"GPU-{n}{n}{n}{n}aaaa-bbbb-cccc-dddd-eeeeeeeeeeee",
+            "name": "NVIDIA H100 80GB HBM3",
+            "driver_version": "580.65.06",
+            "compute_cap": "9.0",
+        }
+        for n in range(count)
+    ]
+    folder.mkdir(exist_ok=True)
+    script = folder / "nvidia-smi"
+    script.write_text(SCRIPT.format(python=sys.executable, cards=cards, failure=failure, old=old))
+    script.chmod(0o755)
+    return [card["uuid"] for card in cards]

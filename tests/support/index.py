@@ -1,0 +1,104 @@
+"""A real package index on loopback, serving small wheels made on the spot."""
+
+import base64
+import hashlib
+import io
+import json
+import socket
+import ssl
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def closed_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wheel(name, version, tag, requires, python, files):
+    module = name.replace("-", "_")
+    info = f"{module}-{version}.dist-info"
+    fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", f"Requires-Python: {python}"]
+    fields += [f"Requires-Dist: {requirement}" for requirement in requires]
+    fields += ["Provides-Extra: torch"] * any("extra" in requirement for requirement in requires)
+    files = {
+        f"{module}/__init__.py": f"__version__ = {version!r}\n",
+        **files,
+        f"{info}/METADATA": "\n".join(fields) + "\n",
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
+    }
+    files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for path, text in files.items():
+            archive.writestr(zipfile.ZipInfo(path), text)
+    return f"{module}-{version}-{tag}.whl", content.getvalue()
+
+
+class Index:
+    def __init__(self, *, login=None, certificate=None):
+        self.login = login
+        self.pages = {}
+        self.files = {}
+        self.requests = []
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.index = self
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
+        self.host = f"127.0.0.1:{self._server.server_port}"
+        self.root = f"{'https' if certificate else 'http'}://{f'{login}@' if login else ''}{self.host}"
+        self.url = f"{self.root}/simple"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def add(self, name, *versions, requires=(), python=">=3.6", tag="py3-none-any", at="simple", day=None, files=None):
+        for version in versions:
+            filename, content = wheel(name, version, tag, requires, python, files or {})
+            self.files[f"/{at}/{filename}"] = content
+            self.pages.setdefault(f"/{at}/{name}/", []).append(
+                {
+                    "filename": filename,
+                    "url": f"/{at}/{filename}",
+                    "hashes": {"sha256": hashlib.sha256(content).hexdigest()},
+                    "requires-python": python,
+                    "upload-time": f"{day or '2020-01-01'}T12:00:00Z",
+                }
+            )
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        index, path = self.server.index, self.path.replace("%2B", "+")
+        index.requests.append(path)
+        if index.login and self.headers["Authorization"] != f"Basic {base64.b64encode(index.login.encode()).decode()}":
+            self._send(401, b"")
+        elif path in index.pages:
+            page = {"meta": {"api-version": "1.0"}, "name": path.split("/")[-2], "files": index.pages[path]}
+            self._send(200, json.dumps(page).encode(), "application/vnd.pypi.simple.v1+json")
+        else:
+            self._send(200 if path in index.files else 404, index.files.get(path, b""))
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def _send(self, status, body, content_type="application/octet-stream"):
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Cache-Control", "no-store")
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

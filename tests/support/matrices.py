@@ -1,0 +1,28 @@
+"""A matrix's cells, without a command line or an index."""
+
+import textwrap
+
+from dlc_matrix.errors import HostProblem
+from dlc_matrix.matrix.expansion import combinations, expand
+from dlc_matrix.matrix.reading import read_matrix
+
+
+def expanded(text, **chosen):
+    """`chosen` gives the release that each inexact version comes to."""
+
+    def choose(cell, name):
+        if name not in chosen:
+            raise HostProblem("no-index", f"asked for {name}")
+        return chosen[name]
+
+    matrix = read_matrix("matrix.toml", text if isinstance(text, bytes) else textwrap.dedent(text).lstrip().encode())
+    return expand(matrix, combinations(matrix), choose)
+
+
+def cells(text, **chosen):
+    return expanded(text, **chosen).cells
+
+
+def only_cell(text):
+    [cell] = cells(f"[[matrix]]\n{text}")
+    return cell

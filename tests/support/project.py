@@ -1,0 +1,66 @@
+"""A user's repository, and the real command line in it."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import tomllib
+from pathlib import Path
+
+from support.junit import Report
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+class Project:
+    def __init__(self, root):
+        self.root = root
+        self.command = [sys.executable, "-m", "dlc_matrix"]
+        root.mkdir(parents=True)
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"))
+        return path
+
+    def matrix(self, text):
+        return self.write("matrix.toml", text)
+
+    def start(self, *words, **env):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([*self.command, *words], cwd=self.root, env={**os.environ, **env}, **pipes)
+
+    def cli(self, *words, exits=0, **env):
+        process = self.start(*words, **env)
+        stdout, stderr = process.communicate(timeout=600)
+        assert process.returncode == exits, f"exit {process.returncode}\n{stdout}\n{stderr}"
+        assert "Traceback" not in stderr, stderr
+        return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
+
+    def git(self, *words):
+        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+        subprocess.run(["git", *identity, *words], cwd=self.root, check=True, capture_output=True)
+
+    @property
+    def lock_text(self):
+        return (self.root / "matrix.lock").read_text()
+
+    def pins(self, cell):
+        [resolution] = [r for r in tomllib.loads(self.lock_text)["resolutions"] if cell in r["cells"]]
+        return dict(pin.split("==") for pin in resolution["packages"])
+
+    @property
+    def results(self):
+        return {cell["id"]: cell for cell in json.loads((self.root / "reports/results.json").read_text())["cells"]}
+
+    @property
+    def verdicts(self):
+        return {name: (cell["status"], cell["reason"]["code"]) for name, cell in self.results.items()}
+
+    def junit(self, cell):
+        return Report((self.root / "reports/cells" / cell / "junit.xml").read_bytes())
+
+    def log(self, cell):
+        return (self.root / "reports/cells" / cell / "log.txt").read_text()

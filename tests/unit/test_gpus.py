@@ -1,0 +1,91 @@
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from dlc_matrix.errors import Cancelled, HostProblem
+from dlc_matrix.scheduling import gpus as discovery
+from dlc_matrix.scheduling.pool import Pool, share_of
+from dlc_matrix.support.cancellation import Cancellation
+from support.matrices import only_cell
+
+
+@pytest.fixture(autouse=True)
+def bus(tmp_path, monkeypatch):
+    monkeypatch.setattr(discovery, "PCI_DEVICES", tmp_path / "pci")
+    return tmp_path / "pci"
+
+
+@pytest.mark.parametrize(
+    ("visible", "indexes"), [(None, "012"), ("2, 0", "20"), ("GPU-1111", "1"), ("", ""), ("-1", "")]
+)
+def test_discovery_keeps_within_cuda_visible_devices(gpus, monkeypatch, visible, indexes):
+    uuids = gpus(3)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [gpu.uuid for gpu in discovery.discover()] == [uuids[int(n)] for n in indexes]
+
+
+def test_a_visible_device_that_is_no_card_is_not_passed_over(gpus, monkeypatch):
+    gpus(1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    with pytest.raises(HostProblem, match='"3" in CUDA_VISIBLE_DEVICES'):
+        discovery.discover()
+
+
+def test_an_old_driver_lists_cards_without_their_capability(gpus):
+    gpus(1, old=True)
+    assert [(gpu.driver, gpu.capability) for gpu in discovery.discover()] == [("580.65.06", None)]
+
+
+def test_a_card_that_the_driver_does_not_show_is_unusable_not_absent(gpus, bus):
+    gpus(failure=(6, "No devices were found"))
+    assert discovery.discover() == ()
+    (bus / "0000:01:00.0").mkdir(parents=True)
+    (bus / "0000:01:00.0/vendor").write_text("0x10de\n")
+    (bus / "0000:01:00.0/class").write_text("0x030200\n")
+    with pytest.raises(HostProblem, match="install NVIDIA's driver"):
+        discovery.discover()
+
+
+@pytest.mark.parametrize(
+    ("wanted", "available", "got", "deviations"),
+    [
+        ("2", 4, 2, []),
+        ("2", 1, 1, ["gpus: wanted 2, got 1"]),
+        ("all", 4, 4, []),
+        ("all", 0, 0, ["gpus: wanted all, got 0"]),
+    ],
+)
+def test_a_cell_that_may_do_without_takes_what_there_is(wanted, available, got, deviations):
+    count, found = share_of(only_cell(f'gpus = "{wanted}"\nwithout-gpu = "cpu"'), available)
+    assert (count, list(map(str, found))) == (got, deviations)
+
+
+def test_no_card_is_held_twice():
+    pool, guard = Pool("abcd", Cancellation()), threading.Lock()
+    in_use = set()
+
+    def use(count):
+        with pool.lease(count) as held:
+            with guard:
+                assert in_use.isdisjoint(held)
+                in_use.update(held)
+            time.sleep(0.001)
+            with guard:
+                in_use.difference_update(held)
+        return len(held)
+
+    sizes = [1, 4, 2, 0, 3, 1] * 20
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(use, sizes)) == sizes
+
+
+def test_waiting_for_a_card_ends_on_cancel():
+    cancellation = Cancellation()
+    pool = Pool("a", cancellation)
+    with pool.lease(1):
+        cancellation.request()
+        with pytest.raises(Cancelled), pool.lease(1):
+            pass

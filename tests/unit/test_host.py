@@ -1,0 +1,90 @@
+import io
+import os
+import tarfile
+
+import pytest
+
+from dlc_matrix.host.indexes import Indexes, user_conda_forge, user_indexes
+from dlc_matrix.host.network import Network
+from dlc_matrix.host.snapshot import ignored_paths, write_snapshot
+from dlc_matrix.runtimes.archives import unpack_results
+from support.project import Project
+
+
+def snapshot(root, tmp_path):
+    write_snapshot(root, ignored_paths(root, [root / "out"]), tmp_path / "source.tar", folder="w")
+    with tarfile.open(tmp_path / "source.tar") as tar:
+        return sorted(member.name[2:] for member in tar if not member.isdir())
+
+
+@pytest.mark.parametrize("kind", ["repository", "subfolder", "plain folder", "ignored folder"])
+def test_the_snapshot_is_what_git_does_not_ignore(project, tmp_path, kind):
+    inner = Project(project.root / "inner")
+    for name in ("a.py", "big.bin", "build/x", "out/junit.xml", "sub/keep.bin", "sub/é ü.py"):
+        inner.write(name, "")
+    inner.write(".gitignore", "*.bin\nbuild/\n")
+    inner.write("sub/.gitignore", "!keep.bin\n")
+    (inner.root / "link").symlink_to("/etc/passwd")
+    os.mkfifo(inner.root / "pipe")
+    if kind != "plain folder":
+        (inner if kind == "repository" else project).git("init")
+        project.write(".gitignore", "inner/" if kind == "ignored folder" else "")
+    expected = [".gitignore", "a.py", "link", "sub/.gitignore", "sub/keep.bin", "sub/é ü.py"]
+    assert snapshot(inner.root, tmp_path) == expected
+
+
+def test_a_tracked_file_travels_even_if_a_rule_ignores_it(project, tmp_path):
+    project.write(".gitignore", "data/")
+    project.write("data/tracked", "")
+    project.write("data/untracked", "")
+    project.git("init")
+    project.git("add", "--force", "data/tracked")
+    assert snapshot(project.root, tmp_path) == [".gitignore", "data/tracked"]
+
+
+def test_only_plain_files_come_out_and_only_under_artifacts(tmp_path):
+    class Output:
+        def __init__(self):
+            self.events = []
+            self.event, self.log = self.events.append, lambda data: None
+
+    archive, output = io.BytesIO(), Output()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        link = tarfile.TarInfo("results/artifacts/link")
+        link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path)
+        tar.addfile(link)
+        for name in ("events.jsonl", "artifacts/a/b", "artifacts/../../escaped", "junit.xml"):
+            member = tarfile.TarInfo(f"results/{name}")
+            member.size = 4
+            tar.addfile(member, io.BytesIO(b"1\n2\n"))
+    unpack_results([archive.getvalue()], 2, output, tmp_path / "cell/artifacts")
+    assert [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if not path.is_dir()] == [
+        "cell/artifacts/a/b"
+    ]
+    assert output.events == [b"2\n"]
+
+
+def test_indexes_come_from_pip_and_uv_in_order(project):
+    environ = {"HOME": str(project.root), "UV_INDEX_MY_CO_USERNAME": "me", "UV_INDEX_MY_CO_PASSWORD": "p@ss"}
+    project.write(
+        ".config/pip/pip.conf", "[global]\nindex-url = https://pip/%20\nextra_index_url =\n  https://a\n  https://b"
+    )
+    assert user_indexes(environ, project.root) == Indexes("https://pip/%20", ("https://a", "https://b"))
+    project.write("pyproject.toml", '[[tool.uv.index]]\nname = "my-co"\nurl = "https://uv"\ndefault = true')
+    assert user_indexes(environ, project.root).default == "https://me:p%40ss@uv"
+    assert user_indexes(environ | {"PIP_INDEX_URL": "https://env"}, project.root).default == "https://env"
+
+
+def test_conda_forge_follows_the_users_channel_alias(project):
+    project.write(".condarc", "channel_alias: 'https://mirror/conda/'\n")
+    assert user_conda_forge({"HOME": str(project.root)}) == "https://mirror/conda/conda-forge"
+
+
+def test_certificates_from_every_tool_make_one_bundle(project, monkeypatch):
+    def block(word):
+        return f"-----BEGIN CERTIFICATE-----\n{word}\n-----END CERTIFICATE-----\n"
+
+    monkeypatch.setenv("PIP_CERT", str(project.write("pip.pem", block("one") + "PRIVATE WORDS")))
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(project.write("requests.pem", block("one") + block("two"))))
+    bundle = Network.of_this_machine(project.root).certificates.read_text()
+    assert (bundle.count(block("one")), bundle.count(block("two")), "PRIVATE" in bundle) == (1, 1, False)

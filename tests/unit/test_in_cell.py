@@ -1,0 +1,233 @@
+"""The real entry script and plugins on this Python, and the verdict that their events lead to."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from dlc_matrix.results.model import Ending
+from dlc_matrix.results.record import Record
+from dlc_matrix.results.verdict import verdict_of_run
+
+ENTRY = "from dlc_matrix.incell.entry import main; raise SystemExit(main())"
+
+
+class Ran:
+    def __init__(self, finished, orders):
+        self.record = Record()
+        assert all(map(self.record.read, finished.stderr.splitlines())), finished.stderr
+        ending = Ending(finished.returncode)
+        status, self.reason = verdict_of_run(self.record, ending, had_gpus=bool(orders["gpus"]), deviated=False)
+        self.verdict = (status, self.reason.code)
+        self.cases = {case.id.rpartition("::")[2]: case for case in self.record.cases("stopped")}
+        self.outcomes = {name: case.outcome for name, case in self.cases.items()}
+
+
+@pytest.fixture
+def cell(project, tmp_path):
+    def run(tests, *arguments, **changes):
+        project.write("test_it.py", f"import os, signal, time, pytest\n{tests}")
+        orders = {
+            **{"workspace": str(project.root), "results": str(tmp_path / "out"), "scratch": str(tmp_path / "tmp")},
+            **{"by_hand": False, "workdir": ".", "pytest": list(arguments), "workers": "0", "timeout": 120},
+            **{"framework": None, "packages": [], "expected": {}, "gpus": [], **changes},
+        }
+        job = project.write("job.json", json.dumps(orders))
+        env = {
+            **os.environ,
+            "DLC_MATRIX_JOB": str(job),
+            "DLC_MATRIX_GPUS": str(len(orders["gpus"])),
+            "PYTHONPATH": str(project.root / "site"),
+            "PYTEST_ADDOPTS": "-p no:hypothesispytest",
+        }
+        return Ran(subprocess.run([sys.executable, "-c", ENTRY], env=env, capture_output=True, check=False), orders)
+
+    return run
+
+
+def three(middle):
+    return f"def test_a(): pass\ndef test_b(): {middle}\ndef test_c(): pass"
+
+
+ENDINGS = {
+    "all pass": (three("pass"), [], ("passed", "passed")),
+    "a failure": (three("assert 0"), [], ("failed", "tests-failed")),
+    "-x": (three("assert 0"), ["-x"], ("failed", "tests-failed")),
+    "all skipped": ("def test_a(): pytest.skip()", [], ("failed", "no-test-passed")),
+    "module skipped": ("pytest.importorskip('absent')", [], ("failed", "no-test-passed")),
+    "nothing collected": ("", [], ("failed", "no-test-passed")),
+    "--collect-only": (three("pass"), ["--collect-only"], ("crashed", "left-early")),
+    "import error": ("import absent", [], ("failed", "tests-failed")),
+    "unknown option": (three("pass"), ["--absent"], ("failed", "pytest-refused")),
+    "missing path": (three("pass"), ["absent"], ("failed", "pytest-refused")),
+    "--version": (three("pass"), ["--version"], ("crashed", "crashed")),
+    "segfault": (three("os.kill(os.getpid(), signal.SIGSEGV)"), [], ("crashed", "crashed")),
+    "os._exit(0)": (three("os._exit(0)"), [], ("crashed", "crashed")),
+    "pytest.exit(0)": (three("pytest.exit('bye', returncode=0)"), [], ("crashed", "left-early")),
+    "interrupt": (three("raise KeyboardInterrupt"), [], ("crashed", "left-early")),
+    "crash at exit": (three("import atexit; atexit.register(os.abort)"), [], ("crashed", "crashed")),
+    "exit 1 at exit": (three("import atexit; atexit.register(os._exit, 1)"), [], ("failed", "pytest-failed")),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_each_ending_gets_its_verdict(cell, ending):
+    tests, arguments, verdict = ENDINGS[ending]
+    assert cell(tests, *arguments).verdict == verdict
+
+
+@pytest.mark.parametrize("ending", ["all pass", "-x", "import error", "segfault", "os._exit(0)", "nothing collected"])
+def test_xdist_changes_no_verdict(cell, ending):
+    tests, arguments, verdict = ENDINGS[ending]
+    assert cell(tests, *arguments, workers="2").verdict == verdict
+
+
+def test_a_crash_keeps_the_finished_the_running_and_the_unreached(cell):
+    ran = cell(three("os.kill(os.getpid(), signal.SIGKILL)"))
+    assert ran.outcomes == {"test_a": "passed", "test_b": "error", "test_c": "skipped"}
+    assert ran.reason.message == "pytest was killed by SIGKILL before its session was over during test_it.py::test_b"
+    assert ran.cases["test_c"].message == "not reached: stopped"
+
+
+def test_the_cell_keeps_its_own_time_limit(cell):
+    assert cell(three("time.sleep(600)"), timeout=1).verdict == ("timed-out", "timeout")
+
+
+KINDS = """
+@pytest.fixture
+def bad_setup(): raise OSError("in")
+@pytest.fixture
+def bad_teardown():
+    yield
+    raise OSError("out")
+def test_setup(bad_setup): pass
+def test_teardown(bad_teardown): pass
+def test_both(bad_teardown):
+    print("said")
+    assert 1 == 2
+@pytest.mark.xfail(reason="known")
+def test_xfail(): assert 0
+@pytest.mark.xfail(strict=True)
+def test_xpass(): pass
+def test_subtests(subtests):
+    for n in range(3):
+        with subtests.test(n=n): assert n != 1
+def test_mocks(monkeypatch):
+    for name in ("os.open", "os.write", "json.dumps"): monkeypatch.setattr(name, None)
+@pytest.mark.gpus(1)
+def test_gpu(): pass
+@pytest.mark.requires("pytest>=7")
+def test_met(record_metric): record_metric("loss", float("inf"))
+@pytest.mark.requires("pytest>=7", "absent")
+def test_unmet(): pass
+"""
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_each_kind_of_test_gets_one_outcome(cell, workers):
+    ran = cell(KINDS, "--strict-markers", workers=workers)
+    assert {name: (case.outcome, case.message.partition("\n")[0]) for name, case in ran.cases.items()} == {
+        "test_setup": ("error", "in setup: OSError: in"),
+        "test_teardown": ("error", "in teardown: OSError: out"),
+        "test_both": ("failed", "assert 1 == 2"),
+        "test_xfail": ("skipped", "expected failure: known"),
+        "test_xpass": ("failed", "[XPASS(strict)]"),
+        "test_subtests": ("failed", "assert 1 != 1"),
+        "test_mocks": ("passed", ""),
+        "test_gpu": ("skipped", "needs 1 GPU, has 0"),
+        "test_met": ("passed", ""),
+        "test_unmet": ("skipped", "needs absent, has none"),
+    }
+    assert "said" in ran.cases["test_both"].output
+    assert "OSError: out" in ran.cases["test_both"].text
+    assert ran.cases["test_met"].metrics == (("loss", float("inf")),)
+
+
+def install(project, name, version, source=""):
+    project.write(f"site/{name}/__init__.py", f"__version__ = '{version}+local'\n{source}")
+    project.write(f"site/{name}-{version}.dist-info/METADATA", f"Name: {name}\nVersion: {version}\n")
+
+
+def test_versions_are_recorded_as_installed_and_as_imported(cell, project):
+    install(project, "used", "1.0")
+    install(project, "unused", "2.0")
+    ran = cell("def test_a(): import used", packages=["used", "unused"], expected={"used": "1.0.0", "absent": None})
+    assert ran.verdict == ("passed", "passed")
+    assert ran.record.imported == {"used": "1.0+local"}
+    assert ran.record.installed.items() >= {"unused": "2.0", "python": platform.python_version()}.items()
+
+
+@pytest.mark.parametrize("expected", [{"torch": "2.7.0"}, {"torch": None}, {"absent": "1"}, {"cuda": "12.6"}])
+def test_a_wrong_version_fails_before_any_test(cell, project, expected):
+    install(project, "torch", "2.8.0")
+    project.write("site/torch/version.py", "cuda: Optional[str] = '12.8'\n")
+    ran = cell(three("pass"), expected=expected)
+    assert (ran.verdict, ran.cases, ran.record.installed["cuda"]) == (("failed", "wrong-version"), {}, "12.8")
+
+
+def test_a_file_that_shadows_an_axis_fails_the_cell(cell, project):
+    install(project, "used", "1.0")
+    project.write("used.py", "")
+    ran = cell("def test_a(): import used", packages=["used"])
+    assert ran.verdict == ("failed", "wrong-version")
+    assert "used.py, not from the installed 1.0" in ran.reason.message
+
+
+# Stands in for the cards: just what the GPU check touches.
+TORCH = """
+import types
+class Tensor:
+    __matmul__ = __add__ = sum = lambda self, *_: self
+    item = lambda self: {result}
+def ones(*shape, device): return Tensor()
+def init(): {init}
+cuda = types.SimpleNamespace(init=init, device_count=lambda: {count})
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ({"init": "raise RuntimeError('no kernel image')"}, "RuntimeError: no kernel image"),
+        ({"init": "import os; os.abort()"}, "ended with code -6"),
+        ({"count": 0}, "sees 0 of the cell's 1 GPUs"),
+        ({"result": 0}, "a wrong result"),
+    ],
+)
+def test_a_gpu_that_cannot_run_a_kernel_runs_no_test(cell, project, fault, words):
+    install(project, "torch", "2.8.0", TORCH.format(**{"result": 1024, "init": "pass", "count": 1, **fault}))
+    ran = cell(three("pass"), framework="torch", gpus=["GPU-a"])
+    assert ran.verdict == ("not-run", "gpu-unusable")
+    assert words in ran.reason.message.partition("\n")[0]
+    assert "passed" not in ran.outcomes.values()
+
+
+PER_GPU = """
+@pytest.mark.parametrize("n", range(4))
+def test_one(n): open("seen-" + os.environ["CUDA_VISIBLE_DEVICES"] + "-" + os.environ["PYTEST_XDIST_WORKER"], "w")
+@pytest.mark.gpus(2)
+def test_two(): assert "PYTEST_XDIST_WORKER" not in os.environ and "GPU-" not in os.environ["CUDA_VISIBLE_DEVICES"]
+@pytest.mark.gpus(3)
+def test_three(): pass
+"""
+
+
+def test_per_gpu_gives_each_worker_a_card_and_bigger_tests_all_of_them(cell, project):
+    install(project, "torch", "2.8.0", TORCH.format(result=1024, init="pass", count=2))
+    ran = cell(PER_GPU, framework="torch", gpus=["GPU-a", "GPU-b"], workers="per-gpu")
+    assert ran.verdict == ("passed", "passed")
+    assert (ran.outcomes["test_two"], ran.outcomes["test_three"]) == ("passed", "skipped")
+    assert sorted(path.name[:10] for path in project.root.glob("seen-*")) == ["seen-GPU-a", "seen-GPU-b"]
+
+
+def test_the_marks_work_outside_a_cell(pytester, gpus, monkeypatch):
+    gpus(2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    pytester.makepyfile(
+        "import pytest\n@pytest.mark.gpus(1)\ndef test_a(record_metric): record_metric('x', 1)\n"
+        "@pytest.mark.gpus(2)\ndef test_b(): pass"
+    )
+    pytester.runpytest_subprocess("--strict-markers").assert_outcomes(passed=1, skipped=1)
