@@ -5,6 +5,7 @@ import subprocess
 import uuid
 
 import pytest
+from filelock import FileLock
 
 from dlc_matrix.errors import HostProblem
 from dlc_matrix.host.engine import Engine
@@ -12,6 +13,7 @@ from dlc_matrix.images.bases import pull
 from dlc_matrix.images.bootstrap import bootstrap, bootstrap_tag
 from dlc_matrix.images.buildkit import buildkit_client
 from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.files import cache_folder
 from support.project import Project
 
 
@@ -36,13 +38,14 @@ def engine(unavailable):
 @pytest.fixture(scope="session")
 def base(engine):
     """A small image that the engine has, so that cells pass without substitutes."""
-    if not engine.image_id(bootstrap_tag(engine)):
-        try:
-            pull(engine, "debian:12-slim", Cancellation(), print)
-        except HostProblem:
-            bootstrap(engine, Cancellation(), print)
-        else:
-            return "debian:12-slim"
+    with FileLock(cache_folder("locks") / "tests"):  # against the other xdist workers
+        if not engine.image_id(bootstrap_tag(engine)):
+            try:
+                pull(engine, "debian:12-slim", Cancellation(), print)
+            except HostProblem:
+                bootstrap(engine, Cancellation(), print)
+            else:
+                return "debian:12-slim"
     return bootstrap_tag(engine)
 
 

@@ -47,7 +47,7 @@ def test_the_printed_line_asks_for_the_same_cards(engine, base, repo, gpus):
 
 def test_a_card_that_the_engine_cannot_give_is_not_run_whatever_the_fallback(repo, gpus, containers):
     gpus(1)
-    repo.tables('[[matrix]]\ngpus = 1\nwithout-gpu = "cpu"\nsubstitutes = true')
+    repo.tables('[[matrix]]\nname = "refused"\ngpus = 1\nwithout-gpu = "cpu"\nsubstitutes = true')
     assert "NVIDIA Container Toolkit" in repo.cli("run", exits=3).stdout
-    assert repo.verdicts == {"gpus1": ("not-run", "gpu-unusable")}
-    assert containers("gpus1") == []
+    assert repo.verdicts == {"refused-gpus1": ("not-run", "gpu-unusable")}
+    assert containers("refused-gpus1") == []

@@ -46,11 +46,11 @@ def test_every_kind_of_ending_in_one_run_and_none_stops_another(repo, containers
         name = "unbuildable"
         setup = ["false && true", "true"]
         [[matrix]]
-        name = "gpu"
+        name = "starved"
         gpus = 1
         [[override]]
         when = { env = { MODE = "hang" } }
-        timeout = "10s"
+        timeout = "15s"
         [[override]]
         when = { env = { MODE = "greedy" } }
         memory = "200m"
@@ -65,7 +65,7 @@ def test_every_kind_of_ending_in_one_run_and_none_stops_another(repo, containers
         "MODE-pass": ("passed", "passed"),
         "conflict": ("build-failed", "conflict"),
         "unbuildable": ("build-failed", "build-failed"),
-        "gpu-gpus1": ("not-run", "no-gpu"),
+        "starved-gpus1": ("not-run", "no-gpu"),
     }
     for cell in repo.results:
         assert repo.junit(cell).red is (cell != "MODE-pass")
