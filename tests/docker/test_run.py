@@ -201,7 +201,7 @@ def test_a_terminal_shows_the_test_that_is_running(repo):
     with subprocess.Popen([*repo.command, "run"], cwd=repo.root, env=env, stdout=terminal, stderr=terminal) as process:
         os.close(terminal)
         shown = b""
-        with open(screen, "rb", buffering=0) as reader, pytest.raises(OSError, match="Input/output"):  # noqa: PT012
+        with os.fdopen(screen, "rb", buffering=0) as reader, pytest.raises(OSError, match="Input/output"):  # noqa: PT012
             while chunk := reader.read(4096):
                 shown += chunk
     assert process.returncode == 0

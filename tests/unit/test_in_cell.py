@@ -31,9 +31,19 @@ def cell(project, tmp_path):
     def run(tests, *arguments, **changes):
         project.write("test_it.py", f"import os, signal, time, pytest\n{tests}")
         orders = {
-            **{"workspace": str(project.root), "results": str(tmp_path / "out"), "scratch": str(tmp_path / "tmp")},
-            **{"by_hand": False, "workdir": ".", "pytest": list(arguments), "workers": "0", "timeout": 120},
-            **{"framework": None, "packages": [], "expected": {}, "gpus": [], **changes},
+            "workspace": str(project.root),
+            "results": str(tmp_path / "out"),
+            "scratch": str(tmp_path / "tmp"),
+            "by_hand": False,
+            "workdir": ".",
+            "pytest": list(arguments),
+            "workers": "0",
+            "timeout": 120,
+            "framework": None,
+            "packages": [],
+            "expected": {},
+            "gpus": [],
+            **changes,
         }
         job = project.write("job.json", json.dumps(orders))
         env = {
@@ -41,6 +51,7 @@ def cell(project, tmp_path):
             "DLC_MATRIX_JOB": str(job),
             "DLC_MATRIX_GPUS": str(len(orders["gpus"])),
             "PYTHONPATH": str(project.root / "site"),
+            "PYTEST_XDIST_WORKER": "gw9",
             "PYTEST_ADDOPTS": "-p no:hypothesispytest",
         }
         return Ran(subprocess.run([sys.executable, "-c", ENTRY], env=env, capture_output=True, check=False), orders)

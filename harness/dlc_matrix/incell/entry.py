@@ -26,6 +26,8 @@ def main() -> int:
     job = load_job()
     os.makedirs(os.path.join(job["results"], "artifacts"), exist_ok=True)
     os.makedirs(job["scratch"], exist_ok=True)
+    # Inherited from a pytest that started the harness, this would make our controller look like a worker.
+    os.environ.pop("PYTEST_XDIST_WORKER", None)
     if not job["by_hand"]:
         return _Cell(job).run()
     folders.forget_last_run(job)
