@@ -15,6 +15,7 @@ from dlc_matrix.images.buildkit import buildkit_client
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.files import cache_folder
 from support.project import Project
+from support.registry import Registry
 
 
 @pytest.fixture(scope="session")
@@ -65,6 +66,14 @@ def repo(project, built, base):
     project.write("test_it.py", "def test_ok(): pass")
     project.tables = lambda text: project.matrix(f'[defaults]\nbase = "{base}"\n{text}')
     return project
+
+
+@pytest.fixture
+def registry(tmp_path, unavailable):
+    if not shutil.which("docker-registry"):
+        unavailable("needs the docker-registry program")
+    with Registry(tmp_path / "registry") as served:
+        yield served
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ def host_config_by_cli(engine, *words):
 
 
 def host_config_by_harness(engine, image, uuids):
-    container = Container(image, uuids, {}, (), (), 2**30, None)
+    container = Container(image, "python", uuids, {}, (), (), 2**30, None)
     with DockerRuntime(engine, Cancellation()).created(container, "request") as name:
         return engine.api.inspect_container(name)["HostConfig"]
 

@@ -1,7 +1,5 @@
 import shutil
 import subprocess
-import time
-import urllib.request
 
 import pytest
 
@@ -121,34 +119,12 @@ def test_without_a_registry_only_substitutes_get_a_debian_base(repo, unavailable
     assert repo.results["may"]["deviations"] == [{"kind": "base", "wanted": wanted, "got": "debian12, bootstrapped"}]
 
 
-@pytest.fixture
-def registry(tmp_path, unavailable):
-    if not shutil.which("docker-registry"):
-        unavailable("needs the docker-registry program")
-    address = f"127.0.0.1:{closed_port()}"
-    config = tmp_path / "registry.yml"
-    config.write_text(f"version: 0.1\nstorage: {{inmemory: {{}}}}\nhttp: {{addr: '{address}'}}\n")
-    with subprocess.Popen(["docker-registry", "serve", config], stderr=subprocess.DEVNULL) as process:
-        try:
-            for _ in range(100):
-                try:
-                    urllib.request.urlopen(f"http://{address}/v2/").close()
-                    break
-                except OSError:
-                    time.sleep(0.1)
-            yield address
-        finally:
-            process.terminate()
-
-
 def test_a_base_is_pulled_and_a_mistyped_one_is_never_substituted(repo, base, registry, discard):
-    remote = f"{registry}/base:1"
-    for words in (["tag", base, remote], ["push", remote], ["rmi", remote]):
-        subprocess.run(["docker", *words], check=True, capture_output=True)
+    remote = registry.hold(base, "base:1")
     discard(remote)
     table = '[[matrix]]\nname = "{}"\nbase = "{}"\nsubstitutes = true\n'
-    repo.matrix(table.format("right", remote) + table.format("typo", f"{registry}/base:2"))
-    assert f"pulled base {remote}" in repo.cli("run", exits=1).stderr
+    repo.matrix(table.format("right", remote) + table.format("typo", f"{registry.address}/base:2"))
+    assert f"pulled base {remote}" in repo.cli("run", exits=1, **registry.login).stderr
     assert repo.verdicts == {"right": ("passed", "passed"), "typo": ("build-failed", "no-such-base")}
 
 

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import task
 import tiny
 import torch
 
@@ -15,7 +16,7 @@ def full_precision(monkeypatch):
 
 def outputs_and_gradients(model, device):
     model = copy.deepcopy(model).to(device)
-    output = model(**tiny.batch(tiny.examples(32, seed=3), device))
+    output = model(**tiny.batch(task.examples(32, seed=3), device))
     output.loss.backward()
     assert output.logits.device.type == device
     gradients = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])

@@ -4,12 +4,13 @@ import collections
 import os
 
 import pytest
+import task
 import tiny
 import torch
 from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments
 
 STEPS = 60
-HELD_OUT = tiny.examples(128, seed=2)
+HELD_OUT = task.examples(128, seed=2)
 
 Training = collections.namedtuple("Training", "trainer folder loss_before runtime")
 
@@ -28,7 +29,7 @@ def training(tmp_path_factory):
         disable_tqdm=True,
         dataloader_pin_memory=False,
     )
-    trainer = Trainer(model=tiny.classifier(), args=arguments, train_dataset=tiny.examples(512, seed=1))
+    trainer = Trainer(model=tiny.classifier(), args=arguments, train_dataset=task.examples(512, seed=1))
     loss_before = trainer.evaluate(HELD_OUT)["eval_loss"]
     runtime = trainer.train().metrics["train_runtime"]
     return Training(trainer, folder, loss_before, runtime)

@@ -21,8 +21,8 @@ for card in cards:
 """
 
 
-def stand_in_nvidia_smi(folder, count=0, *, failure=None, old=False):
-    """Returns the cards' UUIDs."""
+def stand_in_nvidia_smi(folder, count=0, *, failure=None, old=False, **fields):
+    """Returns the cards' UUIDs. `fields` replace an H100's."""
     cards = [
         {
             "index": str(n),
@@ -30,6 +30,7 @@ def stand_in_nvidia_smi(folder, count=0, *, failure=None, old=False):
             "name": "NVIDIA H100 80GB HBM3",
             "driver_version": "580.65.06",
             "compute_cap": "9.0",
+            **fields,
         }
         for n in range(count)
     ]

@@ -30,7 +30,8 @@ class Project:
 
     def start(self, *words, **env):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen([*self.command, *words], cwd=self.root, env={**os.environ, **env}, **pipes)
+        environment = {**os.environ, **env}
+        return subprocess.Popen([*self.command, *words], cwd=self.root, env=environment, **pipes)
 
     def cli(self, *words, exits=0, **env):
         process = self.start(*words, **env)

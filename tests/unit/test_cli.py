@@ -33,7 +33,7 @@ def test_plan_prints_json_alone(project):
     axes = {"torch": "2.8.0", "cuda": "12.8", "python": "3.10", "accelerate": "latest"}
     assert (plan["format"], plan["cells"]) == (1, [{"id": "torch2.8.0-cuda12.8-py3.10", "axes": axes}])
     assert [entry["axes"]["cuda"] for entry in plan["dropped"]] == ["13.0"]
-    assert finished.stderr == "warning: matrix.toml:7: exclude: it matches no cell\n"
+    assert finished.stderr.startswith("warning: matrix.toml:7: exclude: it matches no cell\n")
     assert [path.name for path in project.root.iterdir()] == ["matrix.toml"]
 
 

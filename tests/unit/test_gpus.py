@@ -68,7 +68,7 @@ def test_no_card_is_held_twice():
     in_use = set()
 
     def use(count):
-        with pool.lease(count) as held:
+        with pool.lease(count, "abcd") as held:
             with guard:
                 assert in_use.isdisjoint(held)
                 in_use.update(held)
@@ -85,7 +85,12 @@ def test_no_card_is_held_twice():
 def test_waiting_for_a_card_ends_on_cancel():
     cancellation = Cancellation()
     pool = Pool("a", cancellation)
-    with pool.lease(1):
+    with pool.lease(1, "a"):
         cancellation.request()
-        with pytest.raises(Cancelled), pool.lease(1):
+        with pytest.raises(Cancelled), pool.lease(1, "a"):
             pass
+
+
+def test_a_cell_gets_only_cards_that_suit_it():
+    with Pool("abc", Cancellation()).lease(2, "cb") as held:
+        assert held == ("b", "c")

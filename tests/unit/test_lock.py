@@ -3,7 +3,6 @@
 import difflib
 import hashlib
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -17,17 +16,7 @@ DEFAULTS = '[defaults]\npython = "3.12.4"\nplatform = "x86_64"\n'
 CELL = "py3.12.4"
 LINUX = "manylinux_2_17_x86_64"
 
-
-@pytest.fixture(autouse=True)
-def only_this_index(index, monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith(("UV_", "PIP_"))]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("UV_DEFAULT_INDEX", index.url)
-    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
-    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
-    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-    for tool in ("pip", "pytest", "pytest-xdist", "setuptools"):
-        index.add(tool, "1.0.0")
+pytestmark = pytest.mark.usefixtures("only_this_index")
 
 
 def lock(project, table, *words, exits=0, **env):

@@ -10,20 +10,25 @@ GLIBC = {
     "ubuntu22.04": "2.35",
     "ubuntu24.04": "2.39",
     "debian12": "2.36",
+    "amzn2023": "2.34",
 }
 # NVIDIA deleted every image older than this.
 OLDEST_CUDA_IMAGE = (11, 0)
+_PLAIN = {"debian12": "debian:12-slim", "amzn2023": "amazonlinux:2023"}
 
 
 def _cuda_images(cuda: str) -> list[dict[str, str]]:
-    """The images for "11.8" or "11.8.0", newest patch first."""
-    found = [row for row in rows("cuda_images") if cuda in (row["cuda"], minor_of(row["cuda"]))]
-    return sorted(found, key=lambda row: numbers(row["cuda"]), reverse=True)
+    """The images of this minor version: the patch asked for first, then the newest."""
+    found = [row for row in rows("cuda_images") if minor_of(row["cuda"]) == minor_of(cuda)]
+    return sorted(found, key=lambda row: (row["cuda"] == cuda, numbers(row["cuda"])), reverse=True)
 
 
 def systems_for(cuda: str) -> list[str]:
     """The operating systems that NVIDIA has an image of for this CUDA; empty where the table does not know."""
-    return sorted({name for row in _cuda_images(cuda) for name in row["os"].split()} & GLIBC.keys())
+    images = _cuda_images(cuda)
+    # A row that comes from cog alone could name nothing but Ubuntu.
+    unlisted = {"amzn2023"} if any(row["source"] == "cog" for row in images) else set()
+    return sorted({name for row in images for name in row["os"].split()} & GLIBC.keys() | unlisted)
 
 
 def default_os(cuda: str | None) -> str:
@@ -32,11 +37,16 @@ def default_os(cuda: str | None) -> str:
 
 
 def base_image(cuda: str | None, os: str, toolkit: str | None, *, cudnn: bool) -> str:
-    """With no `toolkit` this is NVIDIA's smallest image: torch wheels bring their own CUDA libraries."""
+    """With no `toolkit` this is NVIDIA's smallest image: torch wheels bring their own CUDA libraries.
+
+    A patch that NVIDIA has deleted gives way to the newest of its minor version.
+    """
     if cuda is None or (toolkit is None and numbers(cuda) < OLDEST_CUDA_IMAGE):
-        return "debian:12-slim" if os == "debian12" else os.replace("ubuntu", "ubuntu:")
+        return _PLAIN.get(os) or os.replace("ubuntu", "ubuntu:")
     cudnn = cudnn and toolkit is not None
-    known = [row for row in _cuda_images(cuda) if os in row["cudnn_os" if cudnn else "os"].split()]
-    patch = known[0]["cuda"] if known else f"{cuda}.0" if cuda.count(".") == 1 else cuda
+    column = "cudnn_os" if cudnn and os.startswith("ubuntu") else "os"
+    known = [row for row in _cuda_images(cuda) if os in row[column].split()]
+    newer_than_table = cuda.count(".") == 2 and all(numbers(cuda) > numbers(row["cuda"]) for row in known)
+    patch = cuda if newer_than_table else known[0]["cuda"] if known else f"{cuda}.0"
     token = (known[0]["cudnn_token"] if known else "cudnn") + "-" if cudnn else ""
     return f"nvidia/cuda:{patch}-{token}{toolkit or 'base'}-{os}"

@@ -1,7 +1,10 @@
 """Which Pythons and CUDA versions each framework release is built for."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+
+from packaging.specifiers import SpecifierSet
 
 from dlc_matrix.catalog.tables import minor_of, numbers, rows
 
@@ -9,59 +12,57 @@ FRAMEWORKS = ("torch", "tensorflow", "paddlepaddle")
 DEFAULT_PYTHON = "3.12"
 CPU = "cpu"
 
+Row = dict[str, str]
+
 
 @dataclass(frozen=True)
 class Release:
     minor: str
-    python_min: str
-    python_max: str
-    cudas: tuple[str, ...]
+    cudas: tuple[str, ...]  # empty where only the default is known
     default_cuda: str
 
-    def nearest_python(self, python: str) -> str:
-        return sorted((self.python_min, minor_of(python), self.python_max), key=numbers)[1]
-
-    def nearest_cuda(self, cuda: str) -> str:
-        def rank(version: str) -> int:
-            major, minor = numbers(version)[:2]
-            return 100 * major + minor
-
-        return min(self.cudas, key=lambda own: abs(rank(own) - rank(cuda)))
+    def lacks(self, cuda: str | None) -> bool:
+        return bool(self.cudas) and cuda not in (None, CPU, *self.cudas)
 
 
 @cache
 def releases(framework: str) -> dict[str, Release]:
-    if framework == "paddlepaddle":
-        return {}
-    return {
-        row["minor"]: Release(
-            row["minor"],
-            row["python_min"],
-            row["python_max"],
-            tuple(row["cuda"].split()),
-            row["default_cuda"],
-        )
-        for row in rows(framework)
-    }
+    table = () if framework == "paddlepaddle" else rows(framework)
+    return {row["minor"]: Release(row["minor"], tuple(row["cuda"].split()), row["default_cuda"]) for row in table}
 
 
 def release_of(framework: str | None, version: str | None) -> Release | None:
     return releases(framework).get(minor_of(version)) if framework and version else None
 
 
-def why_impossible(framework: str, version: str, python: str, cuda: str | None) -> str | None:
-    """Why no such build was ever published, with the nearest that was. None for a release the tables lack."""
-    release = release_of(framework, version)
-    if release is None:
-        return None
-    if (nearest := release.nearest_python(python)) != minor_of(python):
-        return (
-            f"{framework} {version} has no wheel for Python {minor_of(python)} "
-            f"(it has {release.python_min} to {release.python_max}); the nearest is Python {nearest}"
-        )
-    if cuda not in (None, CPU, *release.cudas):
-        return (
-            f"{framework} {version} has no build for CUDA {cuda} (it has {', '.join(release.cudas)}); "
-            f"the nearest is CUDA {release.nearest_cuda(str(cuda))}"
-        )
-    return None
+@cache
+def published(package: str) -> tuple[Row, ...]:
+    """The rows for a framework's or transformers' releases, oldest first."""
+    if package == "transformers":
+        return rows("transformers")
+    return tuple(row for row in rows("wheels") if row["package"] == package)
+
+
+@cache
+def candidates(package: str, specifier: str) -> tuple[Row, ...]:
+    """Every release that could meet the specifier, oldest first. Empty if one that the tables lack might."""
+    known, fitting = published(package), SpecifierSet(specifier)
+    if not known:
+        return ()
+    major, minor = numbers(known[-1]["version"])[:2]
+    beyond = (f"{major}.{minor + 1}.0", f"{major + 1}.0.0", "9999")
+    return () if any(map(fitting.contains, beyond)) else tuple(r for r in known if fitting.contains(r["version"]))
+
+
+def nearest_version(wanted: str, choices: Iterable[str]) -> str:
+    def rank(version: str) -> int:
+        major, minor, patch = (*numbers(version), 0)[:3]
+        return 100_000 * major + 100 * minor + patch
+
+    return min(choices, key=lambda choice: abs(rank(choice) - rank(wanted)))
+
+
+@cache
+def default_python(framework: str, specifier: str) -> str:
+    fitting = candidates(framework, specifier)
+    return nearest_version(DEFAULT_PYTHON, fitting[-1]["python"].split()) if fitting else DEFAULT_PYTHON

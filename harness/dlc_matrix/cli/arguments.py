@@ -16,6 +16,8 @@ _COMMANDS = {
     "build": "build the cells' images",
     "run": "lock and build what is missing, run the tests, and report",
     "command": "print the `docker run` line that repeats one cell",
+    "spec": "say what a DLC's URI means, and what a rebuild of it installs",
+    "verify": "build the cells' images, and hold each against its spec",
 }
 _TAKE_PYTEST_ARGS = ("run", "command")
 
@@ -70,6 +72,11 @@ def _command_parser(command: str) -> _Parser:
     epilog = "Anything after -- goes to pytest." if command in _TAKE_PYTEST_ARGS else None
     parser = _Parser(f"dlc-matrix {command}", description=_COMMANDS[command], epilog=epilog, allow_abbrev=False)
     add = parser.add_argument
+    if command in ("plan", "spec"):
+        add("--json", action="store_true", help="print JSON, and nothing else, on standard output")
+    if command == "spec":
+        add("uri", metavar="URI", help="a DLC's URI, or its repository:tag")
+        return parser
     add("cells", nargs="*", default=[], metavar="CELL", help="a table's name, a cell's id, or a glob over ids")
     add("--all", action="store_true", help="take the tables with default = false too")
     add(
@@ -79,11 +86,9 @@ def _command_parser(command: str) -> _Parser:
         default=Path("matrix.toml"),
         help="the matrix; its folder is the code under test",
     )
-    if command == "plan":
-        add("--json", action="store_true", help="print JSON, and nothing else, on standard output")
-    elif command == "lock":
+    if command == "lock":
         add("--upgrade", action="store_true", help="move to the newest releases that fit")
-    else:
+    elif command != "plan":
         add("--locked", action="store_true", help="never write the lock; exit 2 if it is stale")
         add("--strict", action="store_true", help="allow no substitutes, and require the GPUs")
     if command in _TAKE_PYTEST_ARGS:

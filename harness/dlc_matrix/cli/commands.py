@@ -11,6 +11,7 @@ from dlc_matrix.errors import CellProblem, ExitCode
 from dlc_matrix.locking.answers import Asking
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.reports.wording import printable
+from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.text import counted
 from dlc_matrix.workflows.project import Plan, Project
 
@@ -54,10 +55,37 @@ def _build(project: Project, arguments: Namespace) -> ExitCode:
         built = build(project, plan, Host(project.root), progress)
     for cell_id, found in built.items():
         if not isinstance(found, CellProblem):
-            locked, image = found
-            print(cell_id, image.tag)
-            _warn(f"{cell_id}: {deviation}" for deviation in (*image.deviations, *locked.deviations))
+            print(cell_id, found.tag)
+            _warn(f"{cell_id}: {deviation}" for deviation in found.deviations)
     return _report_problems(built)
+
+
+def _verify(project: Project, arguments: Namespace) -> ExitCode:
+    from dlc_matrix.cli.progress import showing_progress
+    from dlc_matrix.cli.specs import print_checks
+    from dlc_matrix.workflows.admission import Host
+    from dlc_matrix.workflows.build import build
+
+    plan = _plan_to_build(project, arguments)
+    with showing_progress() as progress:
+        built = build(project, plan, Host(project.root), progress, verify=True)
+    images = {cell_id: found for cell_id, found in built.items() if not isinstance(found, CellProblem)}
+    for cell_id, image in images.items():
+        print_checks(cell_id, image)
+    off = sum(not all(check.ok or image.is_forced(check) for check in image.checks) for image in images.values())
+    exact = sum(not image.deviations for image in images.values())
+    tally = {"to spec": exact, "to spec but for substitutes": len(images) - exact - off, "not to spec": off}
+    tally["not checked"] = len(built) - len(images)
+    code = _report_problems(built)
+    print(f"{counted(len(built), 'cell')}: " + ", ".join(f"{count} {word}" for word, count in tally.items() if count))
+    return ExitCode.FAILED if off and code is not ExitCode.CANCELLED else code
+
+
+def _spec(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
+    from dlc_matrix.cli.specs import print_spec
+
+    print_spec(arguments.uri, as_json=arguments.json)
+    return ExitCode.OK
 
 
 def _run(project: Project, arguments: Namespace) -> ExitCode:
@@ -85,13 +113,21 @@ def _command(project: Project, arguments: Namespace) -> ExitCode:
     return ExitCode.OK
 
 
-COMMANDS: dict[str, Callable[[Project, Namespace], ExitCode]] = {
+_ON_A_MATRIX: dict[str, Callable[[Project, Namespace], ExitCode]] = {
     "plan": _plan,
     "lock": _lock,
     "build": _build,
     "run": _run,
     "command": _command,
+    "verify": _verify,
 }
+_WITHOUT_ONE: dict[str, Callable[[Namespace, Cancellation], ExitCode]] = {"spec": _spec}
+
+
+def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
+    if arguments.command in _WITHOUT_ONE:
+        return _WITHOUT_ONE[arguments.command](arguments, cancellation)
+    return _ON_A_MATRIX[arguments.command](Project(arguments.file, cancellation), arguments)
 
 
 def _selection(arguments: Namespace) -> Selection:

@@ -30,10 +30,9 @@ def main(words: Sequence[str] | None = None) -> int:
 def _dispatch(words: Sequence[str], cancellation: Cancellation) -> int:
     try:
         arguments = parse(words)
-        from dlc_matrix.cli.commands import COMMANDS
-        from dlc_matrix.workflows.project import Project
+        from dlc_matrix.cli.commands import execute
 
-        code = COMMANDS[arguments.command](Project(arguments.file, cancellation), arguments)
+        code = execute(arguments, cancellation)
         sys.stdout.flush()
     except UsageError as error:
         return _fail(error.mistakes if isinstance(error, MatrixError) else [str(error)], ExitCode.USAGE)

@@ -26,19 +26,23 @@ def print_plan(cells: Sequence[Cell], dropped: Sequence[Dropped]) -> None:
 def print_results(results: Sequence[CellResult], code: ExitCode, folder: Path) -> None:
     rows = [("cell", "status", "tests", "time")]
     rows += [(r.id, status_of(r), tests_of(r), duration(r.seconds) if r.seconds else "") for r in results]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    lines = aligned(rows)
     print()
-    _print(lines[0], "bold")
+    print_styled(lines[0], "bold")
     for result, line in zip(results, lines[1:], strict=True):
-        _print(line, STYLES[result.status])
+        print_styled(line, STYLES[result.status])
         for note in notes_of(result):
             print(f"    {note}")
     print()
-    _print(f"{headline(results, code)}; reports and logs are in {folder}", "bold")
+    print_styled(f"{headline(results, code)}; reports and logs are in {folder}", "bold")
 
 
-def _print(line: str, style: str) -> None:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+
+
+def print_styled(line: str, style: str) -> None:
     if sys.stdout.isatty() or os.environ.get("FORCE_COLOR"):
         from rich.console import Console  # slow to import, and `plan` has no use for it
         from rich.text import Text

@@ -3,7 +3,7 @@
 import contextlib
 import platform
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dlc_matrix.errors import HostProblem
 
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from docker import APIClient
 
 LABEL = "dlc-matrix"
+# AWS's images call home from sitecustomize.py and .bashrc unless this is set.
+NO_TELEMETRY = {"OPT_OUT_TRACKING": "true"}
 _ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
@@ -35,12 +37,33 @@ class Engine:
             raise HostProblem("no-engine", "the engine runs Windows containers; switch it to Linux containers")
         self.processor = processor(info["Architecture"])
 
-    def image_id(self, reference: str) -> str | None:
+    def inspect(self, reference: str) -> dict[str, Any] | None:
         from docker.errors import NotFound
 
         with engine_faults(), contextlib.suppress(NotFound):
-            return str(self.api.inspect_image(reference)["Id"])  # type: ignore[no-untyped-call]
+            return dict(self.api.inspect_image(reference))  # type: ignore[no-untyped-call]
         return None
+
+    def image_id(self, reference: str) -> str | None:
+        image = self.inspect(reference)
+        return str(image["Id"]) if image else None
+
+    @contextlib.contextmanager
+    def removing(self, container: str) -> Iterator[None]:
+        """Remove it on every way out of the block. By name: a create that timed out may still have happened."""
+        from docker.errors import DockerException
+
+        try:
+            yield
+        finally:
+            with contextlib.suppress(DockerException, OSError):
+                self.api.remove_container(container, force=True, v=True)
+
+    def kill(self, container: str) -> None:
+        from docker.errors import DockerException
+
+        with contextlib.suppress(DockerException, OSError):
+            self.api.kill(container)
 
 
 @contextlib.contextmanager

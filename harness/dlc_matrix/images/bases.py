@@ -18,10 +18,11 @@ class NoRegistry(HostProblem):
             f"no registry answers for {reference}; load or mirror that image, set base, "
             f"or set substitutes = true to build on Debian\n{detail}",
         )
+        self.detail = detail
 
 
 def pull(engine: Engine, reference: str, cancellation: Cancellation, log: Callable[[str], None]) -> None:
-    from docker.errors import APIError
+    from docker.errors import APIError, DockerException
 
     with engine_faults():
         try:
@@ -34,6 +35,8 @@ def pull(engine: Engine, reference: str, cancellation: Cancellation, log: Callab
                     log(f"{entry.get('id', '')} {entry.get('status', '')}".strip())
         except APIError as error:
             raise _failure(reference, str(error.explanation)) from None
+        except DockerException as error:  # the user's credential helper
+            raise _refused(reference, str(error)) from None
 
 
 def _failure(reference: str, detail: str) -> CellProblem:
@@ -42,5 +45,14 @@ def _failure(reference: str, detail: str) -> CellProblem:
     if UNREACHABLE.search(detail):
         return NoRegistry(reference, detail)
     if re.search("manifest unknown|not found|invalid reference|no matching manifest", detail):
-        return BuildProblem("no-such-base", f"there is no image {reference}; check cuda and os, or set base\n{detail}")
-    return HostProblem("no-registry", f"could not pull {reference}; check its name, and `docker login`\n{detail}")
+        return BuildProblem(
+            "no-such-base", f"there is no image {reference}; check its name, or the cuda and os that chose it\n{detail}"
+        )
+    return _refused(reference, detail)
+
+
+def _refused(reference: str, detail: str) -> HostProblem:
+    login = "docker login"
+    if ecr := re.match(r"\d{12}\.dkr\.ecr\.([a-z0-9-]+)\.[^/]+", reference):
+        login = f"aws ecr get-login-password --region {ecr[1]} | docker login -u AWS --password-stdin {ecr[0]}"
+    return HostProblem("no-registry", f"could not pull {reference}; check its name, and `{login}`\n{detail}")

@@ -9,13 +9,18 @@ from typing import Protocol
 
 from filelock import FileLock
 
-from dlc_matrix.host.engine import Engine
+from dlc_matrix.errors import BuildProblem, HostProblem
+from dlc_matrix.host.engine import Engine, processor
 from dlc_matrix.host.network import Network
-from dlc_matrix.images import bootstrap
+from dlc_matrix.images import adoption, bootstrap
 from dlc_matrix.images.bases import NoRegistry, pull
 from dlc_matrix.images.buildkit import build_layer
+from dlc_matrix.images.inspection import Facts, facts_of
 from dlc_matrix.images.layers import Layer, layers_of, wanted_base
+from dlc_matrix.images.verification import Check, checks_of_adoption, checks_of_build
+from dlc_matrix.locking.conda import PREFIX
 from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.files import cache_folder
@@ -23,6 +28,8 @@ from dlc_matrix.support.once import Once
 from dlc_matrix.support.text import digest
 
 Log = Callable[[str], None]
+# What a substitute base cannot help being or lacking.
+_FORCED_BY_BASE = ("os", "nvcc")
 
 
 class Step(Protocol):
@@ -33,11 +40,33 @@ class Step(Protocol):
 
 @dataclass(frozen=True)
 class Image:
+    locked: LockedCell
     tag: str
     base: str
     # The layer that holds the framework and, below it, the compiler.
     framework_tag: str
-    deviations: tuple[Deviation, ...]
+    substitutions: tuple[Deviation, ...] = ()
+    checks: tuple[Check, ...] = ()
+    python: str = f"{PREFIX}/bin/python"
+    digest: str | None = None  # of the existing image that the cell runs in
+
+    @property
+    def deviations(self) -> tuple[Deviation, ...]:
+        differences = [check.deviation for check in self.checks if not check.ok]
+        return tuple({deviation.kind: deviation for deviation in (*self.substitutions, *differences)}.values())
+
+    def require_spec(self) -> None:
+        if self.deviations and not self.locked.cell.settings.substitutes:
+            raise BuildProblem(
+                "off-spec",
+                f"the image is not to spec ({'; '.join(map(str, self.deviations))}); "
+                "see `dlc-matrix verify`, or set substitutes = true to run it as it is",
+            )
+
+    def is_forced(self, check: Check) -> bool:
+        """Whether a substitute explains this difference."""
+        substituted = {deviation.kind for deviation in self.substitutions}
+        return check.deviation in self.substitutions or ("base" in substituted and check.kind in _FORCED_BY_BASE)
 
 
 class Builder:
@@ -49,20 +78,48 @@ class Builder:
         self._cancellation = cancellation
         self._made: Once[None] = Once()
 
-    def image_for(self, locked: LockedCell, step: Step) -> Image:
+    def image_for(self, locked: LockedCell, step: Step, *, verify: bool = False) -> Image:
+        """A DLC or an existing image is always verified; any other only if asked."""
+        if locked.cell.image:
+            return self._adopt(locked.cell, locked.cell.image, step)
         layers = layers_of(locked)
-        base, identity, deviations = self._base(locked, layers, step)
+        base, identity, substituted = self._base(locked, layers, step)
         tags = _tags(layers, identity)
-        network = self._network.with_indexes(locked.cell.settings.indexes)
-        # From the top down, so that a finished image costs one question.
-        built = next((n for n in range(len(tags), 0, -1) if self._engine.image_id(tags[n - 1])), 0)
-        if not built and deviations:
+        if substituted and not self._engine.image_id(tags[-1]):
             self._make(base, "Debian base", step, partial(bootstrap.bootstrap, self._engine, self._cancellation))
-        for layer, parent, tag in list(zip(layers, [base, *tags], tags, strict=False))[built:]:
-            self._make(tag, layer.title, step, partial(build_layer, layer, parent, tag, network, self._cancellation))
+        self._build(locked.cell, base, layers, tags, step)
         by_kind = {layer.kind: tag for layer, tag in zip(layers, tags, strict=True)}
-        name = bootstrap.DESCRIPTION if deviations else base
-        return Image(tags[-1], name, by_kind.get("framework", by_kind["python"]), deviations)
+        return Image(
+            locked,
+            tags[-1],
+            bootstrap.DESCRIPTION if substituted else base,
+            by_kind.get("framework", by_kind["python"]),
+            (*substituted, *locked.deviations),
+            tuple(checks_of_build(locked, self._facts(tags[-1])) if verify or locked.cell.spec else ()),
+        )
+
+    def _adopt(self, cell: Cell, reference: str, step: Step) -> Image:
+        try:
+            self._pull(reference, step)
+        except NoRegistry as problem:
+            message = f"no registry answers for {reference}; load or mirror that image\n{problem.detail}"
+            raise HostProblem(problem.code, message) from None
+        built_for = processor((self._engine.inspect(reference) or {}).get("Architecture"))
+        if built_for != self._engine.processor:
+            raise HostProblem("wrong-processor", f"{reference} is for {built_for}; use a host of that kind")
+        before = self._facts(reference)
+        locked = adoption.adopted(cell, before)
+        layers = adoption.additions(locked, before)
+        tags = _tags(layers, before.id)
+        self._build(cell, reference, layers, tags, step)
+        tag = tags[-1] if tags else before.id
+        after = self._facts(tag)
+        locked = adoption.adopted(cell, after)
+        checks = tuple(checks_of_adoption(locked, before, after))
+        # One image may be known to several registries, each by its own digest.
+        digests = sorted(before.digests, key=lambda known: not reference.startswith(known.partition("@")[0]))
+        pulled_as = digests[0].partition("@")[2] if digests else before.id
+        return Image(locked, tag, reference, tag, checks=checks, python=before.executable, digest=pulled_as)
 
     def _base(self, locked: LockedCell, layers: list[Layer], step: Step) -> tuple[str, str, tuple[Deviation, ...]]:
         """The image to build on, what identifies it, and how it differs from the one wanted."""
@@ -71,7 +128,7 @@ class Builder:
         if not own and self._engine.image_id(_tags(layers, wanted)[-1]):
             return wanted, wanted, ()
         try:
-            self._make(wanted, f"base {wanted}", step, partial(pull, self._engine, wanted, self._cancellation))
+            self._pull(wanted, step)
         except NoRegistry:
             if not locked.cell.settings.substitutes:
                 raise
@@ -79,6 +136,19 @@ class Builder:
             return substitute, substitute, (Deviation("base", wanted, bootstrap.DESCRIPTION),)
         # A user's own image may be rebuilt under the same name, and then so must everything on it.
         return wanted, (self._engine.image_id(wanted) or wanted) if own else wanted, ()
+
+    def _build(self, cell: Cell, base: str, layers: list[Layer], tags: list[str], step: Step) -> None:
+        network = self._network.with_indexes(cell.settings.indexes)
+        # From the top down, so that a finished image costs one question.
+        built = next((n for n in range(len(tags), 0, -1) if self._engine.image_id(tags[n - 1])), 0)
+        for layer, parent, tag in list(zip(layers, [base, *tags], tags, strict=False))[built:]:
+            self._make(tag, layer.title, step, partial(build_layer, layer, parent, tag, network, self._cancellation))
+
+    def _pull(self, reference: str, step: Step) -> None:
+        self._make(reference, f"base {reference}", step, partial(pull, self._engine, reference, self._cancellation))
+
+    def _facts(self, reference: str) -> Facts:
+        return facts_of(self._engine, reference, self._cancellation)
 
     def _make(self, tag: str, title: str, step: Step, work: Callable[[Log], None]) -> None:
         def make() -> None:

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from dlc_matrix.errors import BuildProblem, CellProblem, HostProblem
-from dlc_matrix.host.engine import LABEL
+from dlc_matrix.host.engine import LABEL, NO_TELEMETRY
 from dlc_matrix.host.network import (
     CERTIFICATE_VARIABLES,
     REFUSED,
@@ -37,14 +37,7 @@ def build_layer(
     cancellation: Cancellation,
     log: Callable[[str], None],
 ) -> None:
-    command = [
-        buildkit_client(),
-        "build",
-        "--progress",
-        "plain",
-        "--file",
-        str(dockerfile_path(layer.dockerfile)),
-    ]
+    command = [buildkit_client(), "build", "--progress", "plain"]
     # The host's network, because a mirror or proxy may listen on its loopback or behind its VPN.
     command += ["--network", "host", "--tag", tag, "--label", f"{LABEL}.layer={layer.kind}"]
     for name, value in {"BASE": parent, **layer.arguments}.items():
@@ -53,6 +46,11 @@ def build_layer(
         # Some builders know a context by its folder's name, and would mix up two that share one.
         context = Path(scratch, Path(scratch).name)
         context.mkdir()
+        dockerfile = dockerfile_path(layer.dockerfile)
+        if layer.appended:
+            text = "\n".join([dockerfile.read_text(encoding="utf-8"), *layer.appended, ""])
+            (dockerfile := context / "Dockerfile").write_text(text, encoding="utf-8")
+        command += ["--file", str(dockerfile)]
         for name, content in layer.files.items():
             (context / name).write_text(content, encoding="utf-8")
         if layer.python:
@@ -107,7 +105,7 @@ def _secrets(layer: Layer, network: Network) -> dict[str, bytes]:
         variables["NETRC"] = f"{_SECRETS}/netrc"
     # apt would otherwise download as a user who may not read the secrets.
     secrets["apt"] = "".join(f"{line}\n" for line in [*apt, 'APT::Sandbox::User "root";']).encode()
-    variables |= {"APT_CONFIG": f"{_SECRETS}/apt", "PIP_NO_CACHE_DIR": "1"}
+    variables |= {"APT_CONFIG": f"{_SECRETS}/apt", "PIP_NO_CACHE_DIR": "1", **NO_TELEMETRY}
     secrets["network"] = "".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()).encode()
     return secrets
 
@@ -127,5 +125,6 @@ def _failure(layer: Layer, output: str) -> CellProblem:
 
 
 def _cause(printed: list[str]) -> str:
-    errors = [line for line in printed if re.match(r"\s*(error\b|E:|fatal\b)", line, re.I)]
+    # uv's error is a heading, and the line after it has the cause.
+    errors = [line for line in printed if re.match(r"\s*(error\b|E:|fatal\b|cause: )", line, re.I)]
     return (errors or printed or ["it printed nothing"])[-1].strip()[:200]

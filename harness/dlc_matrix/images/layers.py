@@ -1,14 +1,18 @@
 """Splits a locked cell into layers, heaviest and most shared first, each named by its content."""
 
+import json
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from dlc_matrix.catalog import conventions
 from dlc_matrix.catalog.bases import base_image
 from dlc_matrix.catalog.frameworks import CPU
+from dlc_matrix.catalog.specs import Spec
 from dlc_matrix.locking.model import SOURCE, LockedCell, Pin, Target
+from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.support.text import counted, digest
 
 REPOSITORY = "dlc-matrix"
@@ -24,12 +28,14 @@ class Layer:
     arguments: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
     python: Target | None = None  # to unpack into the context
+    # ENV and LABEL lines for the end of the Dockerfile, which cannot take their names as arguments.
+    appended: tuple[str, ...] = ()
     indexes: tuple[str, ...] = ()  # needed besides the user's
 
     def tag_on(self, parent: str) -> str:
         """`parent` is the tag of the layer below, or whatever identifies the base."""
         python = self.python and (self.python.python, self.python.platform)
-        content = digest(parent, _instructions(self.dockerfile), self.arguments, self.files, python)
+        content = digest(parent, [*_instructions(self.dockerfile), *self.appended], self.arguments, self.files, python)
         return f"{REPOSITORY}:{self.kind}-{content}"
 
 
@@ -39,14 +45,20 @@ def dockerfile_path(name: str) -> Path:
     return (packaged if packaged.is_dir() else Path(__file__).parents[3] / "Dockerfiles") / f"{name}.Dockerfile"
 
 
+def toolkit_of(locked: LockedCell) -> str | None:
+    cell = locked.cell
+    # DeepSpeed compiles CUDA code, and a DLC has nvcc. Only torch's wheels bring their own CUDA libraries.
+    compiles = cell.spec or "deepspeed" in locked.versions
+    return cell.settings.toolkit or ("devel" if compiles else None if cell.framework == "torch" else "runtime")
+
+
 def wanted_base(locked: LockedCell) -> str:
     cell = locked.cell
     cuda = cell.axes.get("cuda", locked.cuda)
-    tensorflow = cell.framework == "tensorflow"
-    # DeepSpeed compiles CUDA code; TensorFlow, and a cell with no framework, load CUDA's libraries from the image.
-    needed = "devel" if "deepspeed" in locked.versions else None if cell.framework == "torch" else "runtime"
-    toolkit = cell.settings.toolkit or needed
-    return cell.settings.base or base_image(None if cuda == CPU else cuda, locked.os, toolkit, cudnn=tensorflow)
+    if cell.spec and cell.spec.base_cuda and "cuda" in cell.implied and cuda != CPU:
+        cuda = cell.spec.base_cuda
+    cudnn = cell.framework == "tensorflow" or cell.spec is not None
+    return cell.settings.base or base_image(None if cuda == CPU else cuda, locked.os, toolkit_of(locked), cudnn=cudnn)
 
 
 def layers_of(locked: LockedCell) -> list[Layer]:
@@ -64,18 +76,32 @@ def layers_of(locked: LockedCell) -> list[Layer]:
         layers.append(
             _packages("framework", f"{cell.framework} {locked.versions[cell.framework]}", groups["framework"])
         )
-    if settings.apt:
-        layers.append(_system("apt", counted(len(settings.apt), "system package"), settings.apt))
+    layers += apt_layers(cell)
     named = [f"{name} {locked.versions[name]}" for name in cell.packages if name != cell.framework][:1]
     rest = counted(len(groups["packages"]) - len(named), "package")
     layers.append(_packages("packages", " and ".join([*named, rest]), groups["packages"]))
-    if settings.setup:
-        # A shell for each command: under `-e` alone, `false && true` in the middle would not fail the build.
-        script = "".join(f"bash -e -o pipefail -c {shlex.quote(command)}\n" for command in settings.setup)
-        layers.append(
-            Layer("setup", counted(len(settings.setup), "setup command"), "setup", files={"setup.sh": script})
-        )
-    return layers
+    return [*layers, *([_dlc(cell.spec)] if cell.spec else []), *setup_layers(cell)]
+
+
+def apt_layers(cell: Cell) -> list[Layer]:
+    packages = cell.settings.apt
+    return [_system("apt", counted(len(packages), "system package"), packages)] if packages else []
+
+
+def setup_layers(cell: Cell) -> list[Layer]:
+    commands = cell.settings.setup
+    # A shell for each command: under `-e` alone, `false && true` in the middle would not fail the build.
+    script = "".join(f"bash -e -o pipefail -c {shlex.quote(command)}\n" for command in commands)
+    layer = Layer("setup", counted(len(commands), "setup command"), "setup", files={"setup.sh": script})
+    return [layer] if commands else []
+
+
+def _dlc(spec: Spec) -> Layer:
+    def line(instruction: str, values: Mapping[str, str]) -> str:
+        return " ".join([instruction, *(f"{name}={json.dumps(value)}" for name, value in values.items())])
+
+    appended = (line("ENV", conventions.environment(spec)), line("LABEL", conventions.labels(spec)))
+    return Layer("dlc", "the DLC's layout", "dlc", {"FOLDERS": " ".join(conventions.FOLDERS)}, appended=appended)
 
 
 def _group(pin: Pin, framework: str | None) -> str:

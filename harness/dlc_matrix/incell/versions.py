@@ -1,13 +1,14 @@
 """What is really installed, and what was really imported."""
 
+import contextlib
 import os
 import platform
-import re
 import sys
 from typing import Any, Dict, Iterable, List, Optional, Tuple
 
 from packaging.specifiers import SpecifierSet
 
+from . import facts
 from .job import Job
 
 if sys.version_info >= (3, 8):
@@ -19,22 +20,22 @@ _MODULES = {"paddlepaddle": "paddle"}
 
 
 def version_of(name: str) -> Optional[str]:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
+    distribution = _distribution(name)
+    return str(distribution.version) if distribution else None
+
+
+def _distribution(name: str) -> Any:
+    for known_as in [name, *(alias for alias, usual in facts.ALIASES.items() if usual == name)]:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.distribution(known_as)
+    return None
 
 
 def installed() -> Dict[str, str]:
-    found: Dict[str, str] = {}
-    for distribution in metadata.distributions():
-        fields = distribution.metadata
-        if fields and "Name" in fields:
-            # The first on the path is the one that an import finds.
-            found.setdefault(re.sub(r"[-_.]+", "-", fields["Name"]).lower(), fields["Version"])
+    found = facts.with_aliases(facts.packages())
     found["python"] = platform.python_version()
     if "torch" in found:
-        found["cuda"] = _torch_cuda()
+        found["cuda"] = facts.torch_cuda() or "unknown"
     return found
 
 
@@ -60,7 +61,7 @@ def imported(names: Iterable[str]) -> Tuple[Dict[str, str], List[str]]:
         path = getattr(module, "__file__", None)
         if not path or version_of(name) is None:
             continue
-        home = os.path.realpath(str(metadata.distribution(name).locate_file(module_name)))
+        home = os.path.realpath(str(_distribution(name).locate_file(module_name)))
         if not (os.path.isdir(home) or os.path.isfile(home + ".py")):
             continue  # the package goes by another name, and this module is someone else's
         if not os.path.realpath(path).startswith((home + os.sep, home + ".")):
@@ -68,13 +69,3 @@ def imported(names: Iterable[str]) -> Tuple[Dict[str, str], List[str]]:
         version = getattr(module, "__version__", None)
         versions[name] = str(version if isinstance(version, str) else version_of(name))
     return versions, shadowed
-
-
-def _torch_cuda() -> str:
-    """Read without importing torch, which takes seconds."""
-    try:
-        with open(str(metadata.distribution("torch").locate_file("torch/version.py")), encoding="utf-8") as file:
-            found = re.search(r"^cuda\b.*= *['\"](\d+\.\d+)", file.read(), re.M)
-    except OSError:
-        return "unknown"
-    return found.group(1) if found else "cpu"

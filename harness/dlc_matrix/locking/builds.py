@@ -13,7 +13,7 @@ def own_index(cell: Cell, version: str | None, platform: str) -> str | None:
     if cell.framework != "torch" or cell.cuda is None:
         return None
     release = release_of("torch", version)
-    if release and release.default_cuda == cell.cuda and platform == "x86_64":
+    if release and platform == "x86_64" and (release.default_cuda == cell.cuda or release.lacks(cell.cuda)):
         return None
     return "pytorch/cpu" if cell.cuda == CPU else f"pytorch/cu{cell.cuda.replace('.', '')}"
 

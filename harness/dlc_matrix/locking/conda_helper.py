@@ -2,6 +2,7 @@
 from the environment, and cannot be interrupted.
 
 Usage: conda_helper SUBDIR GLIBC PYTHON [FOLDER PREFIX], with the channel in $DLC_MATRIX_CHANNEL.
+An empty PYTHON gives uv alone.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ async def _main(subdir: str, glibc: str, python: str, folder: str = "", prefix: 
     system = {"__glibc": glibc, "__unix": "0", "__linux": "4.18"}
     records = await rattler.solve(
         [os.environ["DLC_MATRIX_CHANNEL"]],
-        [f"python {python}.*", UV],
+        [f"python {python}.*", UV] if python else [UV],
         platforms=[rattler.Subdir(subdir), rattler.Subdir("noarch")],
         virtual_packages=[
             rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(v), rattler.BuildString("0"))
@@ -35,7 +36,7 @@ async def _main(subdir: str, glibc: str, python: str, folder: str = "", prefix: 
             show_progress=False,
             alternative_target_prefix=prefix,
         )
-    version = next(record.version for record in records if record.name.normalized == "python")
+    version = next((record.version for record in records if record.name.normalized == "python"), "none")
     sys.stdout.write(f"\n{version}\n")
 
 

@@ -40,7 +40,7 @@ def problem_of(conflict: Conflict, cell: Cell, target: Target) -> BuildProblem:
 def _term(requirement: Requirement, cell: Cell) -> str:
     name = requirement.name
     if name not in cell.packages:
-        return f"{name} (which every cell has)"
+        return f"{name} (which every cell has)" if not requirement.specifier else f"{requirement} (as in the DLC)"
     notes = [cell.places[name]] if name in cell.places else []
     if not cell.packages[name].exact and str(requirement.specifier) != cell.packages[name].specifier:
         notes.append(f"which is {str(requirement.specifier).removeprefix('==')} here")

@@ -4,10 +4,12 @@ So a requirement can never quietly lower an axis. It conflicts with it.
 """
 
 import dataclasses
+from collections.abc import Mapping
 
 from dlc_matrix.catalog.bases import GLIBC, default_os
 from dlc_matrix.catalog.frameworks import CPU, release_of
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.catalog.specs import axes_of
+from dlc_matrix.errors import BuildProblem, CellProblem, HostProblem
 from dlc_matrix.host.engine import processor
 from dlc_matrix.host.network import without_logins
 from dlc_matrix.locking import builds
@@ -18,6 +20,8 @@ from dlc_matrix.locking.lockfile import Resolution
 from dlc_matrix.locking.model import Conflict, Inputs, LockedCell, Target
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.versions import fits
+from dlc_matrix.matrix.versions import wanted as typed
 
 # In every cell. pip and setuptools are there because training code assumes them, as it may in a DLC.
 TOOLS = ("pip", "pytest", "pytest-xdist", "setuptools")
@@ -31,12 +35,16 @@ class Locker:
     def lock(self, cell: Cell) -> LockedCell:
         if cell.problem:
             raise cell.problem
+        if cell.image:  # what it holds is known only once it is pulled
+            return LockedCell(cell, Target(cell.settings.platform or self._platform, "", ""), "", CPU, pins=())
         chosen = {name: self.choose(cell, name) for name in cell.packages}
+        _check_against_spec(cell, chosen)
         framework = chosen.get(cell.framework or "")
         os = _os(cell, framework)
         target = self._target(cell, os)
         tools = [name for name in TOOLS if name not in cell.axes]
-        requires = (*(f"{name}=={version}" for name, version in chosen.items()), *tools)
+        caps = ["numpy<2"] if cell.spec and cell.spec.needs_numpy_1 and "numpy" not in cell.axes else []
+        requires = (*(f"{name}=={version}" for name, version in chosen.items()), *tools, *caps)
         inputs = Inputs(target, requires, tuple(cell.absent), builds.own_index(cell, framework, target.platform))
 
         def accept(resolution: Resolution) -> bool:
@@ -71,7 +79,8 @@ class Locker:
             pinned = (f"{cell.framework}=={framework}",) if framework else ()
             inputs = Inputs(self._target(cell, _os(cell, framework)), (_within_framework(cell, name), *pinned))
             context = f"{cell.framework} {framework}, " if framework else ""
-        question = f"{name} {wanted.text} for {context}{inputs.target}"
+        held = wanted.specifier != typed(wanted.text).specifier  # by a DLC's pin
+        question = f"{name} {wanted.specifier if held else wanted.text} for {context}{inputs.target}"
         answer = self._answers.choice(question, cell, lambda: self._newest(cell, name, inputs))
         if isinstance(answer, Conflict):
             raise problem_of(answer, cell, inputs.target)
@@ -107,9 +116,16 @@ class Locker:
                     lambda: newest_python(series, answers.network(cell), answers.cancellation),
                 )
             )
-        return dataclasses.replace(series, python=python, as_of=cell.settings.as_of)
+        return dataclasses.replace(series, python=python, as_of=cell.as_of)
 
-    def _wrong_build(self, cell: Cell, inputs: Inputs, got: str) -> HostProblem:
+    def _wrong_build(self, cell: Cell, inputs: Inputs, got: str) -> CellProblem:
+        release = release_of(cell.framework, cell.packages[str(cell.framework)].minor)
+        if release and release.lacks(cell.cuda):
+            return BuildProblem(
+                "no-such-build",
+                f"only AWS's image has {cell.framework} {release.minor} for CUDA {cell.cuda}; run in it with "
+                f'image = "…", or set substitutes = true to use the public build for CUDA {got}',
+            )
         where = without_logins(self._answers.network(cell).address_of(inputs.index)) if inputs.index else None
         cause = f"{where} does not answer, and the" if where else "the"
         return HostProblem(
@@ -117,6 +133,20 @@ class Locker:
             f'{cause} default index has {cell.framework} for cuda = "{got}", not "{cell.cuda}"; '
             "point indexes.pytorch at a mirror, or set substitutes = true to use that build",
         )
+
+
+def _check_against_spec(cell: Cell, chosen: Mapping[str, str]) -> None:
+    """`verify` would find these too, but only after the build."""
+    if not cell.spec or cell.settings.substitutes:
+        return
+    stated = {name: typed(text).specifier for name, text in axes_of(cell.spec.uri).items() if name in chosen}
+    for name, specifier in {**cell.spec.pins, **stated}.items():
+        if name in chosen and not fits(chosen[name], specifier):
+            raise BuildProblem(
+                "off-spec",
+                f"{cell.spec.name} has {name}{specifier}, and {cell.places[name]} asks for {chosen[name]}; "
+                "remove that, or set substitutes = true to run it as a deviation",
+            )
 
 
 def _os(cell: Cell, framework_version: str | None) -> str:

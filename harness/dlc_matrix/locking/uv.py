@@ -4,7 +4,7 @@ import re
 import sys
 import tempfile
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -32,6 +32,10 @@ _BINARY: Once[str] = Once()
 
 class Unsatisfiable(Exception):
     """No set of releases meets the requirements. The message is uv's reasoning, without addresses."""
+
+
+def uv_binary() -> str:
+    return _BINARY.get(None, find_uv_bin)
 
 
 def resolve(inputs: Inputs, network: Network, cancellation: Cancellation, preferred: Mapping[str, str]) -> Pins:
@@ -72,33 +76,22 @@ def _compile(
 
 
 def _command(inputs: Inputs, requirements: list[Requirement]) -> list[str]:
-    command = [
-        _BINARY.get(None, find_uv_bin),
-        "pip",
-        "compile",
-        "pyproject.toml",
-        "--output-file",
-        "pylock.toml",
-    ]
-    command += [
-        "--no-config",
-        "--quiet",
-        "--color",
-        "never",
-        "--python",
-        sys.executable,
-        "--no-python-downloads",
-    ]
+    command = [uv_binary(), "pip", "compile", "pyproject.toml", "--output-file", "pylock.toml"]
+    command += ["--no-config", "--color", "never", "--python", sys.executable, "--no-python-downloads"]
     command += ["--python-version", inputs.target.python, "--python-platform", uv_platform(inputs.target)]
     if inputs.without:
         command += ["--excludes", "without.txt"]
-    if inputs.target.as_of:
-        exact = [r.name for r in requirements if re.fullmatch(r"==[^*,]+", str(r.specifier))]
-        # PyTorch's indexes have no upload times.
-        spared = {*_UNDATED, *exact, *(TORCH_FAMILY if inputs.index else ())}
-        command += ["--exclude-newer", f"{inputs.target.as_of}T23:59:59Z"]
-        command += [f"--exclude-newer-package={name}=false" for name in sorted(spared)]
-    return command
+    # PyTorch's indexes have no upload times.
+    undated = TORCH_FAMILY if inputs.index else ()
+    return command + as_of_options(inputs.target.as_of, map(str, requirements), undated)
+
+
+def as_of_options(day: str | None, requirements: Iterable[str], undated: Iterable[str] = ()) -> list[str]:
+    if day is None:
+        return []
+    exact = [r.name for r in map(Requirement, requirements) if re.fullmatch(r"==[^*,]+", str(r.specifier))]
+    spared = (f"--exclude-newer-package={name}=false" for name in sorted({*_UNDATED, *exact, *undated}))
+    return ["--exclude-newer", f"{day}T23:59:59Z", *spared]
 
 
 def _pin(entry: dict[str, Any], inputs: Inputs, *, own: bool) -> Pin:
@@ -120,7 +113,13 @@ def _filename(file: dict[str, str]) -> str:
 
 
 def _failure(output: str) -> Exception:
-    text = without_logins(output.strip())
+    if undated := re.search(r"(\S+) is missing an upload date", output):
+        return HostProblem(
+            "no-index",
+            f"as-of needs upload times, and the index gives none for {undated[1]}; "
+            'use a mirror that does, or set as-of = "now"',
+        )
+    text = without_logins(re.sub(r"^warning: .*\n", "", output, flags=re.M).strip())
     if REFUSED.search(text):
         return HostProblem("no-index", f"a package index refused this machine; check its login\n{text}")
     if UNREACHABLE.search(text) or "Failed to fetch" in text or "network was disabled" in text:

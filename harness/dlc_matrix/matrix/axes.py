@@ -10,11 +10,15 @@ from packaging.utils import InvalidName, canonicalize_name
 
 from dlc_matrix.catalog.bases import GLIBC
 from dlc_matrix.catalog.frameworks import CPU, FRAMEWORKS
+from dlc_matrix.catalog.specs import matching, spec_of
+from dlc_matrix.catalog.uris import NotADlc
 from dlc_matrix.matrix import values
 from dlc_matrix.matrix.document import Invalid
 from dlc_matrix.matrix.versions import wanted
 
 ENV = "env."
+# The axes that say where a cell's image comes from, and so decide others.
+ORIGINS = ("dlc", "image")
 OLDEST_PYTHON_MINOR = 6
 
 
@@ -52,12 +56,23 @@ def _os(value: object) -> str:
     return values.one_of(*GLIBC)(typed)
 
 
+def _dlc(value: object) -> str:
+    typed = values.scalar(value, "a DLC's URI, or its repository:tag").strip()
+    try:
+        spec_of(typed)
+    except NotADlc as error:
+        raise Invalid(str(error)) from None
+    return typed
+
+
 def _variable(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else values.scalar(value, "text")
 
 
 # In the order in which they stand in an id.
 AXES: dict[str, Callable[[object], str]] = {
+    "dlc": _dlc,
+    "image": values.image_reference,
     **dict.fromkeys(FRAMEWORKS, _package),
     "cuda": _cuda,
     "python": _python,
@@ -75,6 +90,16 @@ def is_package(axis: str) -> bool:
 
 def read_axis(axis: str, value: object) -> str:
     return _variable(value) if axis.startswith(ENV) else AXES.get(axis, _package)(value)
+
+
+def read_values(axis: str, value: object) -> list[str]:
+    """One item of an axis's list. A glob over the released DLCs stands for several values."""
+    if axis != "dlc" or not (isinstance(value, str) and re.search(r"[*?\[]", value)):
+        return [read_axis(axis, value)]
+    try:
+        return matching(value.strip())
+    except NotADlc as error:
+        raise Invalid(str(error)) from None
 
 
 def axis_of(group: str, key: str) -> str:

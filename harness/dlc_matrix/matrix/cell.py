@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from dlc_matrix.catalog.frameworks import CPU, DEFAULT_PYTHON, FRAMEWORKS, release_of
+from dlc_matrix.catalog.frameworks import CPU, DEFAULT_PYTHON, FRAMEWORKS, default_python
+from dlc_matrix.catalog.specs import Spec, spec_of
 from dlc_matrix.catalog.tables import minor_of
 from dlc_matrix.errors import CellProblem
 from dlc_matrix.matrix.axes import ENV, is_package
 from dlc_matrix.matrix.settings import Settings
-from dlc_matrix.matrix.versions import NONE, Wanted, wanted
+from dlc_matrix.matrix.values import NOW
+from dlc_matrix.matrix.versions import NONE, Wanted, narrowed, wanted
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Cell:
     default: bool = True
     # The axes that are part of the id.
     named: tuple[str, ...] = ()
+    # The axes that come from its DLC or image, and not from the matrix.
+    implied: frozenset[str] = frozenset()
     # Where each axis was typed, as "file:line".
     places: Mapping[str, str] = field(default_factory=dict, compare=False)
     # Set when a rule needed a version that could not be had, so the settings may be incomplete.
@@ -28,7 +32,22 @@ class Cell:
 
     @cached_property
     def packages(self) -> dict[str, Wanted]:
-        return {name: wanted(text) for name, text in self.axes.items() if is_package(name) and text != NONE}
+        pins = self.spec.pins if self.spec else {}
+        typed = {name: wanted(text) for name, text in self.axes.items() if is_package(name) and text != NONE}
+        return {name: narrowed(value, pins[name]) if name in pins else value for name, value in typed.items()}
+
+    @property
+    def spec(self) -> Spec | None:
+        return spec_of(self.axes["dlc"]) if "dlc" in self.axes else None
+
+    @property
+    def image(self) -> str | None:
+        return self.axes.get("image")
+
+    @property
+    def as_of(self) -> str | None:
+        day = self.settings.as_of or (self.spec.as_of if self.spec else None)
+        return None if day == NOW else day
 
     @property
     def absent(self) -> list[str]:
@@ -51,8 +70,8 @@ class Cell:
     def python(self) -> str:
         if "python" in self.axes:
             return self.axes["python"]
-        release = release_of(self.framework, self.packages[self.framework].minor) if self.framework else None
-        return release.nearest_python(DEFAULT_PYTHON) if release else DEFAULT_PYTHON
+        framework = self.framework
+        return default_python(framework, self.packages[framework].specifier) if framework else DEFAULT_PYTHON
 
     @property
     def cuda(self) -> str | None:

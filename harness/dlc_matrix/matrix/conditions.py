@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from dlc_matrix.catalog.bases import default_os
 from dlc_matrix.catalog.frameworks import CPU, release_of
-from dlc_matrix.matrix.axes import is_package, read_axis
+from dlc_matrix.matrix.axes import ORIGINS, is_package, read_axis
 from dlc_matrix.matrix.cell import Cell, Choose
 from dlc_matrix.matrix.positions import KeyPath
 from dlc_matrix.matrix.values import text
@@ -16,7 +17,7 @@ _ORDERED = ("python", "cuda", "gpus")
 
 
 def read_pattern(axis: str, value: object) -> str:
-    if axis == TABLE_NAME:
+    if axis in (TABLE_NAME, *ORIGINS):
         return text(value)
     if axis in _ORDERED and isinstance(value, str) and _is_range(value):
         return wanted(value).specifier
@@ -43,6 +44,8 @@ class Condition:
 def _fits(cell: Cell, axis: str, pattern: str, choose: Choose) -> bool:
     if axis == TABLE_NAME:
         return cell.table == pattern
+    if axis in ORIGINS:
+        return axis in cell.axes and any(fnmatchcase(cell.axes[axis], glob) for glob in (pattern, f"*/{pattern}"))
     if is_package(axis):
         return _package_fits(cell, axis, pattern, choose)
     value = _value(cell, axis, choose)
@@ -61,13 +64,17 @@ def _package_fits(cell: Cell, name: str, pattern: str, choose: Choose) -> bool:
         return True
     if typed == NONE or pattern in (NONE, LATEST):
         return False
-    return fits(cell.packages[name].exact or choose(cell, name), wanted(pattern).specifier)
+    asked = cell.packages[name]
+    version = asked.exact or (asked.minor if cell.image else choose(cell, name))
+    return version is not None and fits(version, wanted(pattern).specifier)
 
 
 def _value(cell: Cell, axis: str, choose: Choose) -> str | None:
     """What the cell has on this axis, also where it was left to the default."""
     if axis in cell.axes:
         return cell.axes[axis]
+    if cell.image:  # only a look inside would tell
+        return None
     if axis == "python":
         return cell.python
     if axis == "gpus":

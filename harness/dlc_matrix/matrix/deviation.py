@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Deviation:
-    kind: str  # "base", "cuda" or "gpus"
+    kind: str  # "base", "cuda", "gpus", or a check of `verify`
     wanted: str
     got: str
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from dlc_matrix.matrix.cell import Cell, Choose
 from dlc_matrix.matrix.conditions import Condition
 from dlc_matrix.matrix.feasibility import contradiction, why_dropped
 from dlc_matrix.matrix.ids import cell_id
+from dlc_matrix.matrix.origins import merged_axes, with_implied_axes
 from dlc_matrix.matrix.positions import KeyPath
 from dlc_matrix.matrix.sections import Matrix, Section, Table
 from dlc_matrix.matrix.settings import Settings
@@ -64,12 +65,34 @@ def expand(matrix: Matrix, candidates: Sequence[tuple[Table, Cell]], choose: Cho
             why = reasons[0] if reasons else "exclude removes them all"
             matrix.document.mistake(table.path, f"this table is left with no cell: {why}")
     matrix.document.raise_mistakes()
-    return Expansion(tuple(cell for _, cell in cells), tuple(entry for _, entry in dropped), rules.warnings())
+    warnings = (*rules.warnings(), *_lost_values(cells, dropped), *_guessed_specs(cell for _, cell in cells))
+    return Expansion(tuple(cell for _, cell in cells), tuple(entry for _, entry in dropped), warnings)
+
+
+def _lost_values(cells: Sequence[tuple[Table, Cell]], dropped: Sequence[tuple[Table, Dropped]]) -> list[str]:
+    """Someone who lists a version believes that it is tested."""
+    used = {(table.path, *pair) for table, cell in cells for pair in cell.axes.items()}
+    lost: dict[tuple[object, ...], str] = {}
+    for table, entry in dropped:
+        for axis, value in entry.cell.axes.items():
+            if axis in entry.cell.named and (key := (table.path, axis, value)) not in used:
+                lost.setdefault(key, f'{entry.cell.places[axis]}: {axis}: "{value}" is in no cell: {entry.reason}')
+    return list(lost.values())
+
+
+def _guessed_specs(cells: Iterable[Cell]) -> list[str]:
+    warnings = (
+        f"{cell.places['dlc']}: dlc: {cell.spec.name} is not among the released images that this dlc-matrix knows; "
+        "it is built from what its tag says, without the image's other pins"
+        for cell in cells
+        if cell.spec and cell.spec.uri.vendor == "huggingface" and not cell.spec.catalogued
+    )
+    return list(dict.fromkeys(warnings))
 
 
 def _product(matrix: Matrix, table: Table, entry: Section) -> Iterator[Cell]:
     sections = (matrix.defaults, table.section, entry)
-    merged = {axis: found for section in sections for axis, found in section.axes.items()}
+    merged = merged_axes(sections, matrix.document)
     names = in_order(merged)
     size = math.prod(len(found.values) for found in merged.values()) * max(len(table.one_of), 1)
     if size > MOST_CELLS:
@@ -83,7 +106,7 @@ def _product(matrix: Matrix, table: Table, entry: Section) -> Iterator[Cell]:
     for combination in itertools.product(*(merged[axis].values for axis in names)):
         axes = dict(zip(names, combination, strict=True))
         identity = cell_id(table.name, {axis: axes[axis] for axis in named})
-        yield Cell(identity, axes, settings, table.name, table.default, named, places)
+        yield with_implied_axes(Cell(identity, axes, settings, table.name, table.default, named, places=places))
 
 
 def _with_settings(settings: Settings, section: Section) -> Settings:
@@ -141,6 +164,7 @@ class _Rules:
             cell,
             axes={axis: axes[axis] for axis in in_order(axes)},
             settings=_with_settings(cell.settings, section),
+            implied=cell.implied.difference(section.axes),
             places={**cell.places, **places},
         )
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from dlc_matrix.catalog.frameworks import CPU
-from dlc_matrix.matrix.axes import ENV, in_order
+from dlc_matrix.matrix.axes import ENV, ORIGINS, in_order
 from dlc_matrix.support.text import digest
 
 LONGEST = 128  # Docker's limit for a tag
@@ -20,12 +20,23 @@ def cell_id(table: str | None, axes: Mapping[str, str]) -> str:
 def _part(axis: str, value: str) -> str:
     if axis == "os" or (axis, value) == ("cuda", CPU):
         return value
+    if axis in ORIGINS:
+        return _origin(axis, value)
     if axis.startswith(ENV):
         # Lower case only, or two ids could be one folder on a disk that ignores case.
         return f"{axis.removeprefix(ENV)}-{_safe(value)}"
     name = "py" if axis == "python" else axis
     spelled = _safe(re.sub("|".join(_OPERATORS), lambda sign: _OPERATORS[sign[0]], value).replace("*", "x"))
     return f"{name}{spelled}" if spelled[0].isdigit() and not name[-1].isdigit() else f"{name}-{spelled}"
+
+
+def _origin(axis: str, reference: str) -> str:
+    """Without the registry, so that a move to another region or a mirror renames nothing."""
+    name, _, sha = reference.partition("@sha256:")
+    if axis == "dlc":
+        return _safe(name.rpartition("/")[2].replace(":", "-"))
+    path = re.sub(r"^(localhost|[^/]*[.:][^/]*)/", "", name)
+    return _safe("-".join(filter(None, [axis, *re.split("[/:]", path), sha[:12]])))
 
 
 def _safe(value: str) -> str:

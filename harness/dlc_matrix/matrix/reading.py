@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from dlc_matrix.matrix import values
-from dlc_matrix.matrix.axes import AXES, axis_of, is_package, read_axis
+from dlc_matrix.matrix.axes import AXES, ORIGINS, axis_of, is_package, read_values
 from dlc_matrix.matrix.conditions import TABLE_NAME, Condition, read_pattern
 from dlc_matrix.matrix.document import Document, Invalid
 from dlc_matrix.matrix.positions import KeyPath
@@ -95,8 +95,10 @@ class _Reader:
         return entries
 
     def _override(self, path: KeyPath, raw: dict[str, Any], section: Section) -> Override:
-        for axis in section.axes.values():
-            if len(axis.values) > 1:
+        for name, axis in section.axes.items():
+            if name in ORIGINS:
+                self._document.mistake(axis.path, "an override cannot change it; give it a [[matrix]] table")
+            elif len(axis.values) > 1:
                 self._document.mistake(axis.path, "an override sets one value; put a list in a [[matrix]] table")
         when = Condition({}, (*path, "when"))
         with self._at(when.path):
@@ -149,7 +151,8 @@ class _Reader:
             self._document.mistake(path, "an empty list leaves no cells; give a value or remove the key")
         if axis in section.axes:
             self._document.mistake(path, f"{axis} is already set here; keep one of the two")
-        if found := [value for _, value in self._each(raw, path, lambda item: read_axis(axis, item))]:
+        items = self._each(raw, path, lambda item: read_values(axis, item))
+        if found := [value for _, several in items for value in several]:
             section.axes[axis] = AxisValues(tuple(dict.fromkeys(found)), named, path)
 
     def _condition(self, raw: dict[str, Any], path: KeyPath) -> Condition:

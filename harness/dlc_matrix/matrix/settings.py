@@ -32,12 +32,10 @@ class Settings:
 
 Reader = Callable[[object], object]
 
-image_reference = values.matching(r"\w[\w.:/@-]*", 'an image such as "ubuntu:22.04"')
-
 SINGLE: dict[str, Reader] = {
     "workdir": values.inner_path,
     "workers": values.count_or("per-gpu"),
-    "base": image_reference,
+    "base": values.image_reference,
     "toolkit": values.one_of("runtime", "devel"),
     "as-of": values.day,
     "platform": values.one_of("x86_64", "aarch64", amd64="x86_64", arm64="aarch64"),
@@ -62,7 +60,7 @@ INDEXES = ("pypi", "pytorch", "conda-forge")
 # Keys of the format that nothing acts on yet. They are refused, since ignoring one could pass a cell wrongly.
 UNSUPPORTED = frozenset(
     {
-        *("dlc", "image", "gpu-model", "resolution", "command", "project", "requirements", "ignore-bounds"),
+        *("gpu-model", "resolution", "command", "project", "requirements", "ignore-bounds"),
         *("install", "before", "copy", "test-timeout", "retries", "metrics", "gates", "runs-on"),
         *("registry", "kubernetes"),
     }

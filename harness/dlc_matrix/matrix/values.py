@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from dlc_matrix.matrix.document import Decimal, Invalid
 from dlc_matrix.support.text import suggestion
 
+NOW = "now"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
@@ -63,6 +64,9 @@ def matching(pattern: str, what: str) -> Callable[[object], str]:
     return read
 
 
+image_reference = matching(r"\w[\w.:/@-]*", 'an image such as "ubuntu:22.04"')
+
+
 def count_or(word: str) -> Callable[[object], str]:
     def read(value: object) -> str:
         what = f'a whole number or "{word}"'
@@ -98,7 +102,9 @@ def size(value: object) -> int:
 def day(value: object) -> str:
     if isinstance(value, datetime.date):
         return value.isoformat()[:10]
-    what = 'a date such as "2024-01-15"'
+    what = f'a date such as "2024-01-15", or "{NOW}"'
+    if scalar(value, what).strip().lower() == NOW:
+        return NOW
     try:
         return datetime.date.fromisoformat(scalar(value, what).strip()).isoformat()
     except ValueError:

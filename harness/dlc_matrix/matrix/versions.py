@@ -1,5 +1,6 @@
 """What a package's value in the matrix asks for."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -52,6 +53,17 @@ def _range(typed: str, text: str) -> Wanted:
         pass
     word = nearest(text, (LATEST, NONE))
     raise Invalid(f'"{typed}" is not a version; ' + (f'did you mean "{word}"?' if word else _FORMS))
+
+
+def narrowed(value: Wanted, pin: str) -> Wanted:
+    """The value, held to a DLC's pin as far as it leaves room for that."""
+    pinned = wanted(pin)
+    if value.exact or (pinned.exact and not fits(pinned.exact, value.specifier)):
+        return value
+    if pinned.exact:
+        return dataclasses.replace(pinned, text=value.text)
+    both = ",".join(dict.fromkeys(filter(None, [value.specifier, pinned.specifier])))
+    return dataclasses.replace(value, specifier=both)
 
 
 def fits(version: str, specifier: str) -> bool:

@@ -54,6 +54,7 @@ def _properties(result: CellResult) -> dict[str, str]:
         "reason": result.reason.code,
         "imported": " ".join(result.imported),
         "image": result.image,
+        "digest": result.digest,
         "gpus": ", ".join(result.gpus),
     }
     return {**result.key_versions, **{f"{OWN}.{name}": value for name, value in own.items() if value}}

@@ -81,6 +81,7 @@ class CellResult:
     allowed: bool = False
     seconds: float = 0.0
     image: str | None = None
+    digest: str | None = None  # of the existing image that an `image` cell started from
     gpus: tuple[str, ...] = ()
 
     @property
@@ -96,7 +97,7 @@ class CellResult:
     @property
     def key_versions(self) -> dict[str, str]:
         """The versions that the matrix is about: as imported, where a test imported them."""
-        names = dict.fromkeys([*self.axes, "python", "cuda"])
+        names = dict.fromkeys([*self.axes, *self.imported, "python", "cuda"])
         return {name: self.imported.get(name, self.versions[name]) for name in names if name in self.versions}
 
 

@@ -50,6 +50,7 @@ def _cell(result: CellResult) -> dict[str, object]:
         "diagnosis": dict.fromkeys(("kind", "blame", "cause", "fix", "evidence")),
         "seconds": round(result.seconds, 3),
         "image": result.image,
+        "digest": result.digest,
         "gpus": result.gpus,
         "imported": result.imported,
         "versions": dict(sorted(result.versions.items())),

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dlc_matrix.runtimes.container import (
-    COMMAND,
     HARNESS,
     RESULTS,
     SOURCE,
@@ -29,7 +28,7 @@ def docker_run_line(job: Job, ignored: Sequence[str], results: Path) -> str:
         Mount("bind", str(_harness_folder(job, ignored)), HARNESS, read_only=True),
         *container.mounts,
     ]
-    words = ["docker", "run", "--rm", "--init", "--shm-size", _size(container.shm_size)]
+    words = ["docker", "run", "--rm", "--init", "--user", "0", "--shm-size", _size(container.shm_size)]
     if container.gpus:
         words += ["--gpus", _record([f"device={','.join(container.gpus)}"])]
     if container.memory:
@@ -39,7 +38,7 @@ def docker_run_line(job: Job, ignored: Sequence[str], results: Path) -> str:
         words += ["--mount", _record(fields + ["readonly"] * mount.read_only)]
     for variable in [*(f"{name}={value}" for name, value in container.env.items()), *container.passed]:
         words += ["-e", variable]
-    return shlex.join([*words, "--entrypoint", COMMAND[0], container.image, *COMMAND[1:]])
+    return shlex.join([*words, "--entrypoint", container.python, container.image, HARNESS])
 
 
 def _harness_folder(job: Job, ignored: Sequence[str]) -> Path:

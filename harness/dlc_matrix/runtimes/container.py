@@ -8,17 +8,17 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from dlc_matrix.errors import HostProblem
+from dlc_matrix.host.engine import NO_TELEMETRY
 from dlc_matrix.host.network import CERTIFICATE_VARIABLES
-from dlc_matrix.locking.conda import PREFIX
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.runtimes.protocol import Job
+from dlc_matrix.scheduling.suitability import WAIVER
 from dlc_matrix.support.text import digest
 
 HARNESS = "/dlc-matrix/harness"
 RESULTS = "/dlc-matrix/results"
 SOURCE = "/dlc-matrix/source"
-WORKSPACE = "/workspace"
-COMMAND = (f"{PREFIX}/bin/python", HARNESS)
+WORKSPACE = "/dlc-matrix/code"
 MODELS, EXTENSIONS = "/cache/models", "/cache/extensions"
 # Not "dlc_matrix", which the code under test may have installed too.
 _INCELL = "dlc_matrix_incell"
@@ -40,6 +40,7 @@ class Mount:
 @dataclass(frozen=True)
 class Container:
     image: str
+    python: str
     gpus: tuple[str, ...]
     env: dict[str, str]
     # Names alone: the values are the caller's, and are never written down.
@@ -60,6 +61,7 @@ def container_of(job: Job) -> Container:
         sorted({gpu.capability or gpu.name for gpu in job.gpus}),
     )
     defaults = {
+        **NO_TELEMETRY,
         "HF_HOME": f"{MODELS}/huggingface",
         "TORCH_HOME": f"{MODELS}/torch",
         "TORCH_EXTENSIONS_DIR": f"{EXTENSIONS}/{compiled}/torch",
@@ -75,7 +77,8 @@ def container_of(job: Job) -> Container:
         # NVIDIA's images say "all", which takes every card where NVIDIA's runtime is the engine's default.
         **({} if job.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}),
     }
-    passed = (_passed(cell, by_name_only=_HOST_ONLY.union(defaults)) | set(job.proxies)) - {*cell.env, *fixed}
+    always = {*job.proxies, *os.environ.keys() & {WAIVER}}
+    passed = (_passed(cell, by_name_only=_HOST_ONLY.union(defaults)) | always) - {*cell.env, *fixed}
     env = {**{name: value for name, value in defaults.items() if name not in passed}, **cell.env, **fixed}
     own = host_mounts(cell, job.root)
     caches = [
@@ -85,6 +88,7 @@ def container_of(job: Job) -> Container:
     mounts = {mount.target: mount for mount in [*caches, *own]}
     return Container(
         job.image.tag,
+        job.image.python,
         tuple(gpu.uuid for gpu in job.gpus),
         env,
         tuple(sorted(passed)),
@@ -128,7 +132,7 @@ def _passed(cell: Cell, *, by_name_only: frozenset[str]) -> set[str]:
 
 def _orders(job: Job, ignored: Sequence[str] | None) -> dict[str, object]:
     locked, cell = job.locked, job.locked.cell
-    expected: dict[str, str | None] = {name: locked.versions[name] for name in cell.packages}
+    expected: dict[str, str | None] = {name: locked.versions.get(name) for name in cell.packages}
     expected |= {"python": locked.target.python, **dict.fromkeys(cell.absent)}
     if cell.framework == "torch" and cell.cuda:
         expected["cuda"] = locked.cuda

@@ -8,14 +8,14 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from docker.errors import APIError, DockerException, NotFound
+from docker.errors import APIError, NotFound
 from docker.types import DeviceRequest, LogConfig, Mount
 
 from dlc_matrix.errors import HostProblem
 from dlc_matrix.host.engine import LABEL, Engine, engine_faults
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.archives import pack, unpack_results
-from dlc_matrix.runtimes.container import COMMAND, HARNESS, RESULTS, Container, container_of, harness_files
+from dlc_matrix.runtimes.container import HARNESS, RESULTS, Container, container_of, harness_files
 from dlc_matrix.runtimes.protocol import Job, Output
 from dlc_matrix.support.cancellation import Cancellation
 
@@ -26,6 +26,7 @@ _GPU_REFUSED = re.compile(r"device driver|CDI|nvidia|prestart hook", re.I)
 
 class DockerRuntime:
     def __init__(self, engine: Engine, cancellation: Cancellation) -> None:
+        self._engine = engine
         self._api = engine.api
         self._cancellation = cancellation
 
@@ -63,11 +64,12 @@ class DockerRuntime:
             mounts=[Mount(m.target, m.source, m.kind, m.read_only) for m in container.mounts],  # type: ignore[arg-type]
             log_config=LogConfig(type="none"),
         )
-        try:
+        with self._engine.removing(name):
             self._api.create_container(
                 container.image,
-                entrypoint=[COMMAND[0]],
-                command=list(COMMAND[1:]),
+                entrypoint=[container.python],
+                command=[HARNESS],
+                user="0",
                 name=name,
                 environment={
                     **container.env,
@@ -77,10 +79,6 @@ class DockerRuntime:
                 host_config=host_config,
             )
             yield name
-        finally:
-            # By name: a create that timed out may still have happened.
-            with contextlib.suppress(DockerException, OSError):
-                self._api.remove_container(name, force=True, v=True)
 
     def _start(self, name: str, job: Job) -> None:
         try:
@@ -98,19 +96,15 @@ class DockerRuntime:
     def _killed_when_due(self, name: str, timeout: float) -> Iterator[threading.Event]:
         overdue = threading.Event()
 
-        def kill() -> None:
-            with contextlib.suppress(DockerException, OSError):
-                self._api.kill(name)
-
         def expire() -> None:
             overdue.set()
-            kill()
+            self._engine.kill(name)
 
         timer = threading.Timer(timeout + GRACE_SECONDS, expire)
         timer.daemon = True
         timer.start()
         try:
-            with self._cancellation.stopping(kill):
+            with self._cancellation.stopping(lambda: self._engine.kill(name)):
                 yield overdue
         finally:
             timer.cancel()

@@ -14,7 +14,6 @@ from dlc_matrix.scheduling.gpus import Gpu
 
 @dataclass(frozen=True)
 class Job:
-    locked: LockedCell
     image: Image
     gpus: tuple[Gpu, ...]
     deviations: tuple[Deviation, ...]
@@ -22,6 +21,10 @@ class Job:
     pytest_args: tuple[str, ...]  # from the command line
     certificates: Path | None
     proxies: Mapping[str, str]
+
+    @property
+    def locked(self) -> LockedCell:
+        return self.image.locked
 
 
 class Output(Protocol):

@@ -38,8 +38,8 @@ class Pool:
         self._queue: collections.deque[object] = collections.deque()
 
     @contextlib.contextmanager
-    def lease(self, count: int) -> Iterator[tuple[Gpu, ...]]:
-        held = self._take(count) if count else ()
+    def lease(self, count: int, eligible: Sequence[Gpu]) -> Iterator[tuple[Gpu, ...]]:
+        held = self._take(count, eligible) if count else ()
         try:
             yield held
         finally:
@@ -47,15 +47,16 @@ class Pool:
                 self._free += held
                 self._changed.notify_all()
 
-    def _take(self, count: int) -> tuple[Gpu, ...]:
+    def _take(self, count: int, eligible: Sequence[Gpu]) -> tuple[Gpu, ...]:
         ticket = object()
         with self._changed:
             self._queue.append(ticket)
             try:
-                while self._queue[0] is not ticket or len(self._free) < count:
+                while self._queue[0] is not ticket or sum(gpu in eligible for gpu in self._free) < count:
                     self._changed.wait(0.2)
                     self._cancellation.check()
-                held, self._free = tuple(self._free[:count]), self._free[count:]
+                held = tuple(gpu for gpu in self._free if gpu in eligible)[:count]
+                self._free = [gpu for gpu in self._free if gpu not in held]
                 return held
             finally:
                 self._queue.remove(ticket)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dlc_matrix.errors import CellProblem, HostProblem
+from dlc_matrix.images.builder import Image
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.model import CellResult, Reason, Status
@@ -17,6 +18,7 @@ from dlc_matrix.results.verdict import Verdict, verdict_of_run
 from dlc_matrix.runtimes.protocol import Job, Runtime
 from dlc_matrix.scheduling.pool import SKIPPED
 from dlc_matrix.support.text import first_line
+from dlc_matrix.workflows.admission import Admission
 
 UNFINISHED: Verdict = Status.NOT_RUN, Reason("unfinished", "the run has not finished this cell")
 
@@ -24,11 +26,15 @@ UNFINISHED: Verdict = Status.NOT_RUN, Reason("unfinished", "the run has not fini
 @dataclass
 class Attempt:
     cell: Cell
-    gpus: int = 0
-    deviations: tuple[Deviation, ...] = ()
+    admission: Admission = field(default_factory=Admission)
+    image: Image | None = None
     job: Job | None = None
     record: Record = field(default_factory=Record)
     started: float | None = None
+
+    @property
+    def deviations(self) -> tuple[Deviation, ...]:
+        return (*(self.image.deviations if self.image else ()), *self.admission.deviations)
 
     def run(self, runtime: Runtime, job: Job, source: Path, log: Path, show: Callable[[str], None]) -> Verdict:
         self.job, self.started = job, time.monotonic()
@@ -49,7 +55,8 @@ class Attempt:
             self.record.imported,
             allowed=reason.code == SKIPPED or (status.red and self.cell.settings.allow_failure),
             seconds=time.monotonic() - self.started if self.started else 0.0,
-            image=self.job.image.tag if self.job else None,
+            image=self.image.tag if self.image else None,
+            digest=self.image.digest if self.image else None,
             gpus=tuple(f"{gpu.name} ({gpu.uuid}, driver {gpu.driver})" for gpu in self.job.gpus) if self.job else (),
         )
 

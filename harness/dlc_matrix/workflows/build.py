@@ -16,7 +16,7 @@ from dlc_matrix.workflows.lock import lock_missing
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 
-Built = dict[str, tuple[LockedCell, Image] | CellProblem]
+Built = dict[str, Image | CellProblem]
 
 
 def builders() -> int:
@@ -24,8 +24,8 @@ def builders() -> int:
     return max(2, min(4, (os.cpu_count() or 1) // 4))
 
 
-def build(project: Project, plan: Plan, host: Host, progress: Progress) -> Built:
-    """The `build` command. It needs no GPU."""
+def build(project: Project, plan: Plan, host: Host, progress: Progress, *, verify: bool = False) -> Built:
+    """The `build` and `verify` commands. They need no GPU."""
     built: Built = {}
     for cell in plan.cells:
         try:
@@ -36,13 +36,16 @@ def build(project: Project, plan: Plan, host: Host, progress: Progress) -> Built
     if locked:
         builder = Builder(host.engine, project.network(), project.cancellation)
 
-        def attempt(found: LockedCell | CellProblem) -> tuple[LockedCell, Image] | CellProblem:
+        def attempt(found: LockedCell | CellProblem) -> Image | CellProblem:
             if isinstance(found, CellProblem):
                 return found
             try:
                 log = cache_folder("logs") / f"{found.cell.id}.txt"
                 log.write_bytes(b"")
-                return found, build_image(builder, found, log, progress)
+                image = build_image(builder, found, log, progress, verify=verify)
+                if not verify:  # which shows the differences itself
+                    image.require_spec()
+                return image
             except CellProblem as problem:
                 return problem
 
@@ -51,7 +54,7 @@ def build(project: Project, plan: Plan, host: Host, progress: Progress) -> Built
     return {cell.id: built[cell.id] for cell in plan.cells}
 
 
-def build_image(builder: Builder, locked: LockedCell, log: Path, progress: Progress) -> Image:
+def build_image(builder: Builder, locked: LockedCell, log: Path, progress: Progress, *, verify: bool = False) -> Image:
     @contextlib.contextmanager
     def step(title: str) -> Iterator[Callable[[str], None]]:
         doing, done = ("pulling", "pulled") if title.startswith("base ") else ("building", "built")
@@ -68,4 +71,4 @@ def build_image(builder: Builder, locked: LockedCell, log: Path, progress: Progr
             file.write(f"== {doing} {title}\n")
             yield write
 
-    return builder.image_for(locked, step)
+    return builder.image_for(locked, step, verify=verify)

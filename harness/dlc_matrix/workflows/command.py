@@ -20,26 +20,17 @@ def command(project: Project, plan: Plan, folder: ReportFolder, pytest_args: Seq
         raise UsageError("\n".join([f"command takes one cell, and {len(plan.cells)} match; name one of them", *ids]))
     [cell] = plan.cells
     host = Host(project.root)
-    admission = host.admit(cell)
+    host.admit(cell)
     results = folder.create("by-hand", cell.id)
-    built = build(project, plan, host, progress)[cell.id]
-    if isinstance(built, CellProblem):
-        raise built
-    locked, image = built
-    deviations = (*image.deviations, *locked.deviations, *admission.deviations)
+    image = build(project, plan, host, progress)[cell.id]
+    if isinstance(image, CellProblem):
+        raise image
+    admission = host.admit(image.locked.cell, image.locked)
+    deviations = (*image.deviations, *admission.deviations)
     for deviation in deviations:
         progress.warn(str(deviation))
     network = project.network()
-    gpus = host.gpus[: admission.gpus]
-    job = Job(
-        locked,
-        image,
-        gpus,
-        deviations,
-        project.root,
-        tuple(pytest_args),
-        network.certificates,
-        network.proxies,
-    )
+    gpus = admission.eligible[: admission.gpus]
+    job = Job(image, gpus, deviations, project.root, tuple(pytest_args), network.certificates, network.proxies)
     progress.note(f"the line leaves its results in {results}")
     return docker_run_line(job, ignored_paths(project.root, [folder.path]), results)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dlc_matrix.errors import CellProblem, UsageError
 from dlc_matrix.host.engine import processor
 from dlc_matrix.locking.answers import Asking, NotLocked
+from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import Lock, read_lock, render_lock
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
@@ -51,7 +52,10 @@ def require_fresh(project: Project, plan: Plan) -> None:
 
 def lock_missing(project: Project, plan: Plan, cells: Sequence[Cell], progress: Progress) -> Locked:
     """For the commands that go on to build. They write the lock only if they had to add to it."""
-    locked = _attempt_shown(plan, cells, progress)
+    stored = project.stored_locker()
+    locked: Locked = {cell.id: _attempt(stored, cell) for cell in cells}
+    if any(isinstance(found, CellProblem) for found in locked.values()):
+        locked = _attempt_shown(plan, cells, progress)
     try:
         if project.lock != read_lock(project.lock_path) and _save(project):
             progress.note(f"wrote {project.lock_path}")
@@ -60,15 +64,15 @@ def lock_missing(project: Project, plan: Plan, cells: Sequence[Cell], progress: 
     return locked
 
 
-def _attempt(plan: Plan, cell: Cell) -> LockedCell | CellProblem:
+def _attempt(locker: Locker, cell: Cell) -> LockedCell | CellProblem:
     try:
-        return plan.locker.lock(cell)
+        return locker.lock(cell)
     except CellProblem as problem:
         return problem
 
 
 def _attempt_all(plan: Plan) -> Locked:
-    return {cell.id: _attempt(plan, cell) for cell in plan.cells}
+    return {cell.id: _attempt(plan.locker, cell) for cell in plan.cells}
 
 
 def _attempt_shown(plan: Plan, cells: Sequence[Cell], progress: Progress) -> Locked:
@@ -79,7 +83,7 @@ def _attempt_shown(plan: Plan, cells: Sequence[Cell], progress: Progress) -> Loc
         ThreadPoolExecutor(_RESOLVERS) as pool,
     ):
         locked = {}
-        for cell, found in zip(cells, pool.map(lambda cell: _attempt(plan, cell), cells), strict=True):
+        for cell, found in zip(cells, pool.map(lambda cell: _attempt(plan.locker, cell), cells), strict=True):
             locked[cell.id] = found
             update(f"{len(locked)} done")
     return locked

@@ -44,12 +44,16 @@ class Project:
             self._network = self._network or Network.of_this_machine(self.root)
             return self._network
 
+    def stored_locker(self, platform: str | None = None) -> Locker:
+        """One that answers from the lock alone."""
+        return Locker(Answers(self.lock, Asking.NOTHING, self.network, self.cancellation), platform)
+
     def plan(self, selection: Selection, asking: Asking, *, strict: bool = False, platform: str | None = None) -> Plan:
         selection.check_names([cell for _, cell in self._candidates])
         answers = Answers(self.lock, asking, self.network, self.cancellation)
         locker = Locker(answers, platform)
         # The whole matrix is checked, but only the selected cells are worth a question to the index.
-        offline = Locker(Answers(self.lock, Asking.NOTHING, self.network, self.cancellation), platform)
+        offline = self.stored_locker(platform)
         selected = {cell.id for _, cell in self._candidates if selection.takes(cell)}
 
         def choose(cell: Cell, name: str) -> str:

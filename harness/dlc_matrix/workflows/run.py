@@ -77,8 +77,7 @@ class _Run:
     def _admit(self) -> None:
         for attempt in self._unsettled():
             with self._on_its_own(attempt):
-                admission = self._host.admit(attempt.cell)
-                attempt.gpus, attempt.deviations = admission.gpus, admission.deviations
+                attempt.admission = self._host.admit(attempt.cell)
 
     def _lock(self) -> list[LockedCell]:
         found = lock_missing(self._project, self._plan, [a.cell for a in self._unsettled()], self._progress)
@@ -96,9 +95,12 @@ class _Run:
         def build(locked: LockedCell) -> None:
             attempt = self._attempts[locked.cell.id]
             with self._on_its_own(attempt):
+                attempt.admission = self._host.admit(locked.cell, locked)
                 image = build_image(builder, locked, self._options.folder.log(locked.cell.id), self._progress)
-                attempt.deviations = (*image.deviations, *locked.deviations, *attempt.deviations)
-                testing.submit(self._test, attempt, locked, image)
+                attempt.image = image
+                image.require_spec()
+                attempt.admission = self._host.admit(image.locked.cell, image.locked)
+                testing.submit(self._test, attempt, image)
 
         for locked in cells:
             building.submit(build, locked)
@@ -106,19 +108,19 @@ class _Run:
         for executor in (building, testing):
             executor.shutdown(wait=False, cancel_futures=True)
 
-    def _test(self, attempt: Attempt, locked: LockedCell, image: Image) -> None:
+    def _test(self, attempt: Attempt, image: Image) -> None:
         project, options, network = self._project, self._options, self._project.network()
         with self._on_its_own(attempt):
             with (
-                self._pool.lease(attempt.gpus) as gpus,
-                self._progress.task(f"testing {locked.cell.id}") as show,
+                self._pool.lease(attempt.admission.gpus, attempt.admission.eligible) as gpus,
+                self._progress.task(f"testing {attempt.cell.id}") as show,
             ):
                 job = Job(
-                    locked, image, gpus, attempt.deviations, project.root, options.pytest_args,
+                    image, gpus, attempt.deviations, project.root, options.pytest_args,
                     network.certificates, network.proxies,
                 )  # fmt: skip
                 runtime = DockerRuntime(self._host.engine, project.cancellation)
-                verdict = attempt.run(runtime, job, self._source, options.folder.log(locked.cell.id), show)
+                verdict = attempt.run(runtime, job, self._source, options.folder.log(attempt.cell.id), show)
             self._settle(attempt, verdict)
 
     def _wait(self) -> None:

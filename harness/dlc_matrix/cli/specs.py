@@ -1,0 +1,57 @@
+"""What `spec` and `verify` print."""
+
+import json
+from collections.abc import Mapping
+
+from dlc_matrix.catalog import conventions
+from dlc_matrix.catalog.specs import spec_of, why_no_cell
+from dlc_matrix.catalog.uris import NotADlc, parse_uri
+from dlc_matrix.cli.tables import aligned, print_styled
+from dlc_matrix.errors import UsageError
+from dlc_matrix.images.builder import Image
+from dlc_matrix.reports.wording import printable
+
+_KEYS = ("account", "region", "repository", "framework", "framework_version", "transformers", "device", "python")
+
+
+def print_spec(text: str, *, as_json: bool) -> None:
+    try:
+        uri = parse_uri(text)
+    except NotADlc as error:
+        raise UsageError(str(error)) from None
+    said = {key: getattr(uri, key) for key in (*_KEYS, "cuda", "os")}
+    if as_json:
+        print(json.dumps(said, indent=2))
+        return
+    _section("The URI says", {**said, "platform": uri.platform, "built": uri.day, "digest": uri.digest})
+    if reason := why_no_cell(uri):
+        print(f'\nIt cannot be rebuilt: {reason}. To run in the image itself, use image = "…".')
+        return
+    spec = spec_of(text)
+    source = f"The catalogue's {spec.name}" if spec.catalogued else "It is not in the catalogue, so a rebuild"
+    print()
+    _section(f"{source} installs", {**spec.installed, "the rest as of": spec.as_of or "now"})
+    if others := {name: pin for name, pin in spec.pins.items() if name not in spec.installed}:
+        _section("\nPins for packages that the matrix asks for", others)
+    _section("\nEnvironment", conventions.environment(spec))
+    _section("\nLabels", conventions.labels(spec))
+
+
+def print_checks(cell_id: str, image: Image) -> None:
+    def verdict(ok: bool, forced: bool) -> str:
+        return "ok" if ok else "substitute" if forced else "DIFFERS"
+
+    rows = [("substitute", d.kind, d.wanted, d.got) for d in image.substitutions if d.kind == "base"]
+    rows += [(verdict(c.ok, image.is_forced(c)), c.kind, c.wanted, printable(c.got)) for c in image.checks]
+    head, *lines = aligned([("", "check", "spec", "image"), *rows])
+    print_styled(f"{cell_id}  {image.digest or image.tag}", "bold")
+    print(f"  {head}")
+    for row, line in zip(rows, lines, strict=True):
+        print_styled(f"  {line}", {"substitute": "yellow", "DIFFERS": "red"}.get(row[0], ""))
+    print()
+
+
+def _section(title: str, values: Mapping[str, str | None]) -> None:
+    print_styled(title, "bold")
+    for line in aligned([(key, value) for key, value in values.items() if value]):
+        print(f"  {line}")

@@ -1,0 +1,156 @@
+"""Checks the catalogue's tables against the package index, and extends them. Run it as `tox -e tables`."""
+
+import argparse
+import csv
+import difflib
+import io
+import re
+from concurrent.futures import ThreadPoolExecutor
+from email.parser import HeaderParser
+from functools import cache
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import parse_wheel_filename
+from packaging.version import InvalidVersion, Version
+from pypi_simple import PYPI_SIMPLE_ENDPOINT, DistributionPackage, PyPISimple
+from remotezip import RemoteZip
+
+from dlc_matrix.catalog.tables import DATA, minor_of, numbers, rows
+from dlc_matrix.catalog.uris import parse_uri
+from dlc_matrix.host.network import Network
+
+Row = dict[str, str]
+
+OLDEST = {"torch": Version("1.4"), "tensorflow": Version("2.1"), "transformers": Version("4.0")}
+LEGACY_GLIBC = {"manylinux1": "2.5", "manylinux2010": "2.12", "manylinux2014": "2.17"}
+
+
+@cache
+def client() -> PyPISimple:
+    return PyPISimple(Network.of_this_machine(Path()).indexes.default or PYPI_SIMPLE_ENDPOINT)
+
+
+@cache
+def releases(name: str) -> dict[Version, list[DistributionPackage]]:
+    """Each final release's files, oldest release first."""
+    found: dict[Version, list[DistributionPackage]] = {}
+    for file in client().get_project_page(name, timeout=120).packages:
+        try:
+            version = Version(file.version or "")
+        except InvalidVersion:
+            continue
+        if not version.is_prerelease and version >= OLDEST.get(name, version):
+            found.setdefault(version, []).append(file)
+    return dict(sorted(found.items()))
+
+
+def linux_wheels(files: list[DistributionPackage]) -> list[DistributionPackage]:
+    return [file for file in files if re.search(r"(manylinux\w*_x86_64|-any)\.whl$", file.filename)]
+
+
+def requirements(wheel: DistributionPackage) -> list[Requirement]:
+    """Read by range requests: a torch wheel is most of a gigabyte, and not every mirror serves metadata apart."""
+    with RemoteZip(wheel.url, session=client().s, support_suffix_range=False, timeout=120) as archive:
+        name = next(name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
+        metadata = HeaderParser().parsestr(archive.read(name).decode())
+    return [Requirement(text) for text in metadata.get_all("Requires-Dist", [])]
+
+
+def day_of(files: list[DistributionPackage]) -> str:
+    return min(file.upload_time for file in files if file.upload_time).date().isoformat()
+
+
+def wheels_table() -> list[Row]:
+    table = []
+    for name in ("torch", "tensorflow"):
+        for version, files in releases(name).items():
+            tags = [tag for wheel in linux_wheels(files) for tag in parse_wheel_filename(wheel.filename)[3]]
+            pythons = {f"3.{tag.interpreter[3:]}" for tag in tags if tag.interpreter.startswith("cp3")}
+            platforms = {tag.platform.removesuffix("_x86_64") for tag in tags}
+            glibcs = {LEGACY_GLIBC.get(p) or p.removeprefix("manylinux_").replace("_", ".") for p in platforms}
+            if pythons:
+                listed = " ".join(sorted(pythons, key=numbers))
+                row = {"package": name, "version": str(version), "python": listed}
+                table.append({**row, "glibc": min(glibcs, key=numbers), "day": day_of(files)})
+    return table
+
+
+def lower_bound(specifiers: SpecifierSet) -> str:
+    return ",".join(sorted(str(one) for one in specifiers if one.operator in (">=", ">")))
+
+
+def transformers_table() -> list[Row]:
+    known = {row["version"]: row for row in rows("transformers")}
+
+    def row_for(version: Version, wheel: DistributionPackage) -> Row:
+        needs = requirements(wheel)
+
+        def bound(name: str, extra: str) -> str:
+            fitting = [r for r in needs if r.name == name and r.marker and r.marker.evaluate({"extra": extra})]
+            return (lower_bound(fitting[0].specifier) or "any") if fitting else "none"
+
+        python = minor_of(lower_bound(SpecifierSet(wheel.requires_python or "")).lstrip(">="))
+        frameworks = {"torch": bound("torch", "torch"), "tensorflow": bound("tensorflow", "tf")}
+        return {"version": str(version), "python": python, **frameworks}
+
+    wheels = {v: found[0] for v, files in releases("transformers").items() if (found := linux_wheels(files))}
+    with ThreadPoolExecutor(4) as pool:
+        # A release's metadata never changes, so only new ones are fetched.
+        table = pool.map(lambda v: known.get(str(v)) or row_for(v, wheels[v]), wheels)
+        return [{**row, "day": day_of([wheel])} for row, wheel in zip(table, wheels.values(), strict=True)]
+
+
+def torch_table() -> list[Row]:
+    """The CUDA of the wheel on the index, where its requirements tell. The other builds are not on that index."""
+    table = {row["minor"]: dict(row) for row in rows("torch")}
+    newest = {minor_of(str(v)): found[0] for v, files in releases("torch").items() if (found := linux_wheels(files))}
+    for minor, wheel in newest.items():
+        for need in requirements(wheel):
+            pinned = re.match(r"==(\d+\.\d+)", str(need.specifier))
+            if pinned and need.name.startswith(("nvidia-cuda-runtime", "cuda-toolkit")):
+                row = table.setdefault(minor, {"minor": minor, "source": "index", "unverified": ""})
+                row["default_cuda"] = pinned[1]
+                row["unverified"] = ";".join(p for p in row["unverified"].split(";") if "default_cuda" not in p)
+    return list(table.values())
+
+
+def first_day(requirement: Requirement) -> str:
+    """The first day on which the requirement could be met."""
+    fitting = [files for version, files in releases(requirement.name).items() if version in requirement.specifier]
+    return min(map(day_of, fitting), default="")
+
+
+def dlc_table() -> list[Row]:
+    table = []
+    for row in rows("dlc_images"):
+        uri = parse_uri(f"{row['repository']}:{row['tag']}")
+        pins = [f"{uri.package}=={uri.framework_version}", f"transformers=={uri.transformers}", *row["pins"].split(";")]
+        table.append({**row, "as_of": max(row["added"], *(first_day(Requirement(pin)) for pin in pins if pin))})
+    return table
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="write nothing, and exit 1 if a table would change")
+    check = parser.parse_args().check
+    stale = False
+    makers = {"wheels": wheels_table, "transformers": transformers_table, "torch": torch_table, "dlc_images": dlc_table}
+    for name, make in makers.items():
+        table, text, path = make(), io.StringIO(), DATA / f"{name}.csv"
+        writer = csv.DictWriter(text, table[0], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(table)
+        changes = list(
+            difflib.unified_diff(path.read_text().splitlines(), text.getvalue().splitlines(), n=0, lineterm="")
+        )
+        print(f"{path.name}: {len(table)} rows{', changed' if changes else ''}", *changes[2:], sep="\n")
+        stale |= bool(changes)
+        if changes and not check:
+            path.write_text(text.getvalue())
+    return int(check and stale)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,135 @@
+"""The `dlc` and `image` axes, from the matrix to the lock."""
+
+import pytest
+
+from dlc_matrix.errors import MatrixError
+from dlc_matrix.images.layers import wanted_base
+from dlc_matrix.locking.model import LockedCell, Target
+from support.matrices import cells, expanded, only_cell
+
+ECR = "763104351884.dkr.ecr.us-east-1.amazonaws.com"
+TORCH_1_7 = "huggingface-pytorch-training:1.7.1-transformers4.6.1-gpu-py36-cu110-ubuntu18.04"
+TORCH_2_1 = "huggingface-pytorch-training:2.1.0-transformers4.36.0-gpu-py310-cu121-ubuntu20.04"
+
+
+def test_a_dlc_decides_the_axes_that_defaults_would():
+    [cell] = cells(f'[defaults]\npython = "3.12"\ntorch = "2.8.0"\n[[matrix]]\ndlc = "{ECR}/{TORCH_2_1}"')
+    assert cell.id == TORCH_2_1.replace(":", "-")
+    said = {"torch": "2.1.0", "cuda": "12.1", "python": "3.10", "os": "ubuntu20.04", "transformers": "4.36.0"}
+    assert cell.axes.items() >= {**said, "accelerate": "0.26.0", "datasets": "2.18.0"}.items()
+    assert (cell.as_of, cell.gpus, "peft" in cell.axes) == ("2024-10-09", "1", False)
+
+
+def test_its_other_pins_bind_what_the_matrix_asks_for():
+    assert only_cell(f'dlc = "{TORCH_2_1}"\npackages = {{ peft = "latest" }}').packages["peft"].exact == "0.7.1"
+    assert only_cell(f'dlc = "{TORCH_2_1}"\npackages = {{ peft = "0.9" }}').packages["peft"].specifier == "==0.9.*"
+
+
+@pytest.mark.parametrize(("setting", "day"), [("2025-01-01", "2025-01-01"), ('"now"', None)])
+def test_as_of_stands_over_the_images_date(setting, day):
+    assert only_cell(f'dlc = "{TORCH_2_1}"\nas-of = {setting}').as_of == day
+
+
+def test_globs_select_exclude_and_override():
+    found = cells("""
+        [[matrix]]
+        dlc = "huggingface-pytorch-training:2.[01].*"
+        exclude = [{ dlc = "*:2.0.*" }]
+        [[override]]
+        when = { transformers = ">=4.36", python = "3.10" }
+        workers = 2
+    """)
+    assert [(cell.axes["dlc"], cell.settings.workers) for cell in found] == [(TORCH_2_1, "2")]
+
+
+def test_a_tag_newer_than_the_catalogue_works_from_what_it_says():
+    plan = expanded(
+        '[[matrix]]\ndlc = "huggingface-pytorch-training:3.1.0-transformers7.0.0-gpu-py315-cu141-ubuntu24.04"'
+    )
+    [cell] = plan.cells
+    assert (cell.axes["torch"], cell.cuda, cell.python, cell.as_of) == ("3.1.0", "14.1", "3.15", None)
+    assert "not among the released images" in plan.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("dlc", "base"),
+    [
+        (TORCH_1_7, "nvidia/cuda:11.0.3-cudnn8-devel-ubuntu18.04"),
+        (TORCH_2_1, "nvidia/cuda:12.1.0-cudnn8-devel-ubuntu20.04"),
+        ("pytorch-training:2.6.0-cpu-py312-ubuntu22.04-ec2", "ubuntu:22.04"),
+    ],
+)
+def test_the_base_is_a_live_image_with_nvcc(dlc, base):
+    cell = only_cell(f'dlc = "{dlc}"')
+    assert wanted_base(LockedCell(cell, Target("x86_64", "2.31", "3.10.1"), cell.axes["os"], cell.cuda, ())) == base
+
+
+@pytest.mark.parametrize(
+    ("image", "identity"),
+    [
+        ("nvcr.io/nvidia/pytorch:25.01-py3", "image-nvidia-pytorch-25.01-py3"),
+        ("python:3.12", "image-python-3.12"),
+        (f"localhost:5000/a@sha256:{'ab' * 32}", "image-a-abababababab"),
+    ],
+)
+def test_an_images_id_leaves_out_its_registry(image, identity):
+    assert only_cell(f'image = "{image}"').id == identity
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f'dlc = "{TORCH_2_1}"\npython = "3.12"', ":3: python: dlc decides this"),
+        (f'dlc = "{TORCH_2_1}"\nimage = "a:1"', "decides this"),
+        ('image = "a:1"\nbase = "b:1"', "takes no base"),
+        ('dlc = "hugginface-pytorch-training:2.*"', 'the nearest is "huggingface-pytorch-training:2'),
+        ('dlc = "pytorch-inference:2.1.0-gpu-py310"', "cannot be rebuilt: it is an inference image"),
+        ('python = 3.12\n[[override]]\nwhen = { python = 3.12 }\nimage = "a:1"', "an override cannot change it"),
+    ],
+)
+def test_mistakes(text, message):
+    with pytest.raises(MatrixError, match=message):
+        only_cell(text)
+
+
+@pytest.fixture
+def locking(project, index, only_this_index):
+    """Python's patch is locked already, so that conda-forge is not asked."""
+    project.write("matrix.lock", 'format = 1\n[choices]\n"Python 3.6, x86_64, glibc 2.27" = "3.6.15"\n')
+    index.add("torch", "1.6.0", "1.7.1", requires=["numpy"])
+    index.add("torch", "1.7.1+cu110", at="whl/cu110", requires=["numpy"])
+    index.add("numpy", "1.19.5", "2.0.0")
+    index.add("transformers", "4.4.2", "4.6.1", "4.7.0", requires=["tqdm"])
+    index.add("datasets", "1.5.0", "1.6.2", "1.8.0")
+    index.add("tqdm", "4.60.0")
+    index.add("tqdm", "4.99.0", day="2024-01-01")
+
+    def lock(dlc, more="", exits=0):
+        project.matrix(f'[[matrix]]\ndlc = "{dlc}"\nindexes = {{ pytorch = "{index.root}/whl" }}\n{more}')
+        return project.cli("lock", exits=exits)
+
+    return lock
+
+
+def test_the_lock_has_the_dlcs_build_pins_and_date(project, locking):
+    locking(TORCH_1_7)
+    wanted = {"torch": "1.7.1+cu110 from pytorch/cu110", "datasets": "1.6.2", "tqdm": "4.60.0", "numpy": "1.19.5"}
+    assert project.pins(TORCH_1_7.replace(":", "-")).items() >= wanted.items()
+
+
+def test_a_version_against_the_spec_needs_substitutes(locking):
+    said = locking(TORCH_1_7, 'transformers = "4.7.0"', exits=1).stderr
+    assert "has transformers==4.6.1, and matrix.toml:4 asks for 4.7.0" in said
+    locking(TORCH_1_7, 'transformers = "4.7.0"\nsubstitutes = true')
+
+
+def test_a_build_that_only_aws_made_needs_substitutes(locking):
+    dlc = "huggingface-pytorch-training:1.6.0-transformers4.4.2-gpu-py36-cu110-ubuntu18.04"
+    assert "only AWS's image has torch 1.6 for CUDA 11.0" in locking(dlc, exits=1).stderr
+    assert "cuda: wanted 11.0, got 10.2" in locking(dlc, "substitutes = true").stderr
+
+
+def test_an_index_without_upload_times_is_named_as_the_cause(index, locking):
+    for file in index.pages["/simple/tqdm/"]:
+        del file["upload-time"]
+    assert "as-of needs upload times" in locking(TORCH_1_7, exits=3).stderr
