@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 from packaging.version import InvalidVersion, Version
-from pypi_simple import PYPI_SIMPLE_ENDPOINT, DistributionPackage, PyPISimple
+from pypi_simple import DistributionPackage, PyPISimple
 from remotezip import RemoteZip
 
 from dlc_matrix.catalog.tables import DATA, minor_of, numbers, rows
@@ -29,7 +29,7 @@ LEGACY_GLIBC = {"manylinux1": "2.5", "manylinux2010": "2.12", "manylinux2014": "
 
 @cache
 def client() -> PyPISimple:
-    return PyPISimple(Network.of_this_machine(Path()).indexes.default or PYPI_SIMPLE_ENDPOINT)
+    return PyPISimple(Network.of_this_machine(Path()).default_index)
 
 
 @cache

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from dlc_matrix.runtimes.container import Container
-from dlc_matrix.runtimes.docker import DockerRuntime
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.runtimes.docker import created
+from dlc_matrix.runtimes.orders import Variables
 
 UUIDS = ("GPU-0000aaaa-bbbb-cccc-dddd-eeeeeeeeeeee", "GPU-1111aaaa-bbbb-cccc-dddd-eeeeeeeeeeee")
 
@@ -21,8 +21,8 @@ def host_config_by_cli(engine, *words):
 
 
 def host_config_by_harness(engine, image, uuids):
-    container = Container(image, "python", uuids, {}, (), (), 2**30, None)
-    with DockerRuntime(engine, Cancellation()).created(container, "request") as name:
+    container = Container(image, "python", uuids, Variables({}, ()), (), 2**30, None)
+    with created(engine, container, "request") as name:
         return engine.api.inspect_container(name)["HostConfig"]
 
 

@@ -3,7 +3,8 @@
 import textwrap
 
 from dlc_matrix.errors import HostProblem
-from dlc_matrix.matrix.expansion import combinations, expand
+from dlc_matrix.matrix.expansion import expand
+from dlc_matrix.matrix.product import combinations
 from dlc_matrix.matrix.reading import read_matrix
 
 
@@ -16,7 +17,7 @@ def expanded(text, **chosen):
         return chosen[name]
 
     matrix = read_matrix("matrix.toml", text if isinstance(text, bytes) else textwrap.dedent(text).lstrip().encode())
-    return expand(matrix, combinations(matrix), choose)
+    return expand(matrix, combinations(matrix, choose), choose)
 
 
 def cells(text, **chosen):

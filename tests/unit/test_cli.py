@@ -46,7 +46,7 @@ def test_plan_prints_json_alone(project):
         (["run", "-k", "x"], "pytest's options go after --"),
         (["run", "--resume"], "has no option --resume"),
         (["run", "--jobs", "0"], "a whole number from 1"),
-        (["run", "--runtime", "venv"], "invalid choice"),
+        (["run", "--runtime", "kubernetes"], "invalid choice"),
         (["plan", "--", "-x"], "takes nothing after --"),
         (["run", "mian"], 'did you mean "main"?'),
         (["run", "-f", "other.toml"], "cannot read the matrix other.toml"),

@@ -6,13 +6,13 @@ import pytest
 
 from dlc_matrix.host.indexes import Indexes, user_conda_forge, user_indexes
 from dlc_matrix.host.network import Network
-from dlc_matrix.host.snapshot import ignored_paths, write_snapshot
+from dlc_matrix.host.snapshot import contents_of, write_snapshot
 from dlc_matrix.runtimes.archives import unpack_results
 from support.project import Project
 
 
 def snapshot(root, tmp_path):
-    write_snapshot(root, ignored_paths(root, [root / "out"]), tmp_path / "source.tar", folder="w")
+    write_snapshot(root, contents_of(root, [root / "out"]), tmp_path / "source.tar", folder="w")
     with tarfile.open(tmp_path / "source.tar") as tar:
         return sorted(member.name[2:] for member in tar if not member.isdir())
 

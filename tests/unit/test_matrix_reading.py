@@ -66,7 +66,7 @@ def test_all_mistakes_are_told_at_once_with_line_key_and_nearest_choice():
         [defaults]
         without-gpu = "cpus"
         [[matrix]]
-        pytorch = "2.8.0"
+        troch = "2.8.0"
         transformers = [
             "4.57.6",  # fine
             "lastest",
@@ -77,7 +77,7 @@ def test_all_mistakes_are_told_at_once_with_line_key_and_nearest_choice():
     """)
     assert found == [
         'matrix.toml:2: without-gpu: "cpus" is not a choice; did you mean "cpu"?',
-        'matrix.toml:4: pytorch: unknown key; did you mean "torch"?',
+        'matrix.toml:4: troch: unknown key; did you mean "torch"?',
         'matrix.toml:7: transformers: "lastest" is not a version; did you mean "latest"?',
         'matrix.toml:9: packages.numpy: "one" is not a version; did you mean "none"?',
         "matrix.toml:9: packages.scipy: expected a version, found true",
@@ -90,7 +90,7 @@ def test_all_mistakes_are_told_at_once_with_line_key_and_nearest_choice():
     [
         ("", "there is no table"),
         ('torch = "2.8.0"\n[[matrix]]', "put it under [defaults] or [[matrix]]"),
-        ("[default]\n[[matrix]]", 'did you mean "defaults"?'),
+        ("[defualts]\n[[matrix]]", 'did you mean "defaults"?'),
         ("[[matrix]]\ntorch = 2.8.0", "matrix.toml:2: not valid TOML"),
         ("[[matrix]]\ntorch = 2.8.0", "need quotes"),
         ("[[matrix]]\ntorch = \u201c2.8\u201d", "straight quotes"),
@@ -103,9 +103,16 @@ def test_all_mistakes_are_told_at_once_with_line_key_and_nearest_choice():
         ('[[matrix]]\napt = ["git; reboot"]', "one system package"),
         ('[[matrix]]\nname = "a/b"', "a name of up to 40"),
         ('[[matrix]]\nmounts = ["data"]', "host-path:/cell-path"),
-        ('[[matrix]]\nindexes = { torch = "https://example.invalid" }', 'did you mean "pytorch"?'),
+        ('[[matrix]]\nindexes = { pytroch = "https://example.invalid" }', 'did you mean "pytorch"?'),
         ('[[matrix]]\npackages = { "a[b]" = "1" }', "not a package's name"),
-        ('[[matrix]]\ntorch = "nightly"', "not supported"),
+        ('[[matrix]]\ntorch = "2.8"\nPyTorch = "2.7"', "sets it a second time"),
+        ('[[matrix]]\ntorch = { range = "<3", pick = "all" }', "no range with a lower bound"),
+        ('[[matrix]]\ntorch = { range = ">=2" }', "range and pick go together"),
+        ('[[matrix]]\ntorch = { range = ">=2", pick = "minor" }', 'did you mean "minors"?'),
+        ('[[matrix]]\npackages = { a = { extra = "b" } }', 'did you mean "extras"?'),
+        ('[[matrix]]\npackages = { a = { index = "mine" } }', 'there is no index "mine"'),
+        ('[[matrix]]\npackages = { a = "git+https://me:token@example.invalid/a" }', "credential helper"),
+        ('[[matrix]]\ncopy = "../x"', "a path inside"),
         ('[[matrix]]\ntorch = "2.8.0+cu126"', 'write torch = "2.8.0"'),
         ('[[matrix]]\ntorch = "2.8"\ntensorflow = "2.19"', "one framework"),
         ("[[matrix]]\nexclude = [{}]", "would match every cell"),

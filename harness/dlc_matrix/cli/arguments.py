@@ -10,15 +10,21 @@ from dlc_matrix import __version__
 from dlc_matrix.errors import UsageError
 from dlc_matrix.support.text import nearest
 
-_COMMANDS = {
+COMMANDS = {
+    "init": "write a first matrix.toml, and a tox environment, for this repository",
+    "doctor": "check this host, and give the fix for each fault",
     "plan": "list the cells, and the combinations that cannot exist",
     "lock": "pin every cell's packages in matrix.lock",
     "build": "build the cells' images",
     "run": "lock and build what is missing, run the tests, and report",
     "command": "print the `docker run` line that repeats one cell",
+    "shell": "open a shell in one cell, with the code installed",
     "spec": "say what a DLC's URI means, and what a rebuild of it installs",
     "verify": "build the cells' images, and hold each against its spec",
+    "schema": "print the JSON Schema of matrix.toml, for editors",
+    "completion": "print the completion script for a shell",
 }
+WITHOUT_CELLS = ("init", "doctor", "spec", "schema", "completion")
 _TAKE_PYTEST_ARGS = ("run", "command")
 
 
@@ -31,15 +37,15 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     words = list(words)
     split = words.index("--") if "--" in words else len(words)
     own, pytest_args = words[:split], words[split + 1 :]
-    if not own or own[0] not in _COMMANDS:
+    if not own or own[0] not in COMMANDS:
         top = _top_parser()
         if own and not own[0].startswith("-"):
-            near = nearest(own[0], _COMMANDS)
-            fix = f'did you mean "{near}"?' if near else f"choose from {', '.join(_COMMANDS)}"
+            near = nearest(own[0], COMMANDS)
+            fix = f'did you mean "{near}"?' if near else f"choose from {', '.join(COMMANDS)}"
             top.error(f'there is no command "{own[0]}"; {fix}')
         top.parse_known_args(own)  # --help and --version end here
-        top.error(f"name a command first: {', '.join(_COMMANDS)}")
-    parser = _command_parser(own[0])
+        top.error(f"name a command first: {', '.join(COMMANDS)}")
+    parser = command_parser(own[0])
     arguments, unknown = parser.parse_known_intermixed_args(own[1:])
     if unknown:
         parser.error(_unknown_option(own[0], unknown[0], parser))
@@ -61,53 +67,51 @@ def _top_parser() -> _Parser:
         "dlc-matrix",
         usage="dlc-matrix COMMAND [options]",
         description="Run a GPU test suite across framework, CUDA and transformers versions.\n\ncommands:\n"
-        + "".join(f"  {name:10}{summary}\n" for name, summary in _COMMANDS.items()),
+        + "".join(f"  {name:12}{summary}\n" for name, summary in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"dlc-matrix {__version__}")
     return parser
 
 
-def _command_parser(command: str) -> _Parser:
+def command_parser(command: str) -> _Parser:
     epilog = "Anything after -- goes to pytest." if command in _TAKE_PYTEST_ARGS else None
-    parser = _Parser(f"dlc-matrix {command}", description=_COMMANDS[command], epilog=epilog, allow_abbrev=False)
+    parser = _Parser(f"dlc-matrix {command}", description=COMMANDS[command], epilog=epilog, allow_abbrev=False)
     add = parser.add_argument
-    if command in ("plan", "spec"):
+    if command in ("plan", "spec", "doctor"):
         add("--json", action="store_true", help="print JSON, and nothing else, on standard output")
+    if command not in ("spec", "schema", "completion"):
+        add(
+            "-f", "--file", type=Path, default=Path("matrix.toml"), help="the matrix; its folder is the code under test"
+        )
     if command == "spec":
         add("uri", metavar="URI", help="a DLC's URI, or its repository:tag")
-        return parser
+    elif command == "completion":
+        add("shell", choices=["bash", "zsh", "fish"])
+    elif command == "init":
+        add("--substitutes", action="store_true", help="allow another base, CUDA build or runtime where need be")
+        add("--without-gpu", choices=["require", "skip", "cpu"], help="what to do on a host with too few GPUs")
+    elif command not in WITHOUT_CELLS:
+        _add_cell_options(parser, command)
+    return parser
+
+
+def _add_cell_options(parser: _Parser, command: str) -> None:
+    add = parser.add_argument
     add("cells", nargs="*", default=[], metavar="CELL", help="a table's name, a cell's id, or a glob over ids")
     add("--all", action="store_true", help="take the tables with default = false too")
-    add(
-        "-f",
-        "--file",
-        type=Path,
-        default=Path("matrix.toml"),
-        help="the matrix; its folder is the code under test",
-    )
     if command == "lock":
         add("--upgrade", action="store_true", help="move to the newest releases that fit")
     elif command != "plan":
         add("--locked", action="store_true", help="never write the lock; exit 2 if it is stale")
         add("--strict", action="store_true", help="allow no substitutes, and require the GPUs")
-    if command in _TAKE_PYTEST_ARGS:
-        add(
-            "--out",
-            type=Path,
-            default=Path("reports"),
-            metavar="DIR",
-            help="where results go (default: reports)",
-        )
+    if command in ("run", "command", "shell"):
+        add("--out", type=Path, default=Path("reports"), metavar="DIR", help="where results go (default: reports)")
     if command == "run":
-        add(
-            "--jobs",
-            type=_positive,
-            metavar="N",
-            help="cells to test at once (default: one per GPU, or per 4 cores)",
-        )
-        add("--runtime", choices=["docker"], default="docker", help="what runs the cells")
-    return parser
+        add("--jobs", type=_positive, metavar="N", help="cells to test at once (default: one per GPU, or per 4 cores)")
+    if command in ("run", "build"):
+        runtimes = ["docker", "venv", *["host"] * (command == "run")]
+        add("--runtime", choices=runtimes, help="what runs the cells (default: docker, with venv as its substitute)")
 
 
 def _positive(text: str) -> int:

@@ -1,11 +1,14 @@
 """Each command, from its arguments to its exit code. The stages are imported late, to keep `plan` quick."""
 
 import json
+import os
+import shlex
 import sys
 import textwrap
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping
 
+from dlc_matrix.cli.standalone import STANDALONE
 from dlc_matrix.cli.tables import print_plan, print_results
 from dlc_matrix.errors import CellProblem, ExitCode
 from dlc_matrix.locking.answers import Asking
@@ -52,7 +55,7 @@ def _build(project: Project, arguments: Namespace) -> ExitCode:
 
     plan = _plan_to_build(project, arguments)
     with showing_progress() as progress:
-        built = build(project, plan, Host(project.root), progress)
+        built = build(project, plan, Host(project, arguments.runtime), progress)
     for cell_id, found in built.items():
         if not isinstance(found, CellProblem):
             print(cell_id, found.tag)
@@ -68,7 +71,7 @@ def _verify(project: Project, arguments: Namespace) -> ExitCode:
 
     plan = _plan_to_build(project, arguments)
     with showing_progress() as progress:
-        built = build(project, plan, Host(project.root), progress, verify=True)
+        built = build(project, plan, Host(project, "docker"), progress, verify=True)
     images = {cell_id: found for cell_id, found in built.items() if not isinstance(found, CellProblem)}
     for cell_id, image in images.items():
         print_checks(cell_id, image)
@@ -81,20 +84,13 @@ def _verify(project: Project, arguments: Namespace) -> ExitCode:
     return ExitCode.FAILED if off and code is not ExitCode.CANCELLED else code
 
 
-def _spec(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
-    from dlc_matrix.cli.specs import print_spec
-
-    print_spec(arguments.uri, as_json=arguments.json)
-    return ExitCode.OK
-
-
 def _run(project: Project, arguments: Namespace) -> ExitCode:
     from dlc_matrix.cli.progress import showing_progress
     from dlc_matrix.reports.folder import ReportFolder
     from dlc_matrix.workflows.run import RunOptions, run
 
     plan = _plan_to_build(project, arguments)
-    options = RunOptions(ReportFolder(arguments.out), arguments.jobs, arguments.pytest_args)
+    options = RunOptions(ReportFolder(arguments.out), arguments.jobs, arguments.pytest_args, arguments.runtime)
     with showing_progress() as progress:
         results, code = run(project, plan, options, progress)
     print_results(results, code, arguments.out)
@@ -106,10 +102,13 @@ def _command(project: Project, arguments: Namespace) -> ExitCode:
     from dlc_matrix.reports.folder import ReportFolder
     from dlc_matrix.workflows.command import command
 
-    plan = _plan_to_build(project, arguments)
+    plan, shell = _plan_to_build(project, arguments), arguments.command == "shell"
     with showing_progress() as progress:
-        line = command(project, plan, ReportFolder(arguments.out), arguments.pytest_args, progress)
-    print(line)
+        words = command(project, plan, ReportFolder(arguments.out), arguments.pytest_args, progress, shell=shell)
+    if shell:
+        sys.stdout.flush()
+        os.execvp(words[0], words)
+    print(shlex.join(words))
     return ExitCode.OK
 
 
@@ -119,14 +118,14 @@ _ON_A_MATRIX: dict[str, Callable[[Project, Namespace], ExitCode]] = {
     "build": _build,
     "run": _run,
     "command": _command,
+    "shell": _command,
     "verify": _verify,
 }
-_WITHOUT_ONE: dict[str, Callable[[Namespace, Cancellation], ExitCode]] = {"spec": _spec}
 
 
 def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
-    if arguments.command in _WITHOUT_ONE:
-        return _WITHOUT_ONE[arguments.command](arguments, cancellation)
+    if arguments.command in STANDALONE:
+        return STANDALONE[arguments.command](arguments, cancellation)
     return _ON_A_MATRIX[arguments.command](Project(arguments.file, cancellation), arguments)
 
 
@@ -137,8 +136,13 @@ def _selection(arguments: Namespace) -> Selection:
 def _plan_to_build(project: Project, arguments: Namespace) -> Plan:
     from dlc_matrix.workflows.lock import require_fresh
 
+    if getattr(arguments, "runtime", None) == "host":
+        from dlc_matrix.workflows.here import plan_here
+
+        return plan_here(project, _selection(arguments), strict=arguments.strict)
     asking = Asking.NOTHING if arguments.locked else Asking.WHAT_IS_MISSING
     plan = project.plan(_selection(arguments), asking, strict=arguments.strict)
+    project.check_code(plan.cells)
     if arguments.locked:
         require_fresh(project, plan)
     _warn_of_plan(plan)

@@ -28,6 +28,11 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(words: Sequence[str], cancellation: Cancellation) -> int:
+    if list(words[:1]) == ["__complete"]:
+        from dlc_matrix.cli.completion import completions
+
+        print("".join(f"{word}\n" for word in completions(words[1:])), end="")
+        return ExitCode.OK
     try:
         arguments = parse(words)
         from dlc_matrix.cli.commands import execute

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from dlc_matrix.errors import HostProblem
+from dlc_matrix.matrix.cell import Cell
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -22,6 +23,14 @@ def processor(name: str | None = None) -> str:
     return _ALIASES.get(name, name)
 
 
+def require_processor(cell: Cell, here: str) -> None:
+    if (wanted := cell.settings.platform or processor()) != here:
+        other = "choose a DLC for this one" if cell.spec else f'set platform = "{here}"'
+        raise HostProblem(
+            "wrong-processor", f"the cell is for {wanted}, and would run on {here}; use another host, or {other}"
+        )
+
+
 class Engine:
     def __init__(self) -> None:
         import docker  # slow, and `plan` has no use for it
@@ -31,10 +40,15 @@ class Engine:
             info = self.api.info()
         except (docker.errors.DockerException, OSError) as error:
             denied = "Permission denied" in str(error)
-            fix = "add your user to the docker group" if denied else "start Docker, or set DOCKER_HOST"
+            fix = (
+                "add your user to the docker group"
+                if denied
+                else "start Docker, set DOCKER_HOST, or use --runtime venv"
+            )
             raise HostProblem("no-engine", f"no Docker engine answers; {fix}\n{error}") from None
         if info["OSType"] != "linux":
             raise HostProblem("no-engine", "the engine runs Windows containers; switch it to Linux containers")
+        self.info: dict[str, Any] = info
         self.processor = processor(info["Architecture"])
 
     def inspect(self, reference: str) -> dict[str, Any] | None:

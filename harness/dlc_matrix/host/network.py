@@ -7,9 +7,10 @@ import shutil
 import ssl
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from dlc_matrix.errors import HostProblem
 from dlc_matrix.host.indexes import Indexes, pip_options, user_conda_forge, user_indexes
 from dlc_matrix.support.files import cache_folder, write_atomically
 from dlc_matrix.support.text import digest
@@ -46,7 +47,7 @@ class Network:
     netrc: Path | None
     proxies: Mapping[str, str]
     tuning: Mapping[str, str]
-    pytorch: str = PYTORCH_INDEX
+    named: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of_this_machine(cls, project: Path) -> "Network":
@@ -67,12 +68,21 @@ class Network:
             self,
             indexes=dataclasses.replace(self.indexes, default=named.get("pypi", self.indexes.default)),
             conda_forge=named.get("conda-forge", self.conda_forge),
-            pytorch=named.get("pytorch", self.pytorch),
+            named=named,
         )
 
     def address_of(self, index: str) -> str:
         """Where an index that the lock names, such as "pytorch/cu126", is for this machine."""
-        return f"{self.pytorch}/{index.removeprefix('pytorch/')}"
+        name, slash, folder = index.partition("/")
+        return self.named.get(name, PYTORCH_INDEX) + slash + folder
+
+    @property
+    def default_index(self) -> str:
+        if self.indexes.default:
+            return self.indexes.default
+        from pypi_simple import PYPI_SIMPLE_ENDPOINT  # slow
+
+        return PYPI_SIMPLE_ENDPOINT
 
     def installer_variables(self) -> dict[str, str]:
         """For uv and pip, wherever they run. These may hold passwords."""
@@ -102,6 +112,11 @@ def apt_options() -> list[str]:
         return []
     dump = subprocess.run(["apt-config", "dump"], capture_output=True, text=True, check=False).stdout
     return _APT_OPTIONS.findall(dump)
+
+
+def undated(package: str) -> HostProblem:
+    fix = 'use a mirror that does, or set as-of = "now"'
+    return HostProblem("no-index", f"as-of needs upload times, and the index gives none for {package}; {fix}")
 
 
 def without_logins(text: str) -> str:

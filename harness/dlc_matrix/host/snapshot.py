@@ -1,46 +1,98 @@
 """The code under test: the files that git tracks or does not ignore, as they are when the run starts."""
 
+import glob
 import os
+import stat
 import subprocess
 import tarfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from dlc_matrix.errors import UsageError
+from dlc_matrix.host.history import history_of
 
+MOST_BYTES = 4 * 2**30
+MOST_FILES = 250_000
 # Left out where there is no git to ask.
 _CLUTTER = (".git", ".hg", ".tox/", ".nox/", "__pycache__/", ".*_cache/", "node_modules/")
 
 
-def ignored_paths(root: Path, outputs: Sequence[Path]) -> list[str]:
-    """The files and folders under `root` that stay behind, relative to it."""
+@dataclass(frozen=True)
+class Contents:
+    """Paths are relative to the code's folder."""
+
+    ignored: tuple[str, ...]
+    # Ignored, and taken all the same.
+    copied: tuple[str, ...] = ()
+    history: bool = False
+
+
+def contents_of(root: Path, outputs: Sequence[Path]) -> Contents:
     ignored = _ignored_by_git(root)
     if ignored is None:
         ignored = list(_ignored_by_rules(root, root, [(root, GitIgnoreSpec.from_lines(_CLUTTER))]))
     inside = [path.resolve() for path in outputs if path.resolve().is_relative_to(root.resolve())]
-    return sorted({*ignored, *(path.relative_to(root.resolve()).as_posix() for path in inside)})
+    return Contents(tuple(sorted({*ignored, *(path.relative_to(root.resolve()).as_posix() for path in inside)})))
 
 
-def write_snapshot(root: Path, ignored: Sequence[str], archive: Path, *, folder: str) -> None:
+def matches(root: Path, pattern: str) -> list[str]:
+    """A glob of `copy`. Its `**` stays out of hidden folders, such as .tox."""
+    return sorted(found.rstrip("/") for found in glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
+
+
+def write_snapshot(root: Path, contents: Contents, archive: Path, *, folder: str) -> None:
     """Write a tar archive in which the tree stands under `folder`."""
-    left_out = {f"{folder}/{path}" for path in ignored}
 
     def admit(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        if member.name in left_out or member.isdev():
-            return None
         member.uid = member.gid = 0
         member.uname = member.gname = ""
-        return member
+        return None if member.isdev() else member
 
     try:
+        paths = _paths(root.resolve(), contents)
         with tarfile.open(archive, "w") as tar:
-            tar.add(root.resolve(), folder, filter=admit)
+            for path in ["", *paths]:
+                tar.add(root.resolve() / path, f"{folder}/{path}", recursive=False, filter=admit)
+            if contents.history and (root / ".git").exists():
+                with history_of(root) as history:
+                    tar.add(history, f"{folder}/.git", filter=admit)
     except (PermissionError, FileNotFoundError) as error:
         raise UsageError(
             f"cannot copy {error.filename}: {error.strerror}; make it readable, or add it to .gitignore"
         ) from None
+
+
+def _paths(root: Path, contents: Contents) -> list[str]:
+    """Measured before anything is copied, so that a folder of data is refused in a moment."""
+    ignored, sizes, total = set(contents.ignored), dict[str, int](), 0
+    pending = [(path, False) for path in contents.copied] + [(name.name, True) for name in root.iterdir()]
+    while pending:
+        path, filtering = pending.pop()
+        if filtering and path in ignored:
+            continue
+        status = (root / path).lstat()
+        total += 0 if path in sizes else status.st_size
+        sizes[path] = status.st_size
+        if total > MOST_BYTES or len(sizes) > MOST_FILES:
+            raise _too_big(sizes, by_size=total > MOST_BYTES)
+        if stat.S_ISDIR(status.st_mode):
+            pending += [(f"{path}/{child.name}", filtering) for child in (root / path).iterdir()]
+    return sorted(sizes)
+
+
+def _too_big(sizes: dict[str, int], *, by_size: bool) -> UsageError:
+    weights: Counter[str] = Counter()
+    for path, size in sizes.items():
+        weights[path.partition("/")[0]] += size if by_size else 1
+    limit = f"{MOST_BYTES // 2**30} GiB" if by_size else f"{MOST_FILES:,} files"
+    return UsageError(
+        f"the code to copy into each cell is over the limit of {limit}, most of it in {weights.most_common(1)[0][0]}; "
+        "add that to .gitignore, and give the cells what they need of it with mounts"
+    )
 
 
 def _git(root: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:

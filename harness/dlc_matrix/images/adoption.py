@@ -14,15 +14,15 @@ from dlc_matrix.locking.uv import as_of_options
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.origins import implying
 from dlc_matrix.matrix.versions import fits
-from dlc_matrix.support.text import listed
+from dlc_matrix.support.text import counted
 
 # The oldest that conda-forge's uv is built for.
 _INSTALLER_GLIBC = "2.17"
 
 
-def adopted(cell: Cell, facts: Facts) -> LockedCell:
+def adopted(locked: LockedCell, facts: Facts) -> LockedCell:
     """The cell, with the axes that only a look inside the image could give."""
-    versions = _valid(facts.packages)
+    cell, versions = locked.cell, _valid(facts.packages)
     framework = cell.framework or next((name for name in FRAMEWORKS if name in versions), None)
     implied = {name: f"=={versions[name]}" for name in (framework, "transformers") if name in versions}
     cuda = facts.framework_cuda["torch"] if framework == "torch" else None
@@ -31,37 +31,54 @@ def adopted(cell: Cell, facts: Facts) -> LockedCell:
         implied["cuda"] = cuda
     target = Target(facts.processor, _INSTALLER_GLIBC, facts.python, cell.as_of)
     pins = tuple(Pin(name, version) for name, version in versions.items())
-    return LockedCell(implying(cell, implied), target, facts.os, cuda, pins)
+    return LockedCell(implying(cell, implied), target, facts.os, cuda, pins, declared=locked.declared)
 
 
 def kept(cell: Cell, facts: Facts) -> dict[str, str]:
     """What must stay as it is: all that is installed, but for what the cell asks to have at another version."""
-    named = {name: wanted.specifier for name, wanted in cell.packages.items() if name not in cell.implied}
-    return {name: v for name, v in _valid(facts.distributions).items() if fits(v, named.get(name, ""))}
+    replaced = _to_install(cell, facts)
+    return {name: version for name, version in _valid(facts.distributions).items() if name not in replaced}
 
 
 def additions(locked: LockedCell, facts: Facts) -> list[Layer]:
-    cell = locked.cell
-    tools = ["pytest", *(["pytest-xdist"] if cell.settings.workers != "0" else [])]
-    named = {name: wanted.specifier for name, wanted in cell.packages.items() if name not in cell.implied}
-    wanted = dict.fromkeys(tools, "") | named
-    present = _valid(facts.packages)
-    missing = [name + spec for name, spec in wanted.items() if name not in present or not fits(present[name], spec)]
+    cell, declared = locked.cell, locked.declared
+    named = [name for name in cell.packages if name in _to_install(cell, facts) or cell.options_of(name).extras]
+    tools = ["pytest", *["pytest-xdist"] * (cell.settings.workers != "0"), *["pip"] * bool(cell.settings.project)]
+    missing = [*(name for name in tools if name not in facts.packages), *(_requirement(cell, name) for name in named)]
+    missing += declared.texts(constraints=False)
     if not missing:
-        return [*apt_layers(cell), *setup_layers(cell)]
+        return [*apt_layers(locked), *setup_layers(cell)]
+    pins = [*(f"{name}=={version}" for name, version in kept(cell, facts).items()), *declared.texts(constraints=True)]
+    unisolated = [f"--no-build-isolation-package={name}" for name in named if not cell.options_of(name).isolated]
     layer = Layer(
         "additions",
-        f"{listed(missing)} on the image",
+        f"{counted(len(missing), 'package')} on the image",
         "additions",
-        arguments={"PYTHON": facts.executable, "OPTIONS": " ".join(as_of_options(cell.as_of, missing))},
+        arguments={"PYTHON": facts.executable, "OPTIONS": " ".join([*as_of_options(cell.as_of, missing), *unisolated])},
         files={
             "requirements.txt": "".join(f"{text}\n" for text in missing),
-            "installed.txt": "".join(f"{name}=={version}\n" for name, version in sorted(kept(cell, facts).items())),
+            "installed.txt": "".join(f"{text}\n" for text in sorted(pins)),
             "without.txt": "".join(f"{name}\n" for name in cell.absent),
         },
         python=dataclasses.replace(locked.target, python=""),
+        indexes=tuple(sorted({index for name in named if (index := cell.options_of(name).index)})),
     )
-    return [*apt_layers(cell), layer, *setup_layers(cell)]
+    return [*apt_layers(locked), layer, *setup_layers(cell)]
+
+
+def _to_install(cell: Cell, facts: Facts) -> set[str]:
+    present = _valid(facts.packages)
+    return {
+        name
+        for name, wanted in cell.packages.items()
+        if name not in cell.implied
+        and (wanted.git or wanted.nightly or name not in present or not fits(present[name], wanted.specifier))
+    }
+
+
+def _requirement(cell: Cell, name: str) -> str:
+    wanted, extras = cell.packages[name], cell.options_of(name).extras
+    return name + (f"[{','.join(extras)}]" if extras else "") + (f" @ {wanted.git}" if wanted.git else wanted.specifier)
 
 
 def _valid(packages: dict[str, str]) -> dict[str, str]:

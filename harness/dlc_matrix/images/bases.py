@@ -30,16 +30,16 @@ def pull(engine: Engine, reference: str, cancellation: Cancellation, log: Callab
                 cancellation.check()
                 # A failure after the first byte is an entry in the stream, not an exception.
                 if "error" in entry:
-                    raise _failure(reference, entry["error"])
+                    raise pull_failure(reference, entry["error"])
                 if not entry.get("progressDetail"):
                     log(f"{entry.get('id', '')} {entry.get('status', '')}".strip())
         except APIError as error:
-            raise _failure(reference, str(error.explanation)) from None
+            raise pull_failure(reference, str(error.explanation)) from None
         except DockerException as error:  # the user's credential helper
             raise _refused(reference, str(error)) from None
 
 
-def _failure(reference: str, detail: str) -> CellProblem:
+def pull_failure(reference: str, detail: str) -> CellProblem:
     if "no space left" in detail.lower():
         return HostProblem("no-disk", f"the disk filled up while pulling {reference}; free some space\n{detail}")
     if UNREACHABLE.search(detail):

@@ -81,7 +81,7 @@ class Builder:
     def image_for(self, locked: LockedCell, step: Step, *, verify: bool = False) -> Image:
         """A DLC or an existing image is always verified; any other only if asked."""
         if locked.cell.image:
-            return self._adopt(locked.cell, locked.cell.image, step)
+            return self._adopt(locked, locked.cell.image, step)
         layers = layers_of(locked)
         base, identity, substituted = self._base(locked, layers, step)
         tags = _tags(layers, identity)
@@ -98,7 +98,7 @@ class Builder:
             tuple(checks_of_build(locked, self._facts(tags[-1])) if verify or locked.cell.spec else ()),
         )
 
-    def _adopt(self, cell: Cell, reference: str, step: Step) -> Image:
+    def _adopt(self, unseen: LockedCell, reference: str, step: Step) -> Image:
         try:
             self._pull(reference, step)
         except NoRegistry as problem:
@@ -108,13 +108,13 @@ class Builder:
         if built_for != self._engine.processor:
             raise HostProblem("wrong-processor", f"{reference} is for {built_for}; use a host of that kind")
         before = self._facts(reference)
-        locked = adoption.adopted(cell, before)
+        locked = adoption.adopted(unseen, before)
         layers = adoption.additions(locked, before)
         tags = _tags(layers, before.id)
-        self._build(cell, reference, layers, tags, step)
+        self._build(unseen.cell, reference, layers, tags, step)
         tag = tags[-1] if tags else before.id
         after = self._facts(tag)
-        locked = adoption.adopted(cell, after)
+        locked = adoption.adopted(unseen, after)
         checks = tuple(checks_of_adoption(locked, before, after))
         # One image may be known to several registries, each by its own digest.
         digests = sorted(before.digests, key=lambda known: not reference.startswith(known.partition("@")[0]))
@@ -138,7 +138,7 @@ class Builder:
         return wanted, (self._engine.image_id(wanted) or wanted) if own else wanted, ()
 
     def _build(self, cell: Cell, base: str, layers: list[Layer], tags: list[str], step: Step) -> None:
-        network = self._network.with_indexes(cell.settings.indexes)
+        network = self._network.with_indexes(cell.indexes)
         # From the top down, so that a finished image costs one question.
         built = next((n for n in range(len(tags), 0, -1) if self._engine.image_id(tags[n - 1])), 0)
         for layer, parent, tag in list(zip(layers, [base, *tags], tags, strict=False))[built:]:

@@ -1,7 +1,6 @@
 """Builds one layer with the docker command: the SDK has no BuildKit, and so no secrets."""
 
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -10,23 +9,21 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from dlc_matrix.errors import BuildProblem, CellProblem, HostProblem
+from dlc_matrix.errors import HostProblem
 from dlc_matrix.host.engine import LABEL, NO_TELEMETRY
 from dlc_matrix.host.network import (
     CERTIFICATE_VARIABLES,
-    REFUSED,
-    UNREACHABLE,
     Network,
     apt_options,
     without_logins,
 )
+from dlc_matrix.images.context import index_variables, write_context
+from dlc_matrix.images.failures import failure_of
 from dlc_matrix.images.layers import Layer, dockerfile_path
-from dlc_matrix.locking.conda import unpack_python
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.processes import run_process
 
 _SECRETS = "/run/secrets"
-_SHOWN_LINES = 15
 
 
 def build_layer(
@@ -51,10 +48,7 @@ def build_layer(
             text = "\n".join([dockerfile.read_text(encoding="utf-8"), *layer.appended, ""])
             (dockerfile := context / "Dockerfile").write_text(text, encoding="utf-8")
         command += ["--file", str(dockerfile)]
-        for name, content in layer.files.items():
-            (context / name).write_text(content, encoding="utf-8")
-        if layer.python:
-            unpack_python(layer.python, context / "conda", network, cancellation)
+        write_context(layer, context, network, cancellation, log)
         for name, secret in _secrets(layer, network).items():
             Path(scratch, name).write_bytes(secret)
             command += ["--secret", f"id={name},src={Path(scratch, name)}"]
@@ -66,7 +60,7 @@ def build_layer(
             on_line=lambda line: log(without_logins(line)),
         )
     if finished.code:
-        raise _failure(layer, without_logins(finished.output))
+        raise failure_of(layer, without_logins(finished.output))
 
 
 @cache
@@ -91,9 +85,7 @@ def _environment() -> dict[str, str]:
 
 def _secrets(layer: Layer, network: Network) -> dict[str, bytes]:
     """Mounted while a step runs, so they are in no layer and no history."""
-    variables = network.installer_variables()
-    if layer.indexes:
-        variables["UV_INDEX"] = " ".join([*map(network.address_of, layer.indexes), *network.indexes.extra])
+    variables = index_variables(layer, network)
     secrets = {}
     apt = apt_options()
     if network.certificates:
@@ -108,23 +100,3 @@ def _secrets(layer: Layer, network: Network) -> dict[str, bytes]:
     variables |= {"APT_CONFIG": f"{_SECRETS}/apt", "PIP_NO_CACHE_DIR": "1", **NO_TELEMETRY}
     secrets["network"] = "".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()).encode()
     return secrets
-
-
-def _failure(layer: Layer, output: str) -> CellProblem:
-    # What the step itself printed: BuildKit's own lines repeat the Dockerfile.
-    printed = re.findall(r"^#\d+ \d+\.\d+ (.*\S)", output, re.M) or output.strip().splitlines()
-    detail = "\n".join(printed[-_SHOWN_LINES:])
-    if "no space left on device" in output.lower():
-        return HostProblem("no-disk", f"the disk filled up while building {layer.title}; free some space\n{detail}")
-    if re.search("Cannot connect to the Docker daemon|error during connect|code = Unavailable", output):
-        return HostProblem("no-engine", f"the Docker engine went away while building {layer.title}\n{detail}")
-    # `setup` may fetch from anywhere, and an address that is wrong there is the matrix's fault.
-    if layer.kind != "setup" and (UNREACHABLE.search(detail) or REFUSED.search(detail)):
-        return HostProblem("no-index", f"could not download {layer.title}; check the network and login\n{detail}")
-    return BuildProblem("build-failed", f"{layer.title} did not build: {_cause(printed)}\n{detail}")
-
-
-def _cause(printed: list[str]) -> str:
-    # uv's error is a heading, and the line after it has the cause.
-    errors = [line for line in printed if re.match(r"\s*(error\b|E:|fatal\b|cause: )", line, re.I)]
-    return (errors or printed or ["it printed nothing"])[-1].strip()[:200]

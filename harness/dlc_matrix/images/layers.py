@@ -13,9 +13,11 @@ from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.catalog.specs import Spec
 from dlc_matrix.locking.model import SOURCE, LockedCell, Pin, Target
 from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.support.git_source import GitSource
 from dlc_matrix.support.text import counted, digest
 
 REPOSITORY = "dlc-matrix"
+CHECKOUT = "source"
 # torch.compile, Triton, DeepSpeed's ops and packages without a wheel all compile on the spot.
 TOOLCHAIN = ("ca-certificates", "g++")
 
@@ -28,6 +30,7 @@ class Layer:
     arguments: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
     python: Target | None = None  # to unpack into the context
+    clone: GitSource | None = None  # to check out into the context
     # ENV and LABEL lines for the end of the Dockerfile, which cannot take their names as arguments.
     appended: tuple[str, ...] = ()
     indexes: tuple[str, ...] = ()  # needed besides the user's
@@ -35,7 +38,8 @@ class Layer:
     def tag_on(self, parent: str) -> str:
         """`parent` is the tag of the layer below, or whatever identifies the base."""
         python = self.python and (self.python.python, self.python.platform)
-        content = digest(parent, [*_instructions(self.dockerfile), *self.appended], self.arguments, self.files, python)
+        lines = [*_instructions(self.dockerfile), *self.appended, *map(str, filter(None, [self.clone]))]
+        content = digest(parent, lines, self.arguments, self.files, python)
         return f"{REPOSITORY}:{self.kind}-{content}"
 
 
@@ -48,7 +52,7 @@ def dockerfile_path(name: str) -> Path:
 def toolkit_of(locked: LockedCell) -> str | None:
     cell = locked.cell
     # DeepSpeed compiles CUDA code, and a DLC has nvcc. Only torch's wheels bring their own CUDA libraries.
-    compiles = cell.spec or "deepspeed" in locked.versions
+    compiles = cell.spec or "deepspeed" in locked.versions or not all(o.isolated for o in cell.options.values())
     return cell.settings.toolkit or ("devel" if compiles else None if cell.framework == "torch" else "runtime")
 
 
@@ -63,11 +67,12 @@ def wanted_base(locked: LockedCell) -> str:
 
 def layers_of(locked: LockedCell) -> list[Layer]:
     cell, settings = locked.cell, locked.cell.settings
-    groups: dict[str, list[Pin]] = {"nvidia": [], "framework": [], "packages": []}
+    groups: dict[str, list[Pin]] = {"nvidia": [], "framework": [], "packages": [], "source": []}
     for pin in locked.pins:
-        groups[_group(pin, cell.framework)].append(pin)
+        groups[_group(pin, cell)].append(pin)
     layers = []
-    if cell.framework or settings.toolkit == "devel" or any(SOURCE in pin.files for pin in locked.pins):
+    builds = settings.project or any(settings.install) or any(SOURCE in pin.files or pin.git for pin in locked.pins)
+    if cell.framework or settings.toolkit == "devel" or builds:
         layers.append(_system("tools", "compiler", TOOLCHAIN))
     layers.append(Layer("python", f"Python {locked.target.python}", "python", python=locked.target))
     if groups["nvidia"]:
@@ -76,15 +81,19 @@ def layers_of(locked: LockedCell) -> list[Layer]:
         layers.append(
             _packages("framework", f"{cell.framework} {locked.versions[cell.framework]}", groups["framework"])
         )
-    layers += apt_layers(cell)
-    named = [f"{name} {locked.versions[name]}" for name in cell.packages if name != cell.framework][:1]
+    layers += apt_layers(locked)
+    plain = {pin.name for pin in groups["packages"]}
+    named = [f"{name} {locked.versions[name]}" for name in cell.packages if name in plain][:1]
     rest = counted(len(groups["packages"]) - len(named), "package")
     layers.append(_packages("packages", " and ".join([*named, rest]), groups["packages"]))
+    layers += [_source(pin, isolated=cell.options_of(pin.name).isolated) for pin in groups["source"]]
     return [*layers, *([_dlc(cell.spec)] if cell.spec else []), *setup_layers(cell)]
 
 
-def apt_layers(cell: Cell) -> list[Layer]:
-    packages = cell.settings.apt
+def apt_layers(locked: LockedCell) -> list[Layer]:
+    cell = locked.cell
+    from_git = any(pin.git for pin in locked.pins) or any(wanted.git for wanted in cell.packages.values())
+    packages = tuple({*cell.settings.apt, *["git"] * (from_git or locked.declared.installation.history)})
     return [_system("apt", counted(len(packages), "system package"), packages)] if packages else []
 
 
@@ -104,7 +113,24 @@ def _dlc(spec: Spec) -> Layer:
     return Layer("dlc", "the DLC's layout", "dlc", {"FOLDERS": " ".join(conventions.FOLDERS)}, appended=appended)
 
 
-def _group(pin: Pin, framework: str | None) -> str:
+def _source(pin: Pin, *, isolated: bool) -> Layer:
+    options = ["--no-build-isolation"] * (not isolated) + ["--require-hashes"] * (not pin.git)
+    line = f"./{CHECKOUT}/{pin.git.subdirectory or ''}" if pin.git else pin.requirement
+    return Layer(
+        "source",
+        f"{pin.name} {pin.version} from source",
+        "source",
+        {"OPTIONS": " ".join(options)},
+        {"requirements.txt": f"{line}\n"},
+        clone=pin.git,
+        indexes=(pin.index,) if pin.index else (),
+    )
+
+
+def _group(pin: Pin, cell: Cell) -> str:
+    framework = cell.framework
+    if pin.git or (SOURCE in pin.files and not cell.options_of(pin.name).isolated):
+        return "source"
     if framework and SOURCE not in pin.files:
         if pin.name.startswith("nvidia-") and pin.name != "nvidia-ml-py":  # that one is DeepSpeed's, and tiny
             return "nvidia"

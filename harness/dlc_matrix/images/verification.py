@@ -44,7 +44,7 @@ def checks_of_build(locked: LockedCell, facts: Facts) -> list[Check]:
     checks = list(_axes(axes, cell.framework, facts))
     if axes["cuda"] != CPU and toolkit_of(locked) == "devel":
         checks.append(Check("nvcc", axes["cuda"], facts.nvcc or NONE, facts.nvcc == axes["cuda"]))
-    checks.append(_all("lock", "every pin", _differing(locked.versions, facts.packages)))
+    checks.append(_all("lock", "every pin", _differing(locked.releases, facts.packages)))
     checks.append(_all("pip-check", "clean", ["no pip"] if facts.pip_complaints is None else facts.pip_complaints))
     return [*checks, *(_conventions(spec, facts) if spec else ())]
 

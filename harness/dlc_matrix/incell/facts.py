@@ -93,6 +93,7 @@ def _everything() -> Dict[str, Any]:
         "python": platform.python_version(),
         "executable": sys.executable,
         "distributions": packages(),
+        "packages": with_aliases(packages()),
         "framework_cuda": {"torch": torch_cuda(), "tensorflow": _tensorflow_cuda()},
         "nvcc": _nvcc(),
         "pip_complaints": _pip_complaints(),
@@ -100,6 +101,15 @@ def _everything() -> Dict[str, Any]:
     }
 
 
+def _installed() -> Dict[str, Any]:
+    return {
+        "executable": sys.executable,
+        "python": platform.python_version(),
+        "packages": with_aliases(packages()),
+        "torch_cuda": torch_cuda(),
+        "sites": [folder for folder in sys.path if folder.endswith("-packages")],
+    }
+
+
 if __name__ == "__main__":
-    facts = _everything()
-    print("\n" + json.dumps(dict(facts, packages=with_aliases(facts["distributions"]))))
+    print("\n" + json.dumps(_installed() if sys.argv[1:] == ["installed"] else _everything()))

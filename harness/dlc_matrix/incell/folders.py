@@ -1,5 +1,6 @@
 """The cell's folders, for a run by hand: there they are mounted from the host."""
 
+import glob
 import os
 import shutil
 from typing import List
@@ -17,15 +18,20 @@ def copy_source(job: Job) -> None:
 
     copy = job["workspace"] + ".copy"
     shutil.copytree(job["source"], copy, symlinks=True, ignore=left_out)
+    for path in job["copied"]:
+        source, destination = os.path.join(job["source"], path), os.path.join(copy, path)
+        if os.path.lexists(source) and not os.path.lexists(destination):
+            os.makedirs(os.path.dirname(destination), exist_ok=True)
+            if os.path.isdir(source):
+                shutil.copytree(source, destination, symlinks=True)
+            else:
+                shutil.copy2(source, destination, follow_symlinks=False)
     # The workspace may already exist and hold mounts, which copytree refuses before Python 3.8.
     _move_into(copy, job["workspace"])
 
 
 def forget_last_run(job: Job) -> None:
-    for name in (
-        events_path(job),
-        *(os.path.join(job["results"], n) for n in ("junit.xml", "junit-many-gpus.xml")),
-    ):
+    for name in [events_path(job), *glob.glob(os.path.join(glob.escape(job["results"]), "junit*.xml"))]:
         if os.path.exists(name):
             os.remove(name)
 

@@ -43,7 +43,7 @@ class Answers:
         self._silent_indexes: dict[str, HostProblem] = {}
 
     def network(self, cell: Cell) -> Network:
-        return self._network().with_indexes(cell.settings.indexes)
+        return self._network().with_indexes(cell.indexes)
 
     def choice(self, question: str, cell: Cell, ask: Callable[[], str | Conflict]) -> str | Conflict:
         self.questions.add(question)
@@ -52,7 +52,7 @@ class Answers:
             return stored
         if self._asking is Asking.NOTHING:
             raise NotLocked(f"choice of {question}")
-        fresh = self._choices.get((question, *cell.settings.indexes.items()), ask)
+        fresh = self._choices.get((question, *cell.indexes.items()), ask)
         self.lock.choices[question] = stored if stored and self._both_conflict(stored, fresh) else fresh
         return fresh
 
@@ -71,14 +71,14 @@ class Answers:
             try:
                 return Resolution((cell.id,), self.resolve(inputs, cell, preferred))
             except HostProblem:
-                if not inputs.index:
+                if not inputs.may_fall_back:
                     raise
                 answer = self.resolve(dataclasses.replace(inputs, index=None), cell, preferred)
                 if isinstance(answer, Conflict):
                     raise  # the right build may well have no such conflict
                 return Resolution((cell.id,), answer, fallback=True)
 
-        fresh = self._resolutions.get((inputs, *cell.settings.indexes.items()), ask)
+        fresh = self._resolutions.get((inputs, *cell.indexes.items()), ask)
         if accept(fresh) and not (stored and self._both_conflict(stored.answer, fresh.answer)):
             self.lock.resolutions[inputs] = fresh
         return fresh

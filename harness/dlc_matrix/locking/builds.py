@@ -1,6 +1,7 @@
 """Which build of the framework a cell needs, and which it got."""
 
 import re
+from collections.abc import Iterable
 
 from dlc_matrix.catalog.frameworks import CPU, release_of, releases
 from dlc_matrix.catalog.tables import minor_of, numbers
@@ -10,12 +11,25 @@ from dlc_matrix.matrix.cell import Cell
 
 def own_index(cell: Cell, version: str | None, platform: str) -> str | None:
     """The index with torch for the cell's CUDA, unless the default index is known to have that build."""
-    if cell.framework != "torch" or cell.cuda is None:
+    if cell.framework != "torch" or cell.options_of("torch").index not in (None, "pytorch"):
         return None
-    release = release_of("torch", version)
-    if release and platform == "x86_64" and (release.default_cuda == cell.cuda or release.lacks(cell.cuda)):
-        return None
-    return "pytorch/cpu" if cell.cuda == CPU else f"pytorch/cu{cell.cuda.replace('.', '')}"
+    nightly, release = cell.packages["torch"].nightly, release_of("torch", version)
+    if not nightly and "pytorch" not in (options.index for options in cell.options.values()):
+        on_default = (
+            release and platform == "x86_64" and (release.default_cuda == cell.cuda or release.lacks(cell.cuda))
+        )
+        if cell.cuda is None or on_default:
+            return None
+    newest = list(releases("torch").values())[-1]
+    cuda = cell.cuda or (newest if nightly or not release else release).default_cuda
+    return f"pytorch/{'nightly/' * nightly}" + (CPU if cuda == CPU else f"cu{cuda.replace('.', '')}")
+
+
+def sources(cell: Cell, own: str | None, packages: Iterable[str]) -> tuple[tuple[str, str], ...]:
+    """The index of each of these packages that names one. "pytorch" is the one that the cell's torch comes from."""
+    named = {name: cell.options_of(name).index for name in packages}
+    found = {name: own if index == "pytorch" else index for name, index in named.items()}
+    return tuple((name, index) for name, index in found.items() if index)
 
 
 def built_for(framework: str, cuda: str | None) -> list[str]:
@@ -32,8 +46,10 @@ def built_for(framework: str, cuda: str | None) -> list[str]:
 def cuda_of(cell: Cell, pins: Pins, platform: str) -> str:
     """The CUDA that the pinned framework was built for."""
     framework = next((pin for pin in pins if pin.name == cell.framework), None)
-    if framework is None or framework.index or (framework.name != "torch" and cell.cuda):
+    if framework is None or (framework.name != "torch" and cell.cuda):
         return cell.cuda or CPU
+    if folder := re.fullmatch(r"pytorch/.*?(?:cpu|cu(\d+)(\d))", framework.index or ""):
+        return f"{folder[1]}.{folder[2]}" if folder[1] else CPU
     release = release_of(framework.name, framework.version)
     if framework.name == "tensorflow":
         return (release or list(releases("tensorflow").values())[-1]).default_cuda

@@ -19,9 +19,11 @@ def newest_python(target: Target, network: Network, cancellation: Cancellation) 
     return _ask(target, network, cancellation)
 
 
-def unpack_python(target: Target, folder: Path, network: Network, cancellation: Cancellation) -> None:
-    """Install Python and uv into `folder`, made to work once that is moved to PREFIX."""
-    _ask(target, network, cancellation, str(folder), PREFIX)
+def unpack_python(
+    target: Target, folder: Path, network: Network, cancellation: Cancellation, prefix: str = PREFIX
+) -> None:
+    """Install Python and uv into `folder`, made to work once that is moved to `prefix`."""
+    _ask(target, network, cancellation, str(folder), prefix)
     shutil.rmtree(folder / "conda-meta")  # it names the channel, with any login, and this machine's cache
 
 

@@ -1,7 +1,8 @@
 """Finds the fewest requirements that conflict, and says so in the matrix's terms."""
 
 import dataclasses
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 
 from packaging.requirements import Requirement
 
@@ -15,12 +16,16 @@ from dlc_matrix.support.text import listed
 
 def narrow(inputs: Inputs, detail: str, resolve: Callable[[Inputs], object]) -> Conflict:
     """Leave out one requirement at a time, and for good where the conflict stays."""
-    culprits = inputs.requires
-    for candidate in inputs.requires:
-        others = tuple(text for text in culprits if text != candidate)
+    culprits = (*inputs.requires, *inputs.constraints)
+    words = set(re.findall(r"[\w.-]+", detail))
+    # First all that uv did not mention, at once: a project may have a hundred requirements.
+    for candidates in [[text for text in culprits if Requirement(text).name not in words], *([c] for c in culprits)]:
+        others = tuple(text for text in culprits if text not in candidates)
+        requires = tuple(text for text in inputs.requires if text in others)
         try:
-            if others:
-                resolve(dataclasses.replace(inputs, requires=others))
+            if requires and others != culprits:
+                constraints = tuple(text for text in inputs.constraints if text in others)
+                resolve(dataclasses.replace(inputs, requires=requires, constraints=constraints))
         except Unsatisfiable as error:
             culprits, detail = others, str(error)
         except BuildProblem:
@@ -28,12 +33,18 @@ def narrow(inputs: Inputs, detail: str, resolve: Callable[[Inputs], object]) -> 
     return Conflict(culprits, detail)
 
 
-def problem_of(conflict: Conflict, cell: Cell, target: Target) -> BuildProblem:
-    terms = listed(_term(Requirement(text), cell) for text in conflict.culprits)
+def problem_of(conflict: Conflict, cell: Cell, target: Target, origins: Mapping[str, str]) -> BuildProblem:
+    """`origins` says where the code under test states each of its requirements."""
+    culprits = conflict.culprits
+    terms = listed(
+        f"{text} ({origins[text]})" if text in origins else _term(Requirement(text), cell) for text in culprits
+    )
+    capped = [name for text in culprits if text in origins and (name := Requirement(text).name) in cell.packages]
+    waiver = f'set ignore-bounds = ["{capped[0]}"], ' if capped else ""
     if len(conflict.culprits) == 1:
         summary = f"{terms} cannot be installed on {target}; check the name and version, or exclude this cell"
     else:
-        summary = f"{terms} cannot be installed together on {target}; change one, or exclude this cell"
+        summary = f"{terms} cannot be installed together on {target}; change one, {waiver}or exclude this cell"
     return BuildProblem("conflict", f"{summary}\n{conflict.detail}")
 
 
@@ -42,7 +53,11 @@ def _term(requirement: Requirement, cell: Cell) -> str:
     if name not in cell.packages:
         return f"{name} (which every cell has)" if not requirement.specifier else f"{requirement} (as in the DLC)"
     notes = [cell.places[name]] if name in cell.places else []
-    if not cell.packages[name].exact and str(requirement.specifier) != cell.packages[name].specifier:
+    if (
+        requirement.specifier
+        and not cell.packages[name].exact
+        and str(requirement.specifier) != cell.packages[name].specifier
+    ):
         notes.append(f"which is {str(requirement.specifier).removeprefix('==')} here")
     key = name if name in AXES else f"packages.{name}"
     return f'{key} = "{cell.axes[name]}"' + (f" ({', '.join(notes)})" if notes else "")

@@ -12,10 +12,11 @@ import tomli_w
 from dlc_matrix.errors import UsageError
 from dlc_matrix.locking.model import Conflict, Inputs, Pin, Pins, Target
 from dlc_matrix.locking.wheels import usable_files
+from dlc_matrix.support.git_source import GitSource
 
 FORMAT = 1
 _HEADER = "# Written by `dlc-matrix lock`. Commit it; `dlc-matrix lock --upgrade` moves it to newer releases.\n"
-_PIN = re.compile(r"([a-z0-9][a-z0-9-]*)==([\w.+!]+)(?: from (pytorch/\w+))?")
+_PIN = re.compile(r"([a-z0-9][a-z0-9-]*)==([\w.+!]+)(?: from (\w[\w/-]*)| @ ((?:git\+\w+|https?)://\S+))?")
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,10 @@ def _resolution_fields(inputs: Inputs, resolution: Resolution) -> dict[str, obje
         "requires": inputs.requires,
         "without": inputs.without,
         "index": inputs.index,
+        "constraints": inputs.constraints,
+        "sources": [f"{name} from {index}" for name, index in inputs.sources],
+        "unisolated": inputs.unisolated,
+        "lowest": inputs.lowest,
         "fallback": resolution.fallback,
         **(_conflict_fields(answer) if isinstance(answer, Conflict) else {"packages": list(map(str, answer))}),
     }
@@ -109,12 +114,14 @@ def _read_conflict(entry: dict[str, Any]) -> Conflict:
 
 def _read_resolution(entry: dict[str, Any], stored: dict[str, Any]) -> tuple[Inputs, Resolution]:
     target = Target(entry["platform"], entry["glibc"], _version(entry["python"]), entry.get("as-of"))
-    inputs = Inputs(target, tuple(entry["requires"]), tuple(entry.get("without", ())), entry.get("index"))
+    lists = {key: tuple(entry.get(key, ())) for key in ("without", "constraints", "unisolated", "lowest")}
+    sources = tuple((name, index) for name, _, index in map(str.split, entry.get("sources", ())))
+    inputs = Inputs(target, tuple(entry["requires"]), index=entry.get("index"), sources=sources, **lists)
     answer: Pins | Conflict
     if "conflict" in entry:
         answer = _read_conflict(entry)
     else:
-        answer = tuple(_read_pin(text, stored["files"][text], target) for text in entry["packages"])
+        answer = tuple(_read_pin(text, stored["files"].get(text, {}), target) for text in entry["packages"])
     return inputs, Resolution(tuple(entry["cells"]), answer, entry.get("fallback", False))
 
 
@@ -122,12 +129,15 @@ def _read_pin(text: str, files: dict[str, str], target: Target) -> Pin:
     # These words end up in a requirements file, where anything else could be an option.
     usable = usable_files(files, target)
     found = _PIN.fullmatch(text)
-    if not (found and usable and all(re.fullmatch("sha256:[0-9a-f]{64}", sha) for sha in usable.values())):
+    commit = found and (found[4] or "").startswith("git+") and GitSource.parse(found[4]).revision
+    if not (found and (usable or commit) and all(re.fullmatch("sha256:[0-9a-f]{64}", sha) for sha in usable.values())):
         raise ValueError(f"the entry for {text} is damaged")
-    return Pin(found[1], found[2], found[3], {label: sha.removeprefix("sha256:") for label, sha in usable.items()})
+    hashes = {label: sha.removeprefix("sha256:") for label, sha in usable.items()}
+    return Pin(found[1], found[2], found[3], hashes, found[4])
 
 
 def _version(text: str) -> str:
-    if not re.fullmatch(r"\d[\w.+!]*", text):
+    """A version, with its commit if it comes from git; or the several that were picked."""
+    if not re.fullmatch(r"\d[\w.+!]*(@[0-9a-f]{40,64}|( \d[\w.+!]*)*)", text):
         raise ValueError(f'"{text}" is not a version')
     return text

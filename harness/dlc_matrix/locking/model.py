@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from dlc_matrix.locking.declared import Declared
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.support.git_source import GitSource
 
 SOURCE = "source"
 
@@ -31,6 +33,19 @@ class Inputs:
     requires: tuple[str, ...]
     without: tuple[str, ...] = ()
     index: str | None = None  # the framework's own, such as "pytorch/cu126"
+    constraints: tuple[str, ...] = ()
+    sources: tuple[tuple[str, str], ...] = ()  # a package, and the index that it must come from
+    unisolated: tuple[str, ...] = ()  # built in the cell, and so never to learn what they need
+    lowest: tuple[str, ...] = ()  # at their oldest release that fits
+
+    @property
+    def nightly(self) -> bool:
+        return "/nightly/" in (self.index or "")
+
+    @property
+    def may_fall_back(self) -> bool:
+        """Whether the default index could stand in for the framework's own."""
+        return bool(self.index) and not self.nightly and self.index not in dict(self.sources).values()
 
 
 @dataclass(frozen=True)
@@ -40,13 +55,20 @@ class Pin:
     index: str | None = None
     # SHA-256 by wheel tag, or under SOURCE for a package that has no wheel for the target.
     files: Mapping[str, str] = field(default_factory=dict, hash=False)
+    url: str | None = None  # of a commit or an archive, in place of an index
 
     def __str__(self) -> str:
-        return f"{self.name}=={self.version}" + (f" from {self.index}" if self.index else "")
+        source = f" @ {self.url}" if self.url else f" from {self.index}" if self.index else ""
+        return f"{self.name}=={self.version}{source}"
+
+    @property
+    def git(self) -> GitSource | None:
+        return GitSource.parse(self.url) if self.url and self.url.startswith("git+") else None
 
     @property
     def requirement(self) -> str:
-        return " ".join([f"{self.name}=={self.version}", *(f"--hash=sha256:{h}" for h in sorted(self.files.values()))])
+        release = f"{self.name} @ {self.url}" if self.url else f"{self.name}=={self.version}"
+        return " ".join([release, *(f"--hash=sha256:{h}" for h in sorted(self.files.values()))])
 
 
 @dataclass(frozen=True)
@@ -66,7 +88,13 @@ class LockedCell:
     cuda: str  # what the pinned framework was built for, or "cpu"
     pins: Pins
     deviations: tuple[Deviation, ...] = ()
+    declared: Declared = field(default_factory=Declared)
 
     @property
     def versions(self) -> dict[str, str]:
         return {pin.name: pin.version for pin in self.pins}
+
+    @property
+    def releases(self) -> dict[str, str]:
+        """The versions that must be installed. A commit's may change, as when it is tagged later."""
+        return {pin.name: pin.version for pin in self.pins if not pin.git}

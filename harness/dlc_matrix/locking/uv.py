@@ -1,10 +1,12 @@
 """Runs uv's resolver."""
 
+import dataclasses
 import re
 import sys
 import tempfile
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -14,10 +16,11 @@ from packaging.requirements import Requirement
 from uv import find_uv_bin
 
 from dlc_matrix.errors import BuildProblem, HostProblem
-from dlc_matrix.host.network import REFUSED, UNREACHABLE, Network, without_logins
+from dlc_matrix.host.network import REFUSED, UNREACHABLE, Network, undated, without_logins
 from dlc_matrix.locking.model import SOURCE, Inputs, Pin, Pins
 from dlc_matrix.locking.wheels import usable_files, uv_platform, wheel_label
 from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.git_source import GitSource
 from dlc_matrix.support.once import Once
 from dlc_matrix.support.processes import run_process
 
@@ -40,72 +43,133 @@ def uv_binary() -> str:
 
 def resolve(inputs: Inputs, network: Network, cancellation: Cancellation, preferred: Mapping[str, str]) -> Pins:
     """Pin everything that `inputs` needs, keeping the `preferred` versions wherever they still fit."""
-    pins = _compile(inputs, network, cancellation, preferred, extra=())
+    compiler = _Compiler(network, cancellation, _stated_metadata(inputs, network))
+    if inputs.lowest:
+        inputs = dataclasses.replace(inputs, constraints=(*inputs.constraints, *_lowest(inputs, compiler)))
+    pins = compiler.compile(inputs, preferred)
     # uv takes a package from a named index only where it is asked for directly.
     strays = tuple(pin.name for pin in pins if inputs.index and pin.name in TORCH_FAMILY and not pin.index)
-    return _compile(inputs, network, cancellation, preferred, extra=strays) if strays else pins
+    return (
+        compiler.compile(dataclasses.replace(inputs, requires=inputs.requires + strays), preferred) if strays else pins
+    )
 
 
-def _compile(
-    inputs: Inputs,
-    network: Network,
-    cancellation: Cancellation,
-    preferred: Mapping[str, str],
-    extra: tuple[str, ...],
-) -> Pins:
-    requirements = [Requirement(text) for text in (*inputs.requires, *extra)]
-    from_own_index = {r.name for r in requirements} & TORCH_FAMILY if inputs.index else set()
-    project: dict[str, Any] = {
-        "project": {"name": _PROJECT, "version": "0", "dependencies": [str(r) for r in requirements]}
-    }
-    if inputs.index:
-        index = {"name": "own", "url": network.address_of(inputs.index), "explicit": True}
-        project["tool"] = {"uv": {"index": [index], "sources": {name: {"index": "own"} for name in from_own_index}}}
-    earlier = [{"name": name, "version": version} for name, version in preferred.items()]
-    with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
-        folder = Path(scratch)
-        (folder / "pyproject.toml").write_text(tomli_w.dumps(project))
-        (folder / "without.txt").write_text("\n".join(inputs.without))
-        output = folder / "pylock.toml"
-        output.write_text(tomli_w.dumps({"lock-version": "1.0", "created-by": "uv", "packages": earlier}))
-        finished = run_process(_command(inputs, requirements), cancellation, env=network.host_environment(), cwd=folder)
-        if finished.code:
-            raise _failure(finished.output.replace(scratch, "."))
-        packages = tomllib.loads(output.read_text()).get("packages", ())
-    return tuple(_pin(entry, inputs, own=entry["name"] in from_own_index) for entry in packages)
+def _lowest(inputs: Inputs, compiler: "_Compiler") -> list[str]:
+    """Found apart from the rest, since uv's lowest-direct would lower pytest, and all that has no lower bound."""
+    kept = [r for r in map(Requirement, inputs.requires) if r.name in inputs.lowest or r.url or _is_exact(r)]
+    alone = dataclasses.replace(inputs, requires=tuple(map(str, kept)))
+    lowering = ["--resolution", "lowest-direct"]
+    try:  # an old release seldom builds on a Python that it has no wheel for
+        pins = compiler.compile(alone, {}, [*lowering, *(f"--only-binary={name}" for name in inputs.lowest)])
+    except Unsatisfiable:
+        pins = compiler.compile(alone, {}, lowering)
+    return [f"{pin.name}=={pin.version}" for pin in pins if pin.name in inputs.lowest]
 
 
-def _command(inputs: Inputs, requirements: list[Requirement]) -> list[str]:
+def _stated_metadata(inputs: Inputs, network: Network) -> list[dict[str, object]]:
+    """For the packages that cannot be built on the host."""
+    stated: list[dict[str, object]] = []
+    for requirement in map(Requirement, inputs.requires):
+        if requirement.name in inputs.unisolated and _is_exact(requirement):
+            from dlc_matrix.locking.releases import Listing
+
+            name, version = requirement.name, str(requirement.specifier).removeprefix("==")
+            needs = Listing(name, network, dict(inputs.sources).get(name)).declared_needs(version)
+            entry = {"name": name, "version": version, "requires-dist": needs, "provides-extra": [*requirement.extras]}
+            if needs is not None:
+                stated.append(dict(entry))
+    return stated
+
+
+@dataclass(frozen=True)
+class _Compiler:
+    network: Network
+    cancellation: Cancellation
+    stated_metadata: list[dict[str, object]]
+
+    def compile(self, inputs: Inputs, preferred: Mapping[str, str], options: Sequence[str] = ()) -> Pins:
+        names = {Requirement(text).name for text in inputs.requires}
+        sources = dict.fromkeys(names & TORCH_FAMILY, inputs.index) if inputs.index else {}
+        sources |= {name: index for name, index in inputs.sources if name in names}
+        earlier = [{"name": name, "version": version} for name, version in preferred.items()]
+        files = {
+            "pyproject.toml": tomli_w.dumps(self._project(inputs, sources)),
+            "uv.toml": tomli_w.dumps({"dependency-metadata": self.stated_metadata}),
+            "without.txt": "\n".join(inputs.without),
+            "constraints.txt": "\n".join(inputs.constraints),
+            "pylock.toml": tomli_w.dumps({"lock-version": "1.0", "created-by": "uv", "packages": earlier}),
+        }
+        with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
+            folder = Path(scratch)
+            for name, text in files.items():
+                (folder / name).write_text(text, encoding="utf-8")
+            command = [*_command(inputs), *options]
+            finished = run_process(command, self.cancellation, env=self._environment(inputs), cwd=folder)
+            if finished.code:
+                raise _failure(finished.output.replace(scratch, "."))
+            packages = tomllib.loads((folder / "pylock.toml").read_text(encoding="utf-8")).get("packages", ())
+        return tuple(_pin(entry, inputs, sources.get(entry["name"])) for entry in packages)
+
+    def _project(self, inputs: Inputs, sources: Mapping[str, str]) -> dict[str, object]:
+        names = {index: index.replace("/", "-") for index in sources.values()}
+        indexes = [{"name": name, "url": self.network.address_of(i), "explicit": True} for i, name in names.items()]
+        return {
+            "project": {"name": _PROJECT, "version": "0", "dependencies": inputs.requires},
+            "tool": {"uv": {"index": indexes, "sources": {name: {"index": names[i]} for name, i in sources.items()}}},
+        }
+
+    def _environment(self, inputs: Inputs) -> dict[str, str]:
+        environment = {**self.network.host_environment(), "GIT_TERMINAL_PROMPT": "0"}
+        if not (inputs.index and inputs.nightly):
+            return environment
+        # A nightly torch needs builds of triton that only its own index has. That index is the last resort.
+        return environment | {
+            "UV_INDEX": " ".join([*self.network.indexes.extra, self.network.default_index]),
+            "UV_DEFAULT_INDEX": self.network.address_of(inputs.index),
+            "UV_INDEX_STRATEGY": "unsafe-first-match",
+        }
+
+
+def _command(inputs: Inputs) -> list[str]:
     command = [uv_binary(), "pip", "compile", "pyproject.toml", "--output-file", "pylock.toml"]
-    command += ["--no-config", "--color", "never", "--python", sys.executable, "--no-python-downloads"]
+    command += ["--config-file", "uv.toml", "--color", "never", "--python", sys.executable, "--no-python-downloads"]
     command += ["--python-version", inputs.target.python, "--python-platform", uv_platform(inputs.target)]
-    if inputs.without:
-        command += ["--excludes", "without.txt"]
+    command += ["--excludes", "without.txt", "--constraints", "constraints.txt"]
     # PyTorch's indexes have no upload times.
-    undated = TORCH_FAMILY if inputs.index else ()
-    return command + as_of_options(inputs.target.as_of, map(str, requirements), undated)
+    return command + as_of_options(inputs.target.as_of, inputs.requires, TORCH_FAMILY if inputs.index else ())
 
 
-def as_of_options(day: str | None, requirements: Iterable[str], undated: Iterable[str] = ()) -> list[str]:
+def _is_exact(requirement: Requirement) -> bool:
+    return bool(re.fullmatch(r"==[^*,]+", str(requirement.specifier)))
+
+
+def as_of_options(day: str | None, requirements: Iterable[str], exempt: Iterable[str] = ()) -> list[str]:
     if day is None:
         return []
-    exact = [r.name for r in map(Requirement, requirements) if re.fullmatch(r"==[^*,]+", str(r.specifier))]
-    spared = (f"--exclude-newer-package={name}=false" for name in sorted({*_UNDATED, *exact, *undated}))
+    exact = [r.name for r in map(Requirement, requirements) if _is_exact(r)]
+    spared = (f"--exclude-newer-package={name}=false" for name in sorted({*_UNDATED, *exact, *exempt}))
     return ["--exclude-newer", f"{day}T23:59:59Z", *spared]
 
 
-def _pin(entry: dict[str, Any], inputs: Inputs, *, own: bool) -> Pin:
-    name, version = entry["name"], entry.get("version", "")
+def _pin(entry: dict[str, Any], inputs: Inputs, index: str | None) -> Pin:
+    name, version = entry["name"], entry.get("version", "0")
+    if vcs := entry.get("vcs"):
+        return Pin(name, version, url=str(GitSource(vcs["url"], vcs["commit-id"], vcs.get("subdirectory"))))
+    if inputs.nightly and re.search(r"\+|dev", version):
+        index = index or inputs.index
     files = {wheel_label(_filename(wheel)): wheel["hashes"].get("sha256") for wheel in entry.get("wheels", ())}
     if "sdist" in entry:
         files[SOURCE] = entry["sdist"]["hashes"].get("sha256")
+    if archive := entry.get("archive"):
+        label = wheel_label(_filename(archive)) if _filename(archive).endswith(".whl") else SOURCE
+        files[label] = archive.get("hashes", {}).get("sha256")
     usable = usable_files({label: sha for label, sha in files.items() if sha}, inputs.target)
     if not usable:
         raise BuildProblem(
             "no-hash",
             f"{name} {version} cannot be locked: it comes without a SHA-256; serve it from a package index",
         )
-    return Pin(name, version, inputs.index if own else None, usable)
+    return Pin(name, version, index, usable, archive and archive.get("url"))
 
 
 def _filename(file: dict[str, str]) -> str:
@@ -113,13 +177,11 @@ def _filename(file: dict[str, str]) -> str:
 
 
 def _failure(output: str) -> Exception:
-    if undated := re.search(r"(\S+) is missing an upload date", output):
-        return HostProblem(
-            "no-index",
-            f"as-of needs upload times, and the index gives none for {undated[1]}; "
-            'use a mirror that does, or set as-of = "now"',
-        )
+    if file := re.search(r"(\S+) is missing an upload date", output):
+        return undated(file[1])
     text = without_logins(re.sub(r"^warning: .*\n", "", output, flags=re.M).strip())
+    if "Git operation failed" in text and not UNREACHABLE.search(text):
+        return BuildProblem("resolve-failed", f"git could not fetch a package; check its address and revision\n{text}")
     if REFUSED.search(text):
         return HostProblem("no-index", f"a package index refused this machine; check its login\n{text}")
     if UNREACHABLE.search(text) or "Failed to fetch" in text or "network was disabled" in text:

@@ -14,6 +14,7 @@ from dlc_matrix.catalog.specs import matching, spec_of
 from dlc_matrix.catalog.uris import NotADlc
 from dlc_matrix.matrix import values
 from dlc_matrix.matrix.document import Invalid
+from dlc_matrix.matrix.long_form import PLAIN, Options, read_long_form
 from dlc_matrix.matrix.versions import wanted
 
 ENV = "env."
@@ -23,8 +24,6 @@ OLDEST_PYTHON_MINOR = 6
 
 
 def _package(value: object) -> str:
-    if isinstance(value, dict):
-        raise Invalid('a version as a table is not supported by this release; write it as text, as in "4.36"')
     return wanted(values.scalar(value, "a version")).text
 
 
@@ -65,6 +64,10 @@ def _dlc(value: object) -> str:
     return typed
 
 
+def _gpu_model(value: object) -> str:
+    return " ".join(values.matching(r"\w[\w *-]*", 'part of a card\'s name, such as "T4"')(value).upper().split())
+
+
 def _variable(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else values.scalar(value, "text")
 
@@ -80,6 +83,8 @@ AXES: dict[str, Callable[[object], str]] = {
     "transformers": _package,
     "deepspeed": _package,
     "gpus": values.count_or("all"),
+    "gpu-model": _gpu_model,
+    "resolution": values.one_of("highest", "lowest-direct"),
 }
 _RANK = {axis: rank for rank, axis in enumerate(AXES)}
 
@@ -92,12 +97,14 @@ def read_axis(axis: str, value: object) -> str:
     return _variable(value) if axis.startswith(ENV) else AXES.get(axis, _package)(value)
 
 
-def read_values(axis: str, value: object) -> list[str]:
-    """One item of an axis's list. A glob over the released DLCs stands for several values."""
+def read_values(axis: str, value: object) -> list[tuple[str, Options]]:
+    """One item of an axis's list. A package's table, or a glob over the released DLCs, may stand for several."""
+    if is_package(axis) and isinstance(value, dict):
+        return read_long_form(value)
     if axis != "dlc" or not (isinstance(value, str) and re.search(r"[*?\[]", value)):
-        return [read_axis(axis, value)]
+        return [(read_axis(axis, value), PLAIN)]
     try:
-        return matching(value.strip())
+        return [(uri, PLAIN) for uri in matching(value.strip())]
     except NotADlc as error:
         raise Invalid(str(error)) from None
 
@@ -111,7 +118,9 @@ def axis_of(group: str, key: str) -> str:
     try:
         name = canonicalize_name(key, validate=True)
     except InvalidName:
-        raise Invalid("this is not a package's name; write the name alone, and its version as the value") from None
+        raise Invalid(
+            "this is not a package's name; write the name alone, and its version or extras in the value"
+        ) from None
     if not is_package(name):
         raise Invalid(f'"{name}" is an axis of its own; move it out of packages')
     return name

@@ -1,6 +1,6 @@
 """One combination of versions, with everything the matrix says about it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from dlc_matrix.catalog.specs import Spec, spec_of
 from dlc_matrix.catalog.tables import minor_of
 from dlc_matrix.errors import CellProblem
 from dlc_matrix.matrix.axes import ENV, is_package
+from dlc_matrix.matrix.long_form import PLAIN, Options
 from dlc_matrix.matrix.settings import Settings
 from dlc_matrix.matrix.values import NOW
 from dlc_matrix.matrix.versions import NONE, Wanted, narrowed, wanted
@@ -25,6 +26,8 @@ class Cell:
     named: tuple[str, ...] = ()
     # The axes that come from its DLC or image, and not from the matrix.
     implied: frozenset[str] = frozenset()
+    # For the packages that were written in the long form.
+    options: Mapping[str, Options] = field(default_factory=dict)
     # Where each axis was typed, as "file:line".
     places: Mapping[str, str] = field(default_factory=dict, compare=False)
     # Set when a rule needed a version that could not be had, so the settings may be incomplete.
@@ -32,9 +35,18 @@ class Cell:
 
     @cached_property
     def packages(self) -> dict[str, Wanted]:
-        pins = self.spec.pins if self.spec else {}
+        ranges = {name: options.within for name, options in self.options.items() if options.within}
+        pins = {**(self.spec.pins if self.spec else {}), **ranges}
         typed = {name: wanted(text) for name, text in self.axes.items() if is_package(name) and text != NONE}
         return {name: narrowed(value, pins[name]) if name in pins else value for name, value in typed.items()}
+
+    def options_of(self, package: str) -> Options:
+        return self.options.get(package, PLAIN)
+
+    @property
+    def indexes(self) -> dict[str, str]:
+        inline = {options.index: options.address for options in self.options.values() if options.index}
+        return {**self.settings.indexes, **{name: address for name, address in inline.items() if address}}
 
     @property
     def spec(self) -> Spec | None:
@@ -82,8 +94,10 @@ class Cell:
 
     @property
     def gpus(self) -> str:
-        return self.axes.get("gpus", "0" if self.cuda == CPU else "1")
+        return self.axes.get("gpus", "0" if self.cuda == CPU and "gpu-model" not in self.axes else "1")
 
 
 # The release that a cell's package comes to. Raises CellProblem when there is none, or no index to ask.
 Choose = Callable[[Cell, str], str]
+# The values that a package's `pick` comes to. It raises likewise.
+Pick = Callable[[Cell, str], Sequence[str]]

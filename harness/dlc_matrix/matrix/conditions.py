@@ -10,7 +10,7 @@ from dlc_matrix.matrix.axes import ORIGINS, is_package, read_axis
 from dlc_matrix.matrix.cell import Cell, Choose
 from dlc_matrix.matrix.positions import KeyPath
 from dlc_matrix.matrix.values import text
-from dlc_matrix.matrix.versions import LATEST, NONE, fits, wanted
+from dlc_matrix.matrix.versions import LATEST, NIGHTLY, NONE, fits, wanted
 
 TABLE_NAME = "name"
 _ORDERED = ("python", "cuda", "gpus")
@@ -62,7 +62,7 @@ def _package_fits(cell: Cell, name: str, pattern: str, choose: Choose) -> bool:
     typed = cell.axes.get(name, NONE)
     if typed == pattern:
         return True
-    if typed == NONE or pattern in (NONE, LATEST):
+    if typed == NONE or pattern in (NONE, LATEST, NIGHTLY) or wanted(pattern).git or wanted(pattern).oldest:
         return False
     asked = cell.packages[name]
     version = asked.exact or (asked.minor if cell.image else choose(cell, name))
@@ -73,6 +73,8 @@ def _value(cell: Cell, axis: str, choose: Choose) -> str | None:
     """What the cell has on this axis, also where it was left to the default."""
     if axis in cell.axes:
         return cell.axes[axis]
+    if axis == "resolution":
+        return "highest"
     if cell.image:  # only a look inside would tell
         return None
     if axis == "python":

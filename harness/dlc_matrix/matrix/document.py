@@ -8,6 +8,9 @@ from typing import Any
 
 from dlc_matrix.errors import MatrixError
 from dlc_matrix.matrix.positions import KeyPath, line_numbers
+from dlc_matrix.matrix.spelling import usual_key, usual_path
+
+LARGEST = 2**20
 
 
 class Decimal(str):
@@ -24,9 +27,11 @@ class Document:
         self._text = self._decode(content)
         self._mistakes: dict[str, int] = {}
         try:
-            self.values: dict[str, Any] = tomllib.loads(self._text, parse_float=Decimal)
+            self.values: dict[str, Any] = self._respelled(tomllib.loads(self._text, parse_float=Decimal), ())
         except tomllib.TOMLDecodeError as error:
             raise MatrixError([self._explain_syntax(str(error))]) from None
+        except RecursionError:
+            raise MatrixError([f"{name}:1: lists or tables are nested too deeply; flatten them"]) from None
 
     def place(self, path: KeyPath) -> str:
         return f"{self.name}:{self._line(path)}"
@@ -39,13 +44,28 @@ class Document:
     def mistake(self, path: KeyPath, message: str) -> None:
         self._mistakes[self.describe(path, message)] = self._line(path)
 
+    def has_mistake(self, path: KeyPath) -> bool:
+        return self._line(path) in self._mistakes.values()
+
     def raise_mistakes(self) -> None:
         if self._mistakes:
             raise MatrixError(sorted(self._mistakes, key=self._mistakes.__getitem__))
 
     @cached_property
     def _lines(self) -> dict[KeyPath, int]:
-        return line_numbers(self._text)
+        return {usual_path(path): line for path, line in line_numbers(self._text).items()}
+
+    def _respelled(self, value: Any, path: KeyPath) -> Any:
+        if isinstance(value, list):
+            return [self._respelled(item, (*path, n)) for n, item in enumerate(value)]
+        if not isinstance(value, dict):
+            return value
+        usual = {}
+        for typed, item in value.items():
+            if (key := usual_key(path, typed)) in usual:
+                self.mistake((*path, key), f'"{typed}" sets it a second time; keep one of the two')
+            usual[key] = self._respelled(item, (*path, key))
+        return usual
 
     def _line(self, path: KeyPath) -> int:
         while path and path not in self._lines:
@@ -53,6 +73,8 @@ class Document:
         return self._lines.get(path, 1)
 
     def _decode(self, content: bytes) -> str:
+        if len(content) > LARGEST:
+            raise MatrixError([f"{self.name}:1: the file is over the limit of 1 MiB; is it the matrix?"])
         utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
             text = content.decode("utf-16" if utf16 else "utf-8-sig")

@@ -1,24 +1,18 @@
-"""Multiplies the tables out into cells."""
+"""From every combination to the cells: excludes, overrides, and what cannot exist."""
 
 import dataclasses
-import itertools
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from dlc_matrix.errors import CellProblem
 from dlc_matrix.matrix.axes import in_order
 from dlc_matrix.matrix.cell import Cell, Choose
 from dlc_matrix.matrix.conditions import Condition
 from dlc_matrix.matrix.feasibility import contradiction, why_dropped
-from dlc_matrix.matrix.ids import cell_id
-from dlc_matrix.matrix.origins import merged_axes, with_implied_axes
+from dlc_matrix.matrix.long_form import PLAIN
 from dlc_matrix.matrix.positions import KeyPath
+from dlc_matrix.matrix.product import with_settings
 from dlc_matrix.matrix.sections import Matrix, Section, Table
-from dlc_matrix.matrix.settings import Settings
-
-MOST_CELLS = 20_000
 
 
 @dataclass(frozen=True)
@@ -33,16 +27,6 @@ class Expansion:
     cells: tuple[Cell, ...]
     dropped: tuple[Dropped, ...]
     warnings: tuple[str, ...]
-
-
-def combinations(matrix: Matrix) -> list[tuple[Table, Cell]]:
-    """Every combination, before excludes and overrides. Raises all the mistakes that show without an index."""
-    found = []
-    for table in matrix.tables:
-        for entry in table.one_of or (Section(),):
-            found += [(table, cell) for cell in _product(matrix, table, entry)]
-    matrix.document.raise_mistakes()
-    return found
 
 
 def expand(matrix: Matrix, candidates: Sequence[tuple[Table, Cell]], choose: Choose) -> Expansion:
@@ -75,7 +59,8 @@ def _lost_values(cells: Sequence[tuple[Table, Cell]], dropped: Sequence[tuple[Ta
     lost: dict[tuple[object, ...], str] = {}
     for table, entry in dropped:
         for axis, value in entry.cell.axes.items():
-            if axis in entry.cell.named and (key := (table.path, axis, value)) not in used:
+            listed = axis in entry.cell.named and entry.cell.options_of(axis).pick in (None, "ends")
+            if listed and (key := (table.path, axis, value)) not in used:
                 lost.setdefault(key, f'{entry.cell.places[axis]}: {axis}: "{value}" is in no cell: {entry.reason}')
     return list(lost.values())
 
@@ -90,31 +75,9 @@ def _guessed_specs(cells: Iterable[Cell]) -> list[str]:
     return list(dict.fromkeys(warnings))
 
 
-def _product(matrix: Matrix, table: Table, entry: Section) -> Iterator[Cell]:
-    sections = (matrix.defaults, table.section, entry)
-    merged = merged_axes(sections, matrix.document)
-    names = in_order(merged)
-    size = math.prod(len(found.values) for found in merged.values()) * max(len(table.one_of), 1)
-    if size > MOST_CELLS:
-        matrix.document.mistake(table.path, f"{size:,} cells is over the limit of {MOST_CELLS:,}; shorten a list")
-        return
-    settings = Settings()
-    for section in sections:
-        settings = _with_settings(settings, section)
-    named = tuple(axis for axis in names if merged[axis].named)
-    places = {axis: matrix.document.place(found.path) for axis, found in merged.items()}
-    for combination in itertools.product(*(merged[axis].values for axis in names)):
-        axes = dict(zip(names, combination, strict=True))
-        identity = cell_id(table.name, {axis: axes[axis] for axis in named})
-        yield with_implied_axes(Cell(identity, axes, settings, table.name, table.default, named, places=places))
-
-
-def _with_settings(settings: Settings, section: Section) -> Settings:
-    changes: dict[str, Any] = {key.replace("-", "_"): value for key, value in section.settings.items()}
-    for key, more in section.extensions.items():
-        name = key.replace("-", "_")
-        changes[name] = (*changes.get(name, getattr(settings, name)), *more)
-    return dataclasses.replace(settings, **changes, indexes={**settings.indexes, **section.indexes})
+def overridden(matrix: Matrix, cell: Cell, choose: Choose) -> Cell:
+    """For a cell that no table made."""
+    return _Rules(matrix, choose).override(cell, [])
 
 
 class _Rules:
@@ -129,6 +92,9 @@ class _Rules:
         problems: list[CellProblem] = []
         if self._holding(table.excludes, original, problems):
             return None
+        return self.override(original, problems)
+
+    def override(self, original: Cell, problems: list[CellProblem]) -> Cell:
         cell = original
         # Every condition sees the cell as the table made it, never an earlier override's work.
         for override in self._matrix.overrides:
@@ -158,12 +124,15 @@ class _Rules:
         return holds
 
     def _overridden(self, cell: Cell, section: Section) -> Cell:
-        axes = {**cell.axes, **{axis: found.values[0] for axis, found in section.axes.items()}}
+        axes, options = dict(cell.axes), dict(cell.options)
+        for axis, found in section.axes.items():
+            axes[axis], options[axis] = next(iter(found.values.items()))
         places = {axis: self._matrix.document.place(found.path) for axis, found in section.axes.items()}
         return dataclasses.replace(
             cell,
             axes={axis: axes[axis] for axis in in_order(axes)},
-            settings=_with_settings(cell.settings, section),
+            settings=with_settings(cell.settings, section),
+            options={axis: found for axis, found in options.items() if found != PLAIN},
             implied=cell.implied.difference(section.axes),
             places={**cell.places, **places},
         )
@@ -183,4 +152,5 @@ def _check_same(matrix: Matrix, first: tuple[Table, Cell], second: tuple[Table, 
 
 
 def _everything(cell: Cell) -> Mapping[str, object]:
-    return {**cell.axes, **{key.replace("_", "-"): value for key, value in vars(cell.settings).items()}}
+    axes = {axis: (value, cell.options_of(axis)) for axis, value in cell.axes.items()}
+    return {**axes, **{key.replace("_", "-"): value for key, value in vars(cell.settings).items()}}

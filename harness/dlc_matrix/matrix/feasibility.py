@@ -14,6 +14,15 @@ def contradiction(cell: Cell) -> str | None:
         return f'a cell has one framework, and these have {listed(frameworks)}; set the others to "none"'
     if cell.framework == "paddlepaddle" and cell.cuda != CPU:
         return 'paddlepaddle for CUDA is not supported by this release; set cuda = "cpu"'
+    if cell.framework and cell.packages[cell.framework].git:
+        return f'{cell.framework} takes hours to build from git; use "nightly", or an image that has it'
+    if cell.image and (unlocked := _needs_a_lock(cell)):
+        return f"an image keeps the packages that it has, so it takes no {unlocked}; make it the base instead"
+    for name, options in cell.options.items():
+        if options.index == "pytorch" and cell.framework != "torch":
+            return f'{name} has index = "pytorch", which follows the cell\'s torch; give it a torch'
+        if options.index and options.index not in ("pytorch", *cell.indexes):
+            return f'{name} has index = "{options.index}", which only another table names; move it to [defaults]'
     if cell.framework and "+" in (typed := cell.axes[cell.framework]):
         return f'write {cell.framework} = "{typed.partition("+")[0]}", and name the build as in cuda = "12.8"'
     if "pytest" in cell.absent:
@@ -21,10 +30,19 @@ def contradiction(cell: Cell) -> str | None:
     return None
 
 
+def _needs_a_lock(cell: Cell) -> str | None:
+    if cell.axes.get("resolution") == "lowest-direct" or any(wanted.oldest for wanted in cell.packages.values()):
+        return "oldest release"
+    nightly = cell.framework and cell.packages[cell.framework].nightly
+    return "build from PyTorch's index" if nightly or "pytorch" in (o.index for o in cell.options.values()) else None
+
+
 def why_dropped(cell: Cell) -> str | None:
     """A corner of the product for which nothing was ever published."""
     if cell.framework and cell.cuda == CPU and cell.gpus != "0":
         return f"the CPU build of {cell.framework} cannot use a GPU; the nearest is gpus = 0"
+    if "gpu-model" in cell.axes and cell.gpus == "0":
+        return f"a cell with no GPU has no {cell.axes['gpu-model']}; give it a table without gpu-model"
     # AWS published builds that nobody else did, and the tables are about public ones.
     if cell.spec or cell.image:
         return None
@@ -34,7 +52,8 @@ def why_dropped(cell: Cell) -> str | None:
 def _why_no_wheels(cell: Cell) -> str | None:
     specifier = cell.packages[cell.framework].specifier if cell.framework else ""
     reason = None
-    if cell.framework and cell.settings.platform != "aarch64":
+    # A package's own index may have builds that the tables do not know.
+    if cell.framework and cell.settings.platform != "aarch64" and not cell.options_of(cell.framework).index:
         reason = why_no_framework(cell.framework, specifier, cell.python, cell.cuda, cell.axes.get("os"))
     if not reason and "transformers" in cell.packages:
         reason = why_no_transformers(cell.packages["transformers"].specifier, cell.python, cell.framework, specifier)

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 
 from dlc_matrix.catalog.frameworks import CPU
-from dlc_matrix.matrix.axes import ENV, ORIGINS, in_order
+from dlc_matrix.matrix.axes import ENV, ORIGINS, in_order, is_package
+from dlc_matrix.matrix.versions import OLDEST, wanted
 from dlc_matrix.support.text import digest
 
 LONGEST = 128  # Docker's limit for a tag
@@ -25,7 +26,13 @@ def _part(axis: str, value: str) -> str:
     if axis.startswith(ENV):
         # Lower case only, or two ids could be one folder on a disk that ignores case.
         return f"{axis.removeprefix(ENV)}-{_safe(value)}"
+    if axis in ("gpu-model", "resolution"):
+        return _safe(value.lower().replace(" ", "-"))
+    if git := is_package(axis) and wanted(value).git:
+        revision = re.sub(r"[^a-z0-9.]+", "_", (git.revision or "head").lower())[:20]
+        return f"{axis}-git-{revision}-{digest(value, length=6)}"
     name = "py" if axis == "python" else axis
+    value = value.replace(OLDEST, f"{OLDEST}-")
     spelled = _safe(re.sub("|".join(_OPERATORS), lambda sign: _OPERATORS[sign[0]], value).replace("*", "x"))
     return f"{name}{spelled}" if spelled[0].isdigit() and not name[-1].isdigit() else f"{name}-{spelled}"
 

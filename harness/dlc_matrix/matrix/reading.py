@@ -8,6 +8,7 @@ from dlc_matrix.matrix import values
 from dlc_matrix.matrix.axes import AXES, ORIGINS, axis_of, is_package, read_values
 from dlc_matrix.matrix.conditions import TABLE_NAME, Condition, read_pattern
 from dlc_matrix.matrix.document import Document, Invalid
+from dlc_matrix.matrix.long_form import Options
 from dlc_matrix.matrix.positions import KeyPath
 from dlc_matrix.matrix.sections import AxisValues, Matrix, Override, Section, Table
 from dlc_matrix.matrix.settings import INDEXES, LISTS, SINGLE, UNSUPPORTED
@@ -33,6 +34,8 @@ class _Reader:
     def __init__(self, document: Document) -> None:
         self._document = document
         self._packages: set[str] = set()
+        self._indexes_named: dict[KeyPath, str] = {}
+        self._indexes_used: dict[KeyPath, str] = {}
 
     def matrix(self) -> Matrix:
         top = self._document.values
@@ -48,6 +51,7 @@ class _Reader:
         tables = [(path, raw, self._section(raw, path, _TABLE_KEYS)) for path, raw in self._tables(top, "matrix")]
         overrides = [(path, raw, self._section(raw, path, ("when",))) for path, raw in self._tables(top, "override")]
         one_ofs = [self._one_of(raw, path, section) for path, raw, section in tables]
+        self._check_indexes()
         # Conditions come last: they may name any package that a section brought in.
         return Matrix(
             self._document,
@@ -55,6 +59,16 @@ class _Reader:
             tuple(self._table(*table, one_of) for table, one_of in zip(tables, one_ofs, strict=True)),
             tuple(self._override(*override) for override in overrides),
         )
+
+    def _check_indexes(self) -> None:
+        named, used = self._indexes_named, self._indexes_used
+        for path, name in named.items():
+            if name not in (*INDEXES, *used.values()):
+                choices = suggestion(name, [*INDEXES, *used.values()])
+                self._document.mistake(path, f'no package has index = "{name}"; {choices}')
+        for path, name in used.items():
+            if name not in ("pytorch", *named.values()):
+                self._document.mistake(path, f'there is no index "{name}"; add indexes = {{ {name} = "https://…" }}')
 
     @contextlib.contextmanager
     def _at(self, path: KeyPath) -> Iterator[None]:
@@ -98,7 +112,7 @@ class _Reader:
         for name, axis in section.axes.items():
             if name in ORIGINS:
                 self._document.mistake(axis.path, "an override cannot change it; give it a [[matrix]] table")
-            elif len(axis.values) > 1:
+            elif len(axis.values) > 1 or any(options.pick for options in axis.values.values()):
                 self._document.mistake(axis.path, "an override sets one value; put a list in a [[matrix]] table")
         when = Condition({}, (*path, "when"))
         with self._at(when.path):
@@ -134,7 +148,8 @@ class _Reader:
         elif key == "indexes":
             for name, address in _as_table(value, '{ pytorch = "https://…" }').items():
                 with self._at((*path, name)):
-                    section.indexes[values.one_of(*INDEXES)(name)] = values.url(address)
+                    self._indexes_named[*path, name] = values.index_name(name)
+                    section.indexes[name] = values.url(address)
         else:
             raise _unknown_key(key, own_keys)
 
@@ -152,8 +167,16 @@ class _Reader:
         if axis in section.axes:
             self._document.mistake(path, f"{axis} is already set here; keep one of the two")
         items = self._each(raw, path, lambda item: read_values(axis, item))
-        if found := [value for _, several in items for value in several]:
-            section.axes[axis] = AxisValues(tuple(dict.fromkeys(found)), named, path)
+        found: dict[str, Options] = {}
+        for where, several in items:
+            for value, options in several:
+                if found.setdefault(value, options) != options:
+                    self._document.mistake(where, f'"{value}" is listed twice, in two ways; use two named tables')
+                if options.index and not options.address:
+                    self._indexes_used[where] = options.index
+        if found:
+            varies = len(found) > 1 or any(options.pick for options in found.values())
+            section.axes[axis] = AxisValues(found, named or varies, path)
 
     def _condition(self, raw: dict[str, Any], path: KeyPath) -> Condition:
         if not raw:
@@ -169,10 +192,9 @@ class _Reader:
         if key in _GROUPS:
             return list(self._group(key, value, path))
         known = [*AXES, TABLE_NAME, *sorted(self._packages - AXES.keys())]
-        axis = key if key in known else key.lower().replace("_", "-")
-        if axis not in known:
+        if key not in known:
             raise Invalid(f"not an axis of this matrix; {suggestion(key, [*known, *_GROUPS])}")
-        return [(axis, value, path)]
+        return [(key, value, path)]
 
     def _patterns(self, axis: str, raw: object, path: KeyPath) -> tuple[str, ...]:
         return tuple(found for _, found in self._each(raw, path, lambda item: read_pattern(axis, item)))

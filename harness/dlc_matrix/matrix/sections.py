@@ -1,15 +1,17 @@
 """A matrix file, checked and normalised but not yet multiplied out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dlc_matrix.matrix.conditions import Condition
 from dlc_matrix.matrix.document import Document
+from dlc_matrix.matrix.long_form import Options
 from dlc_matrix.matrix.positions import KeyPath
 
 
 @dataclass(frozen=True)
 class AxisValues:
-    values: tuple[str, ...]
+    values: Mapping[str, Options]
     named: bool  # whether it is part of the id
     path: KeyPath
 

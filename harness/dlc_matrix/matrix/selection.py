@@ -1,6 +1,6 @@
 """Which cells a command is about."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -19,6 +19,10 @@ class Selection:
         if self.patterns:
             return any(_names(pattern, cell) for pattern in self.patterns)
         return self.everything or cell.default
+
+    def may_take(self, table: Cell, tables: Collection[str | None]) -> bool:
+        """Whether it could take cells of this table, whose ids are not known yet."""
+        return self.takes(table) or any(pattern not in tables for pattern in self.patterns)
 
     def check_names(self, candidates: Sequence[Cell]) -> None:
         """A pattern that names nothing is a typo, and running the rest would hide it."""

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from dlc_matrix.matrix import values
 
+# Stands in `install` for its default, so that `extend-install` can keep that.
+INSTALL_PROJECT = ""
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -12,6 +15,13 @@ class Settings:
     pytest_args: tuple[str, ...] = ()
     workdir: str = "."
     workers: str = "0"
+    command: tuple[str, ...] = ()
+    project: str | None = None
+    requirements: tuple[str, ...] = ()
+    ignore_bounds: tuple[str, ...] = ()
+    install: tuple[str, ...] = (INSTALL_PROJECT,)
+    before: tuple[str, ...] = ()
+    copy: tuple[str, ...] = ()
     base: str | None = None
     toolkit: str | None = None
     apt: tuple[str, ...] = ()
@@ -35,6 +45,7 @@ Reader = Callable[[object], object]
 SINGLE: dict[str, Reader] = {
     "workdir": values.inner_path,
     "workers": values.count_or("per-gpu"),
+    "project": values.project,
     "base": values.image_reference,
     "toolkit": values.one_of("runtime", "devel"),
     "as-of": values.day,
@@ -50,6 +61,12 @@ SINGLE: dict[str, Reader] = {
 LISTS: dict[str, Reader] = {
     "tests": values.text,
     "pytest-args": lambda value: values.scalar(value, "an argument"),
+    "command": values.text,
+    "requirements": values.inner_path,
+    "ignore-bounds": values.package_name,
+    "install": values.text,
+    "before": values.text,
+    "copy": values.inner_path,
     "apt": values.matching(r"[a-z0-9][\w+.:=~-]*", 'one system package, such as "git" or "git=1:2.34"'),
     "setup": values.text,
     "pass-env": values.matching(r"[\w*?\[\]!-]+", 'a variable\'s name or a glob such as "HF_*"'),
@@ -58,10 +75,4 @@ LISTS: dict[str, Reader] = {
 INDEXES = ("pypi", "pytorch", "conda-forge")
 
 # Keys of the format that nothing acts on yet. They are refused, since ignoring one could pass a cell wrongly.
-UNSUPPORTED = frozenset(
-    {
-        *("gpu-model", "resolution", "command", "project", "requirements", "ignore-bounds"),
-        *("install", "before", "copy", "test-timeout", "retries", "metrics", "gates", "runs-on"),
-        *("registry", "kubernetes"),
-    }
-)
+UNSUPPORTED = frozenset({"test-timeout", "retries", "metrics", "gates", "runs-on", "registry", "kubernetes"})

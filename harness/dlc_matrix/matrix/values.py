@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from urllib.parse import urlsplit
 
+from packaging.utils import canonicalize_name
+
 from dlc_matrix.matrix.document import Decimal, Invalid
 from dlc_matrix.support.text import suggestion
 
@@ -67,6 +69,24 @@ def matching(pattern: str, what: str) -> Callable[[object], str]:
 image_reference = matching(r"\w[\w.:/@-]*", 'an image such as "ubuntu:22.04"')
 
 
+def index_name(value: object) -> str:
+    return matching(r"[A-Za-z0-9][\w-]*", "a name from indexes")(value).lower().replace("_", "-")
+
+
+def package_name(value: object) -> str:
+    name = canonicalize_name(matching(r"[A-Za-z0-9][\w.-]*", "one package's name")(value))
+    return "torch" if name == "pytorch" else name
+
+
+def project(value: object) -> str:
+    """As pip takes it: a folder, with any extras."""
+    found = re.fullmatch(r"(?:-e\s+)?([^\[\]]+?)\s*(?:\[([\w\s,.-]*)\])?", text(value).strip())
+    if not found:
+        raise expected('a folder, with any extras, as in ".[test]"', value)
+    extras = sorted({canonicalize_name(name) for name in re.findall(r"[\w.-]+", found[2] or "")})
+    return inner_path(found[1]) + (f"[{','.join(extras)}]" if extras else "")
+
+
 def count_or(word: str) -> Callable[[object], str]:
     def read(value: object) -> str:
         what = f'a whole number or "{word}"'
@@ -112,7 +132,7 @@ def day(value: object) -> str:
 
 
 def inner_path(value: object) -> str:
-    path = PurePosixPath(text(value))
+    path = PurePosixPath(text(value).strip().replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts:
         raise expected("a path inside the folder of the matrix file", value)
     return str(path)

@@ -53,6 +53,8 @@ def _properties(result: CellResult) -> dict[str, str]:
         "status": result.status,
         "reason": result.reason.code,
         "imported": " ".join(result.imported),
+        "runtime": result.runtime,
+        "ignored-bounds": "; ".join(result.ignored_bounds),
         "image": result.image,
         "digest": result.digest,
         "gpus": ", ".join(result.gpus),

@@ -41,6 +41,7 @@ def notes_of(result: CellResult) -> list[str]:
     if len(bad) > MOST_FAILURES:
         notes.append(f"and {len(bad) - MOST_FAILURES} more")
     notes += map(str, result.deviations)
+    notes += [f"ignored the bound {bound}" for bound in result.ignored_bounds]
     starved = sum(c.outcome is Outcome.SKIPPED and bool(re.match(r"needs \d+ GPU", c.message)) for c in result.cases)
     if starved:
         notes.append(f"{counted(starved, 'test')} skipped for want of GPUs")

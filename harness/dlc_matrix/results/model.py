@@ -80,6 +80,8 @@ class CellResult:
     # The matrix allows this cell not to pass: by `allow-failure`, or by `without-gpu = "skip"`.
     allowed: bool = False
     seconds: float = 0.0
+    runtime: str | None = None
+    ignored_bounds: tuple[str, ...] = ()
     image: str | None = None
     digest: str | None = None  # of the existing image that an `image` cell started from
     gpus: tuple[str, ...] = ()

@@ -59,6 +59,9 @@ class Record:
             self._report(event)
         elif kind == "start":
             self.running[event["test"]] = None
+        elif kind == "replaced":  # a command, by the cases of its report
+            self.running.pop(event["test"])
+            self.collected.pop(event["test"])
         elif kind == "collected":
             self.collected |= dict.fromkeys(event["tests"])
         elif kind in ("installed", "imported"):

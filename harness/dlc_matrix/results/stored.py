@@ -49,6 +49,8 @@ def _cell(result: CellResult) -> dict[str, object]:
         ],
         "diagnosis": dict.fromkeys(("kind", "blame", "cause", "fix", "evidence")),
         "seconds": round(result.seconds, 3),
+        "runtime": result.runtime,
+        "ignored_bounds": result.ignored_bounds,
         "image": result.image,
         "digest": result.digest,
         "gpus": result.gpus,

@@ -3,6 +3,7 @@
 import signal
 
 from dlc_matrix.errors import BuildProblem, CellProblem
+from dlc_matrix.host.network import UNREACHABLE
 from dlc_matrix.results.model import Ending, Outcome, Reason, Status
 from dlc_matrix.results.record import Launch, Record
 from dlc_matrix.support.text import counted
@@ -10,7 +11,11 @@ from dlc_matrix.support.text import counted
 Verdict = tuple[Status, Reason]
 
 _INTERRUPTED, _INTERNAL_ERROR, _USAGE, _NO_TESTS = 2, 3, 4, 5
-_STATUS_OF_PROBLEM = {"gpu-unusable": Status.NOT_RUN, "timeout": Status.TIMED_OUT}
+_STATUS_OF_PROBLEM = {
+    "gpu-unusable": Status.NOT_RUN,
+    "timeout": Status.TIMED_OUT,
+    "install-failed": Status.BUILD_FAILED,
+}
 
 
 def verdict_of_problem(problem: CellProblem) -> Verdict:
@@ -32,6 +37,8 @@ def verdict_of_run(record: Record, ending: Ending, *, had_gpus: bool, deviated: 
 def _stopped(record: Record, ending: Ending) -> Verdict | None:
     if record.problems:
         problem = record.problems[-1]
+        if problem.code == "install-failed" and "pip " in problem.message and UNREACHABLE.search(problem.message):
+            return Status.NOT_RUN, Reason("no-index", f"install could not reach a package index\n{problem.message}")
         return _STATUS_OF_PROBLEM.get(problem.code, Status.FAILED), problem
     if ending.overdue:
         return Status.TIMED_OUT, Reason("timeout", "the cell ran past its timeout and had to be killed")
@@ -41,7 +48,7 @@ def _stopped(record: Record, ending: Ending) -> Verdict | None:
 def _died(record: Record, ending: Ending) -> Verdict | None:
     deaths = [how for launch in record.launches if (how := _death(launch))]
     if not record.ended or not record.launches:
-        deaths.insert(0, f"the cell's container {_ended_with(ending.exit_code)} before it was done")
+        deaths.insert(0, f"the cell {_ended_with(ending.exit_code)} before it was done")
     if record.dead_workers:
         deaths.append(f"{counted(record.dead_workers, 'pytest worker')} died")
     if not deaths:

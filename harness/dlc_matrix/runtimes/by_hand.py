@@ -2,33 +2,30 @@
 
 import csv
 import io
-import shlex
-from collections.abc import Sequence
+import sys
 from pathlib import Path
 
-from dlc_matrix.runtimes.container import (
-    HARNESS,
-    RESULTS,
-    SOURCE,
-    Mount,
-    container_of,
-    harness_files,
-)
+from dlc_matrix.host.snapshot import Contents
+from dlc_matrix.runtimes.container import FOLDERS, Mount, container_of
+from dlc_matrix.runtimes.orders import harness_files
 from dlc_matrix.runtimes.protocol import Job
 from dlc_matrix.support.files import cache_folder, write_atomically
 from dlc_matrix.support.text import digest
 
 
-def docker_run_line(job: Job, ignored: Sequence[str], results: Path) -> str:
+def docker_run_words(job: Job, contents: Contents, results: Path, *, shell: bool) -> list[str]:
     """The code is mounted, not copied, so the line can be run again after an edit."""
     container = container_of(job)
+    variables = container.variables
     mounts = [
-        Mount("bind", str(job.root), SOURCE, read_only=True),
-        Mount("bind", str(results.resolve()), RESULTS),
-        Mount("bind", str(_harness_folder(job, ignored)), HARNESS, read_only=True),
+        Mount("bind", str(job.root), FOLDERS.source, read_only=True),
+        Mount("bind", str(results.resolve()), FOLDERS.results),
+        Mount("bind", str(_harness_folder(job, contents, shell=shell)), FOLDERS.harness, read_only=True),
         *container.mounts,
     ]
     words = ["docker", "run", "--rm", "--init", "--user", "0", "--shm-size", _size(container.shm_size)]
+    if shell:
+        words.append("-it" if sys.stdin.isatty() else "-i")
     if container.gpus:
         words += ["--gpus", _record([f"device={','.join(container.gpus)}"])]
     if container.memory:
@@ -36,14 +33,15 @@ def docker_run_line(job: Job, ignored: Sequence[str], results: Path) -> str:
     for mount in mounts:
         fields = [f"type={mount.kind}", f"src={mount.source}", f"dst={mount.target}"]
         words += ["--mount", _record(fields + ["readonly"] * mount.read_only)]
-    for variable in [*(f"{name}={value}" for name, value in container.env.items()), *container.passed]:
+    for variable in [*(f"{name}={value}" for name, value in variables.values.items()), *variables.passed]:
         words += ["-e", variable]
-    return shlex.join([*words, "--entrypoint", container.python, container.image, HARNESS])
+    return [*words, "--entrypoint", container.python, container.image, FOLDERS.harness]
 
 
-def _harness_folder(job: Job, ignored: Sequence[str]) -> Path:
+def _harness_folder(job: Job, contents: Contents, *, shell: bool) -> Path:
     """Named by its content, so that a later `command` never changes what an earlier line does."""
-    files = harness_files(job, ignored=ignored)
+    files = harness_files(job, FOLDERS, "shell" if shell else "all", by_hand=contents)
+    cache_folder("by-hand").chmod(0o700)  # the install's index may have a password
     folder = cache_folder("by-hand") / digest({name: content.hex() for name, content in files.items()})
     for name, content in files.items():
         write_atomically(folder / name, content)

@@ -1,88 +1,153 @@
 """Runs a cell in a container, through the docker SDK."""
 
 import contextlib
-import os
+import dataclasses
 import re
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from docker.errors import APIError, NotFound
+from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest, LogConfig, Mount
 
 from dlc_matrix.errors import HostProblem
-from dlc_matrix.host.engine import LABEL, Engine, engine_faults
+from dlc_matrix.host.engine import LABEL, Engine, engine_faults, require_processor
+from dlc_matrix.host.network import Network
+from dlc_matrix.images.builder import Builder, Image, Step
+from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.archives import pack, unpack_results
-from dlc_matrix.runtimes.container import HARNESS, RESULTS, Container, container_of, harness_files
-from dlc_matrix.runtimes.protocol import Job, Output
+from dlc_matrix.runtimes.container import FOLDERS, Container, container_of
+from dlc_matrix.runtimes.orders import Variables, harness_files
+from dlc_matrix.runtimes.protocol import Job, Output, Session
+from dlc_matrix.runtimes.relay import GRACE_SECONDS, Relay
 from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.once import Once
 
-# The cell keeps its own time limit. This is for one that is too stuck to.
-GRACE_SECONDS = 30
 _GPU_REFUSED = re.compile(r"device driver|CDI|nvidia|prestart hook", re.I)
 
 
 class DockerRuntime:
-    def __init__(self, engine: Engine, cancellation: Cancellation) -> None:
-        self._engine = engine
-        self._api = engine.api
-        self._cancellation = cancellation
+    name = "docker"
 
-    def run(self, job: Job, source: Path, output: Output, artifacts: Path) -> Ending:
-        with engine_faults(), self.created(container_of(job), job.locked.cell.id) as name:
-            self._api.put_archive(name, "/", pack(harness_files(job), HARNESS))
-            with source.open("rb") as archive:
-                self._api.put_archive(name, "/", archive)
-            self._cancellation.check()
-            # Attached before the start, so that nothing is missed although the engine keeps no log.
-            frames = self._api.attach(name, stream=True, demux=True)
-            with contextlib.closing(frames):
-                self._start(name, job)
-                with self._killed_when_due(name, job.locked.cell.settings.timeout) as overdue:
-                    events_given = _follow(frames, output)
-                    code = self._api.wait(name)["StatusCode"]
-            state = self._api.inspect_container(name)["State"]
-            self._cancellation.check()
-            with contextlib.suppress(NotFound):  # it died before it made the folder
-                unpack_results(self._api.get_archive(name, RESULTS)[0], events_given, output, artifacts)
-            return Ending(code, state["OOMKilled"], overdue.is_set())
+    def __init__(self, network: Callable[[], Network], cancellation: Cancellation) -> None:
+        self._network = network
+        self._cancellation = cancellation
+        self._engine: Once[Engine] = Once()
+        self._builder: Once[Builder] = Once()
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine.get(None, Engine)
+
+    def admit(self, cell: Cell) -> tuple[Deviation, ...]:
+        require_processor(cell, self.engine.processor)
+        return ()
+
+    def prepare(self, locked: LockedCell, step: Step, *, verify: bool = False) -> Image:
+        builder = self._builder.get(None, lambda: Builder(self.engine, self._network(), self._cancellation))
+        return builder.image_for(locked, step, verify=verify)
 
     @contextlib.contextmanager
-    def created(self, container: Container, cell_id: str) -> Iterator[str]:
-        """The container's name. It is removed on every way out."""
-        name = f"{LABEL}-{cell_id}-{uuid.uuid4().hex[:8]}"
-        # As `--gpus device=…` sends it. For no GPU there must be no request: an empty one can mean all of them.
-        requests = [DeviceRequest(device_ids=list(container.gpus), capabilities=[["gpu"]])] if container.gpus else None
-        host_config = self._api.create_host_config(
-            init=True,
-            device_requests=requests,
-            shm_size=container.shm_size,
-            mem_limit=container.memory,
-            memswap_limit=container.memory,
-            mounts=[Mount(m.target, m.source, m.kind, m.read_only) for m in container.mounts],  # type: ignore[arg-type]
-            log_config=LogConfig(type="none"),
+    def session(self, source: Path, output: Output, artifacts: Path) -> Iterator[Session]:
+        session = _Session(self.engine, self._cancellation, source, output, artifacts)
+        try:
+            with engine_faults():
+                yield session
+        finally:
+            if session.installed:
+                with contextlib.suppress(DockerException, OSError):
+                    self.engine.api.remove_image(session.installed, force=True, noprune=True)
+
+
+@contextlib.contextmanager
+def created(engine: Engine, container: Container, cell_id: str) -> Iterator[str]:
+    """The container's name. It is removed on every way out."""
+    name = f"{LABEL}-{cell_id}-{uuid.uuid4().hex[:8]}"
+    # As `--gpus device=…` sends it. For no GPU there must be no request: an empty one can mean all of them.
+    requests = [DeviceRequest(device_ids=list(container.gpus), capabilities=[["gpu"]])] if container.gpus else None
+    host_config = engine.api.create_host_config(
+        init=True,
+        device_requests=requests,
+        shm_size=container.shm_size,
+        mem_limit=container.memory,
+        memswap_limit=container.memory,
+        mounts=[Mount(m.target, m.source, m.kind, m.read_only) for m in container.mounts],  # type: ignore[arg-type]
+        log_config=LogConfig(type="none"),
+    )
+    with engine.removing(name):
+        engine.api.create_container(
+            container.image,
+            entrypoint=[container.python],
+            command=[FOLDERS.harness],
+            user="0",
+            name=name,
+            environment={**container.variables.values, **container.variables.of_the_caller},
+            labels={f"{LABEL}.cell": cell_id},
+            host_config=host_config,
         )
-        with self._engine.removing(name):
-            self._api.create_container(
-                container.image,
-                entrypoint=[container.python],
-                command=[HARNESS],
-                user="0",
-                name=name,
-                environment={
-                    **container.env,
-                    **{variable: os.environ[variable] for variable in container.passed},
-                },
-                labels={f"{LABEL}.cell": cell_id},
-                host_config=host_config,
-            )
-            yield name
+        yield name
+
+
+@dataclass
+class _Session:
+    engine: Engine
+    cancellation: Cancellation
+    source: Path
+    output: Output
+    artifacts: Path
+    # The image that `install` left. A container cannot be given its GPUs later, so the tests get a new one.
+    installed: str | None = None
+
+    def install(self, job: Job) -> Ending:
+        container = container_of(job)
+        # In a file that the cell deletes: a container's own variables would be part of the image.
+        files = harness_files(job, FOLDERS, "install", more=container.variables.of_the_caller)
+        bare = dataclasses.replace(container, variables=Variables(container.variables.values, ()))
+        with created(self.engine, bare, job.cell.id) as name:
+            ending = self._run(name, job, files)
+            if not ending.exit_code:
+                self.installed = self.engine.api.commit(name)["Id"]
+            return ending
+
+    def test(self, job: Job) -> Ending:
+        container = container_of(job)
+        if self.installed:
+            # That image says "void".
+            values = {"NVIDIA_VISIBLE_DEVICES": ",".join(container.gpus), **container.variables.values}
+            variables = Variables(values, container.variables.passed)
+            container = dataclasses.replace(container, image=self.installed, variables=variables)
+        with created(self.engine, container, job.cell.id) as name:
+            return self._run(name, job, harness_files(job, FOLDERS, "test" if self.installed else "all"))
+
+    def _run(self, name: str, job: Job, files: dict[str, bytes]) -> Ending:
+        api, relay = self.engine.api, Relay(self.output)
+        api.put_archive(name, "/", pack(files, FOLDERS.harness))
+        if not self.installed:
+            with self.source.open("rb") as archive:
+                api.put_archive(name, FOLDERS.top, archive)
+        self.cancellation.check()
+        # Attached before the start, so that nothing is missed although the engine keeps no log.
+        frames = api.attach(name, stream=True, demux=True)
+        with contextlib.closing(frames):
+            self._start(name, job)
+            with self._killed_when_due(name, job.cell.settings.timeout) as overdue:
+                for frame in frames:
+                    relay.feed(*frame)
+                code = api.wait(name)["StatusCode"]
+        state = api.inspect_container(name)["State"]
+        self.cancellation.check()
+        with contextlib.suppress(NotFound):  # it died before it made the folder
+            unpack_results(api.get_archive(name, FOLDERS.results)[0], relay.given, self.output, self.artifacts)
+        return Ending(code, state["OOMKilled"], overdue.is_set())
 
     def _start(self, name: str, job: Job) -> None:
         try:
-            self._api.start(name)
+            self.engine.api.start(name)
         except APIError as error:
             if not (job.gpus and _GPU_REFUSED.search(str(error.explanation))):
                 raise
@@ -98,31 +163,13 @@ class DockerRuntime:
 
         def expire() -> None:
             overdue.set()
-            self._engine.kill(name)
+            self.engine.kill(name)
 
         timer = threading.Timer(timeout + GRACE_SECONDS, expire)
         timer.daemon = True
         timer.start()
         try:
-            with self._cancellation.stopping(lambda: self._engine.kill(name)):
+            with self.cancellation.stopping(lambda: self.engine.kill(name)):
                 yield overdue
         finally:
             timer.cancel()
-
-
-def _follow(frames: Iterator[tuple[bytes | None, bytes | None]], output: Output) -> int:
-    """Pass on what the cell prints and the events that it relays. Returns how many bytes of events came."""
-    given = 0
-    pending = b""
-    for printed, relayed in frames:
-        if printed:
-            output.log(printed)
-        if relayed:
-            *lines, pending = (pending + relayed).split(b"\n")
-            for line in lines:
-                if line.startswith(b"{"):
-                    given += len(line) + 1
-                    output.event(line)
-                else:  # the entry script's own traceback, or the init process's complaint
-                    output.log(line + b"\n")
-    return given

@@ -1,12 +1,14 @@
 """What a runtime is given, and what it must give back."""
 
-from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from dlc_matrix.images.builder import Image
+from dlc_matrix.host.network import Network
+from dlc_matrix.images.builder import Image, Step
 from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.model import Ending
 from dlc_matrix.scheduling.gpus import Gpu
@@ -15,16 +17,21 @@ from dlc_matrix.scheduling.gpus import Gpu
 @dataclass(frozen=True)
 class Job:
     image: Image
-    gpus: tuple[Gpu, ...]
     deviations: tuple[Deviation, ...]
     root: Path  # of the code under test
     pytest_args: tuple[str, ...]  # from the command line
-    certificates: Path | None
-    proxies: Mapping[str, str]
+    network: Network
+    # The cards that it may be given, which is what code is compiled for.
+    eligible: tuple[Gpu, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
 
     @property
     def locked(self) -> LockedCell:
         return self.image.locked
+
+    @property
+    def cell(self) -> Cell:
+        return self.image.locked.cell
 
 
 class Output(Protocol):
@@ -35,6 +42,26 @@ class Output(Protocol):
         """One line of the cell's events. Each is given once, in order."""
 
 
+class Session(Protocol):
+    """One cell's copy of the code. Both steps raise CellProblem if this host could not."""
+
+    def install(self, job: Job) -> Ending:
+        """Run the cell's `install` alone, while it holds no GPU."""
+
+    def test(self, job: Job) -> Ending:
+        """Run the cell, with its `install` unless that is done."""
+
+
 class Runtime(Protocol):
-    def run(self, job: Job, source: Path, output: Output, artifacts: Path) -> Ending:
-        """Run the cell on the tar archive `source`. Raises CellProblem if this host could not."""
+    """Safe to share between threads."""
+
+    name: str
+
+    def admit(self, cell: Cell) -> tuple[Deviation, ...]:
+        """What it cannot honour of the cell. Raises HostProblem if it cannot run the cell at all."""
+
+    def prepare(self, locked: LockedCell, step: Step) -> Image:
+        """Build what the cell runs in, unless that is there."""
+
+    def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
+        """On the tar archive `source`. Nothing of the session outlives it but the artifacts."""

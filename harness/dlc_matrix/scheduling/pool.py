@@ -20,9 +20,10 @@ def share_of(cell: Cell, available: int) -> tuple[int, tuple[Deviation, ...]]:
     wanted = max(available, 1) if cell.gpus == "all" else int(cell.gpus)
     if wanted <= available:
         return wanted, ()
+    model = f"{cell.axes['gpu-model']} " if "gpu-model" in cell.axes else ""
     if cell.settings.without_gpu == "cpu":
-        return available, (Deviation("gpus", cell.gpus, str(available)),)
-    shortage = f"it needs {counted(wanted, 'GPU')} and this host has {available or 'none'}"
+        return available, (Deviation("gpus", f"{cell.gpus} {model}".strip(), str(available)),)
+    shortage = f"it needs {counted(wanted, model + 'GPU')} and this host has {available or 'none'}"
     if cell.settings.without_gpu == "skip":
         raise HostProblem(SKIPPED, f'{shortage}; skipped, as without-gpu = "skip" asks')
     raise HostProblem("no-gpu", f'{shortage}; use a GPU host, or without-gpu = "cpu" (which --strict turns off)')

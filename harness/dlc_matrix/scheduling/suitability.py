@@ -1,6 +1,7 @@
 """Whether this host's cards and driver can run a cell."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from dlc_matrix.catalog.frameworks import CPU, release_of
@@ -12,6 +13,14 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.scheduling.gpus import Gpu
 
 WAIVER = "NVIDIA_DISABLE_REQUIRE"
+_STAR = re.escape("*")
+
+
+def of_model(cell: Cell, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+    """A number counts whole: "A10" takes an A10G, and no A100."""
+    words = re.split("[ -]", cell.axes.get("gpu-model", ""))
+    patterns = [rf"(?<![A-Z0-9]){re.escape(word).replace(_STAR, '.*')}(?!\d)" for word in words if word]
+    return tuple(gpu for gpu in gpus if all(re.search(pattern, gpu.name.upper()) for pattern in patterns))
 
 
 def suitable(cell: Cell, locked: LockedCell | None, gpus: Sequence[Gpu], count: int) -> tuple[Gpu, ...]:

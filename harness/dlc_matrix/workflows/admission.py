@@ -1,62 +1,74 @@
-"""Whether this host can run a cell, known before anything is built."""
+"""Whether this host can run a cell, and in which runtime, known before anything is built."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from dlc_matrix.errors import HostProblem
-from dlc_matrix.host.engine import Engine, processor
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.runtimes.container import host_mounts
+from dlc_matrix.runtimes.docker import DockerRuntime
+from dlc_matrix.runtimes.host import HostRuntime
+from dlc_matrix.runtimes.protocol import Runtime
+from dlc_matrix.runtimes.venv import VenvRuntime
 from dlc_matrix.scheduling.gpus import Gpu, discover
 from dlc_matrix.scheduling.pool import share_of
-from dlc_matrix.scheduling.suitability import suitable
-from dlc_matrix.support.once import Once
+from dlc_matrix.scheduling.suitability import of_model, suitable
+from dlc_matrix.support.text import listed
+from dlc_matrix.workflows.project import Project
 
 
 @dataclass(frozen=True)
 class Admission:
-    gpus: int = 0
+    runtime: Runtime
     deviations: tuple[Deviation, ...] = ()
+    gpus: int = 0
     eligible: tuple[Gpu, ...] = ()
 
 
 class Host:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._engine: Once[Engine] = Once()
-
-    @property
-    def engine(self) -> Engine:
-        return self._engine.get(None, Engine)
+    def __init__(self, project: Project, runtime: str | None) -> None:
+        """With no `runtime` it is Docker, or else a substitute for it."""
+        self._root = project.root
+        self.docker = DockerRuntime(project.network, project.cancellation)
+        self._venv = VenvRuntime(project.network, project.cancellation)
+        runtimes: list[Runtime] = [self.docker, self._venv, HostRuntime(project.cancellation)]
+        self._chosen = next((found for found in runtimes if found.name == runtime), None)
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
         return () if isinstance(self._discovery, HostProblem) else self._discovery
 
-    def can_build(self, cell: Cell) -> None:
-        platform = cell.settings.platform or processor()
-        if platform != self.engine.processor:
-            other = "choose a DLC for this one" if cell.spec else f'set platform = "{self.engine.processor}"'
-            raise HostProblem(
-                "wrong-processor",
-                f"the cell is for {platform} and the engine runs on {self.engine.processor}; "
-                f"use another host, or {other}",
-            )
-
     def admit(self, cell: Cell, locked: LockedCell | None = None) -> Admission:
         """Asked again as more is known of the cell: after its lock, and after a look into an existing image."""
-        admission = Admission()
+        count, shortage, eligible = 0, tuple[Deviation, ...](), tuple[Gpu, ...]()
         if cell.gpus != "0":
             if isinstance(self._discovery, HostProblem):
                 raise self._discovery
-            count, deviations = share_of(cell, len(self.gpus))
-            admission = Admission(count, deviations, suitable(cell, locked, self.gpus, count))
-        self.can_build(cell)
-        host_mounts(cell, self._root)
-        return admission
+            cards = of_model(cell, self.gpus)
+            count, shortage = share_of(cell, len(cards))
+            eligible = suitable(cell, locked, cards, count)
+        building = self.admit_to_build(cell)
+        if building.runtime is self.docker:
+            host_mounts(cell, self._root)
+        return Admission(building.runtime, (*building.deviations, *shortage), count, eligible)
+
+    def admit_to_build(self, cell: Cell) -> Admission:
+        runtime = self._chosen or self.docker
+        try:
+            unmet = runtime.admit(cell)
+        except HostProblem as problem:
+            if self._chosen or problem.code != "no-engine" or not cell.settings.substitutes or cell.image:
+                raise
+            return Admission(self._venv, (Deviation("runtime", "docker", "venv"), *self._venv.admit(cell)))
+        if unmet and not cell.settings.substitutes:
+            raise HostProblem(
+                "unsupported",
+                f"the {runtime.name} runtime cannot give the cell its {listed(one.kind for one in unmet)}; "
+                "use Docker, or set substitutes = true to run without",
+            )
+        return Admission(runtime, unmet)
 
     @cached_property
     def _discovery(self) -> tuple[Gpu, ...] | HostProblem:

@@ -1,9 +1,11 @@
 """One cell's way through a run: what is known of it so far, and the result that this makes."""
 
+import contextlib
+import dataclasses
 import errno
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -15,10 +17,13 @@ from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.model import CellResult, Reason, Status
 from dlc_matrix.results.record import Record
 from dlc_matrix.results.verdict import Verdict, verdict_of_run
-from dlc_matrix.runtimes.protocol import Job, Runtime
-from dlc_matrix.scheduling.pool import SKIPPED
+from dlc_matrix.runtimes.orders import install_commands
+from dlc_matrix.runtimes.protocol import Job
+from dlc_matrix.scheduling.gpus import Gpu
+from dlc_matrix.scheduling.pool import SKIPPED, Pool
 from dlc_matrix.support.text import first_line
 from dlc_matrix.workflows.admission import Admission
+from dlc_matrix.workflows.progress import Progress
 
 UNFINISHED: Verdict = Status.NOT_RUN, Reason("unfinished", "the run has not finished this cell")
 
@@ -26,24 +31,48 @@ UNFINISHED: Verdict = Status.NOT_RUN, Reason("unfinished", "the run has not fini
 @dataclass
 class Attempt:
     cell: Cell
-    admission: Admission = field(default_factory=Admission)
+    admission: Admission | None = None
     image: Image | None = None
-    job: Job | None = None
+    gpus: tuple[Gpu, ...] = ()
     record: Record = field(default_factory=Record)
-    started: float | None = None
+    seconds: float = 0.0
 
     @property
     def deviations(self) -> tuple[Deviation, ...]:
-        return (*(self.image.deviations if self.image else ()), *self.admission.deviations)
+        return tuple(found for stage in (self.image, self.admission) if stage for found in stage.deviations)
 
-    def run(self, runtime: Runtime, job: Job, source: Path, log: Path, show: Callable[[str], None]) -> Verdict:
-        self.job, self.started = job, time.monotonic()
-        with log.open("ab", buffering=0) as file:
-            ending = runtime.run(job, source, _Output(file, self.record, show), log.with_name("artifacts"))
-        return verdict_of_run(self.record, ending, had_gpus=bool(job.gpus), deviated=bool(job.deviations))
+    def run(self, admission: Admission, job: Job, source: Path, log: Path, pool: Pool, progress: Progress) -> Verdict:
+        with (
+            log.open("ab", buffering=0) as file,
+            admission.runtime.session(
+                source, output := _Output(file, self.record), log.with_name("artifacts")
+            ) as session,
+        ):
+            # A build can take many minutes, and needs no card.
+            if admission.gpus and install_commands(job.locked):
+                with progress.task(f"installing the code in {self.cell.id}"), self._timed():
+                    ending = session.install(job)
+                if ending.exit_code:
+                    return verdict_of_run(self.record, ending, had_gpus=False, deviated=False)
+            with (
+                pool.lease(admission.gpus, admission.eligible) as self.gpus,
+                progress.task(f"testing {self.cell.id}") as output.show,
+                self._timed(),
+            ):
+                ending = session.test(dataclasses.replace(job, gpus=self.gpus))
+        return verdict_of_run(self.record, ending, had_gpus=bool(self.gpus), deviated=bool(job.deviations))
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds += time.monotonic() - started
 
     def result(self, verdict: Verdict) -> CellResult:
         status, reason = verdict
+        locked = self.image.locked if self.image else None
         return CellResult(
             self.cell.id,
             self.cell.shown_axes,
@@ -54,10 +83,12 @@ class Attempt:
             self.record.installed,
             self.record.imported,
             allowed=reason.code == SKIPPED or (status.red and self.cell.settings.allow_failure),
-            seconds=time.monotonic() - self.started if self.started else 0.0,
+            seconds=self.seconds,
+            runtime=self.admission.runtime.name if self.admission else None,
+            ignored_bounds=locked.declared.overridden(locked.versions) if locked else (),
             image=self.image.tag if self.image else None,
             digest=self.image.digest if self.image else None,
-            gpus=tuple(f"{gpu.name} ({gpu.uuid}, driver {gpu.driver})" for gpu in self.job.gpus) if self.job else (),
+            gpus=tuple(f"{gpu.name} ({gpu.uuid}, driver {gpu.driver})" for gpu in self.gpus),
         )
 
 
@@ -72,10 +103,10 @@ def as_problem(error: Exception) -> CellProblem:
 
 
 class _Output:
-    def __init__(self, file: BinaryIO, record: Record, show: Callable[[str], None]) -> None:
+    def __init__(self, file: BinaryIO, record: Record) -> None:
         self._file = file
         self._record = record
-        self._show = show
+        self.show: Callable[[str], None] = lambda detail: None
 
     def log(self, data: bytes) -> None:
         self._file.write(data)
@@ -86,4 +117,4 @@ class _Output:
             self.log(b"dlc-matrix: unreadable event: " + line[:200] + b"\n")
         elif record.running:
             begun = len(record.reported) + sum(test not in record.reported for test in record.running)
-            self._show(f"{begun}/{max(begun, len(record.collected))} {next(reversed(record.running))}")
+            self.show(f"{begun}/{max(begun, len(record.collected))} {next(reversed(record.running))}")

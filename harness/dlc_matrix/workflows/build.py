@@ -1,6 +1,7 @@
 """Builds cells' images."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dlc_matrix.errors import CellProblem
-from dlc_matrix.images.builder import Builder, Image
+from dlc_matrix.images.builder import Image, Step
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.support.files import cache_folder
 from dlc_matrix.workflows.admission import Host
@@ -27,34 +28,36 @@ def builders() -> int:
 def build(project: Project, plan: Plan, host: Host, progress: Progress, *, verify: bool = False) -> Built:
     """The `build` and `verify` commands. They need no GPU."""
     built: Built = {}
+    admitted = {}
     for cell in plan.cells:
         try:
-            host.can_build(cell)
+            admitted[cell.id] = host.admit_to_build(cell)
         except CellProblem as problem:
             built[cell.id] = problem
-    locked = lock_missing(project, plan, [cell for cell in plan.cells if cell.id not in built], progress)
-    if locked:
-        builder = Builder(host.engine, project.network(), project.cancellation)
+    locked = lock_missing(project, plan, [cell for cell in plan.cells if cell.id in admitted], progress)
 
-        def attempt(found: LockedCell | CellProblem) -> Image | CellProblem:
-            if isinstance(found, CellProblem):
-                return found
-            try:
-                log = cache_folder("logs") / f"{found.cell.id}.txt"
-                log.write_bytes(b"")
-                image = build_image(builder, found, log, progress, verify=verify)
-                if not verify:  # which shows the differences itself
-                    image.require_spec()
-                return image
-            except CellProblem as problem:
-                return problem
+    def attempt(found: LockedCell | CellProblem) -> Image | CellProblem:
+        if isinstance(found, CellProblem):
+            return found
+        try:
+            admission, log = admitted[found.cell.id], cache_folder("logs") / f"{found.cell.id}.txt"
+            log.write_bytes(b"")
+            if verify:  # which shows the differences itself
+                return host.docker.prepare(found, steps(log, progress), verify=True)
+            image = admission.runtime.prepare(found, steps(log, progress))
+            image.require_spec()
+            return dataclasses.replace(image, substitutions=(*admission.deviations, *image.substitutions))
+        except CellProblem as problem:
+            return problem
 
-        with ThreadPoolExecutor(builders()) as pool:
-            built |= zip(locked, pool.map(attempt, locked.values()), strict=True)
+    with ThreadPoolExecutor(builders()) as pool:
+        built |= zip(locked, pool.map(attempt, locked.values()), strict=True)
     return {cell.id: built[cell.id] for cell in plan.cells}
 
 
-def build_image(builder: Builder, locked: LockedCell, log: Path, progress: Progress, *, verify: bool = False) -> Image:
+def steps(log: Path, progress: Progress) -> Step:
+    """Shows each step of a build, and writes what it prints to the log."""
+
     @contextlib.contextmanager
     def step(title: str) -> Iterator[Callable[[str], None]]:
         doing, done = ("pulling", "pulled") if title.startswith("base ") else ("building", "built")
@@ -71,4 +74,4 @@ def build_image(builder: Builder, locked: LockedCell, log: Path, progress: Progr
             file.write(f"== {doing} {title}\n")
             yield write
 
-    return builder.image_for(locked, step, verify=verify)
+    return step

@@ -1,25 +1,28 @@
-"""The `command` command."""
+"""The `command` and `shell` commands."""
 
 from collections.abc import Sequence
 
 from dlc_matrix.errors import CellProblem, UsageError
-from dlc_matrix.host.snapshot import ignored_paths
 from dlc_matrix.reports.folder import ReportFolder
-from dlc_matrix.runtimes.by_hand import docker_run_line
+from dlc_matrix.runtimes.by_hand import docker_run_words
 from dlc_matrix.runtimes.protocol import Job
 from dlc_matrix.workflows.admission import Host
 from dlc_matrix.workflows.build import build
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
+from dlc_matrix.workflows.sources import contents_for
 
 
-def command(project: Project, plan: Plan, folder: ReportFolder, pytest_args: Sequence[str], progress: Progress) -> str:
+def command(
+    project: Project, plan: Plan, folder: ReportFolder, pytest_args: Sequence[str], progress: Progress, *, shell: bool
+) -> list[str]:
     """Builds the image if it is missing, so that the line works as soon as it is printed."""
     if len(plan.cells) > 1:
         ids = [f"  {cell.id}" for cell in plan.cells[:20]]
-        raise UsageError("\n".join([f"command takes one cell, and {len(plan.cells)} match; name one of them", *ids]))
+        name = "shell" if shell else "command"
+        raise UsageError("\n".join([f"{name} takes one cell, and {len(plan.cells)} match; name one of them", *ids]))
     [cell] = plan.cells
-    host = Host(project.root)
+    host = Host(project, "docker")
     host.admit(cell)
     results = folder.create("by-hand", cell.id)
     image = build(project, plan, host, progress)[cell.id]
@@ -29,8 +32,7 @@ def command(project: Project, plan: Plan, folder: ReportFolder, pytest_args: Seq
     deviations = (*image.deviations, *admission.deviations)
     for deviation in deviations:
         progress.warn(str(deviation))
-    network = project.network()
     gpus = admission.eligible[: admission.gpus]
-    job = Job(image, gpus, deviations, project.root, tuple(pytest_args), network.certificates, network.proxies)
-    progress.note(f"the line leaves its results in {results}")
-    return docker_run_line(job, ignored_paths(project.root, [folder.path]), results)
+    job = Job(image, deviations, project.root, tuple(pytest_args), project.network(), gpus, gpus)
+    progress.note(f"the {'shell' if shell else 'line'} leaves its results in {results}")
+    return docker_run_words(job, contents_for(project.root, [cell], folder.path)[cell.id], results, shell=shell)

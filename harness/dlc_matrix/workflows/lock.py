@@ -5,12 +5,13 @@ import glob
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from dlc_matrix.errors import CellProblem, UsageError
+from dlc_matrix.errors import CellProblem, HostProblem, UsageError
 from dlc_matrix.host.engine import processor
 from dlc_matrix.locking.answers import Asking, NotLocked
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import Lock, read_lock, render_lock
 from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.locking.requirement_files import Undeclared
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.support.files import write_atomically
@@ -20,6 +21,7 @@ from dlc_matrix.workflows.project import Plan, Project
 
 # uv mostly waits for the index.
 _RESOLVERS = 8
+_UNASKED = (NotLocked, Undeclared, HostProblem)
 _EVERYTHING = Selection(everything=True)
 
 Locked = dict[str, LockedCell | CellProblem]
@@ -29,6 +31,7 @@ def lock(project: Project, selection: Selection, progress: Progress, *, upgrade:
     """The `lock` command."""
     before = _attempt_all(project.plan(_EVERYTHING, Asking.NOTHING)) if upgrade and selection.patterns else {}
     plan = project.plan(selection, Asking.EVERYTHING if upgrade else Asking.WHAT_IS_MISSING)
+    project.check_code(plan.cells)
     locked = _attempt_shown(plan, plan.cells, progress)
     # Other cells share the upgraded choices, and must not be left stale by them.
     if others := [glob.escape(id) for id, was in before.items() if id not in locked and isinstance(was, LockedCell)]:
@@ -52,6 +55,8 @@ def require_fresh(project: Project, plan: Plan) -> None:
 
 def lock_missing(project: Project, plan: Plan, cells: Sequence[Cell], progress: Progress) -> Locked:
     """For the commands that go on to build. They write the lock only if they had to add to it."""
+    if plan.settled is not None:
+        return {cell.id: plan.settled[cell.id] for cell in cells}
     stored = project.stored_locker()
     locked: Locked = {cell.id: _attempt(stored, cell) for cell in cells}
     if any(isinstance(found, CellProblem) for found in locked.values()):
@@ -103,7 +108,7 @@ def _pruned(project: Project) -> Lock:
     for platform in sorted({processor(), *(inputs.target.platform for inputs in lock.resolutions)}):
         survey = project.plan(_EVERYTHING, Asking.NOTHING, platform=platform)
         # A cell that is not locked afresh keeps its old pins, to stay close to them when it is.
-        waiting = {id for id, found in _attempt_all(survey).items() if isinstance(found, NotLocked)}
+        waiting = {id for id, found in _attempt_all(survey).items() if isinstance(found, _UNASKED)}
         kept.choices |= {key: lock.choices[key] for key in survey.answers.questions if key in lock.choices}
         for inputs, resolution in lock.resolutions.items():
             users = survey.answers.users.get(inputs, set()) | waiting.intersection(resolution.cells)

@@ -2,20 +2,26 @@
 
 import contextlib
 import dataclasses
-import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlc_matrix.errors import UsageError
+from dlc_matrix.errors import CellProblem, MatrixError, UsageError
 from dlc_matrix.host.network import Network
-from dlc_matrix.locking.answers import Answers, Asking
+from dlc_matrix.locking.answers import Answers, Asking, NotLocked
+from dlc_matrix.locking.declarations import Declarations
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import read_lock
+from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.locking.requirement_files import Undeclared
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.expansion import Dropped, combinations, expand
+from dlc_matrix.matrix.document import LARGEST
+from dlc_matrix.matrix.expansion import Dropped, Expansion, expand, overridden
+from dlc_matrix.matrix.product import combinations
 from dlc_matrix.matrix.reading import read_matrix
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.once import Once
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class Plan:
     warnings: tuple[str, ...]
     answers: Answers
     locker: Locker
+    # For cells that are made from what is installed, and so have no part in the lock.
+    settled: Mapping[str, LockedCell | CellProblem] | None = None
 
 
 class Project:
@@ -32,41 +40,79 @@ class Project:
         self.cancellation = cancellation
         self.root = file.absolute().parent.resolve()
         self._matrix = read_matrix(str(file), _content(file))
-        self._candidates = combinations(self._matrix)
+        self._network: Once[Network] = Once()
+        self.declarations = Declarations(self.root, self.network, cancellation)
+        self._unpicked = combinations(self._matrix, _not_yet)
+        self.default_indexes = self._matrix.defaults.indexes
         self.lock_path = file.with_suffix(".lock")
         self.lock = read_lock(self.lock_path)
-        self._network: Network | None = None
-        self._network_lock = threading.Lock()
 
     def network(self) -> Network:
         """Read only when needed, which for `plan` is seldom."""
-        with self._network_lock:
-            self._network = self._network or Network.of_this_machine(self.root)
-            return self._network
+        return self._network.get(None, lambda: Network.of_this_machine(self.root))
 
     def stored_locker(self, platform: str | None = None) -> Locker:
         """One that answers from the lock alone."""
-        return Locker(Answers(self.lock, Asking.NOTHING, self.network, self.cancellation), platform)
+        return Locker(self._answers(Asking.NOTHING), self.declarations, platform)
 
     def plan(self, selection: Selection, asking: Asking, *, strict: bool = False, platform: str | None = None) -> Plan:
-        selection.check_names([cell for _, cell in self._candidates])
-        answers = Answers(self.lock, asking, self.network, self.cancellation)
-        locker = Locker(answers, platform)
+        answers = self._answers(asking)
+        locker = Locker(answers, self.declarations, platform)
         # The whole matrix is checked, but only the selected cells are worth a question to the index.
-        offline = self.stored_locker(platform)
-        selected = {cell.id for _, cell in self._candidates if selection.takes(cell)}
+        asker, offline = locker.chooser, self.stored_locker(platform).chooser
+        tables = {table.name for table in self._matrix.tables}
+
+        def pick(cell: Cell, name: str) -> list[str]:
+            return (asker if selection.may_take(cell, tables) else offline).pick(cell, name)
+
+        picks = any(cell.problem for _, cell in self._unpicked)
+        candidates = combinations(self._matrix, pick) if picks else self._unpicked
+        selection.check_names([cell for _, cell in candidates])
+        selected = {cell.id for _, cell in candidates if selection.takes(cell)}
 
         def choose(cell: Cell, name: str) -> str:
-            return (locker if cell.id in selected else offline).choose(cell, name)
+            return (asker if cell.id in selected else offline).choose(cell, name)
 
-        expansion = expand(self._matrix, self._candidates, choose)
+        expansion = expand(self._matrix, candidates, choose)
         self.cancellation.check()
         cells = selection.cells_of(expansion)
         dropped = tuple(entry for entry in expansion.dropped if selection.takes(entry.cell))
-        return Plan(tuple(map(_strictly, cells)) if strict else cells, dropped, expansion.warnings, answers, locker)
+        return Plan(tuple(map(strictly, cells)) if strict else cells, dropped, expansion.warnings, answers, locker)
+
+    def combinations(self, selection: Selection) -> list[Cell]:
+        """As the tables make them, before any rule, and with no question to an index."""
+        cells = [cell for _, cell in self._unpicked]
+        selection.check_names(cells)
+        return list(selection.cells_of(Expansion(tuple(cells), (), ())))
+
+    def overridden(self, cell: Cell) -> Cell:
+        return overridden(self._matrix, cell, self.stored_locker().chooser.choose)
+
+    def plan_of(self, cells: Sequence[Cell], settled: Mapping[str, LockedCell | CellProblem]) -> Plan:
+        return Plan(tuple(cells), (), (), self._answers(Asking.NOTHING), self.stored_locker(), settled)
+
+    def check_code(self, cells: Sequence[Cell]) -> None:
+        """A file or extra that the matrix names and the code lacks is a mistake, so nothing runs."""
+        mistakes = []
+        for cell in cells:
+            try:
+                self.declarations.of(cell)
+            except Undeclared as problem:
+                mistakes.append(problem.message)
+            except CellProblem:
+                continue  # the cell meets it again when it is locked
+        if mistakes:
+            raise MatrixError(list(dict.fromkeys(mistakes)))
+
+    def _answers(self, asking: Asking) -> Answers:
+        return Answers(self.lock, asking, self.network, self.cancellation)
 
 
-def _strictly(cell: Cell) -> Cell:
+def _not_yet(cell: Cell, name: str) -> list[str]:
+    raise NotLocked(f"list of {name}'s releases")
+
+
+def strictly(cell: Cell) -> Cell:
     return dataclasses.replace(
         cell, settings=dataclasses.replace(cell.settings, substitutes=False, without_gpu="require")
     )
@@ -74,9 +120,10 @@ def _strictly(cell: Cell) -> Cell:
 
 def _content(file: Path) -> bytes:
     try:
-        return file.read_bytes()
+        with file.open("rb") as stream:
+            return stream.read(LARGEST + 1)
     except OSError as error:
-        fix = "write one, or name it with -f FILE"
+        fix = "write one with `dlc-matrix init`, or name it with -f FILE"
         with contextlib.suppress(OSError):
             nearby = [file / "matrix.toml", *(folder / file.name for folder in file.absolute().parents)]
             fix = next(

@@ -11,23 +11,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dlc_matrix.errors import Cancelled, CellProblem, ExitCode
-from dlc_matrix.host.snapshot import ignored_paths, write_snapshot
-from dlc_matrix.images.builder import Builder, Image
+from dlc_matrix.images.builder import Image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.results.model import CellResult, exit_code
 from dlc_matrix.results.verdict import Verdict, verdict_of_problem
-from dlc_matrix.runtimes.container import WORKSPACE
-from dlc_matrix.runtimes.docker import DockerRuntime
 from dlc_matrix.runtimes.protocol import Job
 from dlc_matrix.scheduling.pool import Pool
-from dlc_matrix.support.text import nearest
-from dlc_matrix.workflows.admission import Host
+from dlc_matrix.workflows.admission import Admission, Host
 from dlc_matrix.workflows.attempt import UNFINISHED, Attempt, as_problem
-from dlc_matrix.workflows.build import build_image, builders
+from dlc_matrix.workflows.build import builders, steps
 from dlc_matrix.workflows.lock import lock_missing
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
+from dlc_matrix.workflows.sources import missing_files, snapshots
 
 # How long a cancelled run waits for its containers to go. GitHub kills it after 7.5 seconds.
 CANCEL_SECONDS = 4
@@ -38,28 +35,30 @@ class RunOptions:
     folder: ReportFolder
     jobs: int | None
     pytest_args: tuple[str, ...]
+    runtime: str | None
 
 
 def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -> tuple[list[CellResult], ExitCode]:
-    for warning in _missing_tests(project, plan):
+    for warning in missing_files(project.root, plan.cells):
         progress.warn(warning)
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
-        source = Path(scratch, "source.tar")
-        write_snapshot(project.root, ignored_paths(project.root, [options.folder.path]), source, folder=WORKSPACE[1:])
-        results = _Run(project, plan, options, progress, source).results()
+        sources = snapshots(project.root, plan.cells, options.folder.path, Path(scratch))
+        results = _Run(project, plan, options, progress, sources).results()
     code = exit_code(results, cancelled=project.cancellation.requested)
     options.folder.write_run(results, code)
     return results, code
 
 
 class _Run:
-    def __init__(self, project: Project, plan: Plan, options: RunOptions, progress: Progress, source: Path) -> None:
+    def __init__(
+        self, project: Project, plan: Plan, options: RunOptions, progress: Progress, sources: dict[str, Path]
+    ) -> None:
         self._project = project
         self._plan = plan
         self._options = options
         self._progress = progress
-        self._source = source
-        self._host = Host(project.root)
+        self._sources = sources
+        self._host = Host(project, options.runtime)
         self._pool = Pool(self._host.gpus, project.cancellation)
         self._attempts = {cell.id: Attempt(cell) for cell in plan.cells}
         self._results: dict[str, CellResult] = {}
@@ -88,7 +87,6 @@ class _Run:
 
     def _build_and_test(self, cells: list[LockedCell]) -> None:
         """A cell is tested as soon as its image is there, while the others still build."""
-        builder = Builder(self._host.engine, self._project.network(), self._project.cancellation)
         jobs = self._options.jobs or max(1, len(self._host.gpus), (os.cpu_count() or 1) // 4)
         building, testing = ThreadPoolExecutor(builders()), ThreadPoolExecutor(jobs)
 
@@ -96,11 +94,12 @@ class _Run:
             attempt = self._attempts[locked.cell.id]
             with self._on_its_own(attempt):
                 attempt.admission = self._host.admit(locked.cell, locked)
-                image = build_image(builder, locked, self._options.folder.log(locked.cell.id), self._progress)
+                step = steps(self._options.folder.log(locked.cell.id), self._progress)
+                image = attempt.admission.runtime.prepare(locked, step)
                 attempt.image = image
                 image.require_spec()
                 attempt.admission = self._host.admit(image.locked.cell, image.locked)
-                testing.submit(self._test, attempt, image)
+                testing.submit(self._test, attempt, attempt.admission, image)
 
         for locked in cells:
             building.submit(build, locked)
@@ -108,20 +107,14 @@ class _Run:
         for executor in (building, testing):
             executor.shutdown(wait=False, cancel_futures=True)
 
-    def _test(self, attempt: Attempt, image: Image) -> None:
-        project, options, network = self._project, self._options, self._project.network()
+    def _test(self, attempt: Attempt, admission: Admission, image: Image) -> None:
+        project, options, cell_id = self._project, self._options, attempt.cell.id
         with self._on_its_own(attempt):
-            with (
-                self._pool.lease(attempt.admission.gpus, attempt.admission.eligible) as gpus,
-                self._progress.task(f"testing {attempt.cell.id}") as show,
-            ):
-                job = Job(
-                    image, gpus, attempt.deviations, project.root, options.pytest_args,
-                    network.certificates, network.proxies,
-                )  # fmt: skip
-                runtime = DockerRuntime(self._host.engine, project.cancellation)
-                verdict = attempt.run(runtime, job, self._source, options.folder.log(attempt.cell.id), show)
-            self._settle(attempt, verdict)
+            job = Job(
+                image, attempt.deviations, project.root, options.pytest_args, project.network(), admission.eligible
+            )
+            source, log = self._sources[cell_id], options.folder.log(cell_id)
+            self._settle(attempt, attempt.run(admission, job, source, log, self._pool, self._progress))
 
     def _wait(self) -> None:
         with self._settling:
@@ -159,16 +152,3 @@ class _Run:
             self._results[result.id] = result
             self._progress.finished(result)
             self._settling.notify_all()
-
-
-def _missing_tests(project: Project, plan: Plan) -> list[str]:
-    """Said before the builds, which may take minutes. Only a warning: a mount or `--pyargs` may supply them."""
-    warnings = []
-    for workdir, entry in dict.fromkeys((c.settings.workdir, test) for c in plan.cells for test in c.settings.tests):
-        path = project.root / workdir / entry.partition("::")[0]
-        if not entry.startswith("/") and not os.path.lexists(path):
-            near = nearest(path.name, [sibling.name for sibling in path.parent.glob("*")])
-            warnings.append(
-                f'tests names "{entry}", which is not there' + (f'; did you mean "{near}"?' if near else "")
-            )
-    return warnings

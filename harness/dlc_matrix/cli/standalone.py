@@ -1,0 +1,76 @@
+"""The commands that need no matrix."""
+
+import dataclasses
+import json
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from dlc_matrix.cli.tables import print_styled
+from dlc_matrix.errors import ExitCode
+from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.text import counted
+
+
+def _spec(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
+    from dlc_matrix.cli.specs import print_spec
+
+    print_spec(arguments.uri, as_json=arguments.json)
+    return ExitCode.OK
+
+
+def _init(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
+    from dlc_matrix.workflows.init import init
+
+    asked = {"without-gpu": arguments.without_gpu, "substitutes": arguments.substitutes}
+    print(*init(arguments.file, {key: value for key, value in asked.items() if value}, cancellation), sep="\n")
+    print("next: `dlc-matrix doctor` checks this host, and `dlc-matrix run` runs the matrix")
+    return ExitCode.OK
+
+
+def _doctor(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
+    from dlc_matrix.host.network import Network
+    from dlc_matrix.workflows.doctor import examine
+    from dlc_matrix.workflows.project import Project
+
+    if arguments.file.exists() or arguments.file != Path("matrix.toml"):
+        project = Project(arguments.file, cancellation)
+        network = project.network().with_indexes(project.default_indexes)
+    else:
+        network = Network.of_this_machine(Path.cwd())
+    findings = []
+    for finding in examine(network, cancellation):
+        findings.append(finding)
+        if not arguments.json:
+            found, _, fix = finding.message.partition("; ")
+            style = {"fault": "red", "warning": "yellow"}.get(finding.level, "")
+            print_styled(f"{finding.level:11}{finding.check:15}{found}" + f"\n{'':26}fix: {fix}" * bool(fix), style)
+    faults = sum(finding.level == "fault" for finding in findings)
+    if arguments.json:
+        print(json.dumps({"format": 1, "checks": list(map(dataclasses.asdict, findings))}, indent=2))
+    else:
+        print(f"\n{counted(faults, 'fault')}" + " would stop `run --strict`" * bool(faults))
+    return ExitCode.NOT_RUN if faults else ExitCode.OK
+
+
+def _schema(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
+    from dlc_matrix.matrix.schema import matrix_schema
+
+    print(json.dumps(matrix_schema(), indent=2))
+    return ExitCode.OK
+
+
+def _completion(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
+    from dlc_matrix.cli.completion import SCRIPTS
+
+    print(SCRIPTS[arguments.shell], end="")
+    return ExitCode.OK
+
+
+STANDALONE: dict[str, Callable[[Namespace, Cancellation], ExitCode]] = {
+    "spec": _spec,
+    "init": _init,
+    "doctor": _doctor,
+    "schema": _schema,
+    "completion": _completion,
+}

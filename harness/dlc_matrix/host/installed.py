@@ -1,0 +1,46 @@
+"""The Python that this machine already has for the tests."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from dlc_matrix.errors import HostProblem
+
+_PROBE = Path(__file__).parents[1] / "incell/facts.py"
+
+
+@dataclass(frozen=True)
+class Installed:
+    executable: str
+    python: str
+    packages: dict[str, str]
+    torch_cuda: str | None
+    sites: list[str]
+
+
+def installed_python(framework: str | None) -> Installed:
+    """The first on PATH that has pytest and the framework. Under tox or pipx, that is not the harness's own."""
+    needed = ["pytest", *filter(None, [framework])]
+    candidates = [shutil.which(name, path=folder) for folder in os.get_exec_path() for name in ("python", "python3")]
+    for executable in dict.fromkeys(filter(None, [*candidates, sys.executable])):
+        if (found := _described(executable)) and all(name in found.packages for name in needed):
+            return found
+    raise HostProblem(
+        "not-installed",
+        f"no Python on PATH has {' and '.join(needed)}; install what is missing, or use another --runtime",
+    )
+
+
+@cache
+def _described(executable: str) -> Installed | None:
+    command = [executable, "-c", _PROBE.read_text(encoding="utf-8"), "installed"]
+    try:
+        printed = subprocess.run(command, cwd="/", capture_output=True, check=True, timeout=120).stdout
+        return Installed(**json.loads(printed.splitlines()[-1]))
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        return None  # Python 2, or a shim with nothing behind it

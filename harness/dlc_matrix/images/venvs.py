@@ -1,0 +1,120 @@
+"""Builds a cell's layers into a virtual environment instead of an image."""
+
+import dataclasses
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from filelock import FileLock
+
+from dlc_matrix.catalog.tables import numbers
+from dlc_matrix.errors import CellProblem, HostProblem
+from dlc_matrix.host.network import Network, without_logins
+from dlc_matrix.images.builder import Image, Log, Step
+from dlc_matrix.images.context import index_variables, write_context
+from dlc_matrix.images.failures import failure_of
+from dlc_matrix.images.layers import Layer, layers_of
+from dlc_matrix.locking.conda import unpack_python
+from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.locking.uv import uv_binary
+from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.files import cache_folder
+from dlc_matrix.support.processes import run_process
+from dlc_matrix.support.text import digest
+
+_COMPLETE = ".complete"
+# A Python without its headers cannot compile an extension, nor run Triton.
+_DESCRIBE = (
+    "import os, platform, sysconfig;"
+    "assert os.path.exists(sysconfig.get_path('include') + '/Python.h'); print(platform.python_version())"
+)
+
+
+class VenvBuilder:
+    def __init__(self, network: Network, cancellation: Cancellation) -> None:
+        self._network = network
+        self._cancellation = cancellation
+
+    def image_for(self, locked: LockedCell, step: Step) -> Image:
+        network = self._network.with_indexes(locked.cell.indexes)
+        python, version = self._found_python(locked.cell.python) or self._conda_python(locked, network, step)
+        layers = [layer for layer in layers_of(locked) if layer.dockerfile in ("packages", "source")]
+        folder = cache_folder("venvs") / digest(python, version, [layer.tag_on("") for layer in layers])
+
+        def build() -> None:
+            uv_venv(python, folder, self._cancellation)
+            for layer in layers:
+                with step(layer.title) as log:
+                    self._install(layer, folder, locked, network, log)
+
+        self._once(folder, build)
+        found = dataclasses.replace(locked, target=dataclasses.replace(locked.target, python=version))
+        framework = digest(python, [layer.tag_on("") for layer in layers if layer.kind == "framework"])
+        return Image(found, str(folder), "this machine", framework, locked.deviations, python=f"{folder}/bin/python")
+
+    def _found_python(self, wanted: str) -> tuple[str, str] | None:
+        """On PATH, or among those that uv has installed."""
+        command = [uv_binary(), "python", "find", "--system", "--no-project", "--no-config", f"cpython@{wanted}"]
+        found = subprocess.run(command, capture_output=True, text=True, check=False, cwd="/").stdout.strip()
+        described = found and subprocess.run(
+            [found, "-I", "-c", _DESCRIBE], capture_output=True, text=True, check=False
+        )
+        return (os.path.realpath(found), described.stdout.strip()) if described and not described.returncode else None
+
+    def _conda_python(self, locked: LockedCell, network: Network, step: Step) -> tuple[str, str]:
+        target = dataclasses.replace(locked.target, glibc=_glibc())
+        folder = cache_folder("pythons") / target.python
+
+        def fetch() -> None:
+            with step(f"Python {target.python}"):
+                unpack_python(target, folder, network, self._cancellation, prefix=str(folder))
+
+        self._once(folder, fetch)
+        return f"{folder}/bin/python", target.python
+
+    def _install(self, layer: Layer, venv: Path, locked: LockedCell, network: Network, log: Log) -> None:
+        command = [uv_binary(), "pip", "install", "--python", f"{venv}/bin/python", "--no-config", "--no-deps"]
+        command += ["--color", "never", "--index-strategy", "unsafe-best-match", "-r", "requirements.txt"]
+        # uv's cache would hand back a wheel that was compiled against another torch.
+        command += (
+            ["--no-cache", *layer.arguments["OPTIONS"].split()] if layer.kind == "source" else ["--require-hashes"]
+        )
+        environment = {**network.host_environment(), **index_variables(layer, network)}
+        environment["PATH"] = f"{venv}/bin{os.pathsep}{environment.get('PATH', os.defpath)}"
+        with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
+            write_context(layer, Path(scratch), network, self._cancellation, log)
+            run = partial(run_process, env=environment, cwd=Path(scratch))
+            finished = run(command, self._cancellation, on_line=lambda line: log(without_logins(line)))
+        if finished.code:
+            raise _failure(layer, locked, without_logins(finished.output))
+
+    def _once(self, folder: Path, make: Callable[[], None]) -> None:
+        with FileLock(cache_folder("locks") / digest(str(folder))):
+            self._cancellation.check()
+            if not (folder / _COMPLETE).exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                make()
+                (folder / _COMPLETE).touch()
+
+
+def uv_venv(python: str, folder: Path, cancellation: Cancellation) -> None:
+    command = [uv_binary(), "venv", "--relocatable", "--no-config", "--no-project", "--python", python, str(folder)]
+    finished = run_process(command, cancellation)
+    if finished.code:
+        raise HostProblem("no-python", f"cannot make a virtual environment from {python}; repair it\n{finished.output}")
+
+
+def _glibc() -> str:
+    return platform.libc_ver()[1]
+
+
+def _failure(layer: Layer, locked: LockedCell, output: str) -> CellProblem:
+    if "manylinux" in output and numbers(_glibc()) < numbers(locked.target.glibc):
+        cause = f"the lock is for glibc {locked.target.glibc}, and this machine has {_glibc()}"
+        return HostProblem("unsupported", f"{cause}; use Docker, or set an older os\n{output}")
+    return failure_of(layer, output)

@@ -1,0 +1,80 @@
+"""The matrix's `command`: each is one test, by its exit code, unless it writes a JUnit report."""
+
+import os
+import shlex
+import time
+from typing import Any, Dict, Iterator, List
+from xml.etree import ElementTree
+
+from .job import Events, Job
+from .processes import PACKAGE, Supervisor, ended_with
+
+_OUTCOMES = {"failure": ("call", "failed"), "error": ("setup", "failed"), "skipped": ("call", "skipped")}
+
+
+def run_commands(job: Job, workdir: str, events: Events, supervisor: Supervisor) -> int:
+    tests = ["command::{}[{}]".format(n, " ".join(text.split())[:200]) for n, text in enumerate(job["commands"], 1)]
+    events.add("launch")
+    events.add("session")
+    events.add("collected", tests=tests)
+    failed = False
+    for number, (test, command) in enumerate(zip(tests, job["commands"]), 1):
+        junit = os.path.join(job["results"] if job["by_hand"] else job["scratch"], "junit-{}.xml".format(number))
+        events.add("start", test=test)
+        started = time.monotonic()
+        code, printed = supervisor.shell(command, workdir, _variables(job, junit))
+        own = _report(
+            test, "call", "failed" if code else "passed", time.monotonic() - started, ended_with(code), printed
+        )
+        reports = _told_by(junit, own, "command{}.".format(number)) if os.path.exists(junit) else [own]
+        if all(report["test"] != test for report in reports):
+            events.add("replaced", test=test)
+        for report in reports:
+            events.add("report", **report)
+            events.add("report", **_report(report["test"], "teardown", "passed"))
+            failed = failed or report["outcome"] == "failed"
+    events.add("finish", status=int(failed))
+    events.add("exit", code=int(failed))
+    return int(failed)
+
+
+def _variables(job: Job, junit: str) -> Dict[str, str]:
+    """A command that runs pytest has the marks, and the arguments from the command line."""
+    more = {
+        "PYTEST_ADDOPTS": (" ", " ".join(map(shlex.quote, job["pytest"]))),
+        "PYTEST_PLUGINS": (",", PACKAGE + ".marks"),
+    }
+    joined = {name: sign.join(filter(None, [os.environ.get(name), text])) for name, (sign, text) in more.items()}
+    return dict(joined, DLC_MATRIX_JUNIT=junit)
+
+
+def _told_by(junit: str, own: Dict[str, Any], prefix: str) -> List[Dict[str, Any]]:
+    """The report's cases, and the command's own where the report would hide that it failed."""
+    try:
+        cases = list(_cases(ElementTree.parse(junit).getroot(), prefix))
+    except (ElementTree.ParseError, OSError, ValueError) as error:
+        return [dict(own, outcome="failed", message="its JUnit report cannot be read: {}".format(error))]
+    if not cases:
+        return [dict(own, outcome="failed", message="its JUnit report has no test")]
+    hidden = own["outcome"] == "failed" and all(case["outcome"] != "failed" for case in cases)
+    return cases + [own] * hidden
+
+
+def _cases(root: ElementTree.Element, prefix: str) -> Iterator[Dict[str, Any]]:
+    for case in root.iter("testcase"):
+        test = "{}::{}".format((prefix + case.get("classname", "")).rstrip("."), case.get("name", ""))
+        seconds = float((case.get("time") or "0").replace(",", ""))
+        worst = next((child for tag in _OUTCOMES for child in case.findall(tag)), None)
+        if worst is None:
+            yield _report(test, "call", "passed", seconds)
+        else:
+            phase, outcome = _OUTCOMES[worst.tag]
+            yield _report(test, phase, outcome, seconds, worst.get("message", ""), (worst.text or "")[-32000:])
+
+
+def _report(
+    test: str, phase: str, outcome: str, seconds: float = 0, message: str = "", text: str = ""
+) -> Dict[str, Any]:
+    text = text if outcome == "failed" else ""
+    told = {"outcome": outcome, "seconds": seconds, "message": message, "text": text}
+    return {"test": test, "phase": phase, **told, "output": "", "metrics": []}

@@ -1,0 +1,113 @@
+"""What an index lists for one package. uv resolves, but does not list."""
+
+import contextlib
+import io
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from email.parser import BytesHeaderParser
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+from pypi_simple import DistributionPackage, NoSuchProjectError, PyPISimple
+
+from dlc_matrix.errors import HostProblem
+from dlc_matrix.host.network import Network, undated, without_logins
+
+_TIMEOUT = 60
+
+
+class _Session(requests.Session):
+    def merge_environment_settings(self, *args: Any, **kwargs: Any) -> Any:
+        # Or REQUESTS_CA_BUNDLE would stand over the harness's bundle, which holds that one and more.
+        return {**super().merge_environment_settings(*args, **kwargs), "verify": self.verify}
+
+
+class Listing:
+    def __init__(self, name: str, network: Network, index: str | None) -> None:
+        self._name = name
+        self._session = _Session()
+        self._files: dict[Version, list[DistributionPackage]] = {}
+        addresses = [network.address_of(index)] if index else [*network.indexes.extra, network.default_index]
+        # As for uv, the first index that has the package is the only one that counts.
+        for address in addresses:
+            with contextlib.suppress(NoSuchProjectError), _asking(address):
+                self._read(address, network)
+                break
+
+    def versions(self, specifier: str, *, as_of: str | None, python: str | None = None) -> list[Version]:
+        """Oldest first. Yanked ones are left out, and pre-releases unless the specifier names one."""
+
+        def usable(file: DistributionPackage) -> bool:
+            if as_of and not file.upload_time:
+                raise undated(self._name)
+            early = not (as_of and file.upload_time) or file.upload_time.date().isoformat() <= as_of
+            return early and not file.is_yanked and (python is None or _allows(file.requires_python, python))
+
+        return sorted(SpecifierSet(specifier).filter(v for v, files in self._files.items() if any(map(usable, files))))
+
+    def declared_needs(self, version: str) -> list[str] | None:
+        """What the source archive says that it needs, without running its setup.py. None if there is no archive."""
+        archives = [file for file in self._files.get(Version(version), ()) if file.package_type == "sdist"]
+        if not archives:
+            return None
+        with _asking(archives[0].url):
+            reply = self._session.get(archives[0].url, timeout=_TIMEOUT)
+            reply.raise_for_status()
+        found = _metadata_files(reply.content)
+        stated = BytesHeaderParser().parsebytes(found.get("PKG-INFO", b"")).get_all("Requires-Dist", [])
+        return stated or list(_egg_needs(found.get("requires.txt", b"").decode(errors="replace")))
+
+    def _read(self, address: str, network: Network) -> None:
+        parts = urlsplit(address)
+        trusted = {parts.hostname, parts.netloc.rpartition("@")[2]} & set(network.indexes.trusted_hosts)
+        self._session.verify = False if trusted else str(network.certificates) if network.certificates else True
+        for file in PyPISimple(address, session=self._session).get_project_page(self._name, _TIMEOUT).packages:
+            with contextlib.suppress(InvalidVersion):
+                self._files.setdefault(Version(Version(file.version or "").public), []).append(file)
+
+
+def _allows(requires_python: str | None, python: str) -> bool:
+    try:
+        return SpecifierSet(requires_python or "").contains(python)
+    except InvalidSpecifier:
+        return True
+
+
+@contextlib.contextmanager
+def _asking(address: str) -> Iterator[None]:
+    try:
+        yield
+    except (requests.RequestException, ValueError) as error:
+        message = f"{address} does not answer; check the network and login, or set indexes\n{error}"
+        raise HostProblem("no-index", without_logins(message)) from None
+
+
+def _metadata_files(archive: bytes) -> dict[str, bytes]:
+    """The shallowest of each, since an archive may hold other packages too."""
+
+    def wanted(names: list[str]) -> list[str]:
+        found = [name for name in names if name.endswith(("/PKG-INFO", ".egg-info/requires.txt"))]
+        return sorted(found, key=lambda name: -name.count("/"))
+
+    stream = io.BytesIO(archive)
+    if archive.startswith(b"PK"):
+        with zipfile.ZipFile(stream) as zipped:
+            return {name.rpartition("/")[2]: zipped.read(name) for name in wanted(zipped.namelist())}
+    with tarfile.open(fileobj=stream) as tar:
+        members = ((name, tar.extractfile(name)) for name in wanted(tar.getnames()))
+        return {name.rpartition("/")[2]: file.read() for name, file in members if file}
+
+
+def _egg_needs(text: str) -> Iterator[str]:
+    """requires.txt has its markers in headings, as [extra:condition]."""
+    markers: list[str] = []
+    for line in filter(None, map(str.strip, text.splitlines())):
+        if line.startswith("["):
+            extra, _, condition = line.strip("[]").partition(":")
+            markers = [f"({condition})"] * bool(condition) + [f'extra == "{extra}"'] * bool(extra)
+        else:
+            yield f"{line}; {' and '.join(markers)}" if markers else line

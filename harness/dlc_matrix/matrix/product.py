@@ -1,0 +1,83 @@
+"""Multiplies the tables out."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from dlc_matrix.errors import CellProblem
+from dlc_matrix.matrix.axes import in_order
+from dlc_matrix.matrix.cell import Cell, Pick
+from dlc_matrix.matrix.ids import cell_id
+from dlc_matrix.matrix.long_form import PLAIN, Options
+from dlc_matrix.matrix.origins import merged_axes, with_implied_axes
+from dlc_matrix.matrix.sections import Matrix, Section, Table
+from dlc_matrix.matrix.settings import Settings
+
+MOST_CELLS = 20_000
+
+
+class _Value(NamedTuple):
+    text: str
+    options: Options
+    problem: CellProblem | None = None
+
+
+def combinations(matrix: Matrix, pick: Pick) -> list[tuple[Table, Cell]]:
+    """Every combination, before excludes and overrides. Raises all the mistakes that show so far."""
+    found: list[tuple[Table, Cell]] = []
+    for table in matrix.tables:
+        for entry in table.one_of or (Section(),):
+            found += [(table, cell) for cell in _product(matrix, table, entry, pick, len(found))]
+    matrix.document.raise_mistakes()
+    return found
+
+
+def with_settings(settings: Settings, section: Section) -> Settings:
+    changes: dict[str, Any] = {key.replace("-", "_"): value for key, value in section.settings.items()}
+    for key, more in section.extensions.items():
+        name = key.replace("-", "_")
+        changes[name] = (*changes.get(name, getattr(settings, name)), *more)
+    return dataclasses.replace(settings, **changes, indexes={**settings.indexes, **section.indexes})
+
+
+def _product(matrix: Matrix, table: Table, entry: Section, pick: Pick, so_far: int) -> Iterator[Cell]:
+    sections = (matrix.defaults, table.section, entry)
+    merged = merged_axes(sections, matrix.document)
+    names = in_order(merged)
+    settings = Settings()
+    for section in sections:
+        settings = with_settings(settings, section)
+    places = {axis: matrix.document.place(found.path) for axis, found in merged.items()}
+    named = tuple(axis for axis in names if merged[axis].named)
+    blank = Cell(cell_id(table.name, {}), {}, settings, table.name, table.default, named, places=places)
+    lists = [_values(blank, axis, merged[axis].values, pick) for axis in names]
+    if (size := so_far + math.prod(map(len, lists))) > MOST_CELLS:
+        if not matrix.document.has_mistake(table.path):
+            matrix.document.mistake(table.path, f"{size:,} cells is over the limit of {MOST_CELLS:,}; shorten a list")
+        return
+    for combination in itertools.product(*lists):
+        chosen = dict(zip(names, combination, strict=True))
+        cell = dataclasses.replace(
+            blank,
+            id=cell_id(table.name, {axis: chosen[axis].text for axis in named}),
+            axes={axis: value.text for axis, value in chosen.items()},
+            options={axis: value.options for axis, value in chosen.items() if value.options is not PLAIN},
+            problem=next((value.problem for value in combination if value.problem), None),
+        )
+        yield with_implied_axes(cell)
+
+
+def _values(blank: Cell, axis: str, typed: Mapping[str, Options], pick: Pick) -> list[_Value]:
+    found: dict[str, _Value] = {}
+    for text, options in typed.items():
+        if options.pick not in ("all", "minors"):
+            found[text] = _Value(text, options)
+            continue
+        try:
+            picked = pick(dataclasses.replace(blank, axes={axis: text}, options={axis: options}), axis)
+            found |= {one: _Value(one, options) for one in picked}
+        except CellProblem as problem:  # one cell stands for those that cannot be named
+            found[text] = _Value(text, options, problem)
+    return list(found.values())

@@ -1,0 +1,141 @@
+"""Runs a cell as processes of this machine, for the runtimes that have no container."""
+
+import contextlib
+import os
+import selectors
+import shutil
+import signal
+import subprocess
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.results.model import Ending
+from dlc_matrix.runtimes.archives import unpack_results
+from dlc_matrix.runtimes.orders import Folders, Stage, harness_files, install_commands, variables_of
+from dlc_matrix.runtimes.protocol import Job, Output, Session
+from dlc_matrix.runtimes.relay import GRACE_SECONDS, Relay
+from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.files import cache_folder, write_atomically
+
+
+@dataclass(frozen=True)
+class Ground:
+    """How one local runtime differs from the other."""
+
+    caches: str | None
+    # The variables that a cell starts from.
+    inherited: Callable[[Job], dict[str, str]]
+    # Makes in the folder an environment that the cell may install into, and gives its Python.
+    own_environment: Callable[[Job, Path], str]
+
+
+def limits_of(cell: Cell) -> list[Deviation]:
+    """The settings that take a container."""
+    settings = cell.settings
+    asked = {"mounts": ", ".join(settings.mounts), "memory": settings.memory and f"{settings.memory} bytes"}
+    return [Deviation(key, value, "none") for key, value in asked.items() if value]
+
+
+@contextlib.contextmanager
+def local_session(
+    ground: Ground, source: Path, output: Output, artifacts: Path, cancellation: Cancellation
+) -> Iterator[Session]:
+    with (
+        tempfile.TemporaryDirectory(prefix="dlc-matrix-", ignore_cleanup_errors=True) as top,
+        # On the disk of the shared environments, so that its files can be links to theirs.
+        tempfile.TemporaryDirectory(dir=cache_folder("sessions"), ignore_cleanup_errors=True) as environment,
+    ):
+        with tarfile.open(source) as tar:
+            tar.extractall(top, filter="fully_trusted")  # the harness wrote it
+        yield _Session(ground, Folders(top, ground.caches), Path(environment, "env"), output, artifacts, cancellation)
+
+
+@dataclass
+class _Session:
+    ground: Ground
+    folders: Folders
+    environment: Path
+    output: Output
+    artifacts: Path
+    cancellation: Cancellation
+    installed: bool = False
+    python: str | None = None
+
+    def install(self, job: Job) -> Ending:
+        self.installed = True
+        return self._run(job, "install")
+
+    def test(self, job: Job) -> Ending:
+        return self._run(job, "test" if self.installed else "all")
+
+    def _run(self, job: Job, stage: Stage) -> Ending:
+        if self.python is None:
+            changes = install_commands(job.locked) or job.cell.settings.before or job.cell.settings.command
+            self.python = self.ground.own_environment(job, self.environment) if changes else job.image.python
+        for name, content in harness_files(job, self.folders, stage).items():
+            write_atomically(Path(self.folders.harness, name), content)
+        variables = variables_of(job, self.folders)
+        env = {**self.ground.inherited(job), **variables.values, **variables.of_the_caller}
+        # An empty value hides every card.
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in job.gpus)
+        relay = Relay(self.output)
+        self.cancellation.check()
+        with subprocess.Popen(
+            [self.python, self.folders.harness],
+            env=env,
+            cwd=self.folders.top,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        ) as process:
+            try:
+                overdue = self._follow(process, relay, time.monotonic() + job.cell.settings.timeout + GRACE_SECONDS)
+            finally:
+                process.kill()
+                _end_strays(f"DLC_MATRIX_JOB={env['DLC_MATRIX_JOB']}")
+        self._collect(relay.given)
+        return Ending(process.returncode, overdue=overdue)
+
+    def _follow(self, process: "subprocess.Popen[bytes]", relay: Relay, deadline: float) -> bool:
+        """Until the entry script has ended: a process that it left behind may hold the pipes open."""
+        with selectors.DefaultSelector() as pipes:
+            for stream in filter(None, (process.stdout, process.stderr)):
+                pipes.register(stream, selectors.EVENT_READ)
+            last_read: float | None = None
+            while time.monotonic() < (last_read or deadline):
+                self.cancellation.check()
+                if last_read is None and process.poll() is not None:
+                    last_read = time.monotonic() + 1
+                ready = pipes.select(0 if last_read else 0.1)
+                if last_read and not ready:
+                    break
+                for key, _ in ready:
+                    if not (data := os.read(key.fd, 2**16)):
+                        pipes.unregister(key.fileobj)
+                    relay.feed(*((data, None) if key.fileobj is process.stdout else (None, data)))
+        return last_read is None
+
+    def _collect(self, events_given: int) -> None:
+        """Through an archive, so that the same files come out as from a container."""
+        if Path(self.folders.results).is_dir():
+            with tempfile.TemporaryFile() as spool:
+                with tarfile.open(fileobj=spool, mode="w") as tar:
+                    tar.add(self.folders.results, "results")
+                spool.seek(0)
+                unpack_results(iter(lambda: spool.read(2**20), b""), events_given, self.output, self.artifacts)
+            shutil.rmtree(self.folders.results, ignore_errors=True)
+
+
+def _end_strays(mark: str) -> None:
+    """As a container's end would. They are known by a variable that only this cell's processes have."""
+    for environ in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            if mark.encode() in environ.read_bytes().split(b"\0"):
+                os.kill(int(environ.parent.name), signal.SIGKILL)

@@ -1,0 +1,173 @@
+"""What every runtime puts into a cell: the entry script, its orders, and its variables."""
+
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+from dlc_matrix.host.engine import NO_TELEMETRY
+from dlc_matrix.host.network import CERTIFICATE_VARIABLES
+from dlc_matrix.host.snapshot import Contents
+from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.matrix.settings import INSTALL_PROJECT
+from dlc_matrix.runtimes.protocol import Job
+from dlc_matrix.scheduling.suitability import WAIVER
+from dlc_matrix.support.text import digest
+
+# "install" stops after that step, and "test" leaves it out.
+Stage = Literal["all", "install", "test", "shell"]
+CODE = "code"
+# May hold passwords. The entry script deletes it before anything else runs.
+INSTALLER_FILE = "installer.json"
+# Not "dlc_matrix", which the code under test may have installed too.
+_INCELL = "dlc_matrix_incell"
+# A glob in `pass-env` never takes these: they describe the host, and would break the cell or pick the wrong card.
+_HOST_ONLY = frozenset(
+    {"PATH", "HOME", "PWD", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV"}
+    | {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "HF_HUB_CACHE"}
+)
+
+
+@dataclass(frozen=True)
+class Folders:
+    """As the cell sees them."""
+
+    top: str
+    caches: str | None  # None leaves each library to its own
+
+    @property
+    def harness(self) -> str:
+        return f"{self.top}/harness"
+
+    @property
+    def results(self) -> str:
+        return f"{self.top}/results"
+
+    @property
+    def source(self) -> str:
+        return f"{self.top}/source"
+
+
+@dataclass(frozen=True)
+class Variables:
+    values: dict[str, str]
+    # Names alone: the values are the caller's, and are never written down.
+    passed: tuple[str, ...]
+
+    @property
+    def of_the_caller(self) -> dict[str, str]:
+        return {name: os.environ[name] for name in self.passed}
+
+
+def variables_of(job: Job, folders: Folders) -> Variables:
+    cell = job.cell
+    certificates = CERTIFICATE_VARIABLES if job.network.certificates else ()
+    defaults = {
+        **NO_TELEMETRY,
+        **(_caches(job, folders.caches) if folders.caches else {}),
+        **dict.fromkeys(certificates, f"{folders.harness}/certificates.pem"),
+    }
+    fixed = {
+        "DLC_MATRIX_JOB": f"{folders.harness}/job.json",
+        "DLC_MATRIX_CELL": cell.id,
+        "DLC_MATRIX_GPUS": str(len(job.gpus)),
+        "DLC_MATRIX_ARTIFACTS": f"{folders.results}/artifacts",
+    }
+    asked = {
+        name
+        for name in os.environ
+        for pattern in cell.settings.pass_env
+        if name == pattern or (name not in _HOST_ONLY.union(defaults) and fnmatchcase(name, pattern))
+    }
+    passed = {*asked, *job.network.proxies, *os.environ.keys() & {WAIVER}} - {*cell.env, *fixed}
+    values = {**{name: value for name, value in defaults.items() if name not in passed}, **cell.env, **fixed}
+    return Variables(values, tuple(sorted(passed)))
+
+
+def install_commands(locked: LockedCell) -> list[str]:
+    project = locked.declared.installation
+    # Editable, so that an extension is built beside its Python files, where the tests import them from.
+    own = ["python", "-m", "pip", "install", "--no-deps", *["--no-build-isolation"] * (not project.isolated), "-e"]
+    return [
+        shlex.join([*own, project.folder if project.folder == "." else f"./{project.folder}"])
+        if command == INSTALL_PROJECT
+        else command
+        for command in locked.cell.settings.install
+        if command != INSTALL_PROJECT or project.folder
+    ]
+
+
+def harness_files(
+    job: Job, folders: Folders, stage: Stage, *, by_hand: Contents | None = None, more: Mapping[str, str] = {}
+) -> dict[str, bytes]:
+    """A run `by_hand` copies its own code from the source folder. `more` is for the install's variables."""
+    incell = Path(__file__).parents[1] / "incell"
+    files = {f"{_INCELL}/{path.name}": path.read_bytes() for path in incell.glob("*.py")}
+    files["__main__.py"] = f"from {_INCELL}.entry import main\n\nraise SystemExit(main())\n".encode()
+    files["job.json"] = json.dumps(_orders(job, folders, stage, by_hand), indent=2).encode()
+    if job.network.certificates:
+        files["certificates.pem"] = job.network.certificates.read_bytes()
+    if stage != "test" and install_commands(job.locked):
+        files[INSTALLER_FILE] = json.dumps(_installer(job, more)).encode()
+    return files
+
+
+def _caches(job: Job, folder: str) -> dict[str, str]:
+    # torch's own key is too weak: an extension built for one torch, compiler or card must not load in another.
+    compiled = digest(
+        job.image.framework_tag,
+        job.locked.versions.get("deepspeed"),
+        job.cell.settings.apt,
+        job.cell.settings.setup,
+        sorted({gpu.capability or gpu.name for gpu in job.gpus}),
+    )
+    return {
+        "HF_HOME": f"{folder}/models/huggingface",
+        "TORCH_HOME": f"{folder}/models/torch",
+        "TORCH_EXTENSIONS_DIR": f"{folder}/extensions/{compiled}/torch",
+        "TRITON_CACHE_DIR": f"{folder}/extensions/{compiled}/triton",
+    }
+
+
+def _installer(job: Job, more: Mapping[str, str]) -> dict[str, object]:
+    network = job.network.with_indexes(job.cell.indexes)
+    quiet = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_ROOT_USER_ACTION": "ignore", "PIP_NO_CACHE_DIR": "1"}
+    env = {**network.installer_variables(), **quiet, "PIP_BREAK_SYSTEM_PACKAGES": "1", **more}
+    # With no card to look at, torch's build helpers fail unless they are told.
+    if known := sorted({gpu.capability for gpu in job.eligible if gpu.capability and gpu.capability[0].isdigit()}):
+        env.setdefault("TORCH_CUDA_ARCH_LIST", " ".join(known))
+    return {"env": env, "netrc": network.netrc.read_text(errors="replace") if network.netrc else None}
+
+
+def _orders(job: Job, folders: Folders, stage: Stage, by_hand: Contents | None) -> dict[str, object]:
+    locked, cell, settings = job.locked, job.cell, job.cell.settings
+    expected: dict[str, str | None] = {name: locked.releases[name] for name in cell.packages if name in locked.releases}
+    expected |= {"python": locked.target.python, **dict.fromkeys(cell.absent)}
+    if cell.framework == "torch" and cell.cuda:
+        expected["cuda"] = locked.cuda
+    return {
+        "stage": stage,
+        "source": folders.source,
+        "workspace": f"{folders.top}/{CODE}",
+        "results": folders.results,
+        "scratch": f"{folders.top}/scratch",
+        "by_hand": by_hand is not None,
+        "ignored": by_hand.ignored if by_hand else [],
+        "copied": [*by_hand.copied, *[".git"] * by_hand.history] if by_hand else [],
+        "install": install_commands(locked) if stage != "test" else [],
+        "before": settings.before,
+        "commands": settings.command,
+        "workdir": settings.workdir,
+        "pytest": [*(() if settings.command else (*settings.tests, *settings.pytest_args)), *job.pytest_args],
+        "workers": settings.workers,
+        "timeout": settings.timeout,
+        "framework": cell.framework,
+        "packages": list(cell.packages),
+        "expected": expected,
+        "gpus": [gpu.uuid for gpu in job.gpus],
+        "deviations": list(map(str, job.deviations)),
+    }

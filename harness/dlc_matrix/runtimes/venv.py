@@ -1,0 +1,77 @@
+"""Runs a cell in a virtual environment that is built from its lock."""
+
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from dlc_matrix.catalog import conventions
+from dlc_matrix.errors import HostProblem
+from dlc_matrix.host.engine import processor, require_processor
+from dlc_matrix.host.network import Network
+from dlc_matrix.images.builder import Image, Step
+from dlc_matrix.images.venvs import VenvBuilder
+from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.runtimes.local import Ground, limits_of, local_session
+from dlc_matrix.runtimes.protocol import Job, Output, Session
+from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.files import cache_folder
+
+# What a process needs to find this machine's tools and CUDA. A cell gets nothing else that `pass-env` does not name.
+_KEPT = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH")
+_AS_IN_AN_IMAGE = {"LANG": "C.UTF-8", "LC_ALL": "C.UTF-8", "PYTHONUNBUFFERED": "1", "PIP_CONFIG_FILE": os.devnull}
+
+
+class VenvRuntime:
+    name = "venv"
+
+    def __init__(self, network: Callable[[], Network], cancellation: Cancellation) -> None:
+        self._network = network
+        self._cancellation = cancellation
+
+    def admit(self, cell: Cell) -> tuple[Deviation, ...]:
+        if cell.image:
+            raise HostProblem("unsupported", "an image needs Docker; or use --runtime host from inside it")
+        if sys.platform != "linux" or platform.libc_ver()[0] != "glibc":
+            raise HostProblem("unsupported", "cells are locked for Linux with glibc; use Docker")
+        require_processor(cell, processor())
+        settings, system = cell.settings, _system()
+        # These commands are written for root in a container, and must not run on someone's own machine.
+        unmet = {"apt": " ".join(settings.apt), "setup": "; ".join(settings.setup)}
+        found = [Deviation(key, value, "none") for key, value in unmet.items() if value]
+        wanted = {"dlc": cell.spec and cell.spec.name, "base": settings.base, "os": cell.axes.get("os")}
+        found += [Deviation(key, value, system) for key, value in wanted.items() if value and value != system]
+        if settings.toolkit and not shutil.which("nvcc"):
+            found.append(Deviation("toolkit", settings.toolkit, "none"))
+        return (*found, *limits_of(cell))
+
+    def prepare(self, locked: LockedCell, step: Step) -> Image:
+        return VenvBuilder(self._network(), self._cancellation).image_for(locked, step)
+
+    def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
+        ground = Ground(str(cache_folder("cells")), _inherited, _linked_copy)
+        return local_session(ground, source, output, artifacts, self._cancellation)
+
+
+def _system() -> str:
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        return "this machine"
+    return release["ID"] + release.get("VERSION_ID", "")
+
+
+def _inherited(job: Job) -> dict[str, str]:
+    kept = {name: os.environ[name] for name in _KEPT if name in os.environ}
+    return {**kept, **_AS_IN_AN_IMAGE, **(conventions.environment(job.cell.spec) if job.cell.spec else {})}
+
+
+def _linked_copy(job: Job, folder: Path) -> str:
+    """Installers replace files and never rewrite them, so links keep the shared environment as it is."""
+    shutil.copytree(job.image.tag, folder, symlinks=True, copy_function=os.link)
+    return f"{folder}/bin/python"

@@ -1,0 +1,92 @@
+"""The cell of the `host` runtime: the matrix's settings, on the versions that are installed."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from packaging.requirements import Requirement
+
+from dlc_matrix.catalog.frameworks import CPU
+from dlc_matrix.errors import CellProblem, HostProblem
+from dlc_matrix.host.engine import processor
+from dlc_matrix.host.installed import Installed, installed_python
+from dlc_matrix.locking.declared import Declared, Installation
+from dlc_matrix.locking.metadata import build_system_of
+from dlc_matrix.locking.model import LockedCell, Pin, Target
+from dlc_matrix.matrix.axes import ENV, in_order
+from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.matrix.ids import cell_id
+from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.matrix.versions import wanted
+from dlc_matrix.support.text import listed
+from dlc_matrix.workflows.project import Plan, Project, strictly
+
+_HARDWARE = ("gpus", "gpu-model")
+
+
+def plan_here(project: Project, selection: Selection, *, strict: bool) -> Plan:
+    """Cells that differ only in their versions become one."""
+    found: dict[str, LockedCell | CellProblem] = {}
+    cells: list[Cell] = []
+    for original in _fitting_first(project.combinations(selection)):
+        cell = _renamed(original)
+        if cell.id in found:
+            continue
+        try:
+            installed = installed_python(original.framework)
+            cell = _as_installed(project.overridden(_as_installed(cell, installed)), installed)
+            cell = strictly(cell) if strict else cell
+            outcome: LockedCell | CellProblem = _locked(project, cell, installed)
+        except CellProblem as problem:
+            outcome = problem
+        if not any((cell.axes, cell.settings) == (other.axes, other.settings) for other in cells):
+            found[cell.id] = outcome
+            cells.append(cell)
+    return project.plan_of(cells, found)
+
+
+def _fitting_first(cells: Sequence[Cell]) -> list[Cell]:
+    """Of a CPU cell and a CUDA cell, the one that the installed build is for decides whether a GPU is needed."""
+
+    def misfit(cell: Cell) -> bool:
+        try:
+            return (cell.cuda == CPU) != (installed_python(cell.framework).torch_cuda == CPU)
+        except HostProblem:
+            return True
+
+    return sorted(cells, key=misfit)
+
+
+def _renamed(cell: Cell) -> Cell:
+    named = tuple(axis for axis in cell.named if axis in _HARDWARE or axis.startswith(ENV))
+    identity = cell_id(f"{cell.table}-host" if cell.table else "host", {axis: cell.axes[axis] for axis in named})
+    # The count is kept, so that a CUDA cell does not pass on a build for the CPU.
+    return dataclasses.replace(cell, id=identity, named=named, axes={**cell.axes, "gpus": cell.gpus}, problem=None)
+
+
+def _as_installed(cell: Cell, installed: Installed) -> Cell:
+    if missing := [name for name in cell.packages if name not in installed.packages and name not in cell.implied]:
+        raise HostProblem(
+            "not-installed", f"{installed.executable} lacks {listed(missing)}; install what the cell names"
+        )
+    axes = {axis: value for axis, value in cell.axes.items() if axis in _HARDWARE or axis.startswith(ENV)}
+    versions = {
+        name: installed.packages[name].partition("+")[0] for name in cell.packages if name in installed.packages
+    }
+    axes |= {name: wanted(f"=={version}").text for name, version in versions.items()}
+    axes["python"] = installed.python
+    if cell.framework == "torch" and installed.torch_cuda:
+        axes["cuda"] = installed.torch_cuda
+    return dataclasses.replace(cell, axes={axis: axes[axis] for axis in in_order(axes)}, options={})
+
+
+def _locked(project: Project, cell: Cell, installed: Installed) -> LockedCell:
+    installation = Installation(history=".git" in cell.settings.copy)
+    if cell.settings.project:
+        folder = cell.settings.project.partition("[")[0]
+        system = build_system_of(project.root, folder)
+        # Isolation takes the network, so it is only for a backend that is not there.
+        lacking = any(Requirement(text).name.lower() not in installed.packages for text in system.requires or ())
+        installation = Installation(folder, lacking, installation.history or system.version_from_git)
+    pins = tuple(Pin(name, version) for name, version in installed.packages.items())
+    target = Target(processor(), "", installed.python)
+    return LockedCell(cell, target, "", cell.cuda or CPU, pins, declared=Declared(installation=installation))

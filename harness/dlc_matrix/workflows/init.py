@@ -1,0 +1,46 @@
+"""The `init` command."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+
+from dlc_matrix.errors import UsageError
+from dlc_matrix.host.network import Network
+from dlc_matrix.locking.declarations import Declarations
+from dlc_matrix.locking.requirement_files import Undeclared
+from dlc_matrix.starting.files import matrix_text, tox_environment, tox_file
+from dlc_matrix.starting.survey import survey
+from dlc_matrix.starting.versions import axes_for
+from dlc_matrix.support.cancellation import Cancellation
+
+
+def init(file: Path, asked: Mapping[str, object], cancellation: Cancellation) -> Iterator[str]:
+    """Writes the files, and says what it did. `asked` holds the settings from the command line."""
+    root = file.absolute().parent
+    if file.exists():
+        raise UsageError(f"{file} exists, and init overwrites nothing; edit it, or name another with -f FILE")
+    if not root.is_dir():
+        raise UsageError(f"there is no folder {file.parent}; the matrix goes at the top of the code under test")
+    try:
+        found = survey(root, Declarations(root, cache(lambda: Network.of_this_machine(root)), cancellation))
+    except Undeclared as problem:
+        raise UsageError(problem.message) from None
+    axes, notes = axes_for(found.needs, found.python)
+    text = matrix_text({**found.settings, **asked}, axes, notes)
+    with file.open("x", encoding="utf-8") as stream:
+        stream.write(text)
+    yield f"wrote {file}:\n\n{text}"
+    yield from (f"warning: {note}" for note in found.notes)
+    yield _add_to_tox(tox_file(root), tox_environment(file.name))
+
+
+def _add_to_tox(path: Path, environment: str) -> str:
+    before = path.read_bytes() if path.exists() else b""
+    if b"testenv:matrix]" in before or b"env.matrix]" in before:
+        return f"{path.name} has a matrix environment already"
+    if path.suffix == ".toml":
+        return f"tox is set up in {path.name}, which init leaves alone; add the like of this to it:\n\n{environment}"
+    text = ("\n" * (1 + (not before.endswith(b"\n"))) if before else "") + environment
+    with path.open("a", encoding="utf-8", newline="\r\n" if b"\r\n" in before else "\n") as stream:
+        stream.write(text)
+    return f"{'added the environment `matrix` to' if before else 'wrote'} {path.name}"

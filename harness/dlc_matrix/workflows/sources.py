@@ -1,0 +1,49 @@
+"""The code that each cell gets."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from dlc_matrix.host.snapshot import Contents, contents_of, matches, write_snapshot
+from dlc_matrix.locking.metadata import takes_version_from_git
+from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.runtimes.orders import CODE
+from dlc_matrix.support.text import nearest
+
+
+def contents_for(root: Path, cells: Sequence[Cell], reports: Path) -> dict[str, Contents]:
+    ignored = contents_of(root, [reports]).ignored
+    found: dict[object, Contents] = {}
+    for cell in cells:
+        patterns, project = key = (cell.settings.copy, cell.settings.project)
+        if key not in found:
+            copied = {path for pattern in patterns if pattern != ".git" for path in matches(root, pattern)}
+            history = ".git" in patterns or bool(project and takes_version_from_git(root / project.partition("[")[0]))
+            found[key] = Contents(ignored, tuple(sorted(copied)), history)
+    return {cell.id: found[cell.settings.copy, cell.settings.project] for cell in cells}
+
+
+def snapshots(root: Path, cells: Sequence[Cell], reports: Path, scratch: Path) -> dict[str, Path]:
+    """An archive for each cell. Cells with the same contents share one."""
+    contents = contents_for(root, cells, reports)
+    archives = {one: scratch / f"source-{n}.tar" for n, one in enumerate(dict.fromkeys(contents.values()))}
+    for one, archive in archives.items():
+        write_snapshot(root, one, archive, folder=CODE)
+    return {cell_id: archives[one] for cell_id, one in contents.items()}
+
+
+def missing_files(root: Path, cells: Sequence[Cell]) -> list[str]:
+    """Said before the builds, which may take minutes. Only warnings: a mount or `before` may supply them."""
+    warnings = []
+    tests = ((c.settings.workdir, test) for c in cells for test in c.settings.tests if not c.settings.command)
+    for workdir, entry in dict.fromkeys(tests):
+        path = root / workdir / entry.partition("::")[0]
+        if not entry.startswith("/") and not os.path.lexists(path):
+            near = nearest(path.name, [sibling.name for sibling in path.parent.glob("*")])
+            warnings.append(
+                f'tests names "{entry}", which is not there' + (f'; did you mean "{near}"?' if near else "")
+            )
+    patterns = dict.fromkeys(pattern for cell in cells for pattern in cell.settings.copy)
+    return warnings + [
+        f'copy has "{pattern}", which matches nothing' for pattern in patterns if not matches(root, pattern)
+    ]
