@@ -8,6 +8,8 @@ from support.gpus import stand_in_nvidia_smi
 from support.index import Index
 from support.project import Project
 
+pytest_plugins = ["support.engine"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
 

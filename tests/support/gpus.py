@@ -1,5 +1,6 @@
 """A stand-in for NVIDIA hardware."""
 
+import subprocess
 import sys
 
 SCRIPT = """\
@@ -21,13 +22,13 @@ for card in cards:
 """
 
 
-def stand_in_nvidia_smi(folder, count=0, *, failure=None, old=False, **fields):
-    """Returns the cards' UUIDs. `fields` replace an H100's."""
+def stand_in_nvidia_smi(folder, count=0, *, failure=None, old=False, names=(), **fields):
+    """Returns the cards' UUIDs. `fields` replace an H100's, and `names` those of the first cards."""
     cards = [
         {
             "index": str(n),
             "uuid": f"GPU-{n}{n}{n}{n}aaaa-bbbb-cccc-dddd-eeeeeeeeeeee",
-            "name": "NVIDIA H100 80GB HBM3",
+            "name": names[n] if n < len(names) else "NVIDIA H100 80GB HBM3",
             "driver_version": "580.65.06",
             "compute_cap": "9.0",
             **fields,
@@ -39,3 +40,22 @@ def stand_in_nvidia_smi(folder, count=0, *, failure=None, old=False, **fields):
     script.write_text(SCRIPT.format(python=sys.executable, cards=cards, failure=failure, old=old))
     script.chmod(0o755)
     return [card["uuid"] for card in cards]
+
+
+DRIVER = """
+#include <stdlib.h>
+#include <string.h>
+int cuInit(unsigned flags) { return 0; }
+int cuDeviceGetCount(int *count) {
+    *count = 0;
+    for (const char *rest = getenv("CUDA_VISIBLE_DEVICES"); (rest = strstr(rest, "GPU-")); rest++) ++*count;
+    return 0;
+}
+"""
+
+
+def stand_in_driver(folder):
+    """A libcuda that offers the visible cards. Returns its folder, for LD_LIBRARY_PATH."""
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", folder / "libcuda.so.1"]
+    subprocess.run(command, input=DRIVER, text=True, check=True)
+    return str(folder)

@@ -4,8 +4,10 @@ import base64
 import hashlib
 import io
 import json
+import re
 import socket
 import ssl
+import tarfile
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,7 +24,7 @@ def wheel(name, version, tag, requires, python, files):
     info = f"{module}-{version}.dist-info"
     fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", f"Requires-Python: {python}"]
     fields += [f"Requires-Dist: {requirement}" for requirement in requires]
-    fields += ["Provides-Extra: torch"] * any("extra" in requirement for requirement in requires)
+    fields += [f"Provides-Extra: {extra}" for extra in set(re.findall(r"extra == .(\w+)", " ".join(requires)))]
     files = {
         f"{module}/__init__.py": f"__version__ = {version!r}\n",
         **files,
@@ -63,17 +65,29 @@ class Index:
 
     def add(self, name, *versions, requires=(), python=">=3.6", tag="py3-none-any", at="simple", day=None, files=None):
         for version in versions:
-            filename, content = wheel(name, version, tag, requires, python, files or {})
-            self.files[f"/{at}/{filename}"] = content
-            self.pages.setdefault(f"/{at}/{name}/", []).append(
-                {
-                    "filename": filename,
-                    "url": f"/{at}/{filename}",
-                    "hashes": {"sha256": hashlib.sha256(content).hexdigest()},
-                    "requires-python": python,
-                    "upload-time": f"{day or '2020-01-01'}T12:00:00Z",
-                }
-            )
+            self._serve(name, *wheel(name, version, tag, requires, python, files or {}), at, python, day)
+
+    def add_source(self, name, version, files, *, at="simple"):
+        content = io.BytesIO()
+        files = {"PKG-INFO": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n", **files}
+        with tarfile.open(fileobj=content, mode="w:gz") as archive:
+            for path, text in files.items():
+                member = tarfile.TarInfo(f"{name}-{version}/{path}")
+                member.size, member.mtime = len(text), 10**9
+                archive.addfile(member, io.BytesIO(text.encode()))
+        self._serve(name, f"{name}-{version}.tar.gz", content.getvalue(), at, ">=3.6", None)
+
+    def _serve(self, name, filename, content, at, python, day):
+        self.files[f"/{at}/{filename}"] = content
+        self.pages.setdefault(f"/{at}/{name}/", []).append(
+            {
+                "filename": filename,
+                "url": f"/{at}/{filename}",
+                "hashes": {"sha256": hashlib.sha256(content).hexdigest()},
+                "requires-python": python,
+                "upload-time": f"{day or '2020-01-01'}T12:00:00Z",
+            }
+        )
 
 
 class _Handler(BaseHTTPRequestHandler):

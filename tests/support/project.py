@@ -42,7 +42,14 @@ class Project:
 
     def git(self, *words):
         identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-        subprocess.run(["git", *identity, *words], cwd=self.root, check=True, capture_output=True)
+        return subprocess.check_output(["git", *identity, *words], cwd=self.root, stderr=subprocess.PIPE, text=True)
+
+    def commit(self, tag=None):
+        for words in (["init", "-b", "main"], ["add", "-A"], ["commit", "--allow-empty", "-m", "change"]):
+            self.git(*words)
+        if tag:
+            self.git("tag", "-a", "-m", tag, tag)
+        return self.git("rev-parse", "HEAD").strip()
 
     @property
     def lock_text(self):

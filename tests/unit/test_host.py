@@ -4,6 +4,7 @@ import tarfile
 
 import pytest
 
+from dlc_matrix.errors import UsageError
 from dlc_matrix.host.indexes import Indexes, user_conda_forge, user_indexes
 from dlc_matrix.host.network import Network
 from dlc_matrix.host.snapshot import contents_of, write_snapshot
@@ -15,6 +16,13 @@ def snapshot(root, tmp_path):
     write_snapshot(root, contents_of(root, [root / "out"]), tmp_path / "source.tar", folder="w")
     with tarfile.open(tmp_path / "source.tar") as tar:
         return sorted(member.name[2:] for member in tar if not member.isdir())
+
+
+def test_a_snapshot_over_the_limit_is_refused_before_anything_is_copied(project, tmp_path):
+    os.truncate(project.write("data/weights.bin", ""), 5 * 2**30)
+    with pytest.raises(UsageError, match="limit of 4 GiB, most of it in data"):
+        snapshot(project.root, tmp_path)
+    assert not (tmp_path / "source.tar").exists()
 
 
 @pytest.mark.parametrize("kind", ["repository", "subfolder", "plain folder", "ignored folder"])

@@ -208,6 +208,23 @@ class TestCudaBuilds:
             ("timm", "1.0.0"),
         }
 
+    def test_nightly_comes_from_its_own_index_with_the_triton_that_only_that_has(self, project, index):
+        nightly = {"at": "whl/nightly/cu126"}
+        index.add("torch", "2.99.0.dev20260101+cu126", requires=["pytorch-triton==3.9.0+git1", "timm"], **nightly)
+        index.add("torchvision", "0.99.0.dev20260101+cu126", **nightly)
+        index.add("pytorch-triton", "3.9.0+git1", **nightly)
+        index.add("timm", "9.0.0", **nightly)
+        lock(project, self.table(index.root, "nightly"))
+        assert project.pins(f"torch-nightly-cuda12.6-{CELL}").items() >= {
+            ("torch", "2.99.0.dev20260101+cu126 from pytorch/nightly/cu126"),
+            ("torchvision", "0.99.0.dev20260101+cu126 from pytorch/nightly/cu126"),
+            ("pytorch-triton", "3.9.0+git1 from pytorch/nightly/cu126"),
+            ("timm", "1.0.0"),
+        }
+
+    def test_no_release_stands_in_for_a_nightly(self, project):
+        lock(project, self.table(f"http://127.0.0.1:{closed_port()}", "nightly", "substitutes = true"), exits=3)
+
     def test_another_build_is_never_used_unasked(self, project):
         errors = lock(project, self.table(f"http://127.0.0.1:{closed_port()}"), exits=3).stderr
         assert 'for cuda = "12.8", not "12.6"' in errors

@@ -146,6 +146,23 @@ def test_the_way_an_editor_saved_it_makes_no_difference(encoding, newline):
     assert cells(text.replace("\n", newline).encode(encoding)) == cells(text)
 
 
+@pytest.mark.parametrize(
+    "typed",
+    [
+        '[[matrix]]\npytorch = "2.8"\npython = ["3.10"]\npytest-args = ["-x"]\nwithout-gpu = "cpu"',
+        '[[Matrix]]\nTorch = 2.8\nPython_Version = 3.10\npytest_args = "-x"\nWITHOUT_GPU = "CPU"',
+        '[matrix]\ntorch = "v2.8.x"\npy = "py310"\npytest-args = "-x"\nwithout-gpu = "cpu"',
+    ],
+)
+def test_the_way_a_key_or_value_is_spelled_makes_no_difference(typed):
+    usual = only_cell('torch = "2.8"\npython = "3.10"\npytest-args = ["-x"]\nwithout-gpu = "cpu"')
+    assert [(cell.id, cell.axes, cell.settings) for cell in cells(typed)] == [(usual.id, usual.axes, usual.settings)]
+
+
+def test_a_huge_file_is_refused():
+    assert "over the limit of 1 MiB" in mistakes("[[matrix]]\n" + "#" * 2**20)[0]
+
+
 def test_lines_are_found_past_strings_and_comments_that_look_like_toml():
     text = '''a = """\n[[m]]\nb = 1""""\n# [[m]]\n[[m]]\nd = 1979-05-27 07:32:00\n[m.t]\n"x.y".z = [\n'#',\n{ k = 1 }]\n[[m]]\nb = 2'''  # noqa: E501
     tomllib.loads(text)

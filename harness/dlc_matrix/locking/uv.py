@@ -135,6 +135,9 @@ def _command(inputs: Inputs) -> list[str]:
     command += ["--config-file", "uv.toml", "--color", "never", "--python", sys.executable, "--no-python-downloads"]
     command += ["--python-version", inputs.target.python, "--python-platform", uv_platform(inputs.target)]
     command += ["--excludes", "without.txt", "--constraints", "constraints.txt"]
+    # Left to itself, uv takes a pre-release only where no release fits.
+    early = {r.name for r in map(Requirement, inputs.requires) if r.specifier.prereleases}
+    command += [f"--prerelease-package={name}=allow" for name in sorted(early)]
     # PyTorch's indexes have no upload times.
     return command + as_of_options(inputs.target.as_of, inputs.requires, TORCH_FAMILY if inputs.index else ())
 

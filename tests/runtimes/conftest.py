@@ -1,0 +1,49 @@
+"""What every runtime must do, through the real command line and with real packages."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(params=["docker", "venv", "host"])
+def runtime(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def own_cache(tmp_path_factory):
+    """The environments that these tests build stay out of the user's cache."""
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def repo(project, runtime, request, monkeypatch, own_cache):
+    """`repo.run(tables)` writes a matrix and runs it in the runtime. `repo.cell(name)` is the id of a table's cell."""
+    if runtime == "docker":
+        defaults = f'base = "{request.getfixturevalue("base")}"'
+        shutil.copy(request.getfixturevalue("built").root / "matrix.lock", project.root)
+    else:
+        defaults = ""
+        monkeypatch.setenv("DLC_MATRIX_CACHE", str(own_cache))
+        monkeypatch.setenv("DOCKER_HOST", f"unix://{project.root}/none.sock")
+        # The host runtime takes the `python` on PATH.
+        monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+    def run(tables, *words, **options):
+        project.matrix(f"[defaults]\n{defaults}\n{tables}")
+        return project.cli("run", "--runtime", runtime, "--jobs", "2", *words, **options)
+
+    project.tables = lambda tables: project.matrix(f"[defaults]\n{defaults}\n{tables}")
+    project.run = run
+    project.cell = lambda name: f"{name}-host" if runtime == "host" else name
+    project.write("test_it.py", "def test_ok(): pass")
+    return project
+
+
+@pytest.fixture
+def compiler():
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")

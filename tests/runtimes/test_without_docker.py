@@ -1,0 +1,78 @@
+import platform
+
+import pytest
+
+from support.gpus import stand_in_driver
+
+venv, host = (pytest.mark.parametrize("runtime", [name]) for name in ("venv", "host"))
+
+
+@venv
+def test_with_substitutes_no_engine_falls_to_venv_and_every_report_says_so(repo):
+    repo.tables('[[matrix]]\nname = "a"\nsubstitutes = true\n[[matrix]]\nname = "b"')
+    assert "venv" in repo.cli("run", exits=3).stdout
+    assert repo.verdicts == {"a": ("partial", "deviations"), "b": ("not-run", "no-engine")}
+    assert repo.results["a"]["deviations"] == [{"kind": "runtime", "wanted": "docker", "got": "venv"}]
+    assert repo.junit("a").outcomes["dlc-matrix::deviation[runtime]"] == "skipped"
+    assert "venv" in (repo.root / "reports/summary.md").read_text()
+    for flags in (["--strict"], ["--runtime", "docker"]):
+        repo.cli("run", "a", *flags, exits=3)
+        assert repo.verdicts == {"a": ("not-run", "no-engine")}
+
+
+@venv
+def test_what_takes_a_container_is_refused_or_is_a_deviation(repo, tmp_path):
+    tables = f'setup = "touch {tmp_path}/ran"\nmemory = "1g"\n[[matrix]]\nname = "a"\nsubstitutes = true\n'
+    repo.run(f'{tables}[[matrix]]\nname = "b"', exits=3)
+    assert repo.verdicts == {"a": ("partial", "deviations"), "b": ("not-run", "unsupported")}
+    assert [found["kind"] for found in repo.results["a"]["deviations"]] == ["setup", "memory"]
+    assert not (tmp_path / "ran").exists()
+
+
+@venv
+def test_a_venv_cell_sees_none_of_the_callers_variables(repo):
+    repo.run("[[matrix]]\ncommand = 'test -z \"$SECRET\"'", SECRET="hush")
+    assert [*repo.verdicts.values()] == [("passed", "passed")]
+
+
+@host
+def test_host_makes_one_cell_of_what_is_installed_with_no_network_and_no_lock(repo):
+    tables = '[[matrix]]\npython = ["3.9", "3.10"]\npackages = { pytest = ["7.0.0", "8.0.0"] }'
+    repo.run(tables, HTTPS_PROXY="http://127.0.0.1:9", https_proxy="http://127.0.0.1:9")
+    assert repo.verdicts == {"host": ("passed", "passed")}
+    assert repo.results["host"]["axes"] == {
+        "python": platform.python_version(),
+        "pytest": pytest.__version__,
+        "gpus": "0",
+    }
+    assert not (repo.root / "matrix.lock").exists()
+
+    assert "lacks absent" in repo.run('[[matrix]]\npackages = { absent = "1" }', exits=3).stdout
+
+
+SEES = """
+import os, pathlib, pytest
+
+@pytest.mark.parametrize("n", range(6))
+def test_cards(n):
+    assert pathlib.Path("at-install.txt").read_text() == "[]"
+    assert os.environ["PYTEST_XDIST_WORKER_COUNT"] == "3"
+    pathlib.Path(os.environ["DLC_MATRIX_ARTIFACTS"], os.environ["CUDA_VISIBLE_DEVICES"]).touch()
+"""
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("runtime", ["venv", "host"])
+def test_three_workers_share_two_cards_of_the_model_and_install_holds_none(repo, gpus, tmp_path):
+    uuids = gpus(4, names=["NVIDIA A10G", "NVIDIA A100-SXM4-80GB", "NVIDIA A10G"])
+    repo.write("test_it.py", SEES)
+    tables = """
+        [[matrix]]
+        gpus = 2
+        gpu-model = ["a10", "T4"]
+        workers = 3
+        install = 'printf "[$CUDA_VISIBLE_DEVICES]" > at-install.txt'
+    """
+    repo.run(tables, exits=3, LD_LIBRARY_PATH=stand_in_driver(tmp_path))
+    assert [*repo.verdicts.values()] == [("passed", "passed"), ("not-run", "no-gpu")]
+    assert [path.name for path in repo.root.glob("reports/cells/*/artifacts/*")] == [f"{uuids[0]},{uuids[2]}"]

@@ -1,0 +1,54 @@
+"""Fixtures for the tests that use the real Docker engine."""
+
+import pytest
+from filelock import FileLock
+
+from dlc_matrix.errors import HostProblem
+from dlc_matrix.host.engine import Engine
+from dlc_matrix.images.bases import pull
+from dlc_matrix.images.bootstrap import bootstrap, bootstrap_tag
+from dlc_matrix.images.buildkit import buildkit_client
+from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.files import cache_folder
+from support.project import Project
+
+
+@pytest.fixture(scope="session")
+def unavailable(pytestconfig):
+    def stop(reason):
+        (pytest.fail if pytestconfig.getoption("--require-docker") else pytest.skip)(reason)
+
+    return stop
+
+
+@pytest.fixture(scope="session")
+def engine(unavailable):
+    try:
+        found = Engine()
+        buildkit_client()
+    except HostProblem as problem:
+        unavailable(f"needs Docker: {problem.message.splitlines()[0]}")
+    return found
+
+
+@pytest.fixture(scope="session")
+def base(engine):
+    """A small image that the engine has, so that cells pass without substitutes."""
+    with FileLock(cache_folder("locks") / "tests"):  # against the other xdist workers
+        if not engine.image_id(bootstrap_tag(engine)):
+            try:
+                pull(engine, "debian:12-slim", Cancellation(), print)
+            except HostProblem:
+                bootstrap(engine, Cancellation(), print)
+            else:
+                return "debian:12-slim"
+    return bootstrap_tag(engine)
+
+
+@pytest.fixture(scope="session")
+def built(base, tmp_path_factory):
+    """A project whose plain cell is locked and built. Most tests start from its lock, and so from its image."""
+    first = Project(tmp_path_factory.mktemp("first") / "project")
+    first.matrix(f'[[matrix]]\nbase = "{base}"')
+    first.image = first.cli("build").stdout.split()[1]
+    return first
