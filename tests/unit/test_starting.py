@@ -28,7 +28,7 @@ def initialised(project, *flags):
 
 
 def test_init_takes_the_ends_of_what_the_project_allows_and_no_fallback(project):
-    project.write("tests/test_it.py", "")
+    project.write("tests/test_it.py", "import os, torch\nimport numpy as np\nfrom sklearn import metrics\nimport scipy")
     project.write(
         "pyproject.toml",
         """
@@ -36,11 +36,15 @@ def test_init_takes_the_ends_of_what_the_project_allows_and_no_fallback(project)
         name = "mine"
         requires-python = ">=3.9,<3.12"
         dependencies = ["torch>=2.4,<2.9", "transformers>=4.45"]
-        optional-dependencies = { dev = ["ruff"], test = ["pytest"] }
+        optional-dependencies = { dev = ["ruff"], test = ["pytest", "SciPy"] }
         """,
     )
     assert initialised(project) == {
-        "defaults": {"project": ".[test]", "tests": ["tests"]},
+        "defaults": {
+            "project": ".[test]",
+            "tests": ["tests"],
+            "packages": {"numpy": "latest", "scikit-learn": "latest"},
+        },
         "matrix": [{"python": "3.11", "torch": ["2.4.1", "2.8.0"], "transformers": ["4.45.2", "latest"]}],
     }
 
@@ -91,6 +95,33 @@ def test_doctor_gives_a_fix_for_each_fault(project, gpus, index):
     }
     assert all("; " in found["message"] for found in checks.values() if found["level"] in ("fault", "warning"))
     assert "cannot run CUDA 13" in checks["driver"]["message"]
+
+
+@pytest.mark.usefixtures("only_this_index")
+def test_what_the_matrix_can_do_without_is_a_fault_only_when_strict(project, index):
+    indexes = f'indexes = {{ pytorch = "{index.root}/whl", conda-forge = "{index.root}/conda" }}'
+    project.matrix(f'[defaults]\n{indexes}\n[[matrix]]\ngpus = 1\nwithout-gpu = "cpu"\nsubstitutes = true')
+    for flags, level in (([], "warning"), (["--strict"], "fault")):
+        checks = json.loads(project.cli("doctor", "--json", *flags, exits=3).stdout)["checks"]
+        assert [found["level"] for found in checks if found["check"] in ("engine", "gpus")] == [level, level]
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("run --without-gpu cpu", "under [defaults]"),
+        ("run tests/test_a.py", "after --"),
+        ("shell --runtime venv", "bin/activate"),
+    ],
+)
+def test_a_newcomers_slip_gets_its_own_fix(project, typed, words):
+    project.matrix("[[matrix]]")
+    assert words in project.cli(*typed.split(), exits=2).stderr
+
+
+def test_spec_lists_what_a_glob_selects(project):
+    listed = project.cli("spec", "huggingface-pytorch-training:2.1.*").stdout.splitlines()
+    assert "huggingface-pytorch-training:2.1.0-transformers4.36.0-gpu-py310-cu121-ubuntu20.04" in listed
 
 
 @pytest.mark.parametrize(("name", "count"), [("bitsandbytes", 16), ("peft", 6), ("torchmetrics", 3)])

@@ -59,6 +59,10 @@ def _unknown_option(command: str, word: str, parser: _Parser) -> str:
     option = word.partition("=")[0]
     near = nearest(option, re.findall(r"--[a-z][a-z-]*", parser.format_help()), cutoff=0.8)
     fix = f"; did you mean {near}?" if near else "; pytest's options go after --" * (command in _TAKE_PYTEST_ARGS)
+    if option in ("--without-gpu", "--substitutes"):
+        fix = f"; set {option[2:]} under [defaults] in the matrix"
+    elif option == "--runtime" and command in ("shell", "command"):
+        fix = "; it needs Docker. Or source bin/activate in the folder that `build --runtime venv CELL` prints"
     return f"{command} has no option {option}{fix}"
 
 
@@ -88,6 +92,8 @@ def command_parser(command: str) -> _Parser:
         add("uri", metavar="URI", help="a DLC's URI, or its repository:tag")
     elif command == "completion":
         add("shell", choices=["bash", "zsh", "fish"])
+    elif command == "doctor":
+        add("--strict", action="store_true", help="count as faults what the matrix can do without")
     elif command == "init":
         add("--substitutes", action="store_true", help="allow another base, CUDA build or runtime where need be")
         add("--without-gpu", choices=["require", "skip", "cpu"], help="what to do on a host with too few GPUs")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from dlc_matrix.catalog import conventions
-from dlc_matrix.catalog.specs import spec_of, why_no_cell
+from dlc_matrix.catalog.specs import matching, spec_of, why_no_cell
 from dlc_matrix.catalog.uris import NotADlc, parse_uri
 from dlc_matrix.cli.tables import aligned, print_styled
 from dlc_matrix.errors import UsageError
@@ -16,6 +16,9 @@ _KEYS = ("account", "region", "repository", "framework", "framework_version", "t
 
 def print_spec(text: str, *, as_json: bool) -> None:
     try:
+        if "*" in text and not as_json:
+            print(*matching(text), sep="\n")
+            return
         uri = parse_uri(text)
     except NotADlc as error:
         raise UsageError(str(error)) from None
@@ -28,9 +31,10 @@ def print_spec(text: str, *, as_json: bool) -> None:
         print(f'\nIt cannot be rebuilt: {reason}. To run in the image itself, use image = "…".')
         return
     spec = spec_of(text)
-    source = f"The catalogue's {spec.name}" if spec.catalogued else "It is not in the catalogue, so a rebuild"
-    print()
-    _section(f"{source} installs", {**spec.installed, "the rest as of": spec.as_of or "now"})
+    if spec.catalogued:
+        _section(f"\nThe catalogue's {spec.name} installs", {**spec.installed, "the rest as of": spec.as_of})
+    else:
+        print(f"\nIt is not in the catalogue. A rebuild has these, and the rest as of {spec.as_of or 'now'}.")
     if others := {name: pin for name, pin in spec.pins.items() if name not in spec.installed}:
         _section("\nPins for packages that the matrix asks for", others)
     _section("\nEnvironment", conventions.environment(spec))

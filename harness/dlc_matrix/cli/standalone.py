@@ -30,16 +30,20 @@ def _init(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
 
 def _doctor(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     from dlc_matrix.host.network import Network
-    from dlc_matrix.workflows.doctor import examine
+    from dlc_matrix.matrix.selection import Selection
+    from dlc_matrix.workflows.doctor import examine, tolerated_by
     from dlc_matrix.workflows.project import Project
 
+    tolerated = {}
     if arguments.file.exists() or arguments.file != Path("matrix.toml"):
         project = Project(arguments.file, cancellation)
         network = project.network().with_indexes(project.default_indexes)
+        if not arguments.strict:
+            tolerated = tolerated_by(list(map(project.overridden, project.combinations(Selection(everything=True)))))
     else:
         network = Network.of_this_machine(Path.cwd())
     findings = []
-    for finding in examine(network, cancellation):
+    for finding in examine(network, tolerated, cancellation):
         findings.append(finding)
         if not arguments.json:
             found, _, fix = finding.message.partition("; ")
@@ -49,7 +53,7 @@ def _doctor(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     if arguments.json:
         print(json.dumps({"format": 1, "checks": list(map(dataclasses.asdict, findings))}, indent=2))
     else:
-        print(f"\n{counted(faults, 'fault')}" + " would stop `run --strict`" * bool(faults))
+        print(f"\n{counted(faults, 'fault')}" + " would stop a run" * bool(faults))
     return ExitCode.NOT_RUN if faults else ExitCode.OK
 
 

@@ -31,6 +31,10 @@ def print_results(results: Sequence[CellResult], code: ExitCode, folder: Path) -
     print_styled(lines[0], "bold")
     for result, line in zip(results, lines[1:], strict=True):
         print_styled(line, STYLES[result.status])
+        # "latest" is the newest that the cell allows, which may be an old one.
+        versions = {name: version for name, version in result.key_versions.items() if name not in ("python", "cuda")}
+        if chosen := [f"{n} {v}" for n, v in versions.items() if result.axes.get(n, v) not in v and n in result.id]:
+            print(f"    with {', '.join(chosen)}")
         for note in notes_of(result):
             print(f"    {note}")
     print()

@@ -49,7 +49,8 @@ class VenvBuilder:
         def build() -> None:
             uv_venv(python, folder, self._cancellation)
             for layer in layers:
-                with step(layer.title) as log:
+                # Two uv processes would each download the same gigabytes, and keep a copy each.
+                with FileLock(cache_folder("locks") / digest(layer.tag_on(""))), step(layer.title) as log:
                     self._install(layer, folder, locked, network, log)
 
         self._once(folder, build)

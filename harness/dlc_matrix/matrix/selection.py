@@ -29,9 +29,9 @@ class Selection:
         names = list(dict.fromkeys([*(c.table for c in candidates if c.table), *(c.id for c in candidates)]))
         unknown = [pattern for pattern in self.patterns if not any(_names(pattern, c) for c in candidates)]
         if unknown:
-            raise UsageError(
-                "\n".join(f'no table or cell matches "{name}"; {suggestion(name, names, most=8)}' for name in unknown)
-            )
+            fixes = {name: suggestion(name, names, most=8) for name in unknown}
+            fixes |= {name: "a path for pytest goes after --" for name in unknown if "/" in name or ".py" in name[-3:]}
+            raise UsageError("\n".join(f'no table or cell matches "{name}"; {fix}' for name, fix in fixes.items()))
 
     def cells_of(self, expansion: Expansion) -> tuple[Cell, ...]:
         for pattern in self.patterns:

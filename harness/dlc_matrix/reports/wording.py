@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dlc_matrix.errors import ExitCode
-from dlc_matrix.results.model import CellResult, Outcome, Status
+from dlc_matrix.results.model import NOT_REACHED, CellResult, Outcome, Status
 from dlc_matrix.support.text import counted, first_line
 
 MOST_FAILURES = 10
@@ -29,7 +29,9 @@ def status_of(result: CellResult) -> str:
 
 
 def tests_of(result: CellResult) -> str:
-    words = (counted(n, "error") if word == "errors" else f"{n} {word}" for word, n in result.counts.items() if n)
+    unreached = sum(case.outcome is Outcome.SKIPPED and case.message.startswith(NOT_REACHED) for case in result.cases)
+    counts = {**result.counts, "skipped": result.counts["skipped"] - unreached, NOT_REACHED: unreached}
+    words = (counted(n, "error") if word == "errors" else f"{n} {word}" for word, n in counts.items() if n)
     return ", ".join(words) or "none ran"
 
 

@@ -8,6 +8,8 @@ from enum import StrEnum
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.matrix.deviation import Deviation
 
+NOT_REACHED = "not reached"
+
 
 class Status(StrEnum):
     PASSED = "passed"

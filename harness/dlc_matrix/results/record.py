@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dlc_matrix.results.model import Case, Outcome, Reason
+from dlc_matrix.results.model import NOT_REACHED, Case, Outcome, Reason
 
 _RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 
@@ -47,7 +47,7 @@ class Record:
 
     def cases(self, why_stopped: str) -> tuple[Case, ...]:
         """Every test that was collected or reported, with an outcome."""
-        cases = {test: Case(test, Outcome.SKIPPED, message=f"not reached: {why_stopped}") for test in self.collected}
+        cases = {test: Case(test, Outcome.SKIPPED, message=f"{NOT_REACHED}: {why_stopped}") for test in self.collected}
         cases |= self.reported
         for test in self.running:
             unfinished = Case(test, Outcome.ERROR, message=f"did not finish: {why_stopped}")

@@ -76,6 +76,7 @@ def variables_of(job: Job, folders: Folders) -> Variables:
         "DLC_MATRIX_CELL": cell.id,
         "DLC_MATRIX_GPUS": str(len(job.gpus)),
         "DLC_MATRIX_ARTIFACTS": f"{folders.results}/artifacts",
+        **({"DLC_MATRIX_DLC": cell.axes["dlc"]} if cell.spec else {}),
     }
     asked = {
         name

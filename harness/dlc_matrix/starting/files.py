@@ -16,12 +16,18 @@ _FALLBACKS = {
 
 
 def matrix_text(settings: Mapping[str, object], axes: Mapping[str, object], notes: Sequence[str]) -> str:
-    lines = ["[defaults]", *(f"{key} = {json.dumps(value)}" for key, value in settings.items())]
+    lines = ["[defaults]", *(_line(key, value) for key, value in settings.items())]
     if unset := {key: fallback for key, fallback in _FALLBACKS.items() if key not in settings}:
         lines.append("# A cell that falls back is reported as partial, never as passed.")
-        lines += [f"{f'# {key} = {json.dumps(value)}':25}# {why}" for key, (value, why) in unset.items()]
-    lines += ["", "[[matrix]]", *(f"{key} = {json.dumps(value)}" for key, value in axes.items())]
+        lines += [f"# {_line(key, value):23}# {why}" for key, (value, why) in unset.items()]
+    lines += ["", "[[matrix]]", *(_line(key, value) for key, value in axes.items())]
     return "\n".join([*lines, *(f"# {note}" for note in notes), ""])
+
+
+def _line(key: str, value: object) -> str:
+    if isinstance(value, dict):
+        return f"{key} = {{ {', '.join(_line(*item) for item in value.items())} }}"
+    return f"{key} = {json.dumps(value)}"
 
 
 def tox_environment(matrix: str) -> str:

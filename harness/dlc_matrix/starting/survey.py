@@ -1,5 +1,6 @@
 """What a repository says that its tests need."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,12 +14,19 @@ _TEST_FILES = (
     *("requirements/{}.txt", "requirements/_{}.txt", "{}/requirements.txt"),
 )
 _BASE_FILES = ("requirements.txt", "requirements/base.txt", "requirements/main.txt")
+# What tests most often import without anyone having declared it, by module.
+_TAKEN_FOR_GRANTED = {
+    **{name: name for name in ("numpy", "scipy", "pandas", "matplotlib", "hypothesis", "parameterized")},
+    "sklearn": "scikit-learn",
+    "PIL": "pillow",
+    "yaml": "pyyaml",
+}
 _FRAMEWORK_EXTRAS = ("torch", "pytorch")
 
 
 @dataclass
 class Survey:
-    settings: dict[str, str | list[str]] = field(default_factory=dict)
+    settings: dict[str, object] = field(default_factory=dict)
     needs: list[Need] = field(default_factory=list)
     python: str = ""
     notes: list[str] = field(default_factory=list)
@@ -56,7 +64,15 @@ def survey(root: Path, declarations: Declarations) -> Survey:
         found.needs += [one for entry in files for one in declarations.file(entry)]
     if (folders := [name for name in ("tests", "test") if (root / name).is_dir()]) and not _has_testpaths(root):
         found.settings["tests"] = folders[:1]
+    imported = {_TAKEN_FOR_GRANTED.get(module) for folder in folders[:1] for module in _imports(root / folder)}
+    if undeclared := sorted(filter(None, imported - {one.requirement.name for one in found.needs})):
+        found.settings["packages"] = dict.fromkeys(undeclared, "latest")
     return found
+
+
+def _imports(folder: Path) -> set[str]:
+    texts = (path.read_text(errors="replace") for path in folder.rglob("*.py") if path.is_file())
+    return {module for text in texts for module in re.findall(r"^(?:import|from) (\w+)", text, re.M)}
 
 
 def _has_testpaths(root: Path) -> bool:

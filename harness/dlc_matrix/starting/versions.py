@@ -41,7 +41,9 @@ def axes_for(needs: Sequence[Need], requires_python: str) -> tuple[dict[str, str
         oldest = [version for version in recent if minor_of(version) == minor_of(recent[0])][-1]
         axes[name] = list(dict.fromkeys([oldest, LATEST if specifier.contains("9999") else recent[-1]]))
         if recent != releases:
-            notes.append(f"The project allows {name} {releases[0]} too. Old releases need an as-of date of their time.")
+            notes.append(f"{name} {oldest} is a starting point: on Python {python} the project allows {releases[0]}.")
+    if notes:
+        notes.append("To test a release that old, add as-of = YYYY-MM-DD, a day soon after it came out.")
     return axes, notes
 
 

@@ -1,8 +1,8 @@
-"""The `doctor` command: what would keep this host from a strict run, and the fix for each."""
+"""The `doctor` command: what would keep this host from a run, and the fix for each."""
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,7 @@ from dlc_matrix.images.buildkit import buildkit_client
 from dlc_matrix.locking.conda import newest_python
 from dlc_matrix.locking.model import Target
 from dlc_matrix.locking.releases import Listing
+from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.scheduling.gpus import discover
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.files import cache_folder
@@ -47,7 +48,24 @@ class Finding:
     message: str  # what was found and, after a semicolon, the fix
 
 
-def examine(network: Network, cancellation: Cancellation) -> Iterator[Finding]:
+def tolerated_by(cells: Sequence[Cell]) -> dict[str, str]:
+    """The checks that these cells can do without, each with what they do then."""
+    tolerated: dict[str, str] = {}
+    if cells and all(cell.gpus == "0" or cell.settings.without_gpu != "require" for cell in cells):
+        tolerated |= dict.fromkeys(("gpus", "toolkit") if not _has_cards() else (), "run without GPUs, or are skipped")
+    if cells and all(cell.settings.substitutes and not cell.image for cell in cells):
+        tolerated |= {"engine": "run in virtual environments", "registry": "are built on Debian"}
+    return tolerated
+
+
+def _has_cards() -> bool:
+    try:
+        return bool(discover())
+    except HostProblem:
+        return True  # but unusable, which no matrix can excuse
+
+
+def examine(network: Network, tolerated: Mapping[str, str], cancellation: Cancellation) -> Iterator[Finding]:
     doctor = _Doctor(network, cancellation)
     checks: dict[str, Callable[[], Answer]] = {
         "engine": doctor.engine,
@@ -71,7 +89,12 @@ def examine(network: Network, cancellation: Cancellation) -> Iterator[Finding]:
             return Finding(name, "fault", first_line(problem.message))
 
     with ThreadPoolExecutor(len(checks)) as pool:
-        yield from pool.map(finding, checks)
+        for found in pool.map(finding, checks):
+            if found.level == "fault" and found.check in tolerated:
+                cause = found.message.partition("; ")[0]
+                yield Finding(found.check, "warning", f"{cause}, so this matrix's cells {tolerated[found.check]}")
+            else:
+                yield found
 
 
 class _Doctor:

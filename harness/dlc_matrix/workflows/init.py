@@ -31,7 +31,10 @@ def init(file: Path, asked: Mapping[str, object], cancellation: Cancellation) ->
         stream.write(text)
     yield f"wrote {file}:\n\n{text}"
     yield from (f"warning: {note}" for note in found.notes)
-    yield _add_to_tox(tox_file(root), tox_environment(file.name))
+    environment = tox_environment(file.name)
+    yield _add_to_tox(tox_file(root), environment)
+    if "file://" in environment:
+        yield "warning: its deps name a folder of this machine; before you commit it, name dlc-matrix's git URL there"
 
 
 def _add_to_tox(path: Path, environment: str) -> str:
