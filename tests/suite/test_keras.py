@@ -5,9 +5,10 @@ import os
 
 import numpy as np
 import pytest
-import task
 import tensorflow as tf
 from transformers import TFAutoModelForSequenceClassification, TFBertForSequenceClassification
+
+from kit import task
 
 Training = collections.namedtuple("Training", "model losses logits_before")
 

@@ -4,10 +4,10 @@ import collections
 import os
 
 import pytest
-import task
-import tiny
 import torch
 from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments
+
+from kit import task, tiny
 
 STEPS = 60
 HELD_OUT = task.examples(128, seed=2)

@@ -19,6 +19,8 @@ def config():
         hidden_dropout_prob=0.0,
         attention_probs_dropout_prob=0.0,
         num_labels=2,
+        # BERT's 0.02 is for wide models. This one would stall and then leap, at a step that rounding decides.
+        initializer_range=0.1,
     )
 
 

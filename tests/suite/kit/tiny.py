@@ -1,8 +1,13 @@
 """The task's model, in torch."""
 
-import task
+import random
+
 import torch
 from transformers import BertForSequenceClassification, set_seed
+
+from kit import task
+
+BATCH = 16
 
 
 def classifier(seed=0):
@@ -17,3 +22,26 @@ def batch(rows, device):
 def logits(model, rows):
     with torch.no_grad():
         return model.eval()(**batch(rows, model.device)).logits.cpu()
+
+
+def batches(steps=30):
+    rows = task.examples(BATCH * steps, seed=1)
+    random.Random(0).shuffle(rows)
+    return [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
+
+
+def optimizer(model):
+    return torch.optim.Adam(model.parameters(), lr=2e-3)
+
+
+def plain_losses(device):
+    """Of fp32 training with nothing but torch: the yardstick for every other way to train."""
+    model = classifier().to(device)
+    adam, losses = optimizer(model), []
+    for rows in batches():
+        adam.zero_grad()
+        loss = model(**batch(rows, device)).loss
+        loss.backward()
+        adam.step()
+        losses.append(loss.item())
+    return losses
