@@ -65,6 +65,8 @@ def test_f1_rises(quick, stage, record_metrics):
 def test_zero_changes_no_score(quick):
     for name in ("exact_match", "f1"):
         assert quick(1)[name] == pytest.approx(quick(0)[name], abs=2)
+    # Both may score 100, which would hide a difference.
+    assert quick(1)["loss"] == pytest.approx(quick(0)["loss"], rel=0.25)
 
 
 @zero.needs_deepspeed

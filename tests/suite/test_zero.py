@@ -8,8 +8,8 @@ from kit import launch, tiny, zero
 from kit.hardware import DEVICE, with_ranks
 
 STAGES = [0, 1, 2, 3]
-# The most that a step's loss, which starts at 0.69, may differ from fp32's.
-TOLERANCE = {"fp32": 2e-3, "fp16": 0.02, "bf16": 0.06}
+# The most that a step's loss, which starts near 0.9, may differ from fp32's.
+TOLERANCE = {"fp32": 2e-3, "fp16": 0.01, "bf16": 0.03}
 
 
 def each_setup():

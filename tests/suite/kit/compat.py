@@ -18,7 +18,7 @@ _NOT_IN_EVERY_RELEASE = ("overwrite_output_dir", "logging_dir", "average_tokens_
 # What it takes to train without a card.
 DEEPSPEED_ON_A_CPU = "deepspeed>=0.14.1"
 TRAINER_ON_SEVERAL_CPUS = "transformers>=4.30"
-ZERO_3_ON_A_CPU = "torch>=2.3"
+ZERO_3_OR_BF16_OVER_GLOO = "torch>=2.3"
 AUTOCAST_ON_A_CPU = "torch>=1.10"
 
 

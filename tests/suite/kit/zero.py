@@ -24,8 +24,8 @@ def config(stage, dtype, **more):
 
 
 def skip_unless_supported(stage, dtype):
-    if stage == 3 and not GPUS and not compat.has(compat.ZERO_3_ON_A_CPU):
-        pytest.skip(f"needs a GPU, or {compat.ZERO_3_ON_A_CPU} for ZeRO-3 on a CPU")
+    if (stage == 3 or dtype == "bf16") and not GPUS and not compat.has(compat.ZERO_3_OR_BF16_OVER_GLOO):
+        pytest.skip(f"needs a GPU, or {compat.ZERO_3_OR_BF16_OVER_GLOO} for ZeRO-3 or bf16 on a CPU")
     if dtype == "bf16" and GPUS and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs a GPU with bf16, from Ampere on")
     if dtype == "fp16" and not GPUS:

@@ -13,7 +13,11 @@ deepspeed = zero.imported()
 def engine_for(stage, dtype, seed):
     model = tiny.classifier(seed).to(ranks.own_device())
     config = zero.config(stage, dtype, train_batch_size=tiny.BATCH, gradient_clipping=0.0)
-    return deepspeed.initialize(model=model, optimizer=tiny.optimizer(model), config_params=config)[0]
+    adam = tiny.optimizer(model)
+    engine = deepspeed.initialize(model=model, optimizer=adam, config_params=config)[0]
+    for state in adam.state.values():
+        state["step"] *= 0  # some of DeepSpeed's wrappers take an empty step, which shifts Adam's bias correction
+    return engine
 
 
 def train(engine, batches):

@@ -34,6 +34,7 @@ def main(asked):
         **{name: value for name, value in vars(asked).items() if name not in own},
         **distributed,
         no_cuda=not GPUS,
+        average_tokens_across_devices=False,  # or two ranks report twice the loss
     )
     set_seed(0)
     source, kind = asked.model_name_or_path, AutoModelForSequenceClassification
