@@ -30,6 +30,12 @@ def no_real_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.fixture(autouse=True)
+def own_leases(tmp_path, monkeypatch):
+    """Tests that run side by side have stand-in cards of the same names."""
+    monkeypatch.setenv("DLC_MATRIX_LEASES", str(tmp_path / "leases"))
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "project")

@@ -71,7 +71,8 @@ def test_every_kind_of_ending_in_one_run_and_none_stops_another(repo, containers
         assert repo.junit(cell).red is (cell != "MODE-pass")
         assert containers(cell) == []
     for cell in ("MODE-segfault", "MODE-parricide", "MODE-hang", "MODE-greedy"):
-        assert list(repo.junit(cell).outcomes.values()) == ["passed", "error", "skipped", "error"]
+        third = "passed" if cell in ("MODE-segfault", "MODE-greedy") else "skipped"
+        assert list(repo.junit(cell).outcomes.values()) == ["passed", "error", third, "error"]
         assert (repo.root / "reports/cells" / cell / "artifacts/curve.txt").read_text() == "falls"
     assert repo.results["MODE-pass"]["metrics"] == [{"test": "test_it.py::test_first", "name": "loss", "value": 0.25}]
     assert "AssertionError: as asked" in repo.log("MODE-fail")
@@ -150,8 +151,9 @@ def test_cache(cache):
     if os.environ["STEP"] == "write":
         mark.parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
-    else:
-        mark.unlink()
+    else:  # another cell may have had the first of the extensions' folders
+        [found] = mark.parent.parent.glob("*/" + mark.name)
+        found.unlink()
 """
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import uuid
 
 SCRIPT = """\
 #!{python}
@@ -24,10 +25,11 @@ for card in cards:
 
 def stand_in_nvidia_smi(folder, count=0, *, failure=None, old=False, names=(), **fields):
     """Returns the cards' UUIDs. `fields` replace an H100's, and `names` those of the first cards."""
+    own = uuid.uuid5(uuid.NAMESPACE_URL, str(folder)).hex[:12]  # on the engine, other tests' containers hold theirs
     cards = [
         {
             "index": str(n),
-            "uuid": f"GPU-{n}{n}{n}{n}aaaa-bbbb-cccc-dddd-eeeeeeeeeeee",
+            "uuid": f"GPU-{n}{n}{n}{n}aaaa-bbbb-cccc-dddd-{own}",
             "name": names[n] if n < len(names) else "NVIDIA H100 80GB HBM3",
             "driver_version": "580.65.06",
             "compute_cap": "9.0",

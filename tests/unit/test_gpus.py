@@ -1,13 +1,8 @@
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
-from dlc_matrix.errors import Cancelled, HostProblem
+from dlc_matrix.errors import HostProblem
 from dlc_matrix.scheduling import gpus as discovery
-from dlc_matrix.scheduling.pool import Pool, share_of
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.scheduling.pool import share_of
 from support.matrices import only_cell
 
 
@@ -61,36 +56,3 @@ def test_a_card_that_the_driver_does_not_show_is_unusable_not_absent(gpus, bus):
 def test_a_cell_that_may_do_without_takes_what_there_is(wanted, available, got, deviations):
     count, found = share_of(only_cell(f'gpus = "{wanted}"\nwithout-gpu = "cpu"'), available)
     assert (count, list(map(str, found))) == (got, deviations)
-
-
-def test_no_card_is_held_twice():
-    pool, guard = Pool("abcd", Cancellation()), threading.Lock()
-    in_use = set()
-
-    def use(count):
-        with pool.lease(count, "abcd") as held:
-            with guard:
-                assert in_use.isdisjoint(held)
-                in_use.update(held)
-            time.sleep(0.001)
-            with guard:
-                in_use.difference_update(held)
-        return len(held)
-
-    sizes = [1, 4, 2, 0, 3, 1] * 20
-    with ThreadPoolExecutor(8) as threads:
-        assert list(threads.map(use, sizes)) == sizes
-
-
-def test_waiting_for_a_card_ends_on_cancel():
-    cancellation = Cancellation()
-    pool = Pool("a", cancellation)
-    with pool.lease(1, "a"):
-        cancellation.request()
-        with pytest.raises(Cancelled), pool.lease(1, "a"):
-            pass
-
-
-def test_a_cell_gets_only_cards_that_suit_it():
-    with Pool("abc", Cancellation()).lease(2, "cb") as held:
-        assert held == ("b", "c")

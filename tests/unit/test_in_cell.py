@@ -43,6 +43,9 @@ def cell(project, tmp_path):
             "pytest": list(arguments),
             "workers": "0",
             "timeout": 120,
+            "test_timeout": 0,
+            "retries": 0,
+            "own_extensions": False,
             "framework": None,
             "packages": [],
             "expected": {},
@@ -100,15 +103,67 @@ def test_xdist_changes_no_verdict(cell, ending):
     assert cell(tests, *arguments, workers="2").verdict == verdict
 
 
-def test_a_crash_keeps_the_finished_the_running_and_the_unreached(cell):
-    ran = cell(three("os.kill(os.getpid(), signal.SIGKILL)"))
-    assert ran.outcomes == {"test_a": "passed", "test_b": "error", "test_c": "skipped"}
-    assert ran.reason.message == "pytest was killed by SIGKILL before its session was over during test_it.py::test_b"
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_after_a_crash_the_rest_still_run_and_the_victim_has_its_stack(cell, workers):
+    ran = cell(three("os.kill(os.getpid(), signal.SIGSEGV)"), workers=workers)
+    assert ran.outcomes == {"test_a": "passed", "test_b": "error", "test_c": "passed"}
+    assert ran.verdict == ("crashed", "crashed")
+    assert ran.reason.message.endswith("during test_it.py::test_b")
+    assert "line 3 in test_b" in ran.cases["test_b"].text
+
+
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_a_test_past_its_limit_is_ended_even_if_it_holds_the_gil(cell, workers):
+    ran = cell(three("import ctypes; ctypes.PyDLL(None).sleep(600); 9**9**9"), workers=workers, test_timeout=2)
+    assert ran.outcomes == {"test_a": "passed", "test_b": "error", "test_c": "passed"}
+    assert ran.verdict == ("failed", "tests-failed")
+    assert "test-timeout of 2s" in ran.cases["test_b"].message
+    assert "in test_b" in ran.cases["test_b"].text
+
+
+def test_the_cell_keeps_its_own_time_limit_and_says_where_it_was(cell):
+    ran = cell(three("time.sleep(600)"), timeout=5)
+    assert ran.verdict == ("timed-out", "timeout")
+    assert "in test_b" in ran.cases["test_b"].text
     assert ran.cases["test_c"].message == "not reached: stopped"
 
 
-def test_the_cell_keeps_its_own_time_limit(cell):
-    assert cell(three("time.sleep(600)"), timeout=1).verdict == ("timed-out", "timeout")
+SECOND_TRY = """
+def test_a(): open("ran", "a").write("a")
+def test_b():
+    if not os.path.exists("pid"):
+        open("pid", "w").write(str(os.getpid()))
+        {first}
+    assert open("pid").read() != str(os.getpid())
+    {second}
+def test_c(): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "options", "verdict", "outcome"),
+    [
+        ("assert 0", "pass", [], ("passed", "passed"), "passed"),
+        ("assert 0", "pass", ["-x", "-n", "1"], ("passed", "passed"), "passed"),
+        ("time.sleep(600)", "pass", [], ("passed", "passed"), "passed"),
+        ("assert 0", "assert 0", [], ("failed", "tests-failed"), "failed"),
+        ("assert 0", "pytest.skip()", [], ("failed", "tests-failed"), "failed"),
+        ("assert 0", "os.abort()", [], ("crashed", "crashed"), "error"),
+        ("os.abort()", "pass", [], ("crashed", "crashed"), "error"),
+    ],
+)
+def test_only_a_pass_in_a_new_process_makes_up_for_a_failure(cell, project, first, second, options, verdict, outcome):
+    ran = cell(SECOND_TRY.format(first=first, second=second), *options, retries=1, test_timeout=2)
+    assert (ran.verdict, ran.outcomes) == (verdict, {"test_a": "passed", "test_b": outcome, "test_c": "passed"})
+    assert bool(ran.cases["test_b"].flaky) is (outcome == "passed")
+    assert (project.root / "ran").read_text() == "a"
+
+
+def test_commands_have_the_limit_and_the_retries_too(cell):
+    ran = cell("", commands=["sleep 600", "test -e once || { touch once; false; }"], retries=1, test_timeout=0.5)
+    slow, flaky = ran.cases.values()
+    assert (slow.outcome, slow.message) == ("failed", "ran past its test-timeout")
+    assert (flaky.outcome, flaky.flaky) == ("passed", "exited with 1")
 
 
 KINDS = """
@@ -222,7 +277,7 @@ def test_a_gpu_that_cannot_run_a_kernel_runs_no_test(cell, project, fault, words
 
 PER_GPU = """
 @pytest.mark.parametrize("n", range(4))
-def test_one(n): open("seen-" + os.environ["CUDA_VISIBLE_DEVICES"] + "-" + os.environ["PYTEST_XDIST_WORKER"], "w")
+def test_one(n): open("seen-" + os.environ["CUDA_VISIBLE_DEVICES"] + "-" + os.environ["MASTER_PORT"], "w")
 @pytest.mark.gpus(2)
 def test_two(): assert "PYTEST_XDIST_WORKER" not in os.environ and "GPU-" not in os.environ["CUDA_VISIBLE_DEVICES"]
 @pytest.mark.gpus(3)
@@ -236,6 +291,22 @@ def test_per_gpu_gives_each_worker_a_card_and_bigger_tests_all_of_them(cell, pro
     assert ran.verdict == ("passed", "passed")
     assert (ran.outcomes["test_two"], ran.outcomes["test_three"]) == ("passed", "skipped")
     assert sorted(path.name[:10] for path in project.root.glob("seen-*")) == ["seen-GPU-a", "seen-GPU-b"]
+    assert len({path.name[11:] for path in project.root.glob("seen-*")}) == 2
+
+
+def test_a_replacement_worker_gets_the_card_of_the_one_that_died(cell, project):
+    install(project, "torch", "2.8.0", TORCH.format(result=1024, init="pass", count=2))
+    tests = """
+@pytest.mark.parametrize("n", range(12))
+def test_it(n):
+    worker = os.environ["PYTEST_XDIST_WORKER"]
+    open("seen-" + worker, "w").write(os.environ["CUDA_VISIBLE_DEVICES"])
+    if worker == "gw1": os.abort()
+    while not os.path.exists("seen-gw2"): time.sleep(0.05)
+"""
+    cell(tests, framework="torch", gpus=["GPU-a", "GPU-b"], workers="per-gpu")
+    survivor, dead, replacement = ((project.root / f"seen-gw{n}").read_text() for n in range(3))
+    assert survivor != dead == replacement
 
 
 def test_the_marks_work_outside_a_cell(pytester, gpus, monkeypatch):

@@ -21,10 +21,11 @@ COMMANDS = {
     "shell": "open a shell in one cell, with the code installed",
     "spec": "say what a DLC's URI means, and what a rebuild of it installs",
     "verify": "build the cells' images, and hold each against its spec",
+    "clean": "remove the images, containers and caches that this tool made and no run is using",
     "schema": "print the JSON Schema of matrix.toml, for editors",
     "completion": "print the completion script for a shell",
 }
-WITHOUT_CELLS = ("init", "doctor", "spec", "schema", "completion")
+WITHOUT_CELLS = ("init", "doctor", "clean", "spec", "schema", "completion")
 _TAKE_PYTEST_ARGS = ("run", "command")
 
 
@@ -84,7 +85,7 @@ def command_parser(command: str) -> _Parser:
     add = parser.add_argument
     if command in ("plan", "spec", "doctor"):
         add("--json", action="store_true", help="print JSON, and nothing else, on standard output")
-    if command not in ("spec", "schema", "completion"):
+    if command not in ("spec", "clean", "schema", "completion"):
         add(
             "-f", "--file", type=Path, default=Path("matrix.toml"), help="the matrix; its folder is the code under test"
         )
@@ -92,6 +93,9 @@ def command_parser(command: str) -> _Parser:
         add("uri", metavar="URI", help="a DLC's URI, or its repository:tag")
     elif command == "completion":
         add("shell", choices=["bash", "zsh", "fish"])
+    elif command == "clean":
+        add("--dry-run", action="store_true", help="only list what would be removed")
+        add("--leftovers", action="store_true", help="only what killed runs left; keep the images and caches")
     elif command == "doctor":
         add("--strict", action="store_true", help="count as faults what the matrix can do without")
     elif command == "init":
@@ -115,6 +119,7 @@ def _add_cell_options(parser: _Parser, command: str) -> None:
         add("--out", type=Path, default=Path("reports"), metavar="DIR", help="where results go (default: reports)")
     if command == "run":
         add("--jobs", type=_positive, metavar="N", help="cells to test at once (default: one per GPU, or per 4 cores)")
+        add("--resume", action="store_true", help="keep the results in --out that passed on the same inputs")
     if command in ("run", "build"):
         runtimes = ["docker", "venv", *["host"] * (command == "run")]
         add("--runtime", choices=runtimes, help="what runs the cells (default: docker, with venv as its substitute)")

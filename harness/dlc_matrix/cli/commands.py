@@ -90,7 +90,9 @@ def _run(project: Project, arguments: Namespace) -> ExitCode:
     from dlc_matrix.workflows.run import RunOptions, run
 
     plan = _plan_to_build(project, arguments)
-    options = RunOptions(ReportFolder(arguments.out), arguments.jobs, arguments.pytest_args, arguments.runtime)
+    options = RunOptions(
+        ReportFolder(arguments.out), arguments.jobs, arguments.pytest_args, arguments.runtime, arguments.resume
+    )
     with showing_progress() as progress:
         results, code = run(project, plan, options, progress)
     print_results(results, code, arguments.out)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -57,6 +58,27 @@ def _doctor(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     return ExitCode.NOT_RUN if faults else ExitCode.OK
 
 
+def _clean(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
+    from dlc_matrix.workflows.clean import removable
+
+    def warn(text: str) -> None:
+        print(f"warning: {text}", file=sys.stderr)
+
+    done, count = "would remove" if arguments.dry_run else "removed", 0
+    for item in removable(leftovers_only=arguments.leftovers, warn=warn):
+        cancellation.check()
+        try:
+            if not arguments.dry_run:
+                item.remove()
+        except OSError as error:  # which the engine's errors are too
+            warn(f"kept {item.kind} {item.name}: {getattr(error, 'explanation', error)}")
+        else:
+            print(done, item.kind, item.name)
+            count += 1
+    print(done, counted(count, "item"))
+    return ExitCode.OK
+
+
 def _schema(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     from dlc_matrix.matrix.schema import matrix_schema
 
@@ -75,6 +97,7 @@ STANDALONE: dict[str, Callable[[Namespace, Cancellation], ExitCode]] = {
     "spec": _spec,
     "init": _init,
     "doctor": _doctor,
+    "clean": _clean,
     "schema": _schema,
     "completion": _completion,
 }

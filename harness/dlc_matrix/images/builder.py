@@ -5,13 +5,16 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from filelock import FileLock
 
 from dlc_matrix.errors import BuildProblem, HostProblem
+from dlc_matrix.host.disk import require_room
 from dlc_matrix.host.engine import Engine, processor
 from dlc_matrix.host.network import Network
+from dlc_matrix.host.presence import this_run
 from dlc_matrix.images import adoption, bootstrap
 from dlc_matrix.images.bases import NoRegistry, pull
 from dlc_matrix.images.buildkit import build_layer
@@ -25,6 +28,7 @@ from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.files import cache_folder
 from dlc_matrix.support.once import Once
+from dlc_matrix.support.retrying import with_retries
 from dlc_matrix.support.text import digest
 
 Log = Callable[[str], None]
@@ -139,8 +143,10 @@ class Builder:
 
     def _build(self, cell: Cell, base: str, layers: list[Layer], tags: list[str], step: Step) -> None:
         network = self._network.with_indexes(cell.indexes)
+        this_run().uses(base, *tags)
         # From the top down, so that a finished image costs one question.
         built = next((n for n in range(len(tags), 0, -1) if self._engine.image_id(tags[n - 1])), 0)
+        require_room(Path(self._engine.info["DockerRootDir"]), [layer.kind for layer in layers[built:]])
         for layer, parent, tag in list(zip(layers, [base, *tags], tags, strict=False))[built:]:
             self._make(tag, layer.title, step, partial(build_layer, layer, parent, tag, network, self._cancellation))
 
@@ -157,7 +163,7 @@ class Builder:
                 self._cancellation.check()
                 if not self._engine.image_id(tag):
                     with step(title) as log:
-                        work(log)
+                        with_retries(partial(work, log), self._cancellation, log)
 
         self._made.get(tag, make)
 

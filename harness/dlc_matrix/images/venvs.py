@@ -14,7 +14,9 @@ from filelock import FileLock
 
 from dlc_matrix.catalog.tables import numbers
 from dlc_matrix.errors import CellProblem, HostProblem
+from dlc_matrix.host.disk import require_room
 from dlc_matrix.host.network import Network, without_logins
+from dlc_matrix.host.presence import this_run
 from dlc_matrix.images.builder import Image, Log, Step
 from dlc_matrix.images.context import index_variables, write_context
 from dlc_matrix.images.failures import failure_of
@@ -25,6 +27,7 @@ from dlc_matrix.locking.uv import uv_binary
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.files import cache_folder
 from dlc_matrix.support.processes import run_process
+from dlc_matrix.support.retrying import with_retries
 from dlc_matrix.support.text import digest
 
 _COMPLETE = ".complete"
@@ -47,11 +50,12 @@ class VenvBuilder:
         folder = cache_folder("venvs") / digest(python, version, [layer.tag_on("") for layer in layers])
 
         def build() -> None:
+            require_room(folder.parent, ["packages"])  # the rest may well be in uv's cache
             uv_venv(python, folder, self._cancellation)
             for layer in layers:
                 # Two uv processes would each download the same gigabytes, and keep a copy each.
                 with FileLock(cache_folder("locks") / digest(layer.tag_on(""))), step(layer.title) as log:
-                    self._install(layer, folder, locked, network, log)
+                    with_retries(partial(self._install, layer, folder, locked, network, log), self._cancellation, log)
 
         self._once(folder, build)
         found = dataclasses.replace(locked, target=dataclasses.replace(locked.target, python=version))
@@ -95,6 +99,7 @@ class VenvBuilder:
             raise _failure(layer, locked, without_logins(finished.output))
 
     def _once(self, folder: Path, make: Callable[[], None]) -> None:
+        this_run().uses(str(folder))
         with FileLock(cache_folder("locks") / digest(str(folder))):
             self._cancellation.check()
             if not (folder / _COMPLETE).exists():

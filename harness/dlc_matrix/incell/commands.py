@@ -3,13 +3,15 @@
 import os
 import shlex
 import time
-from typing import Any, Dict, Iterator, List
+from functools import partial
+from typing import Any, Callable, Dict, Iterator, List
 from xml.etree import ElementTree
 
 from .job import Events, Job
 from .processes import PACKAGE, Supervisor, ended_with
 
 _OUTCOMES = {"failure": ("call", "failed"), "error": ("setup", "failed"), "skipped": ("call", "skipped")}
+Reports = List[Dict[str, Any]]
 
 
 def run_commands(job: Job, workdir: str, events: Events, supervisor: Supervisor) -> int:
@@ -21,12 +23,7 @@ def run_commands(job: Job, workdir: str, events: Events, supervisor: Supervisor)
     for number, (test, command) in enumerate(zip(tests, job["commands"]), 1):
         junit = os.path.join(job["results"] if job["by_hand"] else job["scratch"], "junit-{}.xml".format(number))
         events.add("start", test=test)
-        started = time.monotonic()
-        code, printed = supervisor.shell(command, workdir, _variables(job, junit))
-        own = _report(
-            test, "call", "failed" if code else "passed", time.monotonic() - started, ended_with(code), printed
-        )
-        reports = _told_by(junit, own, "command{}.".format(number)) if os.path.exists(junit) else [own]
+        reports = _with_retries(job, partial(_attempt, job, supervisor, workdir, test, command, junit, number))
         if all(report["test"] != test for report in reports):
             events.add("replaced", test=test)
         for report in reports:
@@ -36,6 +33,30 @@ def run_commands(job: Job, workdir: str, events: Events, supervisor: Supervisor)
     events.add("finish", status=int(failed))
     events.add("exit", code=int(failed))
     return int(failed)
+
+
+def _attempt(
+    job: Job, supervisor: Supervisor, workdir: str, test: str, command: str, junit: str, number: int
+) -> Reports:
+    if os.path.exists(junit):
+        os.remove(junit)
+    started = time.monotonic()
+    code, printed = supervisor.shell(command, workdir, _variables(job, junit), job["test_timeout"])
+    outcome = "passed" if code == 0 else "failed"
+    own = _report(test, "call", outcome, time.monotonic() - started, ended_with(code), printed)
+    return _told_by(junit, own, "command{}.".format(number)) if os.path.exists(junit) else [own]
+
+
+def _with_retries(job: Job, attempt: Callable[[], Reports]) -> Reports:
+    """A retry counts only if each case that had failed passes in it."""
+    reports = attempt()
+    failed = {report["test"]: report["message"] or "failed" for report in reports if report["outcome"] == "failed"}
+    for _ in range(job["retries"] if failed else 0):
+        again = attempt()
+        passed = {report["test"] for report in again if report["outcome"] == "passed"}
+        if passed.issuperset(failed) and all(report["outcome"] != "failed" for report in again):
+            return [dict(report, flaky=failed.get(report["test"], "")) for report in again]
+    return reports
 
 
 def _variables(job: Job, junit: str) -> Dict[str, str]:
@@ -48,7 +69,7 @@ def _variables(job: Job, junit: str) -> Dict[str, str]:
     return dict(joined, DLC_MATRIX_JUNIT=junit)
 
 
-def _told_by(junit: str, own: Dict[str, Any], prefix: str) -> List[Dict[str, Any]]:
+def _told_by(junit: str, own: Dict[str, Any], prefix: str) -> Reports:
     """The report's cases, and the command's own where the report would hide that it failed."""
     try:
         cases = list(_cases(ElementTree.parse(junit).getroot(), prefix))

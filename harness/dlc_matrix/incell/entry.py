@@ -7,12 +7,13 @@ import subprocess
 import sys
 from typing import List
 
-from . import folders, preparation, versions
+from . import extensions, folders, preparation, versions
 from .commands import run_commands
 from .job import MANY_GPUS, ONE_GPU, PASS_VARIABLE, Events, Job, load_job, scratch_path
+from .launches import FAILED, NO_TESTS, run_pytest
 from .processes import PACKAGE, Stop, Supervisor, python_path
 
-_FAILED, _NOT_RUN, _NO_TESTS = 1, 3, 5
+_NOT_RUN = 3
 
 
 def main() -> int:
@@ -22,6 +23,7 @@ def main() -> int:
     # Inherited from a pytest that started the harness, this would make our controller look like a worker.
     os.environ.pop("PYTEST_XDIST_WORKER", None)
     _put_own_python_first(job)
+    extensions.take_a_folder(job)
     if not job["by_hand"]:
         return _Cell(job).run()
     folders.forget_last_run(job)
@@ -60,7 +62,7 @@ class _Cell:
         except Stop as stop:
             print("\ndlc-matrix: " + str(stop).partition("\n")[0], flush=True)
             self._events.add("problem", code=stop.code, message=str(stop))
-            code = _NOT_RUN if stop.code == "gpu-unusable" else _FAILED
+            code = _NOT_RUN if stop.code == "gpu-unusable" else FAILED
         self._events.add("end")
         self._supervisor.relay()
         # Even after a failed install, which is when a shell is most wanted.
@@ -85,26 +87,18 @@ class _Cell:
         job = self._job
         if job["workers"] != "per-gpu" or len(job["gpus"]) < 2:
             workers = 0 if job["workers"] == "per-gpu" else int(job["workers"])
-            return self._pytest(["-n", str(workers)] if workers else [], workdir, "junit.xml")
+            return self._pytest(["-n", str(workers)] if workers else [], workdir, "junit")
         plugin = ["-p", PACKAGE + ".per_gpu"]
         os.environ[PASS_VARIABLE] = ONE_GPU
-        first = self._pytest([*plugin, "-n", str(len(job["gpus"]))], workdir, "junit.xml")
+        first = self._pytest([*plugin, "-n", str(len(job["gpus"]))], workdir, "junit")
         if not os.path.exists(scratch_path(job, MANY_GPUS)):
             return first
         os.environ[PASS_VARIABLE] = MANY_GPUS
-        second = self._pytest([*plugin, "-n", "0"], workdir, "junit-many-gpus.xml")
-        return second if first in (0, _NO_TESTS) else first
+        second = self._pytest([*plugin, "-n", "0"], workdir, "junit-many-gpus")
+        return second if first in (0, NO_TESTS) else first
 
-    def _pytest(self, options: List[str], workdir: str, junit: str) -> int:
-        job = self._job
-        # The first plugin is this same code, where the cell has dlc-matrix installed.
-        command = ["-m", "pytest", "-p", "no:dlc_matrix", "-p", PACKAGE + ".marks", "-p", PACKAGE + ".recorder"]
-        if job["by_hand"]:
-            command.append("--junitxml=" + os.path.join(job["results"], junit))
-        self._events.add("launch")
-        code = self._supervisor.python(command + options + job["pytest"], workdir)
-        self._events.add("exit", code=code)
-        return code if code >= 0 else 128 - code
+    def _pytest(self, options: List[str], workdir: str, report: str) -> int:
+        return run_pytest(self._job, self._events, self._supervisor, options, workdir, report)
 
     def _shell(self) -> int:
         job = self._job

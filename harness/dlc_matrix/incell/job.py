@@ -8,6 +8,8 @@ JOB_VARIABLE = "DLC_MATRIX_JOB"
 # Which tests a pytest process takes when each worker has a GPU of its own.
 PASS_VARIABLE = "DLC_MATRIX_PASS"
 ONE_GPU, MANY_GPUS = "one-gpu", "many-gpus"
+# The file of tests that an earlier pytest process of this cell has dealt with.
+SETTLED = "settled.json"
 
 Job = Dict[str, Any]
 

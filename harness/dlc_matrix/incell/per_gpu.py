@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import socket
 from typing import List
 
 import pytest
@@ -23,6 +24,9 @@ def _claim_a_card(job: Job) -> None:
     else:  # more workers than cards, by the user's own -n
         card = cards[int(os.environ["PYTEST_XDIST_WORKER"][2:]) % len(cards)]
     os.environ["CUDA_VISIBLE_DEVICES"] = card
+    with socket.socket() as probe:  # or each worker's torch.distributed would listen on 29500
+        probe.bind(("127.0.0.1", 0))
+        os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
 
 
 @pytest.hookimpl(trylast=True)

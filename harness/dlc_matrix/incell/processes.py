@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ import threading
 import time
 from typing import IO, Any, Deque, Dict, Iterator, List, Optional, Tuple
 
+from . import stacks
 from .job import Events, Job, events_path, scratch_path
 
 PACKAGE = __name__.rpartition(".")[0]
@@ -33,17 +35,17 @@ class Supervisor:
 
     def python(self, arguments: List[str], folder: str) -> int:
         with _process([sys.executable, *arguments], folder, sys.stdout, {}) as process:
-            return self._wait(process)
+            return self._wait(process) or 0
 
-    def shell(self, command: str, folder: str, env: Dict[str, str]) -> Tuple[int, str]:
-        """The exit code, and the end of what it printed."""
+    def shell(self, command: str, folder: str, env: Dict[str, str], limit: float = 0) -> Tuple[Optional[int], str]:
+        """The exit code, or None if it ran past the limit; and the end of what it printed."""
         print("$ " + command, flush=True)
         words = ["bash", "-e", "-o", "pipefail", "-c"] if shutil.which("bash") else ["sh", "-e", "-c"]
         tail: Deque[bytes] = collections.deque(maxlen=400)
         with _process([*words, command], folder, subprocess.PIPE, env) as process:
             reader = threading.Thread(target=_echo, args=(process.stdout, tail), daemon=True)
             reader.start()
-            code = self._wait(process)
+            code = self._wait(process, time.monotonic() + limit if limit else math.inf)
         reader.join(2)  # a daemon that it started may keep the pipe open
         return code, b"".join(list(tail))[-16000:].decode(errors="replace")
 
@@ -71,16 +73,21 @@ class Supervisor:
         sys.stderr.buffer.write(fresh)
         sys.stderr.buffer.flush()
 
-    def _wait(self, process: "subprocess.Popen[bytes]") -> int:
+    def _wait(self, process: "subprocess.Popen[bytes]", until: float = math.inf) -> Optional[int]:
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(0.1)
             code = process.returncode
             self.relay()
             self._judge_gpus()
-            if code is not None:
-                return int(code)
+            if code is not None or time.monotonic() > until:
+                return code
+            if self._job["test_timeout"]:
+                stacks.end_overdue_tests(self._job, process.pid)
             if time.monotonic() > self._deadline:
+                stack = stacks.of_the_living(self._job, process.pid)
+                print("\n" + stack, flush=True)
+                self._events.add("stack", text=stack)
                 raise Stop("timeout", "the cell ran past its timeout of {:g}s".format(self._job["timeout"]))
 
     def _judge_gpus(self) -> None:
@@ -102,7 +109,9 @@ def python_path() -> str:
     return os.pathsep.join(filter(None, [_HOME, os.environ.get("PYTHONPATH")]))
 
 
-def ended_with(code: int) -> str:
+def ended_with(code: Optional[int]) -> str:
+    if code is None:
+        return "ran past its test-timeout"
     names = {member.value: member.name for member in signal.Signals}
     return "was killed by " + names[-code] if -code in names else "exited with {}".format(code)
 

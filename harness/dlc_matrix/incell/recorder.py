@@ -1,13 +1,14 @@
 """The plugin that streams results. pytest writes its own report only at a clean exit."""
 
+import json
 import os
 import time
-from typing import Any, List, Optional
+from typing import Any, Iterator, List, Optional
 
 import pytest
 
-from . import versions
-from .job import Events, Job, load_job, scratch_path
+from . import stacks, versions
+from .job import SETTLED, Events, Job, load_job, scratch_path
 from .marks import METRIC
 
 _LONGEST_TEXT = 32_000
@@ -15,7 +16,9 @@ _LONGEST_TEXT = 32_000
 
 def pytest_configure(config: "pytest.Config") -> None:
     job = load_job()
-    config.pluginmanager.register(_Witness(job), "dlc-matrix-witness")
+    config.pluginmanager.register(
+        _Witness(job, getattr(config, "workerinput", {}).get("workerid", "main")), "dlc-matrix-witness"
+    )
     # xdist's controller gets every worker's reports, and outlives a worker that crashes.
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Recorder(job), "dlc-matrix-recorder")
@@ -24,10 +27,23 @@ def pytest_configure(config: "pytest.Config") -> None:
 class _Witness:
     """In each process that runs tests: holds them until the GPUs are proved, and says what they imported."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, worker: str) -> None:
         self._job = job
         self._events = Events(job)
+        self._stack = stacks.OwnStack(job, worker)
         self._told: object = None
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: List["pytest.Item"]) -> None:
+        with open(scratch_path(self._job, SETTLED), encoding="utf-8") as file:
+            settled = set(json.load(file))
+        items[:] = [item for item in items if item.nodeid not in settled]
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self) -> Iterator[None]:
+        self._stack.test_begins()
+        yield
+        self._stack.test_ends()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self) -> None:
@@ -51,6 +67,7 @@ class _Witness:
 
 class _Recorder:
     def __init__(self, job: Job) -> None:
+        self._job = job
         self._events = Events(job)
         self._collected: Optional[List[str]] = None
 
@@ -72,11 +89,16 @@ class _Recorder:
         self._events.add("start", test=nodeid)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        self._report(report, report.when)
+        if report.when != "???":
+            self._report(report, report.when)
+            return
+        timed_out, stack = stacks.of_the_dead(self._job, report.node.gateway.id)  # xdist's word that a worker died
+        report.longrepr = "{}\n{}".format(report.longrepr, stack)
+        self._events.add("died", test=report.nodeid, timed_out=timed_out and self._job["test_timeout"], text=stack)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, error: object) -> None:
-        if error:
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if error and not stacks.of_the_dead(self._job, node.gateway.id)[0]:
             self._events.add("worker-died", message=str(error))
 
     @pytest.hookimpl(trylast=True)

@@ -44,6 +44,8 @@ _ABOUT = {
     "pass-env": "Names or globs of the caller's variables.",
     "mounts": '"host:/cell" or "host:/cell:ro".',
     "timeout": 'For the cell, as in "20m".',
+    "test-timeout": "For one test or command.",
+    "retries": "How often a failed test is tried again, in a new process. One that then passes is flaky.",
     "memory": 'The container\'s limit, as in "16g".',
     "shm-size": "The container's shared memory.",
     "allow-failure": "A red cell shows, but leaves exit 0.",

@@ -32,6 +32,8 @@ class Settings:
     pass_env: tuple[str, ...] = ()
     mounts: tuple[str, ...] = ()
     timeout: float = 3600.0
+    test_timeout: float = 0.0
+    retries: int = 0
     memory: int | None = None
     # A limit, not a reservation. NCCL, DeepSpeed and data loaders all outgrow Docker's 64 MiB.
     shm_size: int = 8 * 2**30
@@ -51,6 +53,8 @@ SINGLE: dict[str, Reader] = {
     "as-of": values.day,
     "platform": values.one_of("x86_64", "aarch64", amd64="x86_64", arm64="aarch64"),
     "timeout": values.seconds,
+    "test-timeout": values.seconds,
+    "retries": values.count,
     "memory": values.size,
     "shm-size": values.size,
     "allow-failure": values.boolean,
@@ -75,4 +79,4 @@ LISTS: dict[str, Reader] = {
 INDEXES = ("pypi", "pytorch", "conda-forge")
 
 # Keys of the format that nothing acts on yet. They are refused, since ignoring one could pass a cell wrongly.
-UNSUPPORTED = frozenset({"test-timeout", "retries", "metrics", "gates", "runs-on", "registry", "kubernetes"})
+UNSUPPORTED = frozenset({"metrics", "gates", "runs-on", "registry", "kubernetes"})

@@ -161,3 +161,9 @@ def url(value: object) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise expected("an http or https address", value)
     return found
+
+
+def count(value: object) -> int:
+    if isinstance(value, bool) or not re.fullmatch("[0-9]{1,2}", str(value)):
+        raise expected("a whole number from 0 to 99", value)
+    return int(str(value))

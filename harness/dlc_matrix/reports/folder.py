@@ -1,22 +1,33 @@
 """The reports folder. It describes the latest run alone, and is valid at every moment of it."""
 
 import contextlib
+import dataclasses
+import errno
+import fcntl
+import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dlc_matrix.errors import ExitCode, UsageError
 from dlc_matrix.reports import junit
 from dlc_matrix.reports.markdown import render_summary
+from dlc_matrix.results.kept import read_kept, render_kept
 from dlc_matrix.results.model import CellResult
 from dlc_matrix.results.stored import render_results, stored_ids
 from dlc_matrix.support.files import write_atomically
+
+_KEPT = "result.json"
+_RESERVE_BYTES = 4 * 2**20
+_SAFE_ID = re.compile(r"\w[\w.-]*")
 
 
 class ReportFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._earlier = path / ".dlc-matrix-earlier"
+        self._reserve = path / ".dlc-matrix-reserve"
 
     def cell(self, cell_id: str) -> Path:
         return self.path / "cells" / cell_id
@@ -38,12 +49,35 @@ class ReportFolder:
             raise self._unwritable(error) from None
         return self.path.joinpath(*inner)
 
-    def begin(self, placeholders: Sequence[CellResult]) -> None:
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """For one run at a time, with some room set aside for its reports."""
+        descriptor = os.open(self.create("cells"), os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise UsageError(f"another run is writing to {self.path}; wait for it, or choose another --out") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        try:
+            with contextlib.suppress(OSError):
+                self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+            yield
+        finally:
+            self._reserve.unlink(missing_ok=True)
+            os.close(descriptor)
+
+    def begin(self, placeholders: Sequence[CellResult], *, resume: bool = False) -> None:
         """Replace the last run's reports, so that none of its green outlives it even if this run is killed."""
         self.create("cells")
         try:
-            for cell_id in stored_ids(self.path / "results.json"):
-                self._forget(cell_id)
+            if not resume:
+                self.forget_earlier()
+            for cell_id in filter(_SAFE_ID.fullmatch, stored_ids(self.path / "results.json")):
+                if resume and (kept := read_kept(self.cell(cell_id) / _KEPT)) and kept.status.green:
+                    _move(self.cell(cell_id), self._earlier / cell_id)
+                _forget(self.cell(cell_id))
             self.write_run(placeholders, ExitCode.NOT_RUN)
             for result in placeholders:
                 self.artifacts(result.id).mkdir(parents=True, exist_ok=True)
@@ -52,23 +86,53 @@ class ReportFolder:
         except OSError as error:
             raise self._unwritable(error) from None
 
+    def reuse(self, cell_id: str, fingerprint: str) -> CellResult | None:
+        """An earlier pass on the same inputs, whose log and artifacts are put back."""
+        kept = read_kept(self._earlier / cell_id / _KEPT)
+        if not kept or kept.fingerprint != fingerprint:
+            return None
+        _move(self._earlier / cell_id, self.cell(cell_id))
+        return dataclasses.replace(kept, reused=True)
+
+    def forget_earlier(self) -> None:
+        shutil.rmtree(self._earlier, ignore_errors=True)
+
     def write_cell(self, result: CellResult) -> None:
-        write_atomically(self.cell(result.id) / "junit.xml", junit.render_cell(result))
+        self._write(self.cell(result.id) / "junit.xml", junit.render_cell(result))
+        self._write(self.cell(result.id) / _KEPT, render_kept(result))
 
     def write_run(self, results: Sequence[CellResult], code: ExitCode) -> None:
-        write_atomically(self.path / "results.json", render_results(results, code))
-        write_atomically(self.path / "junit.xml", junit.render_run(results))
-        write_atomically(self.path / "summary.md", render_summary(results, code))
+        self._write(self.path / "results.json", render_results(results, code))
+        self._write(self.path / "junit.xml", junit.render_run(results))
+        self._write(self.path / "summary.md", render_summary(results, code))
 
-    def _forget(self, cell_id: str) -> None:
-        """Delete only what a run writes."""
-        if not re.fullmatch(r"\w[\w.-]*", cell_id):
-            return
-        (self.cell(cell_id) / "junit.xml").unlink(missing_ok=True)
-        self.log(cell_id).unlink(missing_ok=True)
-        shutil.rmtree(self.artifacts(cell_id), ignore_errors=True)
-        with contextlib.suppress(OSError):
-            self.cell(cell_id).rmdir()
+    def _write(self, path: Path, content: str | bytes) -> None:
+        try:
+            write_atomically(path, content)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # Only as much as it takes: a log that is still growing would swallow the rest.
+            with contextlib.suppress(OSError):
+                os.truncate(self._reserve, max(0, self._reserve.stat().st_size - len(content) - 2**16))
+            write_atomically(path, content)
 
     def _unwritable(self, error: OSError) -> UsageError:
         return UsageError(f"cannot write reports to {self.path}: {error.strerror}; choose another folder with --out")
+
+
+def _move(source: Path, destination: Path) -> None:
+    _forget(destination)
+    destination.mkdir(parents=True, exist_ok=True)
+    for name in ("log.txt", "artifacts", _KEPT):
+        with contextlib.suppress(FileNotFoundError):
+            (source / name).rename(destination / name)
+
+
+def _forget(cell: Path) -> None:
+    """Delete only what a run writes."""
+    for name in ("junit.xml", "log.txt", _KEPT):
+        (cell / name).unlink(missing_ok=True)
+    shutil.rmtree(cell / "artifacts", ignore_errors=True)
+    with contextlib.suppress(OSError):
+        cell.rmdir()

@@ -58,6 +58,8 @@ def _properties(result: CellResult) -> dict[str, str]:
         "image": result.image,
         "digest": result.digest,
         "gpus": ", ".join(result.gpus),
+        "skipped-for-gpus": str(result.skipped_for_gpus or ""),
+        "reused": "true" * result.reused,
     }
     return {**result.key_versions, **{f"{OWN}.{name}": value for name, value in own.items() if value}}
 
@@ -79,6 +81,8 @@ def _case(case: Case, prefix: str) -> Element:
     element = Element("testcase", classname=classname, name=printable(name), time=f"{case.seconds:.3f}")
     if case.outcome in _ELEMENTS:
         SubElement(element, _ELEMENTS[case.outcome], message=printable(case.message)).text = printable(case.text)
+    elif case.flaky:
+        SubElement(element, "flakyFailure", message=printable(case.flaky), type="retry").text = printable(case.text)
     if case.output:
         SubElement(element, "system-out").text = printable(case.output)
     return element

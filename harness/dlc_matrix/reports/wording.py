@@ -25,12 +25,13 @@ def headline(results: Sequence[CellResult], code: ExitCode) -> str:
 
 
 def status_of(result: CellResult) -> str:
-    return f"{result.status} (allowed)" if result.allowed else result.status
+    return result.status + " (allowed)" * result.allowed + " (reused)" * result.reused
 
 
 def tests_of(result: CellResult) -> str:
     unreached = sum(case.outcome is Outcome.SKIPPED and case.message.startswith(NOT_REACHED) for case in result.cases)
     counts = {**result.counts, "skipped": result.counts["skipped"] - unreached, NOT_REACHED: unreached}
+    counts = {**counts, "passed": counts["passed"] - len(result.flaky), "flaky": len(result.flaky)}
     words = (counted(n, "error") if word == "errors" else f"{n} {word}" for word, n in counts.items() if n)
     return ", ".join(words) or "none ran"
 
@@ -44,7 +45,7 @@ def notes_of(result: CellResult) -> list[str]:
         notes.append(f"and {len(bad) - MOST_FAILURES} more")
     notes += map(str, result.deviations)
     notes += [f"ignored the bound {bound}" for bound in result.ignored_bounds]
-    starved = sum(c.outcome is Outcome.SKIPPED and bool(re.match(r"needs \d+ GPU", c.message)) for c in result.cases)
-    if starved:
-        notes.append(f"{counted(starved, 'test')} skipped for want of GPUs")
+    notes += [f"flaky: {test} passed on a retry" for test in result.flaky[:MOST_FAILURES]]
+    if result.skipped_for_gpus:
+        notes.append(f"{counted(result.skipped_for_gpus, 'test')} skipped for want of GPUs")
     return [printable(note) for note in notes]

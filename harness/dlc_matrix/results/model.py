@@ -1,5 +1,6 @@
 """What a cell came to."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from dlc_matrix.errors import ExitCode
 from dlc_matrix.matrix.deviation import Deviation
 
 NOT_REACHED = "not reached"
+_NEEDS_GPUS = re.compile(r"needs (\d+|a) GPU")
 
 
 class Status(StrEnum):
@@ -51,6 +53,7 @@ class Case:
     text: str = ""
     output: str = ""
     metrics: tuple[tuple[str, float], ...] = ()
+    flaky: str = ""  # how it failed, before it passed on a retry
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,17 @@ class CellResult:
     image: str | None = None
     digest: str | None = None  # of the existing image that an `image` cell started from
     gpus: tuple[str, ...] = ()
+    # A hash of all that the verdict depends on, and whether --resume took the verdict from an earlier run for it.
+    fingerprint: str | None = None
+    reused: bool = False
+
+    @property
+    def flaky(self) -> list[str]:
+        return [case.id for case in self.cases if case.flaky and case.outcome is Outcome.PASSED]
+
+    @property
+    def skipped_for_gpus(self) -> int:
+        return sum(c.outcome is Outcome.SKIPPED and bool(_NEEDS_GPUS.match(c.message)) for c in self.cases)
 
     @property
     def counts(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Folds a cell's events, as they come, into what is known of it."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +17,8 @@ class Launch:
     session_began: bool = False
     session_status: int | None = None
     exit_code: int | None = None
+    # How it ended says nothing more than its tests do: it was ended for a test's time limit, or a retry followed.
+    excused: bool = False
 
 
 @dataclass
@@ -31,13 +34,23 @@ class Record:
     collected: dict[str, None] = field(default_factory=dict)
     running: dict[str, None] = field(default_factory=dict)
     reported: dict[str, Case] = field(default_factory=dict)
+    # The tests that were running when their process crashed.
+    victims: list[str] = field(default_factory=list)
+    # Of the tests that were running when the cell's time ran out.
+    stack: str = ""
+    retried: dict[str, Case] = field(default_factory=dict)
+    mask: Callable[[str], str] = str
 
     def read(self, line: bytes) -> bool:
         """Take in one line. False if it is no event, such as the half that a killed process left."""
         try:
             event = json.loads(line)
+            event |= {
+                key: self.mask(event[key]) for key in ("test", "message", "text", "output", "flaky") if key in event
+            }
+            event |= {"tests": list(map(self.mask, event["tests"]))} if "tests" in event else {}
             self._apply(event["event"], event)
-        except (ValueError, KeyError, TypeError, IndexError):
+        except (ValueError, KeyError, TypeError, IndexError, AttributeError):
             return False
         return True
 
@@ -50,7 +63,7 @@ class Record:
         cases = {test: Case(test, Outcome.SKIPPED, message=f"{NOT_REACHED}: {why_stopped}") for test in self.collected}
         cases |= self.reported
         for test in self.running:
-            unfinished = Case(test, Outcome.ERROR, message=f"did not finish: {why_stopped}")
+            unfinished = Case(test, Outcome.ERROR, message=f"did not finish: {why_stopped}", text=self.stack)
             cases[test] = _merged(self.reported.get(test), unfinished)
         return tuple(cases.values())
 
@@ -59,6 +72,15 @@ class Record:
             self._report(event)
         elif kind == "start":
             self.running[event["test"]] = None
+            if event["test"] in self.retried:
+                self.reported.pop(event["test"], None)
+        elif kind == "died":
+            self._died(event)
+        elif kind == "retry":
+            self.retried = {test: self.reported[test] for test in event["tests"]} | self.retried
+            self.launches[-1].excused |= self.launches[-1].session_status is not None
+        elif kind == "stack":
+            self.stack = event["text"]
         elif kind == "replaced":  # a command, by the cases of its report
             self.running.pop(event["test"])
             self.collected.pop(event["test"])
@@ -89,6 +111,15 @@ class Record:
         else:
             raise KeyError(kind)
 
+    def _died(self, event: dict[str, Any]) -> None:
+        test, limit = event["test"], event["timed_out"]
+        how = f"it ran past the test-timeout of {limit:g}s" if limit else "its process died"
+        case = Case(test, Outcome.ERROR, float(limit), f"did not finish: {how}", event["text"])
+        self.reported[test] = _merged(self.reported.get(test), case)
+        self.running.pop(test, None)
+        self.victims += [test] * (not limit)
+        self.launches[-1].excused |= bool(limit and event.get("alone"))
+
     def _report(self, event: dict[str, Any]) -> None:
         test, phase, said = event["test"], event["phase"], event["outcome"]
         if said == "failed":
@@ -100,12 +131,23 @@ class Record:
         if said == "failed" and phase in ("collect", "setup", "teardown"):
             message = f"in {phase}: {message}"
         metrics = tuple((name, float(value)) for name, value in event["metrics"])
-        case = Case(test, outcome, event["seconds"], message, event["text"], event["output"], metrics)
+        case = Case(
+            test, outcome, event["seconds"], message, event["text"], event["output"], metrics, event.get("flaky", "")
+        )
         earlier = self.reported.get(test)
         # Each xdist worker reports the same collection error.
         self.reported[test] = case if phase == "collect" else _merged(earlier, case)
-        if phase not in ("setup", "call"):  # teardown, or xdist's word that the worker died
+        if phase == "teardown":
             self.running.pop(test, None)
+            if test in self.retried:
+                self.reported[test] = _after_retry(self.retried[test], self.reported[test])
+
+
+def _after_retry(first: Case, last: Case) -> Case:
+    """Only a pass makes up for a failure."""
+    if last.outcome is Outcome.PASSED:
+        return replace(last, flaky=first.message or "failed", text=first.text)
+    return last if last.outcome.bad else first
 
 
 def _merged(earlier: Case | None, later: Case) -> Case:

@@ -41,6 +41,9 @@ def _cell(result: CellResult) -> dict[str, object]:
         "reason": dataclasses.asdict(result.reason),
         "deviations": [dataclasses.asdict(deviation) for deviation in result.deviations],
         "tests": result.counts,
+        "skipped_for_gpus": result.skipped_for_gpus,
+        "flaky": result.flaky,
+        "reused": result.reused,
         "metrics": [
             # JSON has no NaN, and a loss that became one must not vanish.
             {"test": case.id, "name": name, "value": value if math.isfinite(value) else str(value)}

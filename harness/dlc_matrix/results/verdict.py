@@ -53,7 +53,7 @@ def _died(record: Record, ending: Ending) -> Verdict | None:
         deaths.append(f"{counted(record.dead_workers, 'pytest worker')} died")
     if not deaths:
         return None
-    during = f" during {next(iter(record.running))}" if record.running else ""
+    during = "".join(f" during {test}" for test in [*record.victims, *record.running][:1])
     if ending.out_of_memory:
         return Status.CRASHED, Reason("out-of-memory", f"out of memory: {deaths[0]}{during}; raise memory")
     return Status.CRASHED, Reason("crashed", deaths[0] + during)
@@ -61,6 +61,8 @@ def _died(record: Record, ending: Ending) -> Verdict | None:
 
 def _death(launch: Launch) -> str | None:
     code = launch.exit_code
+    if launch.excused:
+        return None
     if code is None:
         return "pytest never ended"
     if code == _INTERNAL_ERROR:
@@ -74,7 +76,9 @@ def _death(launch: Launch) -> str | None:
 
 def _tests_fell_short(record: Record) -> Verdict | None:
     cases = record.reported.values()
-    codes = [launch.exit_code for launch in record.launches if launch.exit_code not in (0, _NO_TESTS)]
+    codes = [
+        launch.exit_code for launch in record.launches if not launch.excused and launch.exit_code not in (0, _NO_TESTS)
+    ]
     if bad := [case for case in cases if case.outcome.bad]:
         return Status.FAILED, Reason("tests-failed", f"{counted(len(bad), 'test')} failed")
     if _USAGE in codes or not all(launch.session_began for launch in record.launches):

@@ -3,12 +3,14 @@
 import io
 import shutil
 import tarfile
-import tempfile
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from dlc_matrix.runtimes.protocol import Output
+
+MOST_BYTES = 2 * 2**30
 
 
 def pack(files: Mapping[str, bytes], folder: str) -> bytes:
@@ -26,21 +28,39 @@ def unpack_results(chunks: Iterable[bytes], events_given: int, output: Output, a
 
     The archive comes from the code under test: only plain files are taken, and only to places under `artifacts`.
     """
-    with tempfile.TemporaryFile() as spool:
-        spool.writelines(chunks)
-        spool.seek(0)
-        with tarfile.open(fileobj=spool) as tar:
-            for member in tar:
-                parts = PurePosixPath(member.name).parts[1:]
-                content = tar.extractfile(member) if member.isfile() or member.islnk() else None
-                if content and parts == ("events.jsonl",):
-                    content.seek(events_given)
-                    for line in content:
+    room = MOST_BYTES
+    with tarfile.open(fileobj=io.BufferedReader(_Chunks(chunks)), mode="r|", bufsize=2**20) as tar:
+        for member in tar:
+            parts = PurePosixPath(member.name).parts[1:]
+            content = tar.extractfile(member) if member.isfile() else None
+            if content and parts == ("events.jsonl",):
+                for line in content:
+                    events_given -= len(line)
+                    if events_given < 0:
                         output.event(line)
-                elif content and parts[:1] == ("artifacts",) and len(parts) > 1 and ".." not in parts:
-                    destination = artifacts.joinpath(*parts[1:])
-                    destination.parent.mkdir(parents=True, exist_ok=True)
-                    with destination.open("wb") as file:
-                        shutil.copyfileobj(content, file)
-                elif not member.isdir():
-                    output.log(f"dlc-matrix: not copied out: {member.name!r}\n".encode())
+            elif content and parts[:1] == ("artifacts",) and len(parts) > 1 and ".." not in parts:
+                if member.size > room:
+                    output.log(f"dlc-matrix: not copied out, as artifacts would pass 2 GiB: {member.name!r}\n".encode())
+                    continue
+                room -= member.size
+                destination = artifacts.joinpath(*parts[1:])
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                with destination.open("wb") as file:
+                    shutil.copyfileobj(content, file)
+            elif not member.isdir():
+                output.log(f"dlc-matrix: not copied out: {member.name!r}\n".encode())
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count

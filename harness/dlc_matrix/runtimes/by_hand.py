@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from dlc_matrix.host.snapshot import Contents
+from dlc_matrix.runtimes import neighbours
 from dlc_matrix.runtimes.container import FOLDERS, Mount, container_of
 from dlc_matrix.runtimes.orders import harness_files
 from dlc_matrix.runtimes.protocol import Job
@@ -28,6 +29,7 @@ def docker_run_words(job: Job, contents: Contents, results: Path, *, shell: bool
         words.append("-it" if sys.stdin.isatty() else "-i")
     if container.gpus:
         words += ["--gpus", _record([f"device={','.join(container.gpus)}"])]
+        words += ["--label", f"{neighbours.GPUS}={','.join(container.gpus)}"]  # so that runs wait for these cards
     if container.memory:
         words += ["--memory", _size(container.memory), "--memory-swap", _size(container.memory)]
     for mount in mounts:

@@ -10,6 +10,7 @@ from dlc_matrix.runtimes.orders import Folders, Variables, variables_of
 from dlc_matrix.runtimes.protocol import Job
 
 FOLDERS = Folders("/dlc-matrix", "/cache")
+VOLUMES = {name: f"dlc-matrix-{name}" for name in ("models", "extensions")}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Container:
     mounts: tuple[Mount, ...]
     shm_size: int
     memory: int | None
+    timeout: float = 0
 
 
 def container_of(job: Job) -> Container:
@@ -37,7 +39,7 @@ def container_of(job: Job) -> Container:
         values = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", **variables.values}
     else:  # NVIDIA's images say "all", which takes every card where NVIDIA's runtime is the engine's default
         values = {**variables.values, "NVIDIA_VISIBLE_DEVICES": "void"}
-    caches = [Mount("volume", f"dlc-matrix-{name}", f"{FOLDERS.caches}/{name}") for name in ("models", "extensions")]
+    caches = [Mount("volume", volume, f"{FOLDERS.caches}/{name}") for name, volume in VOLUMES.items()]
     mounts = {mount.target: mount for mount in [*caches, *host_mounts(job.cell, job.root)]}
     return Container(
         job.image.tag,
@@ -47,6 +49,7 @@ def container_of(job: Job) -> Container:
         tuple(mounts.values()),
         settings.shm_size,
         settings.memory,
+        settings.timeout,
     )
 
 

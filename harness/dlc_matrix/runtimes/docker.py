@@ -7,7 +7,9 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest, LogConfig, Mount
@@ -20,11 +22,13 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.model import Ending
+from dlc_matrix.runtimes import gpu_probe, neighbours
 from dlc_matrix.runtimes.archives import pack, unpack_results
 from dlc_matrix.runtimes.container import FOLDERS, Container, container_of
 from dlc_matrix.runtimes.orders import Variables, harness_files
-from dlc_matrix.runtimes.protocol import Job, Output, Session
+from dlc_matrix.runtimes.protocol import CardTaken, Job, Output, Session
 from dlc_matrix.runtimes.relay import GRACE_SECONDS, Relay
+from dlc_matrix.scheduling.gpus import NvidiaSmi
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.once import Once
 
@@ -42,7 +46,22 @@ class DockerRuntime:
 
     @property
     def engine(self) -> Engine:
-        return self._engine.get(None, Engine)
+        return self._engine.get(None, _tidied_engine)
+
+    def held_cards(self) -> set[str]:
+        try:
+            engine = self.engine
+        except HostProblem:
+            return set()  # another runtime is at work, on a machine with no engine
+        neighbours.remove_abandoned(engine)
+        return neighbours.held_cards(engine)
+
+    def remote_nvidia_smi(self) -> NvidiaSmi | None:
+        try:
+            needed = gpu_probe.is_needed(self.engine)
+        except HostProblem:
+            return None
+        return partial(gpu_probe.nvidia_smi, self.engine, self._cancellation) if needed else None
 
     def admit(self, cell: Cell) -> tuple[Deviation, ...]:
         require_processor(cell, self.engine.processor)
@@ -56,12 +75,17 @@ class DockerRuntime:
     def session(self, source: Path, output: Output, artifacts: Path) -> Iterator[Session]:
         session = _Session(self.engine, self._cancellation, source, output, artifacts)
         try:
-            with engine_faults():
-                yield session
+            yield session
         finally:
             if session.installed:
                 with contextlib.suppress(DockerException, OSError):
                     self.engine.api.remove_image(session.installed, force=True, noprune=True)
+
+
+def _tidied_engine() -> Engine:
+    engine = Engine()
+    neighbours.remove_abandoned(engine)
+    return engine
 
 
 @contextlib.contextmanager
@@ -87,10 +111,23 @@ def created(engine: Engine, container: Container, cell_id: str) -> Iterator[str]
             user="0",
             name=name,
             environment={**container.variables.values, **container.variables.of_the_caller},
-            labels={f"{LABEL}.cell": cell_id},
+            labels=neighbours.labels_for(cell_id, container.gpus, container.timeout),
             host_config=host_config,
         )
+        _require_all_kept(engine.api.inspect_container(name)["HostConfig"], container)
+        # Looked for after the create, so that of two runs that take a card at once, at least one sees the other.
+        if container.gpus and neighbours.held_cards(engine, but_for=name).intersection(container.gpus):
+            raise CardTaken
         yield name
+
+
+def _require_all_kept(kept: dict[str, Any], container: Container) -> None:
+    """An engine drops what it cannot honour, with a warning at most."""
+    if container.gpus and not kept.get("DeviceRequests"):
+        raise HostProblem("gpu-unusable", "the engine dropped the request for GPUs; use Docker 19.03 or later")
+    if container.memory and kept.get("Memory") != container.memory:
+        fix = "turn on the kernel's memory cgroup, or remove memory"
+        raise HostProblem("unsupported", f"the engine dropped the cell's memory limit; {fix}")
 
 
 @dataclass
@@ -108,7 +145,7 @@ class _Session:
         # In a file that the cell deletes: a container's own variables would be part of the image.
         files = harness_files(job, FOLDERS, "install", more=container.variables.of_the_caller)
         bare = dataclasses.replace(container, variables=Variables(container.variables.values, ()))
-        with created(self.engine, bare, job.cell.id) as name:
+        with engine_faults(), created(self.engine, bare, job.cell.id) as name:
             ending = self._run(name, job, files)
             if not ending.exit_code:
                 self.installed = self.engine.api.commit(name)["Id"]
@@ -121,7 +158,7 @@ class _Session:
             values = {"NVIDIA_VISIBLE_DEVICES": ",".join(container.gpus), **container.variables.values}
             variables = Variables(values, container.variables.passed)
             container = dataclasses.replace(container, image=self.installed, variables=variables)
-        with created(self.engine, container, job.cell.id) as name:
+        with engine_faults(), created(self.engine, container, job.cell.id) as name:
             return self._run(name, job, harness_files(job, FOLDERS, "test" if self.installed else "all"))
 
     def _run(self, name: str, job: Job, files: dict[str, bytes]) -> Ending:

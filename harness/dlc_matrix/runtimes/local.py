@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from dlc_matrix.host.presence import this_run
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.model import Ending
@@ -47,9 +48,11 @@ def local_session(
     ground: Ground, source: Path, output: Output, artifacts: Path, cancellation: Cancellation
 ) -> Iterator[Session]:
     with (
-        tempfile.TemporaryDirectory(prefix="dlc-matrix-", ignore_cleanup_errors=True) as top,
+        tempfile.TemporaryDirectory(prefix=this_run().prefix, ignore_cleanup_errors=True) as top,
         # On the disk of the shared environments, so that its files can be links to theirs.
-        tempfile.TemporaryDirectory(dir=cache_folder("sessions"), ignore_cleanup_errors=True) as environment,
+        tempfile.TemporaryDirectory(
+            prefix=this_run().prefix, dir=cache_folder("sessions"), ignore_cleanup_errors=True
+        ) as environment,
     ):
         with tarfile.open(source) as tar:
             tar.extractall(top, filter="fully_trusted")  # the harness wrote it
@@ -94,6 +97,7 @@ class _Session:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
+            pass_fds=(this_run().lock, *job.locks),
         ) as process:
             try:
                 overdue = self._follow(process, relay, time.monotonic() + job.cell.settings.timeout + GRACE_SECONDS)

@@ -24,6 +24,7 @@ class Job:
     # The cards that it may be given, which is what code is compiled for.
     eligible: tuple[Gpu, ...] = ()
     gpus: tuple[Gpu, ...] = ()
+    locks: tuple[int, ...] = ()  # of the lease on those
 
     @property
     def locked(self) -> LockedCell:
@@ -32,6 +33,10 @@ class Job:
     @property
     def cell(self) -> Cell:
         return self.image.locked.cell
+
+
+class CardTaken(Exception):
+    """A run that this one's leases do not reach has just taken the same card. Nothing has started."""
 
 
 class Output(Protocol):

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,22 +22,25 @@ class Gpu:
     capability: str | None = None
 
 
-def discover() -> tuple[Gpu, ...]:
+NvidiaSmi = Callable[[list[str]], subprocess.CompletedProcess[str]]
+
+
+def discover(elsewhere: NvidiaSmi | None = None) -> tuple[Gpu, ...]:
     """The cards within the caller's CUDA_VISIBLE_DEVICES. Raises if one is there but cannot be used."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and visible.strip() in ("", "-1"):
         return ()
-    cards = _listed()
-    if not cards and _card_on_the_bus():
+    cards = _listed(elsewhere or _here)
+    if not cards and not elsewhere and _card_on_the_bus():
         raise _unusable("this machine has an NVIDIA card that nvidia-smi does not show; install NVIDIA's driver")
     return cards if visible is None or not cards else _within(cards, visible)
 
 
-def _listed() -> tuple[Gpu, ...]:
+def _listed(run: NvidiaSmi) -> tuple[Gpu, ...]:
     try:
-        reply = _query("index,uuid,name,driver_version,compute_cap")
+        reply = run(_query("index,uuid,name,driver_version,compute_cap"))
         if reply.returncode == _BAD_ARGUMENT:  # drivers up to 470 have no compute_cap
-            reply = _query("index,uuid,name,driver_version")
+            reply = run(_query("index,uuid,name,driver_version"))
     except FileNotFoundError:
         return ()
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -51,8 +55,11 @@ def _listed() -> tuple[Gpu, ...]:
     return cards
 
 
-def _query(fields: str) -> subprocess.CompletedProcess[str]:
-    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+def _query(fields: str) -> list[str]:
+    return ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+
+
+def _here(command: list[str]) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=False)
 
 

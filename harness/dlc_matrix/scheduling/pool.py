@@ -1,11 +1,13 @@
-"""Shares this run's GPUs between its cells."""
+"""Shares the machine's GPUs between the cells of every run on it."""
 
-import collections
 import contextlib
+import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 from dlc_matrix.errors import HostProblem
+from dlc_matrix.host.presence import shared_folder, try_lock
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.scheduling.gpus import Gpu
@@ -13,6 +15,7 @@ from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.text import counted
 
 SKIPPED = "skipped-without-gpu"
+_POLL_SECONDS, _ENGINE_POLL_SECONDS = 0.02, 0.5
 
 
 def share_of(cell: Cell, available: int) -> tuple[int, tuple[Deviation, ...]]:
@@ -29,36 +32,68 @@ def share_of(cell: Cell, available: int) -> tuple[int, tuple[Deviation, ...]]:
     raise HostProblem("no-gpu", f'{shortage}; use a GPU host, or without-gpu = "cpu" (which --strict turns off)')
 
 
-class Pool:
-    """First come, first served, so that a cell which needs many cards is not starved by small ones."""
+@dataclass(frozen=True)
+class Lease:
+    gpus: tuple[Gpu, ...] = ()
+    # A process that inherits these descriptors keeps the cards, even if the harness is killed.
+    locks: tuple[int, ...] = ()
 
-    def __init__(self, gpus: Sequence[Gpu], cancellation: Cancellation) -> None:
-        self._free = list(gpus)
+
+class Pool:
+    """Whoever is next in line for a card keeps others from it, so a cell that needs many is not starved."""
+
+    def __init__(self, cancellation: Cancellation, held_elsewhere: Callable[[], Collection[str]] = frozenset) -> None:
+        """`held_elsewhere` gives the UUIDs that are in use although their lease is free."""
         self._cancellation = cancellation
+        self._held_elsewhere = held_elsewhere
         self._changed = threading.Condition()
-        self._queue: collections.deque[object] = collections.deque()
+        self._queue: list[tuple[object, frozenset[Gpu]]] = []
 
     @contextlib.contextmanager
-    def lease(self, count: int, eligible: Sequence[Gpu]) -> Iterator[tuple[Gpu, ...]]:
-        held = self._take(count, eligible) if count else ()
-        try:
-            yield held
-        finally:
-            with self._changed:
-                self._free += held
-                self._changed.notify_all()
+    def lease(self, count: int, eligible: Sequence[Gpu]) -> Iterator[Lease]:
+        with contextlib.ExitStack() as held:
+            yield self._take(count, eligible, held) if count else Lease()
 
-    def _take(self, count: int, eligible: Sequence[Gpu]) -> tuple[Gpu, ...]:
-        ticket = object()
+    def _take(self, count: int, eligible: Sequence[Gpu], held: contextlib.ExitStack) -> Lease:
+        with self._first_in_this_run(eligible), contextlib.ExitStack() as line:
+            for uuid in sorted(gpu.uuid for gpu in eligible):  # in one order everywhere, so that none deadlock
+                while (place := try_lock(shared_folder() / f"next-{uuid}")) is None:
+                    self._cancellation.sleep(_POLL_SECONDS)
+                line.callback(os.close, place)
+            while (lease := self._try(count, eligible)) is None:
+                self._cancellation.sleep(_POLL_SECONDS)
+        for lock in lease.locks:
+            held.callback(os.close, lock)
+        return lease
+
+    def _try(self, count: int, eligible: Sequence[Gpu]) -> Lease | None:
+        with contextlib.ExitStack() as looking:
+            free = {}
+            for gpu in eligible:
+                if (lock := try_lock(shared_folder() / f"lease-{gpu.uuid}")) is not None:
+                    looking.callback(os.close, lock)
+                    free[gpu] = lock
+            if len(free) < count:
+                return None
+            busy = self._held_elsewhere()
+            chosen = tuple(gpu for gpu in free if gpu.uuid not in busy)[:count]
+            if len(chosen) == count:
+                return Lease(chosen, tuple(os.dup(free[gpu]) for gpu in chosen))
+        self._cancellation.sleep(_ENGINE_POLL_SECONDS)
+        return None
+
+    @contextlib.contextmanager
+    def _first_in_this_run(self, eligible: Sequence[Gpu]) -> Iterator[None]:
+        ticket = (object(), frozenset(eligible))
         with self._changed:
             self._queue.append(ticket)
-            try:
-                while self._queue[0] is not ticket or sum(gpu in eligible for gpu in self._free) < count:
+        try:
+            with self._changed:
+                while any(cards & ticket[1] for _, cards in self._queue[: self._queue.index(ticket)]):
                     self._changed.wait(0.2)
                     self._cancellation.check()
-                held = tuple(gpu for gpu in self._free if gpu in eligible)[:count]
-                self._free = [gpu for gpu in self._free if gpu not in held]
-                return held
-            finally:
+            yield
+        finally:
+            with self._changed:
                 self._queue.remove(ticket)
                 self._changed.notify_all()

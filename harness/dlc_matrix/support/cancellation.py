@@ -23,6 +23,10 @@ class Cancellation:
             self._event.set()
             threading.Thread(target=self._stop_all, daemon=True).start()
 
+    def sleep(self, seconds: float) -> None:
+        self._event.wait(seconds)
+        self.check()
+
     def check(self) -> None:
         if self.requested:
             raise Cancelled

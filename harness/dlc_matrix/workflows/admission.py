@@ -73,6 +73,6 @@ class Host:
     @cached_property
     def _discovery(self) -> tuple[Gpu, ...] | HostProblem:
         try:
-            return discover()
+            return discover(self.docker.remote_nvidia_smi() if self._chosen in (None, self.docker) else None)
         except HostProblem as problem:
             return problem

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import random
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -10,22 +11,34 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
+from dlc_matrix import __version__
 from dlc_matrix.errors import CellProblem, HostProblem
+from dlc_matrix.host.secrets import Masker, secrets_of
 from dlc_matrix.images.builder import Image
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.results.model import CellResult, Reason, Status
+from dlc_matrix.results.model import CellResult, Ending, Reason, Status
 from dlc_matrix.results.record import Record
 from dlc_matrix.results.verdict import Verdict, verdict_of_run
-from dlc_matrix.runtimes.orders import install_commands
-from dlc_matrix.runtimes.protocol import Job
+from dlc_matrix.runtimes.container import FOLDERS
+from dlc_matrix.runtimes.orders import install_commands, variables_of
+from dlc_matrix.runtimes.protocol import CardTaken, Job, Session
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.scheduling.pool import SKIPPED, Pool
-from dlc_matrix.support.text import first_line
+from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.retrying import with_retries
+from dlc_matrix.support.text import digest, first_line
 from dlc_matrix.workflows.admission import Admission
 from dlc_matrix.workflows.progress import Progress
 
 UNFINISHED: Verdict = Status.NOT_RUN, Reason("unfinished", "the run has not finished this cell")
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    pool: Pool
+    progress: Progress
+    cancellation: Cancellation
 
 
 @dataclass
@@ -36,31 +49,48 @@ class Attempt:
     gpus: tuple[Gpu, ...] = ()
     record: Record = field(default_factory=Record)
     seconds: float = 0.0
+    fingerprint: str | None = None
 
     @property
     def deviations(self) -> tuple[Deviation, ...]:
         return tuple(found for stage in (self.image, self.admission) if stage for found in stage.deviations)
 
-    def run(self, admission: Admission, job: Job, source: Path, log: Path, pool: Pool, progress: Progress) -> Verdict:
+    def run(self, admission: Admission, job: Job, source: Path, log: Path, around: Surroundings) -> Verdict:
+        masker = Masker(secrets_of(variables_of(job, FOLDERS).passed, job.network.with_indexes(self.cell.indexes)))
+        self.record.mask = masker.text
         with (
             log.open("ab", buffering=0) as file,
-            admission.runtime.session(
-                source, output := _Output(file, self.record), log.with_name("artifacts")
-            ) as session,
+            contextlib.closing(_Output(file, self.record, masker)) as output,
+            admission.runtime.session(source, output, log.with_name("artifacts")) as session,
         ):
             # A build can take many minutes, and needs no card.
             if admission.gpus and install_commands(job.locked):
-                with progress.task(f"installing the code in {self.cell.id}"), self._timed():
+                with around.progress.task(f"installing the code in {self.cell.id}"), self._timed():
                     ending = session.install(job)
                 if ending.exit_code:
                     return verdict_of_run(self.record, ending, had_gpus=False, deviated=False)
+            ending = with_retries(
+                lambda: self._test(admission, job, session, output, around),
+                around.cancellation,
+                lambda text: around.progress.warn(f"{self.cell.id}: {text}"),
+                # Once it has begun, a second start could hide a failure of the first.
+                allowed=lambda: not self.record.installed,
+            )
+        return verdict_of_run(self.record, ending, had_gpus=bool(self.gpus), deviated=bool(job.deviations))
+
+    def _test(
+        self, admission: Admission, job: Job, session: Session, output: "_Output", around: Surroundings
+    ) -> Ending:
+        while True:
             with (
-                pool.lease(admission.gpus, admission.eligible) as self.gpus,
-                progress.task(f"testing {self.cell.id}") as output.show,
+                contextlib.suppress(CardTaken),
+                around.pool.lease(admission.gpus, admission.eligible) as lease,
+                around.progress.task(f"testing {self.cell.id}") as output.show,
                 self._timed(),
             ):
-                ending = session.test(dataclasses.replace(job, gpus=self.gpus))
-        return verdict_of_run(self.record, ending, had_gpus=bool(self.gpus), deviated=bool(job.deviations))
+                self.gpus = lease.gpus
+                return session.test(dataclasses.replace(job, gpus=lease.gpus, locks=lease.locks))
+            around.cancellation.sleep(random.uniform(0.1, 1))  # the other run may have stepped back too
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
@@ -89,7 +119,15 @@ class Attempt:
             image=self.image.tag if self.image else None,
             digest=self.image.digest if self.image else None,
             gpus=tuple(f"{gpu.name} ({gpu.uuid}, driver {gpu.driver})" for gpu in self.gpus),
+            fingerprint=self.fingerprint,
         )
+
+
+def fingerprint_of(job: Job, admission: Admission, code: str) -> str:
+    """Of all that a verdict depends on, as far as it can be known and may be stored."""
+    cards = sorted({(gpu.name, gpu.driver) for gpu in admission.eligible})
+    inputs = (job.image.tag, job.locked.pins, job.cell.axes, job.cell.settings, job.pytest_args, job.deviations)
+    return digest(__version__, code, repr(inputs), admission.runtime.name, admission.gpus, cards, length=32)
 
 
 def as_problem(error: Exception) -> CellProblem:
@@ -103,13 +141,21 @@ def as_problem(error: Exception) -> CellProblem:
 
 
 class _Output:
-    def __init__(self, file: BinaryIO, record: Record) -> None:
+    def __init__(self, file: BinaryIO, record: Record, masker: Masker) -> None:
         self._file = file
+        self._masker = masker
         self._record = record
         self.show: Callable[[str], None] = lambda detail: None
 
     def log(self, data: bytes) -> None:
-        self._file.write(data)
+        self._write(self._masker.stream(data))
+
+    def close(self) -> None:
+        self._write(self._masker.rest())
+
+    def _write(self, data: bytes) -> None:
+        while data:  # a disk that is filling up takes a part
+            data = data[self._file.write(data) :]
 
     def event(self, line: bytes) -> None:
         record = self._record

@@ -130,7 +130,7 @@ class _Doctor:
         said = f"{free:.0f} GB free in {folder}" + " (the engine's disk cannot be seen from here)" * (len(folders) == 1)
         if free >= AMPLE_GB:
             return "ok", said
-        fix = "a CUDA torch takes about 6 GB, so free some space, as with `docker builder prune`"
+        fix = "a CUDA torch takes about 6 GB, so free some space, as with `dlc-matrix clean`"
         return "warning" if free >= LEAST_GB else "fault", f"{said}; {fix}"
 
     def index(self) -> Answer:

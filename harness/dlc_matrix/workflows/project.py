@@ -44,6 +44,7 @@ class Project:
         self.declarations = Declarations(self.root, self.network, cancellation)
         self._unpicked = combinations(self._matrix, _not_yet)
         self.default_indexes = self._matrix.defaults.indexes
+        self.file = file
         self.lock_path = file.with_suffix(".lock")
         self.lock = read_lock(self.lock_path)
 

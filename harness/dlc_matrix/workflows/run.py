@@ -1,6 +1,7 @@
 """The `run` command: check the host, lock, build, test, report."""
 
 import contextlib
+import math
 import os
 import tempfile
 import threading
@@ -11,20 +12,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dlc_matrix.errors import Cancelled, CellProblem, ExitCode
+from dlc_matrix.host.presence import this_run
 from dlc_matrix.images.builder import Image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.folder import ReportFolder
+from dlc_matrix.reports.wording import status_of
 from dlc_matrix.results.model import CellResult, exit_code
 from dlc_matrix.results.verdict import Verdict, verdict_of_problem
 from dlc_matrix.runtimes.protocol import Job
+from dlc_matrix.scheduling.durations import past_seconds, remember_seconds
 from dlc_matrix.scheduling.pool import Pool
+from dlc_matrix.support.once import Once
 from dlc_matrix.workflows.admission import Admission, Host
-from dlc_matrix.workflows.attempt import UNFINISHED, Attempt, as_problem
+from dlc_matrix.workflows.attempt import UNFINISHED, Attempt, Surroundings, as_problem, fingerprint_of
 from dlc_matrix.workflows.build import builders, steps
 from dlc_matrix.workflows.lock import lock_missing
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
-from dlc_matrix.workflows.sources import missing_files, snapshots
+from dlc_matrix.workflows.sources import content_hash, missing_files, snapshots
 
 # How long a cancelled run waits for its containers to go. GitHub kills it after 7.5 seconds.
 CANCEL_SECONDS = 4
@@ -36,16 +41,20 @@ class RunOptions:
     jobs: int | None
     pytest_args: tuple[str, ...]
     runtime: str | None
+    resume: bool = False
 
 
 def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -> tuple[list[CellResult], ExitCode]:
     for warning in missing_files(project.root, plan.cells):
         progress.warn(warning)
-    with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
+    with options.folder.held(), tempfile.TemporaryDirectory(prefix=this_run().prefix) as scratch:
         sources = snapshots(project.root, plan.cells, options.folder.path, Path(scratch))
         results = _Run(project, plan, options, progress, sources).results()
-    code = exit_code(results, cancelled=project.cancellation.requested)
-    options.folder.write_run(results, code)
+        code = exit_code(results, cancelled=project.cancellation.requested)
+        options.folder.write_run(results, code)
+        if code is not ExitCode.CANCELLED:
+            options.folder.forget_earlier()
+            remember_seconds(project.file, {result.id: result.seconds for result in results if result.cases})
     return results, code
 
 
@@ -59,13 +68,17 @@ class _Run:
         self._progress = progress
         self._sources = sources
         self._host = Host(project, options.runtime)
-        self._pool = Pool(self._host.gpus, project.cancellation)
+        self._around = Surroundings(
+            Pool(project.cancellation, self._host.docker.held_cards), progress, project.cancellation
+        )
+        self._hashes: Once[str] = Once()
         self._attempts = {cell.id: Attempt(cell) for cell in plan.cells}
         self._results: dict[str, CellResult] = {}
         self._settling = threading.Condition()
 
     def results(self) -> list[CellResult]:
-        self._options.folder.begin([attempt.result(UNFINISHED) for attempt in self._attempts.values()])
+        placeholders = [attempt.result(UNFINISHED) for attempt in self._attempts.values()]
+        self._options.folder.begin(placeholders, resume=self._options.resume)
         self._admit()
         if locked := self._lock():
             self._build_and_test(locked)
@@ -87,7 +100,8 @@ class _Run:
 
     def _build_and_test(self, cells: list[LockedCell]) -> None:
         """A cell is tested as soon as its image is there, while the others still build."""
-        jobs = self._options.jobs or max(1, len(self._host.gpus), (os.cpu_count() or 1) // 4)
+        cards = len(self._host.gpus) if any(locked.cell.gpus != "0" for locked in cells) else 0
+        jobs = self._options.jobs or max(1, cards, (os.cpu_count() or 1) // 4)
         building, testing = ThreadPoolExecutor(builders()), ThreadPoolExecutor(jobs)
 
         def build(locked: LockedCell) -> None:
@@ -101,7 +115,9 @@ class _Run:
                 attempt.admission = self._host.admit(image.locked.cell, image.locked)
                 testing.submit(self._test, attempt, attempt.admission, image)
 
-        for locked in cells:
+        # Longest first, so that no long cell starts when the others are done. One at a time, the order gains nothing.
+        past = past_seconds(self._project.file) if jobs > 1 else {}
+        for locked in sorted(cells, key=lambda locked: -past.get(locked.cell.id, math.inf)):
             building.submit(build, locked)
         self._wait()
         for executor in (building, testing):
@@ -114,7 +130,13 @@ class _Run:
                 image, attempt.deviations, project.root, options.pytest_args, project.network(), admission.eligible
             )
             source, log = self._sources[cell_id], options.folder.log(cell_id)
-            self._settle(attempt, attempt.run(admission, job, source, log, self._pool, self._progress))
+            # The matrix and the lock count only as far as they are about this cell.
+            code = self._hashes.get(source, lambda: content_hash(source, (project.file.name, project.lock_path.name)))
+            attempt.fingerprint = fingerprint_of(job, admission, code)
+            if earlier := options.folder.reuse(cell_id, attempt.fingerprint):
+                self._report(attempt, earlier)
+            else:
+                self._settle(attempt, attempt.run(admission, job, source, log, self._around))
 
     def _wait(self) -> None:
         with self._settling:
@@ -137,18 +159,24 @@ class _Run:
         return [attempt for cell_id, attempt in self._attempts.items() if cell_id not in self._results]
 
     def _settle(self, attempt: Attempt, verdict: Verdict) -> None:
-        result, folder = attempt.result(verdict), self._options.folder
+        self._report(attempt, attempt.result(verdict))
+
+    def _report(self, attempt: Attempt, result: CellResult) -> None:
+        folder = self._options.folder
         with self._settling:
             if result.id in self._results:
                 return
             try:
                 folder.write_cell(result)
-                with folder.log(result.id).open("a", encoding="utf-8", errors="replace") as log:
-                    log.writelines(f"dlc-matrix: {deviation}\n" for deviation in result.deviations)
-                    log.write(f"dlc-matrix: {result.status}: {result.reason.message}\n")
             except OSError as error:
                 # A pass whose report is missing is no pass.
                 result = result if result.status.red else attempt.result(verdict_of_problem(as_problem(error)))
+            with (
+                contextlib.suppress(OSError),
+                folder.log(result.id).open("a", encoding="utf-8", errors="replace") as log,
+            ):
+                log.writelines(f"dlc-matrix: {deviation}\n" for deviation in result.deviations)
+                log.write(f"dlc-matrix: {status_of(result)}: {result.reason.message}\n")
             self._results[result.id] = result
             self._progress.finished(result)
             self._settling.notify_all()

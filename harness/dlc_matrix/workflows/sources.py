@@ -1,8 +1,12 @@
 """The code that each cell gets."""
 
+import hashlib
+import io
 import os
-from collections.abc import Sequence
+import tarfile
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import cast
 
 from dlc_matrix.host.snapshot import Contents, contents_of, matches, write_snapshot
 from dlc_matrix.locking.metadata import takes_version_from_git
@@ -30,6 +34,19 @@ def snapshots(root: Path, cells: Sequence[Cell], reports: Path, scratch: Path) -
     for one, archive in archives.items():
         write_snapshot(root, one, archive, folder=CODE)
     return {cell_id: archives[one] for cell_id, one in contents.items()}
+
+
+def content_hash(archive: Path, but_for: Collection[str]) -> str:
+    """Without the files' times, and without what git writes differently each time."""
+    total = hashlib.sha256()
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            name = member.name.removeprefix(f"{CODE}/")
+            if name not in but_for and not name.startswith((".git/objects", ".git/index")):
+                content = tar.extractfile(member) if member.isfile() else None
+                own = hashlib.file_digest(cast(io.BufferedReader, content), "sha256").hexdigest() if content else ""
+                total.update(repr((name, member.mode, member.linkname, own)).encode())
+    return total.hexdigest()
 
 
 def missing_files(root: Path, cells: Sequence[Cell]) -> list[str]:

@@ -1,0 +1,87 @@
+"""Where each pytest process was when it crashed or hung. It is written by faulthandler, which needs no GIL."""
+
+import contextlib
+import faulthandler
+import glob
+import os
+import signal
+import time
+from typing import List, Tuple
+
+from .job import Job, scratch_path
+
+# One that no library is likely to want.
+_DUMP = signal.SIGRTMAX - 3
+_TIMED_OUT = "dlc-matrix: timed out"
+
+
+class OwnStack:
+    """In a process that runs tests."""
+
+    def __init__(self, job: Job, worker: str) -> None:
+        self._path = scratch_path(job, "stack-{}-{}".format(worker, os.getpid()))
+        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        self._limited = bool(job["test_timeout"])
+        self._mkdir, self._rmdir = os.mkdir, os.rmdir  # a test may have these mocked
+        faulthandler.register(_DUMP, self._descriptor)
+
+    def test_begins(self) -> None:
+        faulthandler.enable(self._descriptor)  # each time, since pytest and the tests may point it elsewhere
+        if self._limited:
+            with contextlib.suppress(OSError):
+                self._mkdir(self._path + ".busy")
+
+    def test_ends(self) -> None:
+        if self._limited:
+            with contextlib.suppress(OSError):
+                self._rmdir(self._path + ".busy")
+
+
+def end_overdue_tests(job: Job, session: int) -> None:
+    for path in _files(job):
+        with contextlib.suppress(OSError):
+            if time.time() - os.path.getmtime(path + ".busy") > job["test_timeout"]:
+                os.rmdir(path + ".busy")
+                _dump([path], session)
+                with open(path, "a", encoding="utf-8") as file:
+                    file.write(_TIMED_OUT)
+                _signal(path, session, signal.SIGKILL)
+
+
+def of_the_living(job: Job, session: int) -> str:
+    paths = _files(job)
+    _dump(paths, session)
+    return "\n".join(map(_read, paths)).strip()
+
+
+def of_the_dead(job: Job, worker: str) -> Tuple[bool, str]:
+    """Whether it was ended for its test's time limit, and its stack."""
+    text = "".join(map(_read, _files(job, worker)))
+    return text.endswith(_TIMED_OUT), text.replace(_TIMED_OUT, "").strip()
+
+
+def forget(job: Job) -> None:
+    for path in _files(job):
+        os.remove(path)
+
+
+def _files(job: Job, worker: str = "*") -> List[str]:
+    return sorted(glob.glob(os.path.join(glob.escape(job["scratch"]), "stack-{}-*[0-9]".format(worker))))
+
+
+def _dump(paths: List[str], session: int) -> None:
+    for path in paths:
+        _signal(path, session, _DUMP)
+    time.sleep(0.3 * bool(paths))
+
+
+def _signal(path: str, session: int, number: int) -> None:
+    with contextlib.suppress(OSError):
+        pid = int(path.rpartition("-")[2])
+        if os.getsid(pid) == session:  # or the number is someone else's by now
+            os.kill(pid, number)
+
+
+def _read(path: str) -> str:
+    with open(path, encoding="utf-8", errors="replace") as file:
+        return file.read()[-16000:]

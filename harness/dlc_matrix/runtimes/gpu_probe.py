@@ -1,0 +1,59 @@
+"""nvidia-smi on the engine's machine, for an engine that is elsewhere or a harness that is in a container."""
+
+import os
+import shutil
+import subprocess
+import uuid
+from pathlib import Path
+
+from docker.errors import APIError
+from docker.types import DeviceRequest, LogConfig
+
+from dlc_matrix.errors import HostProblem
+from dlc_matrix.host.engine import LABEL, Engine, engine_faults
+from dlc_matrix.images.bases import pull
+from dlc_matrix.images.layers import REPOSITORY
+from dlc_matrix.runtimes.neighbours import labels_for
+from dlc_matrix.support.cancellation import Cancellation
+
+# Any image with glibc will do: NVIDIA's toolkit brings the program.
+_SMALL_IMAGE = "debian:12-slim"
+
+
+def is_needed(engine: Engine) -> bool:
+    if engine.api.base_url != "http+docker://localhost":
+        return True
+    contained = Path("/.dockerenv").exists() or "KUBERNETES_SERVICE_HOST" in os.environ
+    return contained and not shutil.which("nvidia-smi")
+
+
+def nvidia_smi(engine: Engine, cancellation: Cancellation, words: list[str]) -> "subprocess.CompletedProcess[str]":
+    """Raises FileNotFoundError where the engine has no NVIDIA toolkit, as a machine without the program does."""
+    api, name = engine.api, f"{LABEL}-gpus-{uuid.uuid4().hex[:8]}"
+    with engine_faults(), engine.removing(name):
+        every_card = [DeviceRequest(count=-1, capabilities=[["gpu"]])]
+        api.create_container(
+            _any_image(engine, cancellation),
+            entrypoint=words,
+            name=name,
+            environment={"NVIDIA_DRIVER_CAPABILITIES": "utility", "NVIDIA_DISABLE_REQUIRE": "1"},
+            labels=labels_for("gpus", (), 60),
+            host_config=api.create_host_config(device_requests=every_card, log_config=LogConfig(type="json-file")),
+        )
+        try:
+            api.start(name)
+        except APIError as error:
+            if "could not select device driver" in str(error.explanation):
+                raise FileNotFoundError(words[0]) from None
+            message = f"the engine could not show its GPUs; check its driver and toolkit\n{error.explanation}"
+            raise HostProblem("gpu-unusable", message) from None
+        code = api.wait(name, timeout=60)["StatusCode"]
+        return subprocess.CompletedProcess(words, code, api.logs(name).decode(errors="replace"), "")
+
+
+def _any_image(engine: Engine, cancellation: Cancellation) -> str:
+    if own := engine.api.images(REPOSITORY, quiet=True):
+        return str(own[0])
+    if not engine.image_id(_SMALL_IMAGE):
+        pull(engine, _SMALL_IMAGE, cancellation, lambda line: None)
+    return _SMALL_IMAGE

@@ -1,0 +1,69 @@
+"""Secrets, retries, limits and the stored result."""
+
+import io
+import shutil
+import tarfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dlc_matrix.errors import BuildProblem, HostProblem
+from dlc_matrix.host.disk import require_room
+from dlc_matrix.host.secrets import Masker
+from dlc_matrix.results.kept import read_kept, render_kept
+from dlc_matrix.runtimes import archives
+from dlc_matrix.support.retrying import with_retries
+
+
+@given(st.lists(st.text("ab", min_size=2, max_size=4), max_size=3), st.lists(st.text("ab-", max_size=5)))
+def test_a_secret_is_masked_however_the_stream_is_cut(secrets, pieces):
+    masker = Masker(secrets)
+    streamed = b"".join(masker.stream(piece.encode()) for piece in pieces) + masker.rest()
+    assert streamed.decode() == masker.text("".join(pieces))
+    assert not any(secret.encode() in streamed for secret in secrets)
+
+
+@pytest.mark.parametrize(
+    ("problem", "pauses"),
+    [
+        (HostProblem("no-index", "503 Service Unavailable"), [1, 4, 12]),
+        (HostProblem("no-registry", "no such host"), []),
+        (BuildProblem("build-failed", "connection reset"), []),
+    ],
+)
+def test_only_a_passing_fault_of_the_host_is_tried_again(problem, pauses):
+    def work():
+        raise problem
+
+    slept = []
+    with pytest.raises(type(problem)):
+        with_retries(work, SimpleNamespace(sleep=slept.append), print)
+    assert slept == pauses
+
+
+def test_a_build_that_cannot_fit_is_refused(tmp_path):
+    too_many = int(shutil.disk_usage(tmp_path).free / 1e9) + 1
+    with pytest.raises(HostProblem, match="dlc-matrix clean"):
+        require_room(tmp_path, ["nvidia"] * too_many)
+    require_room(tmp_path / "on-another-machine", ["nvidia"] * too_many)
+
+
+def test_artifacts_past_the_limit_stay_behind_and_the_log_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "MOST_BYTES", 10)
+    archive, logged = io.BytesIO(), []
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for name, size in {"a": 6, "b": 6, "c": 4}.items():
+            member = tarfile.TarInfo(f"results/artifacts/{name}")
+            member.size = size
+            tar.addfile(member, io.BytesIO(bytes(size)))
+    archives.unpack_results([archive.getvalue()], 0, SimpleNamespace(log=logged.append), tmp_path / "out")
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["a", "c"]
+    assert b"artifacts/b" in logged[0]
+
+
+def test_format_1_of_a_cells_result_opens_whole():
+    stored = Path(__file__).with_name("formats") / "1/result.json"
+    assert render_kept(read_kept(stored)) == stored.read_text()
