@@ -43,7 +43,11 @@ IN_THE_CELL = {
     "bad-option": ("pass", 'pytest-args = "--absent"', ""),
     "addopts-workers": ("assert 0", 'env = { PYTEST_ADDOPTS = "-n auto" }', "passed failure passed"),
     "plugins-off": ("assert 0", "env = { PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1 }", "passed failure passed"),
-    "recorder-off": ("pass", 'env = { PYTEST_ADDOPTS = "-p no:dlc_matrix_incell.recorder" }', ""),
+    "recorder-off": (
+        "assert 0",
+        'env = { PYTEST_ADDOPTS = "-p no:dlc_matrix_incell.recorder" }',
+        "passed failure passed",
+    ),
     "timeout-plugin": ("time.sleep(600)", PLUGINS + 'pytest-args = "--timeout 2"', "passed failure passed"),
     "timeout-thread": (
         "time.sleep(600)",

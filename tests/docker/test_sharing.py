@@ -9,6 +9,7 @@ from dlc_matrix.runtimes.orders import Variables
 from dlc_matrix.runtimes.protocol import CardTaken
 from dlc_matrix.scheduling.gpus import discover
 from dlc_matrix.support.cancellation import Cancellation
+from support.index import Index
 
 
 def holding(engine, image, *uuids):
@@ -47,14 +48,15 @@ def test_leaks(token):
 def test_a_secret_that_a_test_prints_is_in_no_report(repo, unique):
     repo.write("test_it.py", LEAKY)
     repo.tables('[[matrix]]\npass-env = "MY_*"\ninstall = "env"')
-    env = {"MY_TOKEN": f"t{unique}", "MY_FLAG": "yes", "PIP_EXTRA_INDEX_URL": f"http://me:p{unique}@127.0.0.1:9/simple"}
-    finished = repo.cli("run", exits=1, UV_INDEX=env["PIP_EXTRA_INDEX_URL"], **env)
+    with Index(login=f"me:p{unique}") as private:
+        finished = repo.cli("run", exits=1, UV_INDEX=private.url, MY_TOKEN=f"t{unique}", MY_FLAG="yes")
     written = [path.read_text() for path in repo.root.glob("reports/**/*.*") if path.is_file()]
     assert unique not in "".join([*written, finished.stdout, finished.stderr, repo.lock_text])
     assert "**** yes" in repo.log("default")
     assert "me:****@" in repo.log("default")
 
 
+@pytest.mark.slow
 def test_resume_runs_only_what_has_not_passed_on_the_same_inputs(repo):
     repo.write(
         "test_it.py",
@@ -75,23 +77,24 @@ def test_resume_runs_only_what_has_not_passed_on_the_same_inputs(repo):
         return found
 
     assert reused(exits=1) == []
-    artifact = repo.root / "reports/cells/N1/artifacts/id"
+    artifact = repo.root / "reports/cells/N-1/artifacts/id"
     first = artifact.read_text()
     repo.tables(table + '[[matrix]]\nname = "other"\ndefault = false')
-    assert reused(FIXED="1") == ["N1"]
-    assert (artifact.read_text(), repo.junit("N1").outcomes) == (first, {"test_it::test_it": "passed"})
-    assert repo.junit("N1").properties["dlc-matrix.reused"] == "true"
-    assert reused() == ["N1", "N2"]
-    assert reused("N1", "--", "-v") == []
+    assert reused(FIXED="1") == ["N-1"]
+    assert (artifact.read_text(), repo.junit("N-1").outcomes) == (first, {"test_it::test_it": "passed"})
+    assert repo.junit("N-1").properties["dlc-matrix.reused"] == "true"
+    assert reused() == ["N-1", "N-2"]
+    assert reused("N-1", "--", "-v") == []
     repo.write("new.py", "")
-    assert reused("N1", "--", "-v") == []
+    assert reused("N-1", "--", "-v") == []
     repo.tables(table + 'timeout = "5m"')
-    assert reused("N1", "--", "-v") == []
+    assert reused("N-1", "--", "-v") == []
     assert sorted(path.name for path in (repo.root / "reports").glob(".*")) == [".gitignore"]
 
 
+@pytest.mark.slow
 def test_the_longest_cell_starts_first(repo):
     repo.tables("[[matrix]]\nenv = { N = [0, 0.01, 0.02, 0.03, 3] }\ncommand = 'sleep $N'")
     for expected in (False, True):
         started = [line for line in repo.cli("run", "--jobs", "2").stderr.splitlines() if line.startswith("testing")]
-        assert ("testing N3" in started[:2]) is expected
+        assert ("testing N-3" in started[:2]) is expected
