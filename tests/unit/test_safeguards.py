@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 
 from dlc_matrix.errors import BuildProblem, HostProblem
 from dlc_matrix.host.disk import require_room
+from dlc_matrix.host.presence import folder_prefix, this_run
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.results.kept import read_kept, render_kept
 from dlc_matrix.runtimes import archives
+from dlc_matrix.support.files import cache_folder
 from dlc_matrix.support.retrying import with_retries
 
 
@@ -67,3 +69,15 @@ def test_artifacts_past_the_limit_stay_behind_and_the_log_says_so(tmp_path, monk
 def test_format_1_of_a_cells_result_opens_whole():
     stored = Path(__file__).with_name("formats") / "1/result.json"
     assert render_kept(read_kept(stored)) == stored.read_text()
+
+
+def test_clean_takes_a_dead_runs_folders_and_spares_a_live_ones_and_a_strangers(project, tmp_path):
+    used, unused = cache_folder("venvs") / "used", cache_folder("venvs") / "unused"
+    live, dead = tmp_path / f"{this_run().prefix}x", tmp_path / f"{folder_prefix()}0123-x"
+    strangers = tmp_path / "dlc-matrix-89abcdef-0123-x"
+    for folder in (used, unused, live, dead, strangers):
+        folder.mkdir()
+    this_run().uses(str(used))
+    for flags, gone in ((["--dry-run"], []), (["--leftovers"], [dead]), ([], [unused, dead])):
+        project.cli("clean", *flags, TMPDIR=str(tmp_path))
+        assert [folder for folder in (used, unused, live, dead, strangers) if not folder.exists()] == gone

@@ -44,6 +44,11 @@ def machine() -> str:
     return digest(socket.gethostname(), status.st_dev, status.st_ino, boot.read_text() if boot.exists() else "")
 
 
+def folder_prefix() -> str:
+    """Of the temporary folders of those runs that `live_runs` can judge. It outlasts a reboot, as they may."""
+    return f"dlc-matrix-{digest(socket.gethostname(), str(shared_folder()), length=8)}-"
+
+
 class Run:
     def __init__(self) -> None:
         self.id = uuid.uuid4().hex[:12]
@@ -59,7 +64,7 @@ class Run:
     @property
     def prefix(self) -> str:
         """For temporary folders, so that `clean` can tell whose they are."""
-        return f"dlc-matrix-run-{self.id}-"
+        return f"{folder_prefix()}{self.id}-"
 
     def uses(self, *names: str) -> None:
         """`clean` leaves these alone while the run lives."""

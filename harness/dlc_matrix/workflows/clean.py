@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dlc_matrix.errors import HostProblem
 from dlc_matrix.host.engine import Engine, engine_faults
-from dlc_matrix.host.presence import live_runs
+from dlc_matrix.host.presence import folder_prefix, live_runs
 from dlc_matrix.images.layers import REPOSITORY
 from dlc_matrix.runtimes import neighbours
 from dlc_matrix.runtimes.container import VOLUMES
@@ -40,7 +40,7 @@ def removable(*, leftovers_only: bool, warn: Callable[[str], None]) -> Iterator[
             if not leftovers_only:
                 yield from _built_on(engine)
     for parent in (Path(tempfile.gettempdir()), cache_folder("sessions")):
-        for path in parent.glob("dlc-matrix-run-*-*"):
+        for path in parent.glob(f"{folder_prefix()}*-*"):
             if path.name.split("-")[3] not in live_runs():
                 yield _folder(path)
     if not leftovers_only:
