@@ -20,7 +20,7 @@ from support.project import Project
 # Each cell writes down its cards and the time, over and over, so that one that is killed has a last record too.
 USE = """
 import os, time
-with open(os.path.join(os.environ["RECORDS"], str(time.time_ns())), "w", buffering=1) as file:
+with open(os.path.join(os.environ["RECORDS"], "%s.%d" % (os.environ["DLC_MATRIX_CELL"], time.time_ns())), "w", buffering=1) as file:
     for _ in range(10):
         file.write("%s %d\\n" % (os.environ["CUDA_VISIBLE_DEVICES"], time.monotonic_ns()))
         time.sleep(0.02)
@@ -45,7 +45,9 @@ def test_three_runs_share_four_gpus_while_one_is_killed(project, gpus, tmp_path,
     runs, kills = [start(number) for number in range(3)], 0
     while kills < 5:
         time.sleep(chance.uniform(4, 10))
-        victim = chance.randrange(3)
+        victim, before = chance.randrange(3), set(records.iterdir())
+        while set(records.glob(f"run{victim}-*")) <= before and runs[victim].poll() is None:
+            time.sleep(0.01)  # until one of its cells is on its cards
         assert runs[victim].poll() is None
         runs[victim].kill()
         runs[victim].communicate()
@@ -61,6 +63,7 @@ def test_three_runs_share_four_gpus_while_one_is_killed(project, gpus, tmp_path,
     print(f"\n{len(uses)} uses, {side_by_side} side by side, {kills} kills, {sum(c['reused'] for c in cells)} reused")
     assert (overlaps, Counter(cell["status"] for cell in cells)) == ([], {"passed": 200})
     assert side_by_side
+    assert len(uses) >= 200 + kills
     assert {card for card, *_ in spans} == set(uuids)
     for path in (tmp_path / "leases").iterdir():
         with path.open() as file:
