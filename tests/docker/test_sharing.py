@@ -49,7 +49,7 @@ def test_a_secret_that_a_test_prints_is_in_no_report(repo, unique):
     repo.write("test_it.py", LEAKY)
     repo.tables('[[matrix]]\npass-env = "MY_*"\ninstall = "env"')
     with Index(login=f"me:p{unique}") as private:
-        finished = repo.cli("run", exits=1, UV_INDEX=private.url, MY_TOKEN=f"t{unique}", MY_FLAG="yes")
+        finished = repo.cli("run", exits=1, UV_INDEX=private.url, MY_TOKEN=f"t{unique * 5}", MY_FLAG="yes")
     written = [path.read_text() for path in repo.root.glob("reports/**/*.*") if path.is_file()]
     assert unique not in "".join([*written, finished.stdout, finished.stderr, repo.lock_text])
     assert "**** yes" in repo.log("default")
@@ -83,13 +83,14 @@ def test_resume_runs_only_what_has_not_passed_on_the_same_inputs(repo):
     assert reused(FIXED="1") == ["N-1"]
     assert (artifact.read_text(), repo.junit("N-1").outcomes) == (first, {"test_it::test_it": "passed"})
     assert repo.junit("N-1").properties["dlc-matrix.reused"] == "true"
+    assert reused("N-2") == ["N-2"]
     assert reused() == ["N-1", "N-2"]
+    assert sorted(path.name for path in (repo.root / "reports").glob(".*")) == [".gitignore"]
     assert reused("N-1", "--", "-v") == []
     repo.write("new.py", "")
     assert reused("N-1", "--", "-v") == []
     repo.tables(table + 'timeout = "5m"')
     assert reused("N-1", "--", "-v") == []
-    assert sorted(path.name for path in (repo.root / "reports").glob(".*")) == [".gitignore"]
 
 
 @pytest.mark.slow

@@ -76,3 +76,14 @@ def test_three_workers_share_two_cards_of_the_model_and_install_holds_none(repo,
     repo.run(tables, exits=3, LD_LIBRARY_PATH=stand_in_driver(tmp_path))
     assert [*repo.verdicts.values()] == [("passed", "passed"), ("not-run", "no-gpu")]
     assert [path.name for path in repo.root.glob("reports/cells/*/artifacts/*")] == [f"{uuids[0]},{uuids[2]}"]
+
+
+@venv
+def test_a_retry_adds_to_the_coverage_of_the_first_try(repo):
+    repo.write("lib.py", "def steady():\n    return 1\ndef shaky():\n    return 2")
+    flaky = "def test_b(): assert lib.shaky() and (os.path.exists('once') or open('once', 'w').close())"
+    repo.write("test_it.py", f"import os, lib\ndef test_a(): assert lib.steady()\n{flaky}")
+    repo.run(
+        '[[matrix]]\nretries = 1\npackages = { pytest-cov = "latest" }\npytest-args = "--cov=lib --cov-fail-under=100"'
+    )
+    assert repo.results["default"]["flaky"] == ["test_it.py::test_b"]

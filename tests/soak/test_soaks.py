@@ -20,7 +20,8 @@ from support.project import Project
 # Each cell writes down its cards and the time, over and over, so that one that is killed has a last record too.
 USE = """
 import os, time
-with open(os.path.join(os.environ["RECORDS"], "%s.%d" % (os.environ["DLC_MATRIX_CELL"], time.time_ns())), "w", buffering=1) as file:
+name = "%s.%d" % (os.environ["DLC_MATRIX_CELL"], time.time_ns())
+with open(os.path.join(os.environ["RECORDS"], name), "w", buffering=1) as file:
     for _ in range(10):
         file.write("%s %d\\n" % (os.environ["CUDA_VISIBLE_DEVICES"], time.monotonic_ns()))
         time.sleep(0.02)

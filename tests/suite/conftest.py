@@ -7,6 +7,8 @@ from kit.sagemaker import SageMakerTestEnvironment
 
 # The models are so small that threads only wait for each other, and on a busy machine that takes ten times as long.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Or TensorFlow in this process would leave none of the card to the jobs that it launches.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 # A file that imports a framework is for the cells that have it.
 TESTS_OF = {

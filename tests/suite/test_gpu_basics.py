@@ -50,6 +50,7 @@ def test_cuda_agrees_with_the_cpu(record_metric):
     ],
 )
 def test_mixed_precision_trains_as_fp32_does(device, dtype, record_metrics):
+    ranks.peak_gpu_memory()  # from here on
     model = tiny.classifier().to(device)
     adam, scaler, losses, started = tiny.optimizer(model), compat.gradient_scaler(torch, device), [], time.monotonic()
     for rows in tiny.batches():

@@ -111,6 +111,7 @@ def test_a_real_run_evaluates_and_saves_at_those_steps(arguments, tmp_path, monk
         eval_dataset=made.eval_subset(rows),
         compute_metrics=lambda predicted: {"rows": len(predicted.label_ids)},
     )
+    ranks.peak_gpu_memory()  # from here on
     trained = trainer.train().metrics
     # Newer releases also evaluate and save at the last step, the 25th.
     evaluations = [entry for entry in trainer.state.log_history if "eval_loss" in entry and entry["step"] < 25]

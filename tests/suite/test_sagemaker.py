@@ -77,7 +77,7 @@ class Jobs:
     @pytest.mark.slow
     def test_distributed(self, train):
         self.skip_unless_distributable()
-        metrics = train(self.env.distributed_hyperparameters, 1 if GPUS else QUICK, ranks=2, **TINY)
+        metrics = train(self.env.distributed_hyperparameters, QUICK, ranks=2, **TINY)
         assert metrics["eval_accuracy"] > 0.8
         assert metrics["eval_loss"] < 0.6
 

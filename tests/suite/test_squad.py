@@ -2,13 +2,12 @@
 
 import json
 import os
-from functools import lru_cache
 
 import pytest
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 from kit import launch, squad, text, zero
-from kit.hardware import DEVICE, GPUS
+from kit.hardware import DEVICE
 
 # Exact match and F1 on dev-v1.1 by ZeRO stage, for DeepSpeed's own pretrained BERT.
 GATES = {0: (83.98, 90.71), 1: (84.14, 90.89)}
@@ -37,14 +36,14 @@ def fine_tune(folder, config, model, train, dev, *, epochs, ranks, from_scratch=
 
 @pytest.fixture(scope="module")
 def quick(tmp_path_factory):
-    @lru_cache(maxsize=None)
+    @launch.once
     def run(stage):
         folder = tmp_path_factory.mktemp("squad")
         train, dev = folder / "train.json", folder / "dev.json"
         train.write_text(json.dumps(text.questions(960, seed=1)))
         dev.write_text(json.dumps(text.questions(200, seed=2)))
         # torch's Adam, which needs no compiler.
-        config = recipe(stage, "fp16" if GPUS else "fp32", 1, lr=5e-3, torch_adam=True)
+        config = recipe(stage, "fp32", 1, lr=5e-3, torch_adam=True)
         model = text.write_bert(folder / "model")
         return fine_tune(folder, config, model, train, dev, epochs=4, ranks=1, from_scratch=True)
 

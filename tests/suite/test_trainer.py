@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments
 
-from kit import task, tiny
+from kit import ranks, task, tiny
 
 STEPS = 60
 HELD_OUT = task.examples(128, seed=2)
 
-Training = collections.namedtuple("Training", "trainer folder loss_before runtime")
+Training = collections.namedtuple("Training", "trainer folder loss_before spent")
 
 
 @pytest.fixture(scope="module")
@@ -31,18 +31,19 @@ def training(tmp_path_factory):
     )
     trainer = Trainer(model=tiny.classifier(), args=arguments, train_dataset=task.examples(512, seed=1))
     loss_before = trainer.evaluate(HELD_OUT)["eval_loss"]
-    runtime = trainer.train().metrics["train_runtime"]
-    return Training(trainer, folder, loss_before, runtime)
+    ranks.peak_gpu_memory()  # from here on
+    spent = {**trainer.train().metrics, "peak_gpu_memory": ranks.peak_gpu_memory()}
+    return Training(trainer, folder, loss_before, spent)
 
 
-def test_loss_falls(training, record_metric):
+def test_loss_falls(training, record_metric, record_metrics):
     logged = [entry["loss"] for entry in training.trainer.state.log_history if "loss" in entry]
     predicted = training.trainer.predict(HELD_OUT)
     accuracy = (predicted.predictions.argmax(-1) == predicted.label_ids).mean()
     loss_after = training.trainer.evaluate(HELD_OUT)["eval_loss"]
     record_metric("eval_loss", loss_after)
     record_metric("eval_accuracy", accuracy)
-    record_metric("train_runtime", training.runtime)
+    record_metrics(training.spent)
 
     assert len(logged) == STEPS // 10
     assert logged[-1] < logged[0] / 2

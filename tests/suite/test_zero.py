@@ -1,7 +1,5 @@
 """DeepSpeed's ZeRO stages, each against plain training."""
 
-from functools import lru_cache
-
 import pytest
 
 from kit import launch, tiny, zero
@@ -28,7 +26,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
-    @lru_cache(maxsize=None)
+    @launch.once
     def run(dtype, ranks):
         orders = {"stages": STAGES, "dtype": dtype}
         return launch.run_script("zero.py", orders, tmp_path_factory.mktemp("zero"), ranks=ranks)

@@ -159,6 +159,22 @@ def test_only_a_pass_in_a_new_process_makes_up_for_a_failure(cell, project, firs
     assert (project.root / "ran").read_text() == "a"
 
 
+FLAKY = "def test_flaky(): assert os.path.exists('once') or open('once', 'w').close()\n"
+
+
+def test_no_retry_answers_a_teardown_that_fails(cell):
+    fixture = "@pytest.fixture(scope='module')\ndef wide():\n    yield\n    raise OSError\n"
+    ran = cell(fixture + "def test_uses(wide): pass\n" + FLAKY, retries=1)
+    assert (ran.verdict, ran.outcomes["test_flaky"]) == (("failed", "tests-failed"), "failed")
+
+
+@pytest.mark.parametrize("complaint", ["session.exitstatus = 1", "session.testsfailed += 1"])
+def test_no_retry_answers_a_plugin_that_fails_the_session(cell, project, complaint):
+    project.write("conftest.py", f"def pytest_sessionfinish(session):\n    if len(session.items) > 1: {complaint}")
+    ran = cell("def test_leaks(): pass\n" + FLAKY, retries=1)
+    assert (ran.verdict, ran.outcomes["test_flaky"]) == (("failed", "pytest-failed"), "passed")
+
+
 def test_commands_have_the_limit_and_the_retries_too(cell):
     ran = cell("", commands=["sleep 600", "test -e once || { touch once; false; }"], retries=1, test_timeout=0.5)
     slow, flaky = ran.cases.values()

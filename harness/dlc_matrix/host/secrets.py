@@ -26,6 +26,9 @@ def secrets_of(passed: Iterable[str], network: Network) -> set[str]:
         found |= {entry[2] or "" for entry in netrc.netrc(network.netrc).hosts.values()} if network.netrc else set()
     # A traceback indents each line of a key, and repr escapes some characters.
     found |= {line for value in found for line in value.splitlines() if len(line) >= _SHORTEST_IF_NOT_NAMED_SO}
+    # pytest shortens a long value to its start, or to its two ends around one "...".
+    for value in [value for name, value in variables.items() if _SECRET_NAME.search(name)]:
+        found |= {form for n in range(6, min(len(value), 60)) for form in (f"{value[:n]}..", f".{value[-n:]}")}
     return {form for value in found if len(value) >= _SHORTEST for form in (value, repr(value)[1:-1])}
 
 

@@ -23,7 +23,11 @@ class _Tally:
         self.running: Set[str] = set()
         self.done: Set[str] = set()
         self.failed: Set[str] = set()
+        # A wider fixture's teardown is charged to whichever test came last, and that test alone would not repeat it.
+        self.unrepeatable: Set[str] = set()
+        self.coverage = False
         self.crashed = False
+        self.complaint = False
         self.finished = False
 
     def read(self) -> None:
@@ -40,13 +44,17 @@ class _Tally:
         kind = event["event"]
         if kind in ("launch", "finish"):
             self.finished = kind == "finish"
+            self.complaint = self.complaint or event.get("complaint", False)
+        elif kind == "session":
+            self.coverage = event.get("coverage", False)
         elif kind == "collected":
             self.collected.update(event["tests"])
         elif kind == "start":
             self.running.add(event["test"])
         elif kind == "died" or (kind == "report" and event["phase"] != "collect"):
             if event.get("outcome") == "failed" or event.get("timed_out"):
-                self.failed.add(event["test"])
+                (self.unrepeatable if event.get("phase") == "teardown" else self.failed).add(event["test"])
+                self.failed -= self.unrepeatable
             if kind == "died" or event["phase"] == "teardown":
                 self.running.discard(event["test"])
                 self.done.add(event["test"])
@@ -60,7 +68,7 @@ def run_pytest(job: Job, events: Events, supervisor: Supervisor, options: List[s
             json.dump(sorted(tally.done), file)
         launches += 1
         name = "{}{}.xml".format(report, "-{}".format(launches) * (launches > 1))
-        code = _launch(job, events, supervisor, options, workdir, name)
+        code = _launch(job, events, supervisor, options + ["--cov-append"] * tally.coverage, workdir, name)
         tally.read()
         died = not tally.finished and bool(tally.running)
         if died:
@@ -68,7 +76,7 @@ def run_pytest(job: Job, events: Events, supervisor: Supervisor, options: List[s
             _tell_of_the_dead(job, events, tally)
         stops_at_first = {"-x", "--exitfirst"} & set(job["pytest"])
         if died and tally.collected - tally.done and deaths <= MOST_CRASHES and not stops_at_first:
-            print("\ndlc-matrix: pytest died; the remaining tests go on in a new process", flush=True)
+            print("\ndlc-matrix: the remaining tests go on in a new process", flush=True)
         elif tally.failed and retries and not tally.running and (died or code in (0, FAILED, INTERRUPTED, NO_TESTS)):
             retries -= 1
             print("\ndlc-matrix: trying the failed tests again, in a new process", flush=True)
@@ -76,7 +84,11 @@ def run_pytest(job: Job, events: Events, supervisor: Supervisor, options: List[s
             tally.done -= tally.failed
             tally.failed.clear()
         else:
-            return FAILED if code in (0, NO_TESTS) and (tally.failed or tally.crashed) else code
+            return (
+                FAILED
+                if code in (0, NO_TESTS) and (tally.failed or tally.unrepeatable or tally.crashed or tally.complaint)
+                else code
+            )
 
 
 def _tell_of_the_dead(job: Job, events: Events, tally: _Tally) -> None:

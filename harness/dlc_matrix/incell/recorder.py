@@ -65,16 +65,22 @@ class _Witness:
                 self._events.add("problem", code="wrong-version", message="; ".join(shadowed))
 
 
+class _Untouched(int):
+    """An exit status that can be told from an equal one."""
+
+
 class _Recorder:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._events = Events(job)
+        self._failures = 0
         self._collected: Optional[List[str]] = None
 
-    def pytest_sessionstart(self) -> None:
-        self._events.add("session")
+    def pytest_sessionstart(self, session: "pytest.Session") -> None:
+        self._events.add("session", coverage=session.config.pluginmanager.hasplugin("_cov"))
 
     def pytest_collectreport(self, report: Any) -> None:
+        self._failures += report.failed
         if not report.passed:
             self._report(report, "collect")
 
@@ -89,6 +95,7 @@ class _Recorder:
         self._events.add("start", test=nodeid)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
+        self._failures += report.failed
         if report.when != "???":
             self._report(report, report.when)
             return
@@ -101,9 +108,20 @@ class _Recorder:
         if error and not stacks.of_the_dead(self._job, node.gateway.id)[0]:
             self._events.add("worker-died", message=str(error))
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_sessionfinish(self, exitstatus: int) -> None:
-        self._events.add("finish", status=int(exitstatus))
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_sessionfinish(self, session: "pytest.Session", exitstatus: int) -> Iterator[None]:
+        """A plugin that fails the whole session gives the code that a failed test gives, and no retry answers it."""
+        before = session.exitstatus
+        if self._failures and self._job["retries"]:
+            session.exitstatus = _Untouched(before)
+        watched = session.exitstatus
+        yield
+        complaint = session.testsfailed > self._failures or bool(
+            session.exitstatus and session.exitstatus is not watched
+        )
+        if session.exitstatus is watched:
+            session.exitstatus = before
+        self._events.add("finish", status=int(exitstatus), complaint=complaint and bool(self._failures))
 
     def _collect(self, ids: List[str]) -> None:
         if ids != self._collected:  # every worker sends the same list

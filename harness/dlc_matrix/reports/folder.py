@@ -7,7 +7,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dlc_matrix.errors import ExitCode, UsageError
@@ -73,7 +73,7 @@ class ReportFolder:
         self.create("cells")
         try:
             if not resume:
-                self.forget_earlier()
+                shutil.rmtree(self._earlier, ignore_errors=True)
             for cell_id in filter(_SAFE_ID.fullmatch, stored_ids(self.path / "results.json")):
                 if resume and (kept := read_kept(self.cell(cell_id) / _KEPT)) and kept.status.green:
                     _move(self.cell(cell_id), self._earlier / cell_id)
@@ -94,8 +94,12 @@ class ReportFolder:
         _move(self._earlier / cell_id, self.cell(cell_id))
         return dataclasses.replace(kept, reused=True)
 
-    def forget_earlier(self) -> None:
-        shutil.rmtree(self._earlier, ignore_errors=True)
+    def forget_earlier(self, cell_ids: Iterable[str]) -> None:
+        """The passes of cells that this run did not select are kept for the next --resume."""
+        for cell_id in cell_ids:
+            _forget(self._earlier / cell_id)
+        with contextlib.suppress(OSError):
+            self._earlier.rmdir()
 
     def write_cell(self, result: CellResult) -> None:
         self._write(self.cell(result.id) / "junit.xml", junit.render_cell(result))

@@ -19,6 +19,7 @@ class Launch:
     exit_code: int | None = None
     # How it ended says nothing more than its tests do: it was ended for a test's time limit, or a retry followed.
     excused: bool = False
+    complaint: bool = False  # by a plugin, about the session as a whole
 
 
 @dataclass
@@ -78,7 +79,8 @@ class Record:
             self._died(event)
         elif kind == "retry":
             self.retried = {test: self.reported[test] for test in event["tests"]} | self.retried
-            self.launches[-1].excused |= self.launches[-1].session_status is not None
+            last = self.launches[-1]
+            last.excused |= last.session_status is not None and not last.complaint
         elif kind == "stack":
             self.stack = event["text"]
         elif kind == "replaced":  # a command, by the cases of its report
@@ -100,6 +102,7 @@ class Record:
             self.launches[-1].session_began = True
         elif kind == "finish":
             self.launches[-1].session_status = event["status"]
+            self.launches[-1].complaint = event.get("complaint", False)
         elif kind == "exit":
             self.launches[-1].exit_code = event["code"]
         elif kind == "worker-died":

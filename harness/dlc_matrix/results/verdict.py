@@ -53,7 +53,7 @@ def _died(record: Record, ending: Ending) -> Verdict | None:
         deaths.append(f"{counted(record.dead_workers, 'pytest worker')} died")
     if not deaths:
         return None
-    during = "".join(f" during {test}" for test in [*record.victims, *record.running][:1])
+    during = "".join(f", during {test}" for test in [*record.victims, *record.running][:1])
     if ending.out_of_memory:
         return Status.CRASHED, Reason("out-of-memory", f"out of memory: {deaths[0]}{during}; raise memory")
     return Status.CRASHED, Reason("crashed", deaths[0] + during)

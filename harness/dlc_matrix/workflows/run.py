@@ -53,7 +53,7 @@ def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -
         code = exit_code(results, cancelled=project.cancellation.requested)
         options.folder.write_run(results, code)
         if code is not ExitCode.CANCELLED:
-            options.folder.forget_earlier()
+            options.folder.forget_earlier(result.id for result in results)
             remember_seconds(project.file, {result.id: result.seconds for result in results if result.cases})
     return results, code
 

@@ -28,6 +28,23 @@ class TimedOut(AssertionError):
     pass
 
 
+def once(launch):
+    """Remembers a failure too, or each test that shares a launch would wait out its time limit again."""
+    outcomes = {}
+
+    def remembered(*arguments):
+        if arguments not in outcomes:
+            try:
+                outcomes[arguments] = launch(*arguments)
+            except Exception as error:
+                outcomes[arguments] = error
+        if isinstance(outcomes[arguments], Exception):
+            raise outcomes[arguments]
+        return outcomes[arguments]
+
+    return remembered
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
