@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dlc_matrix.errors import HostProblem
 from dlc_matrix.host.engine import Engine, engine_faults
@@ -81,7 +82,18 @@ def _built_on(engine: Engine) -> Iterator[Item]:
     for volume in api.volumes()["Volumes"] or ():
         if volume["Name"] in VOLUMES.values() and volume["Name"] not in mounted:
             yield Item("volume", volume["Name"], partial(api.remove_volume, volume["Name"]))
-    records = [record for record in api.df().get("BuildCache") or () if _OWN_STEP.search(record["Description"])]
-    if ids := [record["ID"] for record in records if not record["InUse"]]:
+    if ids := _own_steps(api.df().get("BuildCache") or []):
         prune = partial(api.prune_builds, filters={"id": "|".join(ids)}, all=True)  # type: ignore[arg-type]
         yield Item("build cache", f"({len(ids)} steps)", prune)
+
+
+def _own_steps(records: list[dict[str, Any]]) -> list[str]:
+    """With the steps below them, which hold on to the layers. BuildKit keeps those that another build stands on."""
+    parents = {record["ID"]: record.get("Parents") or [record.get("Parent")] for record in records}
+    pending = [record["ID"] for record in records if _OWN_STEP.search(record["Description"]) and not record["InUse"]]
+    found: dict[str, None] = {}
+    while pending:
+        if (step := pending.pop()) in parents and step not in found:
+            found[step] = None
+            pending += parents[step]
+    return list(found)
