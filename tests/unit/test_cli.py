@@ -44,7 +44,7 @@ def test_plan_prints_json_alone(project):
         ([], "name a command"),
         (["run", "--strcit"], "did you mean --strict?"),
         (["run", "-k", "x"], "pytest's options go after --"),
-        (["run", "--resume"], "has no option --resume"),
+        (["run", "--baseline"], "has no option --baseline"),
         (["run", "--jobs", "0"], "a whole number from 1"),
         (["run", "--runtime", "kubernetes"], "invalid choice"),
         (["plan", "--", "-x"], "takes nothing after --"),

@@ -10,6 +10,7 @@ from typing import Any
 
 from dlc_matrix.runtimes.protocol import Output
 
+EVENTS = "events.jsonl"
 MOST_BYTES = 2 * 2**30
 
 
@@ -33,7 +34,7 @@ def unpack_results(chunks: Iterable[bytes], events_given: int, output: Output, a
         for member in tar:
             parts = PurePosixPath(member.name).parts[1:]
             content = tar.extractfile(member) if member.isfile() else None
-            if content and parts == ("events.jsonl",):
+            if content and (parts or (member.name,)) == (EVENTS,):
                 for line in content:
                     events_given -= len(line)
                     if events_given < 0:

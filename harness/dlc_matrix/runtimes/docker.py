@@ -23,7 +23,7 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes import gpu_probe, neighbours
-from dlc_matrix.runtimes.archives import pack, unpack_results
+from dlc_matrix.runtimes.archives import EVENTS, pack, unpack_results
 from dlc_matrix.runtimes.container import FOLDERS, Container, container_of
 from dlc_matrix.runtimes.orders import Variables, harness_files
 from dlc_matrix.runtimes.protocol import CardTaken, Job, Output, Session
@@ -177,9 +177,11 @@ class _Session:
                     relay.feed(*frame)
                 code = api.wait(name)["StatusCode"]
         state = api.inspect_container(name)["State"]
-        self.cancellation.check()
+        # A cancelled run has no time for artifacts, but keeps the tests that finished.
+        wanted = f"{FOLDERS.results}/{EVENTS}" if self.cancellation.requested else FOLDERS.results
         with contextlib.suppress(NotFound):  # it died before it made the folder
-            unpack_results(api.get_archive(name, FOLDERS.results)[0], relay.given, self.output, self.artifacts)
+            unpack_results(api.get_archive(name, wanted)[0], relay.given, self.output, self.artifacts)
+        self.cancellation.check()
         return Ending(code, state["OOMKilled"], overdue.is_set())
 
     def _start(self, name: str, job: Job) -> None:

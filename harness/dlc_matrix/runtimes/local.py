@@ -105,6 +105,7 @@ class _Session:
                 process.kill()
                 _end_strays(f"DLC_MATRIX_JOB={env['DLC_MATRIX_JOB']}")
         self._collect(relay.given)
+        self.cancellation.check()
         return Ending(process.returncode, overdue=overdue)
 
     def _follow(self, process: "subprocess.Popen[bytes]", relay: Relay, deadline: float) -> bool:
@@ -113,8 +114,7 @@ class _Session:
             for stream in filter(None, (process.stdout, process.stderr)):
                 pipes.register(stream, selectors.EVENT_READ)
             last_read: float | None = None
-            while time.monotonic() < (last_read or deadline):
-                self.cancellation.check()
+            while time.monotonic() < (last_read or deadline) and not self.cancellation.requested:
                 if last_read is None and process.poll() is not None:
                     last_read = time.monotonic() + 1
                 ready = pipes.select(0 if last_read else 0.1)
@@ -128,10 +128,14 @@ class _Session:
 
     def _collect(self, events_given: int) -> None:
         """Through an archive, so that the same files come out as from a container."""
+
+        def wanted(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+            return None if self.cancellation.requested and member.name == "results/artifacts" else member
+
         if Path(self.folders.results).is_dir():
             with tempfile.TemporaryFile() as spool:
                 with tarfile.open(fileobj=spool, mode="w") as tar:
-                    tar.add(self.folders.results, "results")
+                    tar.add(self.folders.results, "results", filter=wanted)
                 spool.seek(0)
                 unpack_results(iter(lambda: spool.read(2**20), b""), events_given, self.output, self.artifacts)
             shutil.rmtree(self.folders.results, ignore_errors=True)
