@@ -1,4 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
+
+from dlc_matrix.runtimes import gpu_probe
+from dlc_matrix.support.cancellation import Cancellation
 
 from dlc_matrix.errors import HostProblem
 from dlc_matrix.scheduling import gpus as discovery
@@ -56,3 +61,14 @@ def test_a_card_that_the_driver_does_not_show_is_unusable_not_absent(gpus, bus):
 def test_a_cell_that_may_do_without_takes_what_there_is(wanted, available, got, deviations):
     count, found = share_of(only_cell(f'gpus = "{wanted}"\nwithout-gpu = "cpu"'), available)
     assert (count, list(map(str, found))) == (got, deviations)
+
+
+@pytest.mark.parametrize("runtimes", [["runc"], ["runc", "nvidia"]])
+def test_a_probe_with_no_image_to_be_had_is_a_fault_only_on_an_engine_that_knows_of_gpus(runtimes):
+    def pull(*_, **__):
+        return [{"error": "no such host"}]
+
+    api = SimpleNamespace(images=lambda *_, **__: [], pull=pull)
+    engine = SimpleNamespace(api=api, image_id=lambda name: None, info={"Runtimes": runtimes})
+    with pytest.raises(HostProblem if "nvidia" in runtimes else FileNotFoundError):
+        gpu_probe._any_image(engine, Cancellation())

@@ -55,5 +55,10 @@ def _any_image(engine: Engine, cancellation: Cancellation) -> str:
     if own := engine.api.images(REPOSITORY, quiet=True):
         return str(own[0])
     if not engine.image_id(_SMALL_IMAGE):
-        pull(engine, _SMALL_IMAGE, cancellation, lambda line: None)
+        try:
+            pull(engine, _SMALL_IMAGE, cancellation, lambda line: None)
+        except HostProblem:
+            if "nvidia" in str([engine.info.get("Runtimes"), engine.info.get("DiscoveredDevices")]):
+                raise
+            raise FileNotFoundError("nvidia-smi") from None  # nothing to probe with, and no sign of a card
     return _SMALL_IMAGE

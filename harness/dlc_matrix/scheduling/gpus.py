@@ -31,7 +31,7 @@ def discover(elsewhere: NvidiaSmi | None = None) -> tuple[Gpu, ...]:
     if visible is not None and visible.strip() in ("", "-1"):
         return ()
     cards = _listed(elsewhere or _here)
-    if not cards and not elsewhere and _card_on_the_bus():
+    if not cards and _card_on_the_bus():
         raise _unusable("this machine has an NVIDIA card that nvidia-smi does not show; install NVIDIA's driver")
     return cards if visible is None or not cards else _within(cards, visible)
 
