@@ -2,12 +2,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from dlc_matrix.runtimes import gpu_probe
-from dlc_matrix.support.cancellation import Cancellation
-
 from dlc_matrix.errors import HostProblem
+from dlc_matrix.runtimes import gpu_probe
 from dlc_matrix.scheduling import gpus as discovery
 from dlc_matrix.scheduling.pool import share_of
+from dlc_matrix.support.cancellation import Cancellation
 from support.matrices import only_cell
 
 
