@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import pytest
@@ -218,3 +219,12 @@ def test_selection(selection, count):
 def test_naming_a_dropped_cell_gives_the_reason():
     with pytest.raises(UsageError, match=r"was dropped: torch 1\.7\.1 has no wheel for Python 3\.12"):
         Selection(("main-torch1.7.1-py3.12",)).cells_of(expanded(TABLES))
+
+
+@given(st.lists(st.sets(st.integers(0, 3), min_size=1), min_size=2, max_size=3), st.integers(0, 3))
+def test_a_table_is_the_product_of_its_lists_less_what_it_excludes(lists, unwanted):
+    lists = [[*sorted(lists[0]), 9], *map(sorted, lists[1:])]
+    env = ", ".join(f"V{n} = {values}" for n, values in enumerate(lists))
+    made = cells(f"[[matrix]]\nenv = {{ {env} }}\nexclude = [{{ env = {{ V0 = {unwanted} }} }}]")
+    expected = [values for values in itertools.product(*lists) if values[0] != unwanted]
+    assert sorted(tuple(int(cell.env[f"V{n}"]) for n in range(len(lists))) for cell in made) == expected
