@@ -84,11 +84,8 @@ def run_pytest(job: Job, events: Events, supervisor: Supervisor, options: List[s
             tally.done -= tally.failed
             tally.failed.clear()
         else:
-            return (
-                FAILED
-                if code in (0, NO_TESTS) and (tally.failed or tally.unrepeatable or tally.crashed or tally.complaint)
-                else code
-            )
+            red = tally.failed or tally.unrepeatable or tally.crashed or tally.complaint
+            return FAILED if red and code in (0, NO_TESTS) else code
 
 
 def _tell_of_the_dead(job: Job, events: Events, tally: _Tally) -> None:
