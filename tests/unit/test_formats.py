@@ -1,0 +1,91 @@
+"""Files that release cb3c64b wrote, in formats/1, must keep opening with the same meaning.
+
+Never regenerate those files: they stand for what users have committed and archived.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dlc_matrix.locking.lockfile import answer_hashes, read_lock, render_lock
+from dlc_matrix.scheduling.durations import shared_seconds
+from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.workflows.project import Project
+from support.index import closed_port
+
+FORMAT_1 = Path(__file__).with_name("formats") / "1"
+STORED_RESULTS = json.loads((FORMAT_1 / "run/reports/results.json").read_text())
+
+
+def without_new_keys(new, old):
+    """Later releases may add keys to a JSON document, but may not change or remove one."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {key: without_new_keys(value, old[key]) for key, value in new.items() if key in old}
+    if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
+        return [without_new_keys(*pair) for pair in zip(new, old, strict=True)]
+    return new
+
+
+@pytest.fixture
+def stored_run(project):
+    shutil.copytree(FORMAT_1 / "run", project.root, dirs_exist_ok=True)
+    return project
+
+
+@pytest.fixture
+def locked_project(project):
+    shutil.copytree(FORMAT_1 / "locked-project", project.root, dirs_exist_ok=True)
+    return project
+
+
+@pytest.mark.parametrize("folder", [".", "locked-project", "run"])
+def test_a_lock_is_read_and_written_back_unchanged(folder):
+    path = FORMAT_1 / folder / "matrix.lock"
+    assert render_lock(read_lock(path)) == path.read_text()
+
+
+def test_a_lock_is_fresh_without_the_network(locked_project):
+    before = locked_project.lock_text
+    offline = {"UV_DEFAULT_INDEX": f"http://127.0.0.1:{closed_port()}"}
+    plan = json.loads(locked_project.cli("plan", "--json", **offline).stdout)
+    stored_plan = json.loads((locked_project.root / "plan.json").read_text())
+    assert without_new_keys(plan, stored_plan) == stored_plan
+    # Exit code 3 is for the missing Docker engine. A stale lock would give 2.
+    assert "stale" not in locked_project.cli("build", "--locked", exits=3, **offline).stderr
+    assert locked_project.lock_text == before
+
+
+def test_the_hashes_that_let_shards_merge_are_unchanged(stored_run):
+    project = Project(stored_run.root / "matrix.toml", Cancellation())
+    assert project.hash == STORED_RESULTS["run"]["matrix"]
+    assert answer_hashes(project.lock) == STORED_RESULTS["run"]["lock"]
+
+
+def test_reports_open_whole(stored_run):
+    stored_run.cli("report", "reports", "--out", "merged", exits=1)
+    merged = json.loads((stored_run.root / "merged/results.json").read_text())
+    for key in ("format", "exit_code", "cells", "run"):
+        assert without_new_keys(merged[key], STORED_RESULTS[key]) == STORED_RESULTS[key]
+    assert [(found["tests"], found["cells"], found["rules"]) for found in merged["failures"]] == [
+        (found["tests"], found["cells"], found["rules"]) for found in STORED_RESULTS["failures"]
+    ]
+    for cell in STORED_RESULTS["cells"]:
+        old, new = (
+            json.loads((stored_run.root / folder / "cells" / cell["id"] / "result.json").read_text())
+            for folder in ("reports", "merged")
+        )
+        assert without_new_keys(new, old) == old
+
+
+def test_durations_open(stored_run):
+    seconds = shared_seconds(stored_run.root / "matrix.toml", stored_run.root / "reports")
+    assert seconds == json.loads((stored_run.root / "reports/durations.json").read_text())["cells"]
+    assert seconds.keys() == {cell["id"] for cell in STORED_RESULTS["cells"]}
+
+
+def test_a_rules_file_opens(stored_run):
+    stored_run.write("job.log", "OSError: shard 7 is missing from /data")
+    diagnosis = json.loads(stored_run.cli("explain", "job.log", "--json").stdout)
+    assert (diagnosis["kind"], diagnosis["cause"]) == ("shard-missing", "Shard 7 is not on this host.")
