@@ -14,14 +14,14 @@ from dlc_matrix.locking import builds
 from dlc_matrix.locking.answers import Answers
 from dlc_matrix.locking.chooser import Chooser, os_of
 from dlc_matrix.locking.conflicts import problem_of
-from dlc_matrix.locking.declarations import Declarations
-from dlc_matrix.locking.declared import Declared
 from dlc_matrix.locking.lockfile import Resolution
 from dlc_matrix.locking.model import Conflict, Inputs, LockedCell, Target
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.matrix.versions import fits
 from dlc_matrix.matrix.versions import wanted as typed
+from dlc_matrix.projects.declarations import Declarations
+from dlc_matrix.projects.model import Declared
 
 # In every cell. pip and setuptools are there because training code assumes them, as it may in a DLC.
 TOOLS = ("pip", "pytest", "pytest-xdist", "setuptools")
@@ -39,6 +39,7 @@ class Locker:
         if cell.problem:
             raise cell.problem
         declared = self._declarations.of(cell)
+        cell = self._declarations.with_project_indexes(cell)
         if cell.image:  # what it holds is known only once it is pulled
             target = Target(cell.settings.platform or self._platform, "", "")
             return LockedCell(cell, target, "", CPU, (), declared=declared)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from dlc_matrix.locking.declared import Declared
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.projects.model import Declared
 from dlc_matrix.support.git_source import GitSource
 
 SOURCE = "source"

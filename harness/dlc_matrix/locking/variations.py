@@ -7,13 +7,13 @@ from pathlib import Path
 from dlc_matrix.errors import UsageError
 from dlc_matrix.host.network import Network
 from dlc_matrix.locking.answers import Answers, Asking
-from dlc_matrix.locking.declarations import Declarations
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import Lock, Resolution, read_lock
 from dlc_matrix.locking.model import Conflict, Inputs, LockedCell
 from dlc_matrix.matrix.axes import in_order
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.versions import wanted
+from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.support.cancellation import Cancellation
 
 

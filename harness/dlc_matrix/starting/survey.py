@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dlc_matrix.locking.declarations import Declarations
-from dlc_matrix.locking.requirement_files import Need, Undeclared, read_toml
+from dlc_matrix.projects.declarations import Declarations
+from dlc_matrix.projects.model import Dependency, Undeclared
+from dlc_matrix.projects.requirement_files import read_toml
 
 # In the order of preference. "dev" often holds much else.
 _TEST_NAMES = ("test", "tests", "testing", "dev")
@@ -27,7 +28,7 @@ _FRAMEWORK_EXTRAS = ("torch", "pytorch")
 @dataclass
 class Survey:
     settings: dict[str, object] = field(default_factory=dict)
-    needs: list[Need] = field(default_factory=list)
+    needs: list[Dependency] = field(default_factory=list)
     python: str = ""
     notes: list[str] = field(default_factory=list)
 
@@ -61,7 +62,7 @@ def survey(root: Path, declarations: Declarations) -> Survey:
         files = [*[path for path in _BASE_FILES if (root / path).is_file()][:1], *files]
     if files:
         found.settings["requirements"] = files
-        found.needs += [one for entry in files for one in declarations.file(entry)]
+        found.needs += [one for entry in files for one in declarations.read(entry).dependencies]
     if (folders := [name for name in ("tests", "test") if (root / name).is_dir()]) and not _has_testpaths(root):
         found.settings["tests"] = folders[:1]
     imported = {_TAKEN_FOR_GRANTED.get(module) for folder in folders[:1] for module in _imports(root / folder)}

@@ -6,8 +6,8 @@ from packaging.specifiers import SpecifierSet
 
 from dlc_matrix.catalog.frameworks import DEFAULT_PYTHON, nearest_version, published
 from dlc_matrix.catalog.tables import minor_of, numbers
-from dlc_matrix.locking.requirement_files import Need
 from dlc_matrix.matrix.versions import LATEST
+from dlc_matrix.projects.model import Dependency
 
 _PYTHONS = [f"3.{minor}" for minor in range(6, 15)]
 _OLDEST_MAINTAINED_PYTHON = (3, 10)
@@ -19,7 +19,7 @@ _BRING_TORCH = {
 }
 
 
-def axes_for(needs: Sequence[Need], requires_python: str) -> tuple[dict[str, str | list[str]], list[str]]:
+def axes_for(needs: Sequence[Dependency], requires_python: str) -> tuple[dict[str, str | list[str]], list[str]]:
     """The axes, and notes on what they leave out."""
     allowed = [python for python in _PYTHONS if SpecifierSet(requires_python).contains(f"{python}.99")] or _PYTHONS
     asked = [one.requirement for one in needs if not one.constraint]
@@ -47,14 +47,14 @@ def axes_for(needs: Sequence[Need], requires_python: str) -> tuple[dict[str, str
     return axes, notes
 
 
-def _specifier(name: str, needs: Sequence[Need], python: str) -> SpecifierSet:
+def _specifier(name: str, needs: Sequence[Dependency], python: str) -> SpecifierSet:
     cell = {"python_version": python, "python_full_version": f"{python}.99", "sys_platform": "linux"}
     requirements = [one.requirement for one in needs if one.requirement.name == name]
     holding = [r for r in requirements if not r.marker or r.marker.evaluate({**cell, "platform_system": "Linux"})]
     return SpecifierSet(",".join(str(r.specifier) for r in holding))
 
 
-def _releases(name: str, needs: Sequence[Need], python: str) -> list[str]:
+def _releases(name: str, needs: Sequence[Dependency], python: str) -> list[str]:
     def runs(pythons: str) -> bool:  # transformers has its oldest, and a framework each that it has wheels for
         return numbers(python) >= numbers(pythons) if name == "transformers" else python in pythons.split()
 

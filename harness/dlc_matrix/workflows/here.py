@@ -9,8 +9,6 @@ from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.errors import CellProblem, HostProblem
 from dlc_matrix.host.engine import processor
 from dlc_matrix.host.installed import Installed, installed_python
-from dlc_matrix.locking.declared import Declared, Installation
-from dlc_matrix.locking.metadata import build_system_of
 from dlc_matrix.locking.model import LockedCell, Pin, Target
 from dlc_matrix.matrix.axes import ENV, in_order
 from dlc_matrix.matrix.baselines import with_baselines
@@ -18,6 +16,8 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.ids import cell_id
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.matrix.versions import wanted
+from dlc_matrix.projects.metadata import build_system_of
+from dlc_matrix.projects.model import Declared, Installation
 from dlc_matrix.support.text import listed
 from dlc_matrix.workflows.project import Plan, Project, strictly
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from dlc_matrix.errors import UsageError
 from dlc_matrix.host.network import Network
-from dlc_matrix.locking.declarations import Declarations
-from dlc_matrix.locking.requirement_files import Undeclared
+from dlc_matrix.projects.declarations import Declarations
+from dlc_matrix.projects.model import Undeclared
 from dlc_matrix.starting.files import matrix_text, tox_environment, tox_file
 from dlc_matrix.starting.github import github_files
 from dlc_matrix.starting.survey import survey

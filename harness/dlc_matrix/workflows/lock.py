@@ -11,9 +11,9 @@ from dlc_matrix.locking.answers import Asking, NotLocked
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import Lock, read_lock, render_lock
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.locking.requirement_files import Undeclared
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.projects.model import Undeclared
 from dlc_matrix.support.files import write_atomically
 from dlc_matrix.support.text import counted
 from dlc_matrix.workflows.progress import Progress

@@ -9,11 +9,9 @@ from pathlib import Path
 from dlc_matrix.errors import CellProblem, MatrixError, UsageError
 from dlc_matrix.host.network import Network
 from dlc_matrix.locking.answers import Answers, Asking, NotLocked
-from dlc_matrix.locking.declarations import Declarations
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import read_lock
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.locking.requirement_files import Undeclared
 from dlc_matrix.matrix.baselines import with_baselines
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.document import LARGEST
@@ -21,6 +19,8 @@ from dlc_matrix.matrix.expansion import Dropped, Expansion, expand, overridden
 from dlc_matrix.matrix.product import combinations
 from dlc_matrix.matrix.reading import read_matrix
 from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.projects.declarations import Declarations
+from dlc_matrix.projects.model import Undeclared
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.once import Once
 from dlc_matrix.support.text import digest

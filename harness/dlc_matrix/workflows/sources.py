@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import cast
 
 from dlc_matrix.host.snapshot import Contents, contents_of, matches, write_snapshot
-from dlc_matrix.locking.metadata import takes_version_from_git
 from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.projects.metadata import takes_version_from_git
 from dlc_matrix.runtimes.orders import CODE
 from dlc_matrix.support.once import Once
 from dlc_matrix.support.text import nearest

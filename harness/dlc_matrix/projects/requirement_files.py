@@ -5,14 +5,12 @@ import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from packaging.dependency_groups import resolve_dependency_groups
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from dlc_matrix.errors import BuildProblem
-from dlc_matrix.support.git_source import GitSource
+from dlc_matrix.projects.model import Dependency, Undeclared, parse_dependency
 from dlc_matrix.support.text import suggestion
 
 _INCLUDE = re.compile(r"(?:--(requirement|constraint)[=\s]|-([rc]))\s*(.+)")
@@ -23,21 +21,7 @@ _HARMLESS = re.compile(
 )
 
 
-class Undeclared(BuildProblem):
-    """The matrix names something that the code does not have, or that cannot be read."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__("bad-project", message)
-
-
-class Need(NamedTuple):
-    requirement: Requirement
-    origin: str
-    # It bounds the package without asking for it.
-    constraint: bool = False
-
-
-def needs_in(root: Path, entry: str) -> list[Need]:
+def needs_in(root: Path, entry: str) -> list[Dependency]:
     """`entry` is a file, or "pyproject.toml:GROUP"."""
     file, colon, group = entry.partition(":")
     if not file.endswith(".toml"):
@@ -47,26 +31,10 @@ def needs_in(root: Path, entry: str) -> list[Need]:
         fix = suggestion(entry, [f"{file}:{name}" for name in groups]) if groups else 'for its own, set project = "."'
         raise Undeclared(f'requirements names "{entry}", which is no dependency group; {fix}')
     try:
-        return [need(text, entry) for text in resolve_dependency_groups(groups, group)]
+        return [parse_dependency(text, entry) for text in resolve_dependency_groups(groups, group)]
     except (ExceptionGroup, ValueError, LookupError, TypeError) as error:
         cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
         raise Undeclared(f"cannot read {entry}: {cause}") from None
-
-
-def need(text: str, origin: str, *, constraint: bool = False) -> Need:
-    try:
-        requirement = Requirement(text)
-        requirement.name = canonicalize_name(requirement.name)
-        if requirement.url and requirement.url.startswith("git+"):
-            requirement.url = str(GitSource.parse(requirement.url))
-        elif requirement.url and not re.fullmatch(r"https?://[^/@]+/\S+", requirement.url):
-            raise ValueError("an address must be http, https or git, without a login; install others with `install`")
-    except InvalidRequirement:
-        fix = "write an address as NAME @ ADDRESS, and install a folder with `project` or `install`"
-        raise Undeclared(f'{origin}: "{text}" is not a requirement; {fix}') from None
-    except ValueError as error:
-        raise Undeclared(f"{origin}: {error}") from None
-    return Need(requirement, origin, constraint)
 
 
 def read_toml(root: Path, path: Path) -> dict[str, Any]:
@@ -76,7 +44,7 @@ def read_toml(root: Path, path: Path) -> dict[str, Any]:
         raise Undeclared(f"{_shown(root, path)} is not valid TOML: {error}") from None
 
 
-def _file(root: Path, path: Path, including: tuple[Path, ...], *, constraint: bool) -> Iterator[Need]:
+def _file(root: Path, path: Path, including: tuple[Path, ...], *, constraint: bool) -> Iterator[Dependency]:
     if path.resolve() in including:
         raise Undeclared(f"{_shown(root, path)} includes itself; remove that line")
     for number, line in _lines(_text(root, path)):
@@ -87,13 +55,13 @@ def _file(root: Path, path: Path, including: tuple[Path, ...], *, constraint: bo
                 root, path.parent / include[3].strip("\"'"), (*including, path.resolve()), constraint=bounds
             )
         elif egg := re.fullmatch(r"(?:-e\s*|--editable[=\s]+)?(git\+\S+[#&]egg=([\w.-]+)\S*)", line):
-            yield need(f"{egg[2]} @ {egg[1]}", origin, constraint=constraint)
+            yield parse_dependency(f"{egg[2]} @ {egg[1]}", origin, constraint=constraint)
         elif re.fullmatch(r"(-e\s*|--editable[=\s]+)?\./?", line) or _HARMLESS.fullmatch(line):
             continue  # the code under test is `project`'s to install
         elif re.match(r"-[if]|--(extra-|no-)?index|--find-links", line):
             raise Undeclared(f"{origin}: a requirement file cannot choose an index; move that to indexes in the matrix")
         else:
-            yield need(re.sub(r"\s+--hash[=\s]\S+", "", line), origin, constraint=constraint)
+            yield parse_dependency(re.sub(r"\s+--hash[=\s]\S+", "", line), origin, constraint=constraint)
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:

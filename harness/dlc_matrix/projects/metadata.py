@@ -4,8 +4,7 @@ import re
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from email.parser import HeaderParser
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,12 @@ from packaging.utils import canonicalize_name
 from dlc_matrix.errors import HostProblem
 from dlc_matrix.host.network import UNREACHABLE, Network, without_logins
 from dlc_matrix.host.snapshot import Contents, contents_of, write_snapshot
-from dlc_matrix.locking.requirement_files import Need, Undeclared, need, read_toml
+from dlc_matrix.projects.model import BuildSystem, Metadata, Undeclared
+from dlc_matrix.projects.requirement_files import read_toml
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.files import cache_folder, write_atomically
 from dlc_matrix.support.processes import run_process
-from dlc_matrix.support.text import digest, suggestion
+from dlc_matrix.support.text import digest
 
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _VERSION_FROM_GIT = re.compile(
@@ -35,39 +35,6 @@ with build.env.DefaultIsolatedEnv(installer="uv") as env:
     env.install(builder.get_requires_for_build("wheel"))
     builder.metadata_path(sys.argv[2])
 """
-
-
-@dataclass(frozen=True)
-class BuildSystem:
-    requires: tuple[str, ...] | None  # None for a bare setup.py
-    version_from_git: bool
-
-
-@dataclass(frozen=True)
-class Metadata:
-    name: str
-    python: str
-    # By extra, with "" for what it always needs.
-    requires: dict[str, list[str]]
-    build: BuildSystem
-    origin: str
-
-    def needs(self, extras: Sequence[str]) -> list[Need]:
-        """With the extras that those take in turn, as in all = ["project[a,b]"]."""
-        found, wanted = [], ["", *extras]
-        for extra in wanted:
-            if extra not in self.requires:
-                known = sorted(filter(None, self.requires))
-                fix = suggestion(extra, known) if known else "it has none"
-                raise Undeclared(f'{self.origin} has no extra "{extra}"; {fix}')
-            for one in (need(text, self.origin) for text in self.requires[extra]):
-                if one.requirement.name != self.name:
-                    found.append(one)
-                    continue
-                wanted += [
-                    name for name in map(canonicalize_name, sorted(one.requirement.extras)) if name not in wanted
-                ]
-        return found
 
 
 def takes_version_from_git(project: Path) -> bool:

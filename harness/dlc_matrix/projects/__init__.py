@@ -1,0 +1,1 @@
+"""Reads what the code under test declares, as its own tools would."""
