@@ -24,8 +24,8 @@ def _init(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
 
     asked = {"without-gpu": arguments.without_gpu, "substitutes": arguments.substitutes}
     settings = {key: value for key, value in asked.items() if value}
-    print(*init(arguments.file, settings, cancellation, github=arguments.github), sep="\n")
-    print("next: `dlc-matrix doctor` checks this host, and `dlc-matrix run` runs the matrix")
+    for line in init(arguments.file, settings, cancellation, github=arguments.github):
+        print(line, flush=True)
     return ExitCode.OK
 
 

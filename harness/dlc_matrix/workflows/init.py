@@ -29,6 +29,7 @@ def init(file: Path, asked: Mapping[str, object], cancellation: Cancellation, *,
         yield f"wrote {os.path.relpath(path)}"
     if any("file://" in text for text in workflow.values()):
         yield "warning: the workflow's DLC_MATRIX is a folder of this machine; name dlc-matrix's git URL there"
+    yield "next: `dlc-matrix doctor` checks this host, and `dlc-matrix run` runs the matrix"
 
 
 def _matrix(file: Path, asked: Mapping[str, object], cancellation: Cancellation) -> Iterator[str]:
