@@ -19,7 +19,7 @@ from dlc_matrix.support.text import counted, digest
 REPOSITORY = "dlc-matrix"
 CHECKOUT = "source"
 # torch.compile, Triton, DeepSpeed's ops and packages without a wheel all compile on the spot.
-TOOLCHAIN = ("ca-certificates", "g++")
+TOOLCHAIN = ("ca-certificates", "g++", "make")
 # What most cells on one framework have at the same release, whatever else they vary. One that differs only costs
 # those cells the sharing.
 _COMMON = frozenset(

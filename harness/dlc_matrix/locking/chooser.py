@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from dlc_matrix.catalog.bases import GLIBC, default_os
-from dlc_matrix.catalog.frameworks import CPU, release_of
+from dlc_matrix.catalog.bases import GLIBC
+from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.errors import BuildProblem, HostProblem
 from dlc_matrix.locking import builds
 from dlc_matrix.locking.answers import Answers
@@ -11,6 +11,7 @@ from dlc_matrix.locking.conda import newest_python
 from dlc_matrix.locking.conflicts import problem_of
 from dlc_matrix.locking.model import Conflict, Inputs, Target
 from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.matrix.systems import os_of
 from dlc_matrix.matrix.versions import wanted as typed
 
 
@@ -127,12 +128,6 @@ class Chooser:
         if not found:
             return Conflict(inputs.requires[:1], "the index has no such release for this Python")
         return str(found[0 if wanted.oldest else -1])
-
-
-def os_of(cell: Cell, framework_version: str | None) -> str:
-    release = release_of(cell.framework, framework_version)
-    cuda = cell.axes.get("cuda") or (release.default_cuda if release else CPU)
-    return cell.axes.get("os") or default_os(None if cuda == CPU else cuda)
 
 
 def _within_framework(cell: Cell, name: str) -> str:

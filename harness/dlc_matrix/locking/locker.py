@@ -12,12 +12,13 @@ from dlc_matrix.host.engine import processor
 from dlc_matrix.host.network import without_logins
 from dlc_matrix.locking import builds
 from dlc_matrix.locking.answers import Answers
-from dlc_matrix.locking.chooser import Chooser, os_of
+from dlc_matrix.locking.chooser import Chooser
 from dlc_matrix.locking.conflicts import problem_of
 from dlc_matrix.locking.lockfile import Resolution
 from dlc_matrix.locking.model import Conflict, Inputs, LockedCell, Target
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.systems import os_of
 from dlc_matrix.matrix.versions import fits
 from dlc_matrix.matrix.versions import wanted as typed
 from dlc_matrix.projects.declarations import Declarations

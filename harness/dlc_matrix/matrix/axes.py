@@ -84,7 +84,7 @@ AXES: dict[str, Callable[[object], str]] = {
     "deepspeed": _package,
     "gpus": values.count_or("all"),
     "gpu-model": _gpu_model,
-    "resolution": values.one_of("highest", "lowest-direct"),
+    "resolution": values.one_of("highest", "lowest-direct", "locked"),
 }
 _RANK = {axis: rank for rank, axis in enumerate(AXES)}
 

@@ -32,6 +32,8 @@ class Cell:
     places: Mapping[str, str] = field(default_factory=dict, compare=False)
     # Set when a rule needed a version that could not be had, so the settings may be incomplete.
     problem: CellProblem | None = field(default=None, compare=False)
+    # Sentences that every report shows with the cell, such as the one that names a --with override.
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def packages(self) -> dict[str, Wanted]:

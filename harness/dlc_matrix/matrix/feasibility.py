@@ -31,6 +31,8 @@ def contradiction(cell: Cell) -> str | None:
 
 
 def _needs_a_lock(cell: Cell) -> str | None:
+    if cell.axes.get("resolution") == "locked":
+        return "versions from a lock file"
     if cell.axes.get("resolution") == "lowest-direct" or any(wanted.oldest for wanted in cell.packages.values()):
         return "oldest release"
     nightly = cell.framework and cell.packages[cell.framework].nightly

@@ -19,7 +19,7 @@ _SCALAR: Schema = {"type": ["string", "number"]}
 _FLAG: Schema = {"type": "boolean"}
 _VALUES: dict[str, Schema] = {
     "os": {**_TEXT, "examples": list(GLIBC)},
-    "resolution": {"enum": ["highest", "lowest-direct"]},
+    "resolution": {"enum": ["highest", "lowest-direct", "locked"]},
     "toolkit": {"enum": ["runtime", "devel"]},
     "platform": {"enum": ["x86_64", "aarch64", "amd64", "arm64"]},
     "without-gpu": {"enum": ["require", "skip", "cpu"]},

@@ -23,12 +23,12 @@ from dlc_matrix.images.bases import NoRegistry, pull_failure
 from dlc_matrix.images.buildkit import buildkit_client
 from dlc_matrix.images.layers import wanted_base
 from dlc_matrix.locking.answers import Asking
-from dlc_matrix.locking.chooser import os_of
 from dlc_matrix.locking.conda import newest_python
 from dlc_matrix.locking.model import Target
 from dlc_matrix.locking.releases import Listing
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.matrix.systems import os_of
 from dlc_matrix.runtimes.gpu_probe import remote_nvidia_smi
 from dlc_matrix.scheduling.gpus import Gpu, discover
 from dlc_matrix.support.cancellation import Cancellation
