@@ -3,7 +3,7 @@ import six
 
 
 def test_trains(record_metric):
-    print("loss=0.5")
+    print("loss=0.5")  # noqa: T201
     record_metric("accuracy", 0.75)
 
 
