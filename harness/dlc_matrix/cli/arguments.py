@@ -131,7 +131,13 @@ def _add_own_options(parser: _Parser, command: str) -> None:
 
 def _add_cell_options(parser: _Parser, command: str) -> None:
     add = parser.add_argument
-    add("cells", nargs="*", default=[], metavar="CELL", help="a table's name, a cell's id, or a glob over ids")
+    add(
+        "cells",
+        nargs="*",
+        default=[],
+        metavar="CELL",
+        help="a table's or entry's name, a cell's id, or a glob",
+    )
     add("--all", action="store_true", help="take the tables with default = false too")
     if command in _SHARDED:
         add("--shard", type=_shard, metavar="K/N", help="take the Kth of N parts of the cells")

@@ -61,5 +61,5 @@ def _cells(file: Path) -> list[str]:
 
     with contextlib.suppress(UsageError):
         cells = Project(file, Cancellation()).plan(Selection(everything=True), Asking.NOTHING).cells
-        return list(dict.fromkeys([*(cell.table for cell in cells if cell.table), *(cell.id for cell in cells)]))
+        return list(dict.fromkeys([*(name for cell in cells for name in cell.names), *(cell.id for cell in cells)]))
     return []

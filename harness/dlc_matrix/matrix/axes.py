@@ -20,6 +20,8 @@ from dlc_matrix.matrix.versions import wanted
 ENV = "env."
 # The axes that say where a cell's image comes from, and so decide others.
 ORIGINS = ("dlc", "image")
+# Plans and reports show a cell's entry of `one-of` as an axis with this name.
+ENTRY = "one-of"
 OLDEST_PYTHON_MINOR = 6
 
 
@@ -90,7 +92,7 @@ _RANK = {axis: rank for rank, axis in enumerate(AXES)}
 
 
 def is_package(axis: str) -> bool:
-    return not axis.startswith(ENV) and AXES.get(axis, _package) is _package
+    return axis != ENTRY and not axis.startswith(ENV) and AXES.get(axis, _package) is _package
 
 
 def read_axis(axis: str, value: object) -> str:

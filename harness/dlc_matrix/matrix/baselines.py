@@ -35,12 +35,12 @@ def _candidates(cell: Cell, gate: Gate, everything: Sequence[Cell]) -> list[Cell
     if wanted is None:
         return [next(other for other in everything if other.table == cell.table)]
     if isinstance(wanted, str):
-        fitting = [other for other in everything if wanted == other.table or fnmatchcase(other.id, wanted)]
+        fitting = [other for other in everything if wanted in other.names or fnmatchcase(other.id, wanted)]
     else:
         fitting = [other for other in everything if all(other.axes.get(axis) == value for axis, value in wanted)]
 
-    def likeness(other: Cell) -> tuple[bool, int]:
-        return other.table == cell.table, len(other.axes.items() & cell.axes.items())
+    def likeness(other: Cell) -> tuple[bool, int, bool]:
+        return other.table == cell.table, len(other.axes.items() & cell.axes.items()), other.entry == cell.entry
 
     best = max(map(likeness, fitting), default=None)
     return [other for other in fitting if likeness(other) == best]

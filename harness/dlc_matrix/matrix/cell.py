@@ -8,11 +8,27 @@ from dlc_matrix.catalog.frameworks import CPU, DEFAULT_PYTHON, FRAMEWORKS, defau
 from dlc_matrix.catalog.specs import Spec, spec_of
 from dlc_matrix.catalog.tables import minor_of
 from dlc_matrix.errors import CellProblem
-from dlc_matrix.matrix.axes import ENV, is_package
+from dlc_matrix.matrix.axes import ENTRY, ENV, is_package
 from dlc_matrix.matrix.long_form import PLAIN, Options
 from dlc_matrix.matrix.settings import Settings
 from dlc_matrix.matrix.values import NOW
 from dlc_matrix.matrix.versions import NONE, Wanted, narrowed, wanted
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The entry of `one-of` that a cell comes from."""
+
+    number: int  # Its position in the list, from 1.
+    name: str | None = None
+    # The keys of the settings in which the table's entries differ.
+    varied: frozenset[str] = frozenset()
+    # Whether plans and reports show the entry, because the axes alone do not say how the table's cells differ.
+    shown: bool = False
+
+    @property
+    def label(self) -> str:
+        return self.name or str(self.number)
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,24 @@ class Cell:
     problem: CellProblem | None = field(default=None, compare=False)
     # Sentences that every report shows with the cell, such as the one that names a --with override.
     notes: tuple[str, ...] = ()
+    entry: Entry | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names that select the cell: its table's, its entry's, and the two joined as they are in its id."""
+        own = [name for name in (self.table, self.entry.name if self.entry else None) if name]
+        return (*own, "-".join(own)) if len(own) > 1 else tuple(own)
+
+    @property
+    def prefix(self) -> str | None:
+        """The start of the id."""
+        return self.names[-1] if self.names else None
+
+    @property
+    def definition(self) -> dict[str, object]:
+        """Every axis and setting by its key. Two cells with equal definitions run the same thing."""
+        axes = {axis: (value, self.options_of(axis)) for axis, value in self.axes.items()}
+        return {**axes, **{key.replace("_", "-"): value for key, value in vars(self.settings).items()}}
 
     @cached_property
     def packages(self) -> dict[str, Wanted]:
@@ -74,7 +108,8 @@ class Cell:
     @property
     def shown_axes(self) -> dict[str, str]:
         """The axes for plans and reports: a variable that does not vary is only a setting there."""
-        return {name: text for name, text in self.axes.items() if name in self.named or not name.startswith(ENV)}
+        axes = {name: text for name, text in self.axes.items() if name in self.named or not name.startswith(ENV)}
+        return {**axes, ENTRY: self.entry.label} if self.entry and self.entry.shown else axes
 
     @cached_property
     def framework(self) -> str | None:

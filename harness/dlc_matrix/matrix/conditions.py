@@ -43,7 +43,7 @@ class Condition:
 
 def _fits(cell: Cell, axis: str, pattern: str, choose: Choose) -> bool:
     if axis == TABLE_NAME:
-        return cell.table == pattern
+        return pattern in cell.names
     if axis in ORIGINS:
         return axis in cell.axes and any(fnmatchcase(cell.axes[axis], glob) for glob in (pattern, f"*/{pattern}"))
     if is_package(axis):

@@ -1,7 +1,7 @@
 """From every combination to the cells: excludes, overrides, and what cannot exist."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dlc_matrix.errors import CellProblem
@@ -142,15 +142,16 @@ def _check_same(matrix: Matrix, first: tuple[Table, Cell], second: tuple[Table, 
     (first_table, one), (table, other) = first, second
     if one is other:
         return
-    mine, theirs = _everything(one), _everything(other)
-    if differing := sorted(key for key in mine.keys() | theirs.keys() if mine.get(key) != theirs.get(key)):
+    mine, theirs = one.definition, other.definition
+    differing = ", ".join(sorted(key for key in mine.keys() | theirs.keys() if mine.get(key) != theirs.get(key)))
+    if differing and table is first_table:
+        matrix.document.mistake(
+            (*table.path, "one-of"),
+            f"two entries make the cell {one.id}, and they differ in {differing}; give the entries different names",
+        )
+    elif differing:
         matrix.document.mistake(
             table.path,
             f"cell {one.id} also comes from {matrix.document.place(first_table.path)}, with another "
-            f"{', '.join(differing)}; give the tables different names",
+            f"{differing}; give the tables different names",
         )
-
-
-def _everything(cell: Cell) -> Mapping[str, object]:
-    axes = {axis: (value, cell.options_of(axis)) for axis, value in cell.axes.items()}
-    return {**axes, **{key.replace("_", "-"): value for key, value in vars(cell.settings).items()}}

@@ -13,9 +13,16 @@ LONGEST = 128  # Docker's limit for a tag
 _OPERATORS = {">=": "ge", "<=": "le", "==": "eq", "!=": "ne", "~=": "like", ">": "gt", "<": "lt", ",": "-"}
 
 
-def cell_id(table: str | None, axes: Mapping[str, str]) -> str:
+def cell_id(prefix: str | None, axes: Mapping[str, str]) -> str:
     parts = [_part(axis, axes[axis]) for axis in in_order(axes)]
-    whole = "-".join([table, *parts] if table else parts) or "default"
+    return _shortened("-".join([prefix, *parts] if prefix else parts) or "default")
+
+
+def with_suffix(identifier: str, suffix: str) -> str:
+    return _shortened(f"{identifier}-{suffix}")
+
+
+def _shortened(whole: str) -> str:
     return whole if len(whole) <= LONGEST else f"{whole[: LONGEST - 9]}-{digest(whole, length=8)}"
 
 
@@ -34,7 +41,8 @@ def _part(axis: str, value: str) -> str:
         revision = re.sub(r"[^a-z0-9.]+", "_", (git.revision or "head").lower())[:20]
         return f"{axis}-git-{revision}-{digest(value, length=6)}"
     name = "py" if axis == "python" else axis
-    value = value.replace(OLDEST, f"{OLDEST}-")
+    if value != OLDEST:
+        value = value.replace(OLDEST, f"{OLDEST}-")
     spelled = _safe(re.sub("|".join(_OPERATORS), lambda sign: _OPERATORS[sign[0]], value).replace("*", "x"))
     return f"{name}{spelled}" if spelled[0].isdigit() and not name[-1].isdigit() else f"{name}-{spelled}"
 

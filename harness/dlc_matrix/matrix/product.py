@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from dlc_matrix.errors import CellProblem
 from dlc_matrix.matrix.axes import in_order
-from dlc_matrix.matrix.cell import Cell, Pick
+from dlc_matrix.matrix.cell import Cell, Entry, Pick
+from dlc_matrix.matrix.entries import overridden_by_name, tell_apart, varied_settings
 from dlc_matrix.matrix.ids import cell_id
 from dlc_matrix.matrix.long_form import PLAIN, Options
 from dlc_matrix.matrix.origins import merged_axes, with_implied_axes
@@ -28,8 +29,10 @@ def combinations(matrix: Matrix, pick: Pick) -> list[tuple[Table, Cell]]:
     """Every combination, before excludes and overrides. Raises all the mistakes that show so far."""
     found: list[tuple[Table, Cell]] = []
     for table in matrix.tables:
-        for entry in table.one_of or (Section(),):
-            found += [(table, cell) for cell in _product(matrix, table, entry, pick, len(found))]
+        cells: list[Cell] = []
+        for section, blank in _blank_cells(matrix, table):
+            cells += _product(matrix, table, section, blank, pick, len(found) + len(cells))
+        found += [(table, cell) for cell in (tell_apart(cells) if table.one_of else cells)]
     matrix.document.raise_mistakes()
     return found
 
@@ -44,16 +47,23 @@ def with_settings(settings: Settings, section: Section) -> Settings:
     return dataclasses.replace(settings, **changes, indexes={**settings.indexes, **section.indexes})
 
 
-def _product(matrix: Matrix, table: Table, entry: Section, pick: Pick, so_far: int) -> Iterator[Cell]:
-    sections = (matrix.defaults, table.section, entry)
-    merged = merged_axes(sections, matrix.document)
+def _blank_cells(matrix: Matrix, table: Table) -> Iterator[tuple[Section, Cell]]:
+    """Yield each entry of `one-of` with a cell that has its settings and no axes yet."""
+    shared = with_settings(with_settings(Settings(), matrix.defaults), table.section)
+    sections = table.one_of or (Section(),)
+    settings = [with_settings(shared, section) for section in sections]
+    varied = varied_settings(settings) | overridden_by_name(matrix, table)
+    for number, (section, own) in enumerate(zip(sections, settings, strict=True), start=1):
+        entry = Entry(number, section.name, varied) if table.one_of else None
+        yield section, Cell("", {}, own, table.name, table.default, entry=entry)
+
+
+def _product(matrix: Matrix, table: Table, entry: Section, blank: Cell, pick: Pick, so_far: int) -> Iterator[Cell]:
+    merged = merged_axes((matrix.defaults, table.section, entry), matrix.document)
     names = in_order(merged)
-    settings = Settings()
-    for section in sections:
-        settings = with_settings(settings, section)
     places = {axis: matrix.document.place(found.path) for axis, found in merged.items()}
     named = tuple(axis for axis in names if merged[axis].named)
-    blank = Cell(cell_id(table.name, {}), {}, settings, table.name, table.default, named, places=places)
+    blank = dataclasses.replace(blank, id=cell_id(blank.prefix, {}), named=named, places=places)
     lists = [_values(blank, axis, merged[axis].values, pick) for axis in names]
     if (size := so_far + math.prod(map(len, lists))) > MOST_CELLS:
         if not matrix.document.has_mistake(table.path):
@@ -63,7 +73,7 @@ def _product(matrix: Matrix, table: Table, entry: Section, pick: Pick, so_far: i
         chosen = dict(zip(names, combination, strict=True))
         cell = dataclasses.replace(
             blank,
-            id=cell_id(table.name, {axis: chosen[axis].text for axis in named}),
+            id=cell_id(blank.prefix, {axis: chosen[axis].text for axis in named}),
             axes={axis: value.text for axis, value in chosen.items()},
             options={axis: value.options for axis, value in chosen.items() if value.options is not PLAIN},
             problem=next((value.problem for value in combination if value.problem), None),

@@ -1,6 +1,7 @@
 """Checks every key of a matrix file. It goes on after a mistake, so that all are told at once."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
@@ -91,18 +92,25 @@ class _Reader:
         return self._each(raw.get(key, []), (*path, key), lambda item: values.table(item, example))
 
     def _table(self, path: KeyPath, raw: dict[str, Any], section: Section, one_of: list[Section]) -> Table:
-        name, default = None, True
-        with self._at((*path, "name")):
-            name = _read_name(raw["name"]) if "name" in raw else None
+        name, default = self._name(raw, path), True
         with self._at((*path, "default")):
             default = values.boolean(raw.get("default", True))
         excludes = [self._condition(entry, where) for where, entry in self._tables(raw, "exclude", path)]
         return Table(name, default, section, tuple(one_of), tuple(excludes), path)
 
+    def _name(self, raw: dict[str, Any], path: KeyPath) -> str | None:
+        with self._at((*path, "name")):
+            if "name" in raw:
+                return _read_name(raw["name"])
+        return None
+
     def _one_of(self, raw: dict[str, Any], path: KeyPath, table: Section) -> list[Section]:
         if raw.get("one-of") == []:
             self._document.mistake((*path, "one-of"), "an empty list leaves no cells; add an entry or remove it")
-        entries = [self._section(entry, where) for where, entry in self._tables(raw, "one-of", path)]
+        entries = [
+            dataclasses.replace(self._section(entry, where, ("name",)), name=self._name(entry, where))
+            for where, entry in self._tables(raw, "one-of", path)
+        ]
         for entry in entries:
             for axis in entry.axes.keys() & table.axes.keys():
                 self._document.mistake(entry.axes[axis].path, "the table sets it too; keep one of the two")

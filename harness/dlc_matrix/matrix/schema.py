@@ -50,10 +50,11 @@ def matrix_schema() -> Schema:
     keys = _section_keys()
     section = {key: _ref(key) for key in keys}
     condition = {"type": "object", "minProperties": 1, "description": "Axes, each with a value, a range or a list."}
+    entry = {"name": {**_TEXT, "description": "Goes into the ids of its cells, and selects them."}, **section}
     table = {
         "name": {**_TEXT, "description": "Starts the ids of its cells, and selects them."},
         "default": {**_FLAG, "description": "false keeps it out unless it is named, or with --all."},
-        "one-of": {**_several(_table(section)), "description": "One more dimension, whose values move together."},
+        "one-of": {**_several(_table(entry)), "description": "One more dimension, whose values move together."},
         "exclude": _several(condition),
     }
     override = {**_table({"when": condition, **section}), "required": ["when"]}

@@ -26,6 +26,7 @@ class Section:
     extensions: dict[str, tuple[object, ...]] = field(default_factory=dict)
     indexes: dict[str, str] = field(default_factory=dict)
     kubernetes: dict[str, Any] = field(default_factory=dict)
+    name: str | None = None  # Only an entry of `one-of` has one.
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class Selection:
 
     def check_names(self, candidates: Sequence[Cell]) -> None:
         """A pattern that names nothing is a typo, and running the rest would hide it."""
-        names = list(dict.fromkeys([*(c.table for c in candidates if c.table), *(c.id for c in candidates)]))
+        names = list(dict.fromkeys([*(name for c in candidates for name in c.names), *(c.id for c in candidates)]))
         unknown = [pattern for pattern in self.patterns if not any(_names(pattern, c) for c in candidates)]
         if unknown:
             fixes = {name: suggestion(name, names, most=8) for name in unknown}
@@ -48,4 +48,4 @@ class Selection:
 
 
 def _names(pattern: str, cell: Cell) -> bool:
-    return pattern == cell.table or fnmatchcase(cell.id, pattern)
+    return pattern in cell.names or fnmatchcase(cell.id, pattern)

@@ -13,7 +13,7 @@ from dlc_matrix.locking.model import LockedCell, Pin, Target
 from dlc_matrix.matrix.axes import ENV, in_order
 from dlc_matrix.matrix.baselines import with_baselines
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.ids import cell_id
+from dlc_matrix.matrix.ids import cell_id, with_suffix
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.matrix.versions import wanted
 from dlc_matrix.projects.metadata import build_system_of
@@ -22,6 +22,8 @@ from dlc_matrix.support.text import listed
 from dlc_matrix.workflows.project import Plan, Project, strictly
 
 _HARDWARE = ("gpus", "gpu-model")
+# These settings decide how an image is built or where it runs, so the host runtime has no use for them.
+_IMAGE_SETTINGS = frozenset({"as-of", "base", "toolkit", "apt", "setup", "registry", "runs-on", "kubernetes"})
 
 
 def plan_here(project: Project, selection: Selection, *, strict: bool) -> Plan:
@@ -79,8 +81,14 @@ def _fitting_first(cells: Sequence[Cell]) -> list[Cell]:
 def _renamed(cell: Cell) -> Cell:
     named = tuple(axis for axis in cell.named if axis in _HARDWARE or axis.startswith(ENV))
     identity = cell_id(f"{cell.table}-host" if cell.table else "host", {axis: cell.axes[axis] for axis in named})
+    entry = cell.entry
+    if entry:
+        # Entries that differ only in what is installed become one cell.
+        entry = dataclasses.replace(entry, shown=bool(entry.varied - _IMAGE_SETTINGS))
+        identity = with_suffix(identity, entry.label) if entry.shown else identity
     # The count is kept, so that a CUDA cell does not pass on a build for the CPU.
-    return dataclasses.replace(cell, id=identity, named=named, axes={**cell.axes, "gpus": cell.gpus}, problem=None)
+    axes = {**cell.axes, "gpus": cell.gpus}
+    return dataclasses.replace(cell, id=identity, named=named, axes=axes, problem=None, entry=entry)
 
 
 def _as_installed(cell: Cell, installed: Installed) -> Cell:
