@@ -8,7 +8,7 @@ from support.gpus import stand_in_nvidia_smi
 from support.index import Index
 from support.project import Project
 
-pytest_plugins = ["support.engine"]
+pytest_plugins = ["support.engine", "support.incell"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")

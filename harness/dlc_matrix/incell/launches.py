@@ -99,6 +99,8 @@ def _tell_of_the_dead(job: Job, events: Events, tally: _Tally) -> None:
 def _launch(job: Job, events: Events, supervisor: Supervisor, options: List[str], workdir: str, junit: str) -> int:
     # The first plugin is this same code, where the cell has dlc-matrix installed.
     command = ["-m", "pytest", "-p", "no:dlc_matrix", "-p", PACKAGE + ".marks", "-p", PACKAGE + ".recorder"]
+    if job["selection"]["tests"] and job["selection"]["command_line"]:
+        command += ["-p", PACKAGE + ".selection"]
     if job["by_hand"]:
         command.append("--junitxml=" + os.path.join(job["results"], junit))
     stacks.forget(job)

@@ -164,6 +164,7 @@ def _orders(job: Job, folders: Folders, stage: Stage, by_hand: Contents | None) 
         "commands": settings.command,
         "workdir": settings.workdir,
         "pytest": [*(() if settings.command else (*settings.tests, *settings.pytest_args)), *job.pytest_args],
+        "selection": {"tests": settings.tests, "command_line": job.pytest_args},
         "workers": settings.workers,
         "timeout": settings.timeout,
         "test_timeout": settings.test_timeout,
