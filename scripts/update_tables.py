@@ -17,6 +17,7 @@ from packaging.version import InvalidVersion, Version
 from pypi_simple import DistributionPackage, PyPISimple
 from remotezip import RemoteZip
 
+from dlc_matrix.catalog.frameworks import AARCH64, CPU, X86_64, column
 from dlc_matrix.catalog.tables import DATA, minor_of, numbers, rows
 from dlc_matrix.catalog.uris import parse_uri
 from dlc_matrix.host.network import Network
@@ -46,8 +47,8 @@ def releases(name: str) -> dict[Version, list[DistributionPackage]]:
     return dict(sorted(found.items()))
 
 
-def linux_wheels(files: list[DistributionPackage]) -> list[DistributionPackage]:
-    return [file for file in files if re.search(r"(manylinux\w*_x86_64|-any)\.whl$", file.filename)]
+def linux_wheels(files: list[DistributionPackage], platform: str = X86_64) -> list[DistributionPackage]:
+    return [file for file in files if re.search(rf"(manylinux\w*_{platform}|-any)\.whl$", file.filename)]
 
 
 def requirements(wheel: DistributionPackage) -> list[Requirement]:
@@ -62,18 +63,25 @@ def day_of(files: list[DistributionPackage]) -> str:
     return min(file.upload_time for file in files if file.upload_time).date().isoformat()
 
 
+def wheel_columns(files: list[DistributionPackage], platform: str) -> Row:
+    """Return the Pythons that a release has wheels for on this platform, and the oldest glibc that they run on."""
+    tags = [tag for wheel in linux_wheels(files, platform) for tag in parse_wheel_filename(wheel.filename)[3]]
+    pythons = {f"3.{tag.interpreter[3:]}" for tag in tags if tag.interpreter.startswith("cp3")}
+    policies = {tag.platform.removesuffix(f"_{platform}") for tag in tags}
+    glibcs = {LEGACY_GLIBC.get(p) or p.removeprefix("manylinux_").replace("_", ".") for p in policies}
+    return {
+        column("python", platform): " ".join(sorted(pythons, key=numbers)),
+        column("glibc", platform): min(glibcs, key=numbers, default=""),
+    }
+
+
 def wheels_table() -> list[Row]:
     table = []
     for name in ("torch", "tensorflow"):
         for version, files in releases(name).items():
-            tags = [tag for wheel in linux_wheels(files) for tag in parse_wheel_filename(wheel.filename)[3]]
-            pythons = {f"3.{tag.interpreter[3:]}" for tag in tags if tag.interpreter.startswith("cp3")}
-            platforms = {tag.platform.removesuffix("_x86_64") for tag in tags}
-            glibcs = {LEGACY_GLIBC.get(p) or p.removeprefix("manylinux_").replace("_", ".") for p in platforms}
-            if pythons:
-                listed = " ".join(sorted(pythons, key=numbers))
-                row = {"package": name, "version": str(version), "python": listed}
-                table.append({**row, "glibc": min(glibcs, key=numbers), "day": day_of(files)})
+            wheels = wheel_columns(files, X86_64) | wheel_columns(files, AARCH64)
+            if wheels["python"]:
+                table.append({"package": name, "version": str(version), **wheels, "day": day_of(files)})
     return table
 
 
@@ -113,7 +121,17 @@ def torch_table() -> list[Row]:
                 row = table.setdefault(minor, {"minor": minor, "source": "index", "unverified": ""})
                 row["default_cuda"] = pinned[1]
                 row["unverified"] = ";".join(p for p in row["unverified"].split(";") if "default_cuda" not in p)
+    for_arm = {minor_of(str(v)): w[0] for v, files in releases("torch").items() if (w := linux_wheels(files, AARCH64))}
+    for minor, row in table.items():
+        row[column("default_cuda", AARCH64)] = built_for(for_arm[minor]) if minor in for_arm else CPU
     return list(table.values())
+
+
+def built_for(wheel: DistributionPackage) -> str:
+    """Return the CUDA version that a torch wheel reports as torch.version.cuda, or "cpu"."""
+    with RemoteZip(wheel.url, session=client().s, support_suffix_range=False, timeout=120) as archive:
+        found = re.search(r"^cuda\b.* = '(\d+\.\d+)'", archive.read("torch/version.py").decode(), re.MULTILINE)
+    return found[1] if found else CPU
 
 
 def first_day(requirement: Requirement) -> str:

@@ -45,7 +45,7 @@ def _value(result: CellResult, name: str) -> str | None:
         return _version(result, name)
     if name == "gpus":
         return str(len(result.gpus)) if result.cases else None
-    if name == "os" and any(deviation.kind in ("base", "runtime") for deviation in result.deviations):
+    if name in ("os", "toolkit-cuda") and any(deviation.kind in ("base", "runtime") for deviation in result.deviations):
         return "a substitute"
     return result.axes.get(name, "unset" if name.startswith(ENV) else "the default")
 

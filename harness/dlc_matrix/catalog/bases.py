@@ -1,5 +1,6 @@
 """Which image a cell is built on."""
 
+from dlc_matrix.catalog.frameworks import nearest_version
 from dlc_matrix.catalog.tables import minor_of, numbers, rows
 
 DEFAULT_OS = "ubuntu22.04"
@@ -29,6 +30,14 @@ def systems_for(cuda: str) -> list[str]:
     # A row that comes from cog alone could name nothing but Ubuntu.
     unlisted = {"amzn2023"} if any(row["source"] == "cog" for row in images) else set()
     return sorted({name for row in images for name in row["os"].split()} & GLIBC.keys() | unlisted)
+
+
+def nearest_cuda_image(cuda: str) -> str | None:
+    """Return the nearest CUDA version that has an image, if this one is known to have none."""
+    known = [minor_of(row["cuda"]) for row in rows("cuda_images")]
+    if minor_of(cuda) in known or numbers(minor_of(cuda)) > max(map(numbers, known)):
+        return None
+    return nearest_version(cuda, known)
 
 
 def default_os(cuda: str | None) -> str:

@@ -8,13 +8,27 @@ from functools import cache
 from packaging.specifiers import SpecifierSet
 
 from dlc_matrix.catalog.bases import GLIBC
-from dlc_matrix.catalog.frameworks import Row, candidates, nearest_version, published, release_of
+from dlc_matrix.catalog.frameworks import (
+    CPU,
+    X86_64,
+    Row,
+    candidates,
+    column,
+    nearest_version,
+    never_has_cuda,
+    published,
+    release_of,
+)
 from dlc_matrix.catalog.tables import minor_of, numbers
 
 
 @cache
-def why_no_framework(framework: str, specifier: str, python: str, cuda: str | None, os: str | None) -> str | None:
-    reasons = [_framework_fault(row, minor_of(python), cuda, os) for row in candidates(framework, specifier)]
+def why_no_framework(
+    framework: str, specifier: str, python: str, cuda: str | None, os: str | None, platform: str = X86_64
+) -> str | None:
+    if cuda not in (None, CPU) and never_has_cuda(framework, platform):
+        return f'{framework} for {platform} has no build for CUDA; the nearest is cuda = "cpu"'
+    reasons = [_framework_fault(row, minor_of(python), cuda, os, platform) for row in candidates(framework, specifier)]
     return reasons[-1] if reasons and all(reasons) else None
 
 
@@ -35,22 +49,31 @@ def why_no_transformers(specifier: str, python: str, framework: str | None, fram
     return f"{fault(wanted[0])}" + (f"; the nearest is transformers {nearest}" if nearest else "")
 
 
-def _framework_fault(row: Row, python: str, cuda: str | None, os: str | None) -> str | None:
-    name, pythons = f"{row['package']} {row['version']}", row["python"].split()
+def _framework_fault(row: Row, python: str, cuda: str | None, os: str | None, platform: str) -> str | None:
+    package, pythons, needed = row["package"], row[column("python", platform)].split(), row[column("glibc", platform)]
+    name = f"{package} {row['version']}"
+    if not pythons:
+        built = {minor_of(r["version"]): r["version"] for r in published(package) if r[column("python", platform)]}
+        nearest = built[nearest_version(minor_of(row["version"]), built)]
+        return f"{name} has no wheel for {platform}; the nearest is {package} {nearest}"
+    if platform != X86_64:
+        name += f" for {platform}"
     if python not in pythons:
         return (
             f"{name} has no wheel for Python {python} (it has {pythons[0]} to {pythons[-1]}); "
             f"the nearest is Python {nearest_version(python, pythons)}"
         )
-    release = release_of(row["package"], row["version"])
+    release = release_of(package, row["version"], platform)
     if cuda and release and release.lacks(cuda):
+        if release.cpu_only:
+            return f'{name} has no build for CUDA; the nearest is cuda = "cpu"'
         return (
             f"{name} has no build for CUDA {cuda} (it has {', '.join(release.cudas)}); "
             f"the nearest is CUDA {nearest_version(cuda, release.cudas)}"
         )
-    if os and numbers(GLIBC[os]) < numbers(row["glibc"]):
-        nearest = next(system for system, glibc in GLIBC.items() if numbers(glibc) >= numbers(row["glibc"]))
-        return f"{name} needs glibc {row['glibc']}, and {os} has {GLIBC[os]}; the nearest is {nearest}"
+    if os and numbers(GLIBC[os]) < numbers(needed):
+        nearest = next(system for system, glibc in GLIBC.items() if numbers(glibc) >= numbers(needed))
+        return f"{name} needs glibc {needed}, and {os} has {GLIBC[os]}; the nearest is {nearest}"
     return None
 
 

@@ -11,6 +11,7 @@ from dlc_matrix.catalog.tables import minor_of, numbers, rows
 FRAMEWORKS = ("torch", "tensorflow", "paddlepaddle")
 DEFAULT_PYTHON = "3.12"
 CPU = "cpu"
+X86_64, AARCH64 = "x86_64", "aarch64"
 
 Row = dict[str, str]
 
@@ -19,20 +20,31 @@ Row = dict[str, str]
 class Release:
     minor: str
     cudas: tuple[str, ...]  # empty where only the default is known
-    default_cuda: str
+    default_cuda: str  # that of the wheel on PyPI, or "cpu"
+    cpu_only: bool = False
 
     def lacks(self, cuda: str | None) -> bool:
-        return bool(self.cudas) and cuda not in (None, CPU, *self.cudas)
+        return (self.cpu_only or bool(self.cudas)) and cuda not in (None, CPU, *self.cudas)
+
+
+def column(name: str, platform: str) -> str:
+    """Return the name of the table column that has this fact for this platform."""
+    return f"{AARCH64}_{name}" if platform == AARCH64 else name
 
 
 @cache
-def releases(framework: str) -> dict[str, Release]:
-    table = () if framework == "paddlepaddle" else rows(framework)
-    return {row["minor"]: Release(row["minor"], tuple(row["cuda"].split()), row["default_cuda"]) for row in table}
+def releases(framework: str, platform: str = X86_64) -> dict[str, Release]:
+    def release(row: Row) -> Release:
+        cudas = row[column("cuda", platform)]
+        if cudas == "none":
+            return Release(row["minor"], (), CPU, cpu_only=True)
+        return Release(row["minor"], tuple(cudas.split()), row[column("default_cuda", platform)])
+
+    return {} if framework == "paddlepaddle" else {row["minor"]: release(row) for row in rows(framework)}
 
 
-def release_of(framework: str | None, version: str | None) -> Release | None:
-    return releases(framework).get(minor_of(version)) if framework and version else None
+def release_of(framework: str | None, version: str | None, platform: str = X86_64) -> Release | None:
+    return releases(framework, platform).get(minor_of(version)) if framework and version else None
 
 
 @cache
@@ -63,6 +75,26 @@ def nearest_version(wanted: str, choices: Iterable[str]) -> str:
 
 
 @cache
-def default_python(framework: str, specifier: str) -> str:
-    fitting = candidates(framework, specifier)
-    return nearest_version(DEFAULT_PYTHON, fitting[-1]["python"].split()) if fitting else DEFAULT_PYTHON
+def default_python(framework: str, specifier: str, platform: str = X86_64) -> str:
+    """Arm takes the same Python as x86_64 where it has a wheel for it, so that the two cells can be compared."""
+    python = DEFAULT_PYTHON
+    for one in (X86_64, platform):
+        wheels = [found for row in candidates(framework, specifier) if (found := row[column("python", one)])]
+        if wheels:
+            python = nearest_version(python, wheels[-1].split())
+    return python
+
+
+def never_has_cuda(framework: str, platform: str) -> bool:
+    """Return whether no known release has a CUDA build for this platform, as with TensorFlow on Arm."""
+    known = releases(framework, platform).values()
+    return bool(known) and all(release.cpu_only for release in known)
+
+
+@cache
+def defaults_to_cpu(framework: str, specifier: str, platform: str) -> bool:
+    """Return whether PyPI's wheel is known to be a CPU build for every release that the specifier allows."""
+    if never_has_cuda(framework, platform):
+        return True
+    found = [release_of(framework, row["version"], platform) for row in candidates(framework, specifier)]
+    return bool(found) and all(release and release.default_cuda == CPU for release in found)

@@ -94,12 +94,12 @@ def toolkit_of(locked: LockedCell) -> str | None:
     cell = locked.cell
     # DeepSpeed compiles CUDA code, and a DLC has nvcc. Only torch's wheels bring their own CUDA libraries.
     compiles = cell.spec or "deepspeed" in locked.versions or not all(o.isolated for o in cell.options.values())
-    return cell.settings.toolkit or ("devel" if compiles else None if cell.framework == "torch" else "runtime")
+    return cell.toolkit or ("devel" if compiles else None if cell.framework == "torch" else "runtime")
 
 
 def wanted_base(locked: LockedCell) -> str:
     cell = locked.cell
-    cuda = cell.axes.get("cuda", locked.cuda)
+    cuda = cell.axes.get("toolkit-cuda") or cell.axes.get("cuda", locked.cuda)
     if cell.spec and cell.spec.base_cuda and "cuda" in cell.implied and cuda != CPU:
         cuda = cell.spec.base_cuda
     cudnn = cell.framework == "tensorflow" or cell.spec is not None
@@ -113,7 +113,7 @@ def layers_of(locked: LockedCell) -> list[Layer]:
         groups[_group(pin, cell)].append(pin)
     layers = []
     builds = settings.project or any(settings.install) or any(SOURCE in pin.files or pin.git for pin in locked.pins)
-    if cell.framework or settings.toolkit == "devel" or builds:
+    if cell.framework or cell.toolkit == "devel" or builds:
         layers.append(_system("tools", "compiler", TOOLCHAIN))
     layers.append(Layer("python", f"Python {target.python}", "python", python=target))
     if groups["nvidia"]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dlc_matrix.catalog import conventions
 from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.catalog.specs import Spec, axes_of
-from dlc_matrix.catalog.tables import numbers
+from dlc_matrix.catalog.tables import minor_of, numbers
 from dlc_matrix.images.adoption import kept
 from dlc_matrix.images.inspection import Facts
 from dlc_matrix.images.layers import toolkit_of
@@ -42,8 +42,9 @@ def checks_of_build(locked: LockedCell, facts: Facts) -> list[Check]:
         axes |= {name: text for name, text in spec.installed.items() if text != LATEST or name in cell.absent}
         axes |= axes_of(spec.uri)
     checks = list(_axes(axes, cell.framework, facts))
-    if axes["cuda"] != CPU and toolkit_of(locked) == "devel":
-        checks.append(Check("nvcc", axes["cuda"], facts.nvcc or NONE, facts.nvcc == axes["cuda"]))
+    nvcc = minor_of(cell.axes.get("toolkit-cuda", axes["cuda"]))
+    if nvcc != CPU and toolkit_of(locked) == "devel":
+        checks.append(Check("nvcc", nvcc, facts.nvcc or NONE, facts.nvcc == nvcc))
     checks.append(_all("lock", "every pin", _differing(locked.releases, facts.packages)))
     checks.append(_all("pip-check", "clean", ["no pip"] if facts.pip_complaints is None else facts.pip_complaints))
     return [*checks, *(_conventions(spec, facts) if spec else ())]

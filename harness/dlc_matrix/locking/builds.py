@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from dlc_matrix.catalog.frameworks import CPU, release_of, releases
+from dlc_matrix.catalog.frameworks import CPU, X86_64, release_of, releases
 from dlc_matrix.catalog.tables import minor_of, numbers
 from dlc_matrix.locking.model import Pins
 from dlc_matrix.matrix.cell import Cell
@@ -13,12 +13,11 @@ def own_index(cell: Cell, version: str | None, platform: str) -> str | None:
     """The index with torch for the cell's CUDA, unless the default index is known to have that build."""
     if cell.framework != "torch" or cell.options_of("torch").index not in (None, "pytorch"):
         return None
-    nightly, release = cell.packages["torch"].nightly, release_of("torch", version)
+    nightly, release = cell.packages["torch"].nightly, release_of("torch", version, platform)
     if not nightly and "pytorch" not in (options.index for options in cell.options.values()):
-        on_default = (
-            release and platform == "x86_64" and (release.default_cuda == cell.cuda or release.lacks(cell.cuda))
-        )
-        if cell.cuda is None or on_default:
+        # An Arm cell asks PyTorch's index even for PyPI's build, as existing locks do, and falls back to PyPI.
+        on_default = release and platform == X86_64 and release.default_cuda == cell.cuda
+        if cell.cuda is None or on_default or (release and release.lacks(cell.cuda)):
             return None
     newest = list(releases("torch").values())[-1]
     cuda = cell.cuda or (newest if nightly or not release else release).default_cuda
@@ -32,9 +31,9 @@ def sources(cell: Cell, own: str | None, packages: Iterable[str]) -> tuple[tuple
     return tuple((name, index) for name, index in found.items() if index)
 
 
-def built_for(framework: str, cuda: str | None) -> list[str]:
+def built_for(framework: str, cuda: str | None, platform: str = X86_64) -> list[str]:
     """Specifiers that keep to the releases which the tables know to be built for this CUDA."""
-    known = releases(framework).values()
+    known = releases(framework, platform).values()
     fitting = [release.minor for release in known if cuda in release.cudas]
     if not fitting:
         return []
@@ -50,12 +49,12 @@ def cuda_of(cell: Cell, pins: Pins, platform: str) -> str:
         return cell.cuda or CPU
     if folder := re.fullmatch(r"pytorch/.*?(?:cpu|cu(\d+)(\d))", framework.index or ""):
         return f"{folder[1]}.{folder[2]}" if folder[1] else CPU
-    release = release_of(framework.name, framework.version)
+    release = release_of(framework.name, framework.version, platform)
     if framework.name == "tensorflow":
-        return (release or list(releases("tensorflow").values())[-1]).default_cuda
+        return (release or list(releases("tensorflow", platform).values())[-1]).default_cuda
     # The default index may be a mirror that serves any build, and only its version says which.
     if local := re.search(r"\+(?:cpu|cu(\d+)(\d))", framework.version):
         return f"{local[1]}.{local[2]}" if local[1] else CPU
     if runtime := next((pin for pin in pins if pin.name.startswith("nvidia-cuda-runtime")), None):
         return minor_of(runtime.version)
-    return release.default_cuda if release and platform == "x86_64" else CPU
+    return release.default_cuda if release else CPU

@@ -3,6 +3,7 @@
 A cell's axes are one flat mapping: a package goes by its own name and a variable by "env.NAME".
 """
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable
 
@@ -52,6 +53,14 @@ def _cuda(value: object) -> str:
     return f"{found[1]}.{found[2]}{found[3] or ''}"
 
 
+def _toolkit_cuda(value: object) -> str:
+    what = 'a CUDA version such as "12.8" or "12.8.1"'
+    with contextlib.suppress(Invalid):
+        if (version := _cuda(value)) != CPU:
+            return version
+    raise values.expected(what, value)
+
+
 def _os(value: object) -> str:
     typed = re.sub(r"[\s:_-]", "", values.scalar(value, 'a system such as "ubuntu22.04"'))
     return values.one_of(*GLIBC)(typed)
@@ -80,8 +89,10 @@ AXES: dict[str, Callable[[object], str]] = {
     "image": values.image_reference,
     **dict.fromkeys(FRAMEWORKS, _package),
     "cuda": _cuda,
+    "toolkit-cuda": _toolkit_cuda,
     "python": _python,
     "os": _os,
+    "platform": values.one_of("x86_64", "aarch64", amd64="x86_64", arm64="aarch64"),
     "transformers": _package,
     "deepspeed": _package,
     "gpus": values.count_or("all"),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from dlc_matrix.catalog.frameworks import CPU, DEFAULT_PYTHON, FRAMEWORKS, default_python
+from dlc_matrix.catalog.frameworks import CPU, DEFAULT_PYTHON, FRAMEWORKS, X86_64, default_python, defaults_to_cpu
 from dlc_matrix.catalog.specs import Spec, spec_of
 from dlc_matrix.catalog.tables import minor_of
 from dlc_matrix.errors import CellProblem
@@ -120,7 +120,14 @@ class Cell:
         if "python" in self.axes:
             return self.axes["python"]
         framework = self.framework
-        return default_python(framework, self.packages[framework].specifier) if framework else DEFAULT_PYTHON
+        if framework is None:
+            return DEFAULT_PYTHON
+        return default_python(framework, self.packages[framework].specifier, self.planned_platform)
+
+    @property
+    def planned_platform(self) -> str:
+        """The platform whose tables apply. It never depends on this machine, so every runner makes the same plan."""
+        return self.settings.platform or X86_64
 
     @property
     def cuda(self) -> str | None:
@@ -130,8 +137,20 @@ class Cell:
         return None if self.framework in ("torch", "tensorflow") else CPU
 
     @property
+    def cpu_build(self) -> bool:
+        """Whether the cell is known to have no CUDA build of a framework. On Arm, PyPI's wheel often is not one."""
+        if self.cuda is not None or self.framework is None or self.image or self.options_of(self.framework).index:
+            return self.cuda == CPU
+        return defaults_to_cpu(self.framework, self.packages[self.framework].specifier, self.planned_platform)
+
+    @property
+    def toolkit(self) -> str | None:
+        """The kind of CUDA toolkit that the matrix asks for, if it asks for one."""
+        return self.settings.toolkit or ("devel" if "toolkit-cuda" in self.axes else None)
+
+    @property
     def gpus(self) -> str:
-        return self.axes.get("gpus", "0" if self.cuda == CPU and "gpu-model" not in self.axes else "1")
+        return self.axes.get("gpus", "0" if self.cpu_build and "gpu-model" not in self.axes else "1")
 
 
 # The release that a cell's package comes to. Raises CellProblem when there is none, or no index to ask.

@@ -1,5 +1,6 @@
 """The conditions of `exclude` and `when`."""
 
+import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -8,12 +9,13 @@ from dlc_matrix.catalog.bases import default_os
 from dlc_matrix.catalog.frameworks import CPU, release_of
 from dlc_matrix.matrix.axes import ORIGINS, is_package, read_axis
 from dlc_matrix.matrix.cell import Cell, Choose
+from dlc_matrix.matrix.document import Invalid
 from dlc_matrix.matrix.positions import KeyPath
 from dlc_matrix.matrix.values import text
 from dlc_matrix.matrix.versions import LATEST, NIGHTLY, NONE, fits, wanted
 
 TABLE_NAME = "name"
-_ORDERED = ("python", "cuda", "gpus")
+_ORDERED = ("python", "cuda", "toolkit-cuda", "gpus")
 
 
 def read_pattern(axis: str, value: object) -> str:
@@ -75,16 +77,28 @@ def _value(cell: Cell, axis: str, choose: Choose) -> str | None:
         return cell.axes[axis]
     if axis == "resolution":
         return "highest"
+    if axis == "platform":
+        return cell.settings.platform or _this_platform()
     if cell.image:  # only a look inside would tell
         return None
     if axis == "python":
         return cell.python
     if axis == "gpus":
         return cell.gpus
+    if axis == "toolkit-cuda":
+        return _value(cell, "cuda", choose)
     if axis == "os":
-        cuda = _value(cell, "cuda", choose)
+        cuda = _value(cell, "toolkit-cuda", choose)
         return default_os(None if cuda == CPU else cuda)
     if axis == "cuda" and cell.framework and cell.cuda is None:
-        release = release_of(cell.framework, cell.packages[cell.framework].minor or choose(cell, cell.framework))
+        version = cell.packages[cell.framework].minor or choose(cell, cell.framework)
+        release = release_of(cell.framework, version, cell.planned_platform)
         return release.default_cuda if release else None
     return cell.cuda if axis == "cuda" else None
+
+
+def _this_platform() -> str | None:
+    try:
+        return read_axis("platform", platform.machine())
+    except Invalid:
+        return None

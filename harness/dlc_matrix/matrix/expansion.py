@@ -11,7 +11,7 @@ from dlc_matrix.matrix.conditions import Condition
 from dlc_matrix.matrix.feasibility import contradiction, why_dropped
 from dlc_matrix.matrix.long_form import PLAIN
 from dlc_matrix.matrix.positions import KeyPath
-from dlc_matrix.matrix.product import with_settings
+from dlc_matrix.matrix.product import with_platform, with_settings
 from dlc_matrix.matrix.sections import Matrix, Section, Table
 
 
@@ -128,7 +128,7 @@ class _Rules:
         for axis, found in section.axes.items():
             axes[axis], options[axis] = next(iter(found.values.items()))
         places = {axis: self._matrix.document.place(found.path) for axis, found in section.axes.items()}
-        return dataclasses.replace(
+        changed = dataclasses.replace(
             cell,
             axes={axis: axes[axis] for axis in in_order(axes)},
             settings=with_settings(cell.settings, section),
@@ -136,6 +136,7 @@ class _Rules:
             implied=cell.implied.difference(section.axes),
             places={**cell.places, **places},
         )
+        return with_platform(changed)
 
 
 def _check_same(matrix: Matrix, first: tuple[Table, Cell], second: tuple[Table, Cell]) -> None:

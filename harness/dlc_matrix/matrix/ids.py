@@ -28,7 +28,7 @@ def _shortened(whole: str) -> str:
 
 @cache
 def _part(axis: str, value: str) -> str:
-    if axis == "os" or (axis, value) == ("cuda", CPU):
+    if axis in ("os", "platform") or (axis, value) == ("cuda", CPU):
         return value
     if axis in ORIGINS:
         return _origin(axis, value)

@@ -12,7 +12,7 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.document import Document
 from dlc_matrix.matrix.sections import AxisValues, Section
 
-_SYSTEM = ("cuda", "python", "os")
+_SYSTEM = ("cuda", "toolkit-cuda", "python", "os")
 # What may not stand beside each origin.
 _FIXED = {"dlc": (*FRAMEWORKS, *_SYSTEM, "image"), "image": (*_SYSTEM, "dlc")}
 # What an origin does not inherit, so that one [defaults] can serve tables of both kinds.

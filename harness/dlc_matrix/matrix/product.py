@@ -47,6 +47,15 @@ def with_settings(settings: Settings, section: Section) -> Settings:
     return dataclasses.replace(settings, **changes, indexes={**settings.indexes, **section.indexes})
 
 
+def with_platform(cell: Cell) -> Cell:
+    """Copy the `platform` axis into the settings. It stays an axis only if it is part of the id."""
+    if "platform" not in cell.axes:
+        return cell
+    axes = {axis: value for axis, value in cell.axes.items() if axis != "platform" or axis in cell.named}
+    settings = dataclasses.replace(cell.settings, platform=cell.axes["platform"])
+    return dataclasses.replace(cell, axes=axes, settings=settings)
+
+
 def _blank_cells(matrix: Matrix, table: Table) -> Iterator[tuple[Section, Cell]]:
     """Yield each entry of `one-of` with a cell that has its settings and no axes yet."""
     shared = with_settings(with_settings(Settings(), matrix.defaults), table.section)
@@ -78,7 +87,7 @@ def _product(matrix: Matrix, table: Table, entry: Section, blank: Cell, pick: Pi
             options={axis: value.options for axis, value in chosen.items() if value.options is not PLAIN},
             problem=next((value.problem for value in combination if value.problem), None),
         )
-        yield with_implied_axes(cell)
+        yield with_implied_axes(with_platform(cell))
 
 
 def _values(blank: Cell, axis: str, typed: Mapping[str, Options], pick: Pick) -> list[_Value]:

@@ -113,7 +113,9 @@ class _Reader:
         ]
         for entry in entries:
             for axis in entry.axes.keys() & table.axes.keys():
-                self._document.mistake(entry.axes[axis].path, "the table sets it too; keep one of the two")
+                # A single platform is like a setting, which an entry may change.
+                if axis != "platform" or table.axes[axis].named:
+                    self._document.mistake(entry.axes[axis].path, "the table sets it too; keep one of the two")
         return entries
 
     def _override(self, path: KeyPath, raw: dict[str, Any], section: Section) -> Override:
@@ -139,7 +141,7 @@ class _Reader:
 
     def _key(self, section: Section, key: str, value: object, path: KeyPath, own_keys: Collection[str]) -> None:
         if key in AXES:
-            self._axis(section, key, value, path, named=True)
+            self._axis(section, key, value, path, named=key != "platform" or isinstance(value, list))
         elif key in _GROUPS:
             for axis, item, where in self._group(key, value, path):
                 # Entries of one-of differ by these keys, so their ids must too.

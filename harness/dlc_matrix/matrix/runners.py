@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dlc_matrix.catalog.frameworks import AARCH64
 from dlc_matrix.matrix import values
 
 RUNNER_KEYS = ("group", "labels")
@@ -22,6 +23,14 @@ class Runners:
 
 GPU_RUNNERS = Runners(("self-hosted", "linux", "gpu"))
 CPU_RUNNERS = Runners(("ubuntu-latest",))
+ARM_GPU_RUNNERS = Runners(("self-hosted", "linux", "ARM64", "gpu"))
+ARM_CPU_RUNNERS = Runners(("ubuntu-24.04-arm",))
+
+
+def default_runners(platform: str | None, *, gpus: bool) -> Runners:
+    if platform == AARCH64:
+        return ARM_GPU_RUNNERS if gpus else ARM_CPU_RUNNERS
+    return GPU_RUNNERS if gpus else CPU_RUNNERS
 
 
 def read_runners(value: object) -> Runners:

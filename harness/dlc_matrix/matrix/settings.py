@@ -31,6 +31,7 @@ class Settings:
     setup: tuple[str, ...] = ()
     indexes: Mapping[str, str] = field(default_factory=dict)
     as_of: str | None = None
+    # This is filled from the `platform` axis, which is among a cell's axes only when it was given a list.
     platform: str | None = None
     pass_env: tuple[str, ...] = ()
     mounts: tuple[str, ...] = ()
@@ -59,7 +60,6 @@ SINGLE: dict[str, Reader] = {
     "base": values.image_reference,
     "toolkit": values.one_of("runtime", "devel"),
     "as-of": values.day,
-    "platform": values.one_of("x86_64", "aarch64", amd64="x86_64", arm64="aarch64"),
     "timeout": values.seconds,
     "test-timeout": values.seconds,
     "retries": values.count,

@@ -6,6 +6,6 @@ from dlc_matrix.matrix.cell import Cell
 
 
 def os_of(cell: Cell, framework_version: str | None) -> str:
-    release = release_of(cell.framework, framework_version)
-    cuda = cell.axes.get("cuda") or (release.default_cuda if release else CPU)
+    release = release_of(cell.framework, framework_version, cell.planned_platform)
+    cuda = cell.axes.get("toolkit-cuda") or cell.axes.get("cuda") or (release.default_cuda if release else CPU)
     return cell.axes.get("os") or default_os(None if cuda == CPU else cuda)

@@ -2,13 +2,16 @@
 
 import os
 import platform
+import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from dlc_matrix.catalog import conventions
+from dlc_matrix.catalog.tables import minor_of
 from dlc_matrix.errors import HostProblem
 from dlc_matrix.host.engine import processor, require_processor
 from dlc_matrix.host.network import Network
@@ -47,7 +50,10 @@ class VenvRuntime:
         found = [Deviation(key, value, "none") for key, value in unmet.items() if value]
         wanted = {"dlc": cell.spec and cell.spec.name, "base": settings.base, "os": cell.axes.get("os")}
         found += [Deviation(key, value, system) for key, value in wanted.items() if value and value != system]
-        if settings.toolkit and not shutil.which("nvcc"):
+        if toolkit := cell.axes.get("toolkit-cuda"):
+            if (nvcc := _nvcc_version()) != minor_of(toolkit):
+                found.append(Deviation("toolkit-cuda", toolkit, nvcc))
+        elif settings.toolkit and not shutil.which("nvcc"):
             found.append(Deviation("toolkit", settings.toolkit, "none"))
         return (*found, *limits_of(cell))
 
@@ -65,6 +71,16 @@ def _system() -> str:
     except OSError:
         return "this machine"
     return release["ID"] + release.get("VERSION_ID", "")
+
+
+def _nvcc_version() -> str:
+    """Return the major and minor version of the nvcc on PATH, or "none"."""
+    try:
+        output = subprocess.run(["nvcc", "--version"], capture_output=True, text=True, timeout=30, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return "none"
+    found = re.search(r"release (\d+\.\d+)", output)
+    return found[1] if found else "none"
 
 
 def _inherited(job: Job) -> dict[str, str]:

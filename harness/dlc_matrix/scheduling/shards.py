@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dlc_matrix.errors import UsageError
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.runners import CPU_RUNNERS, GPU_RUNNERS, Runners
+from dlc_matrix.matrix.runners import Runners, default_runners
 from dlc_matrix.scheduling.families import families, family_of
 from dlc_matrix.support.text import counted
 
@@ -57,7 +57,7 @@ def runner_jobs(cells: Sequence[Cell], most: int | None, past: Mapping[str, floa
     """A job for each framework layer on each kind of runner, or else `most` jobs. The longest come first."""
     fleets: dict[Runners, Share] = defaultdict(list)
     for cell in cells:
-        fleets[cell.settings.runs_on or (CPU_RUNNERS if cell.gpus == "0" else GPU_RUNNERS)].append(cell)
+        fleets[cell.settings.runs_on or default_runners(cell.settings.platform, gpus=cell.gpus != "0")].append(cell)
     wanted = min(most or sum(len(families(fleet)) for fleet in fleets.values()), MOST_JOBS, len(cells))
     if len(fleets) > wanted:
         raise UsageError(f"the cells have {len(fleets)} kinds of runs-on, which is more than {wanted} jobs can take")

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from dlc_matrix.catalog.frameworks import CPU, release_of
+from dlc_matrix.catalog.frameworks import CPU, X86_64, release_of
 from dlc_matrix.catalog.hardware import capability_of, oldest_driver, why_no_code
 from dlc_matrix.catalog.tables import numbers
 from dlc_matrix.errors import HostProblem
@@ -30,11 +30,13 @@ def is_of_model(cell: Cell, name: str) -> bool:
 def suitable(cell: Cell, locked: LockedCell | None, gpus: Sequence[Gpu], count: int) -> tuple[Gpu, ...]:
     """The cards that the cell can use, of which there must be `count`. Before the lock, only typed versions count."""
     version, cuda = _build(cell, locked)
+    if count and "toolkit-cuda" in cell.axes:
+        _check_driver(cell, cell.axes["toolkit-cuda"], gpus[0].driver, "toolkit-cuda")
     if cuda in (None, CPU) or not count:
         return tuple(gpus)
-    _check_driver(cell, str(cuda), gpus[0].driver)
-    # AWS compiled its own torch, so only the public wheels can be judged.
-    if cell.framework != "torch" or cell.image or version is None:
+    _check_driver(cell, str(cuda), gpus[0].driver, "cuda")
+    # AWS compiled its own torch, so only the public wheels can be judged. The table is of those for x86_64.
+    if cell.framework != "torch" or cell.image or version is None or cell.planned_platform != X86_64:
         return tuple(gpus)
     faults = {gpu: _why_unsuitable(version, str(cuda), gpu) for gpu in gpus}
     fitting = tuple(gpu for gpu, fault in faults.items() if not fault)
@@ -49,18 +51,18 @@ def _build(cell: Cell, locked: LockedCell | None) -> tuple[str | None, str | Non
         return locked.versions.get(cell.framework or "", "").partition("+")[0] or None, locked.cuda
     wanted = cell.packages.get(cell.framework or "")
     version = (wanted.exact or wanted.minor) if wanted else None
-    release = None if cell.image else release_of(cell.framework, version)
+    release = None if cell.image else release_of(cell.framework, version, cell.planned_platform)
     return version, cell.cuda or (release.default_cuda if release else None)
 
 
-def _check_driver(cell: Cell, cuda: str, driver: str) -> None:
+def _check_driver(cell: Cell, cuda: str, driver: str, axis: str) -> None:
     oldest = oldest_driver(cuda)
     waived = cell.env.get(WAIVER, os.environ.get(WAIVER, "")).lower() in ("1", "t", "true")
     if oldest and not waived and driver.replace(".", "").isdigit() and numbers(driver) < numbers(oldest):
         raise HostProblem(
             "driver-too-old",
             f"CUDA {cuda} needs NVIDIA driver {oldest} or later, and this host has {driver}; upgrade the driver, "
-            f"choose an older cuda, or set {WAIVER}=1 if the image has forward-compatibility libraries",
+            f"choose an older {axis}, or set {WAIVER}=1 if the image has forward-compatibility libraries",
         )
 
 

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from docker.errors import APIError
 
 from dlc_matrix.catalog.bases import DEFAULT_OS, base_image
-from dlc_matrix.catalog.frameworks import CPU, releases
+from dlc_matrix.catalog.frameworks import releases
 from dlc_matrix.catalog.hardware import oldest_driver
 from dlc_matrix.catalog.tables import numbers, rows
 from dlc_matrix.errors import CellProblem, HostProblem, UsageError
@@ -75,7 +75,9 @@ def starting_images(project: Project) -> list[str]:
             return own
         with contextlib.suppress(CellProblem):
             return wanted_base(plan.locker.lock(cell))
-        plain = cell.cuda == CPU or not (cell.cuda or cell.framework)
+        if toolkit := cell.axes.get("toolkit-cuda"):
+            return base_image(toolkit, os_of(cell, None), cell.toolkit, cudnn=cell.framework == "tensorflow")
+        plain = cell.cpu_build or not (cell.cuda or cell.framework)
         return base_image(None, os_of(cell, None), None, cudnn=False) if plain else _usual_base()
 
     try:

@@ -71,11 +71,11 @@ def _fitting_first(cells: Sequence[Cell]) -> list[Cell]:
 
     def misfit(cell: Cell) -> bool:
         try:
-            return (cell.cuda == CPU) != (installed_python(cell.framework).torch_cuda == CPU)
+            return cell.cpu_build != (installed_python(cell.framework).torch_cuda == CPU)
         except HostProblem:
             return True
 
-    return sorted(cells, key=misfit)
+    return sorted(cells, key=lambda cell: (cell.settings.platform not in (None, processor()), misfit(cell)))
 
 
 def _renamed(cell: Cell) -> Cell:
