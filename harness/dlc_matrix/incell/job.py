@@ -28,6 +28,11 @@ def scratch_path(job: Job, name: str) -> str:
     return os.path.join(job["scratch"], name)
 
 
+def relative_to_code(job: Job, text: str) -> str:
+    """Shorten the paths in the text that lead into the cell's copy of the code."""
+    return text.replace(os.path.realpath(job["workspace"]) + os.sep, "")
+
+
 class Events:
     """Each event is one append, so processes can share the file and a crash loses nothing written before it."""
 

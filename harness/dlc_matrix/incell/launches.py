@@ -5,7 +5,7 @@ import os
 from typing import Any, Dict, List, Set
 
 from . import extensions, stacks
-from .job import SETTLED, Events, Job, events_path, scratch_path
+from .job import SETTLED, Events, Job, events_path, relative_to_code, scratch_path
 from .processes import PACKAGE, Supervisor
 
 FAILED, INTERRUPTED, NO_TESTS = 1, 2, 5
@@ -106,6 +106,6 @@ def _launch(job: Job, events: Events, supervisor: Supervisor, options: List[str]
     stacks.forget(job)
     extensions.break_locks(job)
     events.add("launch")
-    code = supervisor.python(command + options + job["pytest"], workdir)
-    events.add("exit", code=code)
+    code, printed = supervisor.python(command + options + job["pytest"], workdir)
+    events.add("exit", code=code, output=relative_to_code(job, printed))
     return code if code >= 0 else 128 - code

@@ -33,16 +33,20 @@ class Supervisor:
         self._gpu_check: Optional["subprocess.Popen[bytes]"] = None
         self._relayed = 0
 
-    def python(self, arguments: List[str], folder: str) -> int:
-        with _process([sys.executable, *arguments], folder, sys.stdout, {}) as process:
-            return self._wait(process) or 0
+    def python(self, arguments: List[str], folder: str) -> Tuple[int, str]:
+        """The exit code, and the end of what it printed."""
+        code, printed = self._run([sys.executable, *arguments], folder, {}, 0)
+        return code or 0, printed
 
     def shell(self, command: str, folder: str, env: Dict[str, str], limit: float = 0) -> Tuple[Optional[int], str]:
         """The exit code, or None if it ran past the limit; and the end of what it printed."""
         print("$ " + command, flush=True)
         words = ["bash", "-e", "-o", "pipefail", "-c"] if shutil.which("bash") else ["sh", "-e", "-c"]
+        return self._run([*words, command], folder, env, limit)
+
+    def _run(self, argv: List[str], folder: str, env: Dict[str, str], limit: float) -> Tuple[Optional[int], str]:
         tail: Deque[bytes] = collections.deque(maxlen=400)
-        with _process([*words, command], folder, subprocess.PIPE, env) as process:
+        with _process(argv, folder, subprocess.PIPE, env) as process:
             reader = threading.Thread(target=_echo, args=(process.stdout, tail), daemon=True)
             reader.start()
             code = self._wait(process, time.monotonic() + limit if limit else math.inf)

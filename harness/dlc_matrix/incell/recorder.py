@@ -8,7 +8,7 @@ from typing import Any, Iterator, List, Optional
 import pytest
 
 from . import stacks, versions
-from .job import SETTLED, Events, Job, load_job, scratch_path
+from .job import SETTLED, Events, Job, load_job, relative_to_code, scratch_path
 from .marks import METRIC
 
 _LONGEST_TEXT = 32_000
@@ -131,6 +131,7 @@ class _Recorder:
     def _report(self, report: Any, phase: str) -> None:
         failed = report.outcome == "failed"
         properties = [pair for pair in getattr(report, "user_properties", ()) if str(pair[0]).startswith(METRIC)]
+        text = report.longreprtext if failed else ""
         self._events.add(
             "report",
             test=report.nodeid,
@@ -138,7 +139,7 @@ class _Recorder:
             outcome=report.outcome,
             seconds=0 if hasattr(report, "context") else getattr(report, "duration", 0),  # a subtest's is in its test's
             message=_clipped(_message(report), 2000),
-            text=_clipped(report.longreprtext) if failed else "",
+            text=_clipped(relative_to_code(self._job, text) if phase == "collect" else text),
             output=_clipped("".join("--- {} ---\n{}\n".format(*s) for s in report.sections)) if failed else "",
             metrics=[(name[len(METRIC) :], value) for name, value in properties],
         )

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dlc_matrix.results.model import DID_NOT_FINISH, NOT_REACHED, Case, Outcome, Reason
+from dlc_matrix.support.text import first_line
+from dlc_matrix.support.tracebacks import last_exception
 
 _RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 
@@ -20,6 +22,7 @@ class Launch:
     # How it ended says nothing more than its tests do: it was ended for a test's time limit, or a retry followed.
     excused: bool = False
     complaint: bool = False  # by a plugin, about the session as a whole
+    output: str = ""  # the end of it
 
 
 @dataclass
@@ -40,6 +43,8 @@ class Record:
     # Of the tests that were running when the cell's time ran out.
     stack: str = ""
     retried: dict[str, Case] = field(default_factory=dict)
+    # The exception of each file or directory that pytest could not collect.
+    collection_errors: dict[str, str] = field(default_factory=dict)
     mask: Callable[[str], str] = str
 
     def read(self, line: bytes) -> bool:
@@ -105,6 +110,7 @@ class Record:
             self.launches[-1].complaint = event.get("complaint", False)
         elif kind == "exit":
             self.launches[-1].exit_code = event["code"]
+            self.launches[-1].output = event.get("output", "")
         elif kind == "worker-died":
             self.dead_workers += 1
         elif kind == "gpus-work":
@@ -131,6 +137,10 @@ class Record:
             # A setup or teardown that went well proves nothing, so it ranks lowest. So does a rerun plugin's retry.
             outcome = Outcome.PASSED if (said, phase) == ("passed", "call") else Outcome.SKIPPED
         message = event["message"] if said in ("failed", "skipped") else ""
+        if said == "failed" and phase == "collect":
+            raised = last_exception(event["text"])
+            self.collection_errors[test] = str(raised) if raised else first_line(message)
+            message = raised.exception if raised else message
         if said == "failed" and phase in ("collect", "setup", "teardown"):
             message = f"in {phase}: {message}"
         metrics = tuple((name, float(value)) for name, value in event["metrics"])

@@ -5,6 +5,7 @@ import signal
 from dlc_matrix.errors import BuildProblem, CellProblem
 from dlc_matrix.host.network import UNREACHABLE
 from dlc_matrix.results.model import Ending, Outcome, Reason, Status
+from dlc_matrix.results.pytest_errors import error_of
 from dlc_matrix.results.record import Launch, Record
 from dlc_matrix.support.text import counted
 
@@ -24,8 +25,11 @@ def verdict_of_problem(problem: CellProblem) -> Verdict:
 
 
 def verdict_of_run(record: Record, ending: Ending, *, had_gpus: bool, deviated: bool) -> Verdict:
-    if red := _stopped(record, ending) or _died(record, ending) or _tests_fell_short(record):
+    if red := _stopped(record, ending):
         return red
+    if red := _died(record, ending) or _tests_fell_short(record):
+        status, reason = red
+        return status, _with_pytest_error(reason, record)
     if had_gpus and not record.gpus_work:
         return Status.NOT_RUN, Reason("gpu-unusable", "the cell never showed that it can use its GPU")
     passed = sum(case.outcome is Outcome.PASSED for case in record.reported.values())
@@ -37,6 +41,15 @@ def verdict_of_pass(tests: int, *, deviated: bool) -> Verdict:
     if deviated:
         return Status.PARTIAL, Reason("deviations", f"{passed} passed, but not on what the matrix asks for")
     return Status.PASSED, Reason("passed", f"{passed} passed")
+
+
+def _with_pytest_error(reason: Reason, record: Record) -> Reason:
+    """Add the exception or usage error that stopped pytest."""
+    if reason.code in ("tests-failed", "out-of-memory") or not record.launches:
+        return reason
+    error = error_of(record.launches[-1])
+    # The error takes the place of the general advice after the semicolon.
+    return Reason(reason.code, f"{reason.message.partition('; ')[0]}: {error}") if error else reason
 
 
 def _stopped(record: Record, ending: Ending) -> Verdict | None:
@@ -85,9 +98,9 @@ def _tests_fell_short(record: Record) -> Verdict | None:
         launch.exit_code for launch in record.launches if not launch.excused and launch.exit_code not in (0, _NO_TESTS)
     ]
     if bad := [case for case in cases if case.outcome.bad]:
-        return Status.FAILED, Reason("tests-failed", f"{counted(len(bad), 'test')} failed")
+        return Status.FAILED, Reason("tests-failed", _failed_tests(len(bad), record.collection_errors))
     if _USAGE in codes or not all(launch.session_began for launch in record.launches):
-        advice = "check the arguments after --, tests, pytest-args and conftest.py; log.txt has its words"
+        advice = "check the arguments after --, tests, pytest-args and conftest.py; log.txt has pytest's output"
         return Status.FAILED, Reason("pytest-refused", f"pytest would not start; {advice}")
     if record.collected and not (cases or record.running or codes):
         why = f"pytest collected {counted(len(record.collected), 'test')} and ran none, as with --collect-only"
@@ -100,6 +113,16 @@ def _tests_fell_short(record: Record) -> Verdict | None:
     if codes:
         return Status.FAILED, Reason("pytest-failed", f"no test failed, but pytest exited with {codes[0]}; see log.txt")
     return None
+
+
+def _failed_tests(count: int, collection_errors: dict[str, str]) -> str:
+    if not collection_errors:
+        return f"{counted(count, 'test')} failed"
+    (path, error), *more = collection_errors.items()
+    others = f" and {counted(len(more), 'more path')}" if more else ""
+    failed = count - len(collection_errors)
+    prefix = f"{counted(failed, 'test')} failed, and " if failed else ""
+    return f"{prefix}pytest could not collect {path or 'the tests'}{others}: {error}"
 
 
 def _ended_with(code: int) -> str:
