@@ -84,7 +84,7 @@ def test_a_cap_conflicts_with_the_axis_until_it_is_ignored(project, lock):
         ('requirements = "pyproject.toml:CI2"', "", "no dependency group"),
         ('requirements = "requirements.txt"', "lib\nlib => 2", 'requirements.txt:2: "lib => 2" is not a requirement'),
         ('requirements = "requirements.txt"', "-r requirements.txt", "includes itself"),
-        ('requirements = "requirements.txt"', "-i https://example.invalid", "move that to indexes"),
+        ('requirements = "requirements.txt"', "-i ./wheels", "not an http or https address"),
     ],
 )
 def test_what_the_code_lacks_is_a_mistake(project, lock, table, content, words):

@@ -18,6 +18,10 @@ class Indexes:
     default: str | None = None
     extra: tuple[str, ...] = ()
     trusted_hosts: tuple[str, ...] = ()
+    # Pages that link to the files of several packages.
+    find_links: tuple[str, ...] = ()
+    # pip takes the best version on any index. uv stops at the first index that has the package.
+    best_match: bool = False
 
 
 def user_indexes(environ: Mapping[str, str], project: Path) -> Indexes:
@@ -33,6 +37,10 @@ def user_indexes(environ: Mapping[str, str], project: Path) -> Indexes:
         next((source.extra for source in sources if source.extra), ()),
         next((source.trusted_hosts for source in sources if source.trusted_hosts), ()),
     )
+
+
+def is_pytorch_index(address: str) -> bool:
+    return bool(re.match(r"https?://download(-r2)?\.pytorch\.org(/|$)", address))
 
 
 def user_conda_forge(environ: Mapping[str, str]) -> str:
@@ -64,7 +72,7 @@ def _uv_variables(environ: Mapping[str, str]) -> Indexes:
 
     def address(entry: str) -> str:
         named = re.fullmatch(r"([\w.-]+)=(.+)", entry)
-        return _with_login(named[2], named[1], environ) if named else entry
+        return with_login(named[2], named[1], environ) if named else entry
 
     hosts = tuple(environ.get("UV_INSECURE_HOST", "").split())
     return Indexes(address(default) if default else None, tuple(map(address, extra)), hosts)
@@ -86,28 +94,32 @@ def _pip(options: Mapping[str, str]) -> Indexes:
 def _uv_files(environ: Mapping[str, str], project: Path) -> list[Indexes]:
     paths = [project / "uv.toml", project / "pyproject.toml", _config_home(environ) / "uv/uv.toml"]
     own = environ.get("UV_CONFIG_FILE")
-    return [_uv_file(path, environ) for path in ([Path(own)] if own else [*paths, Path("/etc/uv/uv.toml")])]
+    paths = [Path(own)] if own else [*paths, Path("/etc/uv/uv.toml")]
+    return [_uv_file(path, environ, is_users=path.parent != project) for path in paths]
 
 
-def _uv_file(path: Path, environ: Mapping[str, str]) -> Indexes:
+def _uv_file(path: Path, environ: Mapping[str, str], *, is_users: bool) -> Indexes:
     try:
         options = tomllib.loads(_read(path))
         options = options.get("tool", {}).get("uv", {}) if path.name == "pyproject.toml" else options
         options = {**options, **options.get("pip", {})}
         default, extra = options.get("index-url"), list(options.get("extra-index-url", ()))
         for index in options.get("index", ()):
-            address = _with_login(index["url"], index.get("name", ""), environ)
+            address = with_login(index["url"], index.get("name", ""), environ)
             if index.get("default"):
                 default = address
             elif not index.get("explicit") and index.get("format") != "flat":
                 extra.append(address)
+        if not is_users:  # the cell's `cuda` chooses among PyTorch's indexes
+            extra = [address for address in extra if not is_pytorch_index(address)]
         return Indexes(default, tuple(extra), tuple(options.get("allow-insecure-host", ())))
     except (tomllib.TOMLDecodeError, AttributeError, KeyError, TypeError):
         return Indexes()  # uv itself could not use this file either
 
 
-def _with_login(address: str, name: str, environ: Mapping[str, str]) -> str:
-    prefix = "UV_INDEX_" + re.sub(r"\W", "_", name).upper()
+def with_login(address: str, name: str, environ: Mapping[str, str], prefix: str = "UV_INDEX_") -> str:
+    """Add the login that the environment has for the index of this name."""
+    prefix += re.sub(r"\W", "_", name).upper()
     user, password = (quote(environ.get(f"{prefix}_{part}", ""), safe="") for part in ("USERNAME", "PASSWORD"))
     return address.replace("://", f"://{user}:{password}@", 1) if password and "@" not in address else address
 

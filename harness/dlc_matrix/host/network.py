@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 
 from dlc_matrix.errors import HostProblem
@@ -38,6 +39,24 @@ UNREACHABLE = re.compile(
 REFUSED = re.compile(r"401 Unauthorized|403 Forbidden|valid authentication credentials", re.I)
 
 
+class IndexRole(Enum):
+    """How an index of the project is searched. The role is part of its key among a cell's indexes."""
+
+    DEFAULT = "pypi"  # replaces the default index
+    FIRST = "first"  # comes before the default index, as uv's indexes do
+    LAST = "last"  # only for packages that the default index lacks, as Poetry's supplemental sources
+    EXTRA = "extra"  # competes with the default index, as pip's extra indexes do
+    LINKS = "links"
+    TRUSTED = "trusted"  # a host whose certificate is not checked
+
+    def key(self, name: str) -> str:
+        """A name in matrix.toml has no colon, so only the default index can be replaced there."""
+        return self.value if self is IndexRole.DEFAULT else f"{self.value}:{name}"
+
+    def select(self, indexes: Mapping[str, str]) -> list[str]:
+        return [address for key, address in indexes.items() if key.startswith(f"{self.value}:")]
+
+
 @dataclass(frozen=True)
 class Network:
     indexes: Indexes
@@ -62,26 +81,35 @@ class Network:
         )
 
     def with_indexes(self, named: Mapping[str, str]) -> "Network":
-        """With a cell's `indexes` in place of the user's."""
+        """With a cell's `indexes` in place of the user's, and with those of its project added."""
+        own, competing = self.indexes, IndexRole.EXTRA.select(named)
+        default, extra = named.get("pypi", own.default), [*own.extra, *IndexRole.FIRST.select(named), *competing]
+        if last := IndexRole.LAST.select(named):  # uv searches its default index last
+            default, extra = last[-1], [*extra, default or _pypi(), *last[:-1]]
+        indexes = Indexes(
+            default,
+            tuple(dict.fromkeys(extra)),
+            tuple(dict.fromkeys([*own.trusted_hosts, *IndexRole.TRUSTED.select(named)])),
+            tuple(IndexRole.LINKS.select(named)),
+            best_match=bool(competing),
+        )
         return dataclasses.replace(
             self,
-            indexes=dataclasses.replace(self.indexes, default=named.get("pypi", self.indexes.default)),
+            indexes=indexes,
             conda_forge=named.get("conda-forge", self.conda_forge),
-            named=named,
+            named={"pypi": own.default or "", **self.named, **named},
         )
 
     def address_of(self, index: str) -> str:
         """Where an index that the lock names, such as "pytorch/cu126", is for this machine."""
         name, slash, folder = index.partition("/")
+        if name == "pypi":
+            return self.named.get(name) or _pypi()
         return self.named.get(name, PYTORCH_INDEX) + slash + folder
 
     @property
     def default_index(self) -> str:
-        if self.indexes.default:
-            return self.indexes.default
-        from pypi_simple import PYPI_SIMPLE_ENDPOINT  # slow
-
-        return PYPI_SIMPLE_ENDPOINT
+        return self.indexes.default or _pypi()
 
     def installer_variables(self) -> dict[str, str]:
         """For uv and pip, wherever they run. These may hold passwords."""
@@ -91,6 +119,9 @@ class Network:
             "UV_DEFAULT_INDEX": default,
             "UV_INDEX": extra,
             "UV_INSECURE_HOST": hosts,
+            "UV_FIND_LINKS": ",".join(self.indexes.find_links),
+            "UV_INDEX_STRATEGY": "unsafe-best-match" if self.indexes.best_match else "",
+            "PIP_FIND_LINKS": " ".join(self.indexes.find_links),
             "PIP_INDEX_URL": default,
             "PIP_EXTRA_INDEX_URL": extra,
             "PIP_TRUSTED_HOST": hosts,
@@ -103,6 +134,12 @@ class Network:
         environ = {k: v for k, v in os.environ.items() if k in kept or not k.startswith(("UV_", "PIP_"))}
         certificates = {"SSL_CERT_FILE": str(self.certificates)} if self.certificates else {}
         return {**environ, **self.installer_variables(), **certificates}
+
+
+def _pypi() -> str:
+    from pypi_simple import PYPI_SIMPLE_ENDPOINT  # slow
+
+    return PYPI_SIMPLE_ENDPOINT
 
 
 def apt_options() -> list[str]:

@@ -58,7 +58,7 @@ def write_snapshot(root: Path, contents: Contents, archive: Path, *, folder: str
         return None if member.isdev() else member
 
     try:
-        paths = _paths(root.resolve(), contents)
+        paths = snapshot_paths(root.resolve(), contents)
         with tarfile.open(archive, "w") as tar:
             for path in ["", *paths]:
                 tar.add(root.resolve() / path, f"{folder}/{path}", recursive=False, filter=admit)
@@ -71,7 +71,7 @@ def write_snapshot(root: Path, contents: Contents, archive: Path, *, folder: str
         ) from None
 
 
-def _paths(root: Path, contents: Contents) -> list[str]:
+def snapshot_paths(root: Path, contents: Contents) -> list[str]:
     """Measured before anything is copied, so that a folder of data is refused in a moment."""
     ignored, sizes, total = set(contents.ignored), dict[str, int](), 0
     pending = [(path, False) for path in contents.copied] + [(name.name, True) for name in root.iterdir()]

@@ -4,15 +4,16 @@ import contextlib
 import io
 import tarfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from email.parser import BytesHeaderParser
 from typing import Any
 from urllib.parse import urlsplit
 
 import requests
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-from pypi_simple import DistributionPackage, NoSuchProjectError, PyPISimple
+from pypi_simple import DistributionPackage, NoSuchProjectError, ProjectPage, PyPISimple
 
 from dlc_matrix.errors import HostProblem
 from dlc_matrix.host.network import Network, undated, without_logins
@@ -32,11 +33,15 @@ class Listing:
         self._session = _Session()
         self._files: dict[Version, list[DistributionPackage]] = {}
         addresses = [network.address_of(index)] if index else [*network.indexes.extra, network.default_index]
-        # As for uv, the first index that has the package is the only one that counts.
+        for address in () if index else network.indexes.find_links:
+            with _asking(address):
+                self._read_links(address, network)
+        # uv stops at the first index that has the package. pip, and so a requirement file, searches them all.
         for address in addresses:
             with contextlib.suppress(NoSuchProjectError), _asking(address):
                 self._read(address, network)
-                break
+                if not network.indexes.best_match:
+                    break
 
     def versions(self, specifier: str, *, as_of: str | None, python: str | None = None) -> list[Version]:
         """Oldest first. Yanked ones are left out, and pre-releases unless the specifier names one."""
@@ -66,10 +71,23 @@ class Listing:
         return stated or list(_egg_needs(found.get("requires.txt", b"").decode(errors="replace")))
 
     def _read(self, address: str, network: Network) -> None:
+        self._choose_certificates(address, network)
+        self._add(PyPISimple(address, session=self._session).get_project_page(self._name, _TIMEOUT).packages)
+
+    def _read_links(self, address: str, network: Network) -> None:
+        self._choose_certificates(address, network)
+        reply = self._session.get(address, timeout=_TIMEOUT)
+        reply.raise_for_status()
+        files = ProjectPage.from_html(self._name, reply.content, reply.url).packages
+        self._add(file for file in files if canonicalize_name(file.project or "") == self._name)
+
+    def _choose_certificates(self, address: str, network: Network) -> None:
         parts = urlsplit(address)
         trusted = {parts.hostname, parts.netloc.rpartition("@")[2]} & set(network.indexes.trusted_hosts)
         self._session.verify = False if trusted else str(network.certificates) if network.certificates else True
-        for file in PyPISimple(address, session=self._session).get_project_page(self._name, _TIMEOUT).packages:
+
+    def _add(self, files: Iterable[DistributionPackage]) -> None:
+        for file in files:
             with contextlib.suppress(InvalidVersion):
                 self._files.setdefault(Version(Version(file.version or "").public), []).append(file)
 

@@ -1,67 +1,176 @@
-"""Reads `project` and `requirements`."""
+"""Turns a cell's `project` and `requirements` into what the cell needs."""
 
-import copy
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from packaging.specifiers import SpecifierSet
-
+from dlc_matrix.catalog.frameworks import DEFAULT_PYTHON
+from dlc_matrix.errors import CellProblem
+from dlc_matrix.host.engine import processor
 from dlc_matrix.host.network import Network
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.settings import INSTALL_PROJECT
-from dlc_matrix.projects.metadata import metadata_of
-from dlc_matrix.projects.model import Declared, Dependency, Installation, Metadata, ProjectInfo, parse_dependency
-from dlc_matrix.projects.requirement_files import needs_in
+from dlc_matrix.projects import assembly, first_release, pyproject
+from dlc_matrix.projects.addresses import find_package_name
+from dlc_matrix.projects.collector import Collector
+from dlc_matrix.projects.files import reporting_malformed
+from dlc_matrix.projects.lock_files import read_project_lock
+from dlc_matrix.projects.markers import Interpreter
+from dlc_matrix.projects.metadata import load_metadata, load_standard_metadata
+from dlc_matrix.projects.model import Declared, Metadata, ProjectInfo, ProjectLock, Undeclared
+from dlc_matrix.projects.readers import read_entry, split_entry
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.once import Once
 
 
 class Declarations:
-    """Safe to share between threads. Each file is read once."""
+    """Safe to share between threads. Every answer is computed once."""
 
-    def __init__(self, root: Path, network: Callable[[], Network], cancellation: Cancellation) -> None:
-        self._root = root
+    def __init__(
+        self,
+        root: Path,
+        network: Callable[[], Network],
+        cancellation: Cancellation,
+        locked_requirements: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
+        """`locked_requirements` gives the requirements in matrix.lock, which name the packages at bare addresses."""
+        self._root = root.absolute()
         self._network = network
         self._cancellation = cancellation
-        self._projects: Once[Metadata] = Once()
-        self._files: Once[ProjectInfo] = Once()
+        self._locked_requirements = locked_requirements
+        self._metadata: Once[Metadata] = Once()
+        self._names: Once[str] = Once()
+        self._entries: Once[ProjectInfo] = Once()
+        self._collected: Once[Collector] = Once()
+        self._locks: Once[ProjectLock] = Once()
+        self._declared: Once[Declared] = Once()
 
     def project(self, folder: str) -> Metadata:
-        return self._projects.get(folder, lambda: metadata_of(self._root, folder, self._network, self._cancellation))
+        """Return the project's metadata, with its sources applied and the needs of its local packages included."""
+        return self._metadata.get(("resolved", folder), lambda: self._resolve_project(folder))
 
     def read(self, entry: str) -> ProjectInfo:
-        return self._files.get(entry, lambda: ProjectInfo(tuple(needs_in(self._root, entry))))
+        """Read one entry of `requirements`. The project that it may install is left to `project`."""
+        return self._entries.get(entry, lambda: self._read(entry))
+
+    def of(self, cell: Cell) -> Declared:
+        def declare() -> Declared:
+            lock = self._project_lock(cell) if cell.axes.get("resolution") == "locked" else None
+            return assembly.declare(cell, self._collect(cell), lock)
+
+        return self._declared.get(_cache_key(cell), declare)
 
     def as_first_released(self, cell: Cell) -> Declared:
         """Return what release 0.1.0 read for this cell, which is how its locks are recognised."""
-        return self.of(cell)
+
+        def declare() -> Declared:
+            entries = cell.settings.requirements
+            folder, extras = assembly.split_project(cell.settings.project)
+            try:
+                needs = [one for entry in entries for one in first_release.read_entry(self._root, entry)]
+                project = self._standard_metadata(folder) if folder else None
+                needs += project.needs(extras) if project else ()
+            except CellProblem:
+                return self.of(cell)  # that release could not have locked this cell
+            return assembly.declare_plainly(cell, needs, project)
+
+        return self._declared.get(("first release", _cache_key(cell)), declare)
 
     def with_project_indexes(self, cell: Cell) -> Cell:
-        """Return the cell with the project's indexes added to its own."""
-        return cell
+        """Return the cell with the project's indexes added. An index that the matrix names takes precedence."""
+        indexes = {**self._collect(cell).indexes, **cell.settings.indexes}
+        if indexes == cell.settings.indexes:
+            return cell
+        return dataclasses.replace(cell, settings=dataclasses.replace(cell.settings, indexes=indexes))
 
-    def of(self, cell: Cell) -> Declared:
+    def _load(self, path: str) -> Metadata:
+        return self._metadata.get(path, lambda: load_metadata(self._root, path, self._network, self._cancellation))
+
+    def _standard_metadata(self, folder: str) -> Metadata:
+        return self._metadata.get(
+            ("standard", folder), lambda: load_standard_metadata(self._root, folder, self._network, self._cancellation)
+        )
+
+    def _find_name(self, address: str, origin: str) -> str:
+        return self._names.get(
+            address,
+            lambda: find_package_name(address, origin, self._locked_requirements(), self._network, self._cancellation),
+        )
+
+    def _collector(self, interpreter: Interpreter | None = None) -> Collector:
+        interpreter = interpreter or Interpreter(DEFAULT_PYTHON, processor())
+        return Collector(self._root, interpreter, self._load, self._find_name)
+
+    def _folders(self, cell: Cell) -> list[Path]:
+        """Return the folders whose settings and lock apply to the cell."""
+        project = assembly.split_project(cell.settings.project)[0]
+        files = [self._root / split_entry(entry)[0] for entry in cell.settings.requirements]
+        folders = [self._root / project] if project else []
+        folders += [file.parent for file in files if file.name == pyproject.FILE]
+        return list(dict.fromkeys(folders)) or ([self._root] if files else [])
+
+    def _project_lock(self, cell: Cell) -> ProjectLock:
+        folders = (*self._folders(cell), self._root)
+        return self._locks.get(folders, lambda: read_project_lock(self._root, folders))
+
+    def _collect(self, cell: Cell) -> Collector:
         settings = cell.settings
-        needs = [one for entry in settings.requirements for one in self.read(entry).dependencies]
-        project, installation = None, Installation(history=".git" in settings.copy)
-        if settings.project:
-            folder, _, extras = settings.project.rstrip("]").partition("[")
-            project = self.project(folder)
-            needs += project.needs(extras.split(",") if extras else ())
-            building = [parse_dependency(text, project.origin) for text in project.build.requires or ("setuptools",)]
-            # Code that compiles against the framework must see the cell's own, and a bare setup.py may import anything.
-            isolated = project.build.requires is not None and all(
-                one.requirement.name != cell.framework for one in building
-            )
-            if not isolated and INSTALL_PROJECT in settings.install:
-                needs += [*building, parse_dependency("wheel", project.origin)]
-            installation = Installation(folder, isolated, installation.history or project.build.version_from_git)
-        ignored = [one for one in needs if one.requirement.name in settings.ignore_bounds]
-        needs = [_unbounded(one) if one in ignored else one for one in needs if one.requirement.name not in cell.absent]
-        return Declared(tuple(needs), tuple(ignored), project, installation)
+        interpreter = Interpreter(cell.python, settings.platform or processor())
+
+        def collect() -> Collector:
+            collector = self._collector(interpreter)
+            for entry in settings.requirements:
+                read_entry(collector, entry)
+            folder, extras = assembly.split_project(settings.project)
+            if folder:
+                self._load(folder).check_extras(extras)
+                collector.add_local(self._root / folder, extras, "project")
+            assembly.add_local_dependencies(collector, project=folder)
+            for path in self._folders(cell):
+                pyproject.apply_settings(collector, path)
+            assembly.add_local_dependencies(collector, project=folder)  # an override may name a local package
+            return collector
+
+        return self._collected.get((settings.project, settings.requirements, interpreter), collect)
+
+    def _read(self, entry: str) -> ProjectInfo:
+        collector = self._collector()
+        read_entry(collector, entry)
+        assembly.add_local_dependencies(collector, skipped=".")
+        if (path := self._root / split_entry(entry)[0]).name == pyproject.FILE:
+            pyproject.apply_settings(collector, path.parent)
+        extras = (extra for package in collector.local if package.path == "." for extra in package.extras)
+        return ProjectInfo(
+            tuple(collector.dependencies),
+            collector.python,
+            collector.cuda,
+            collector.indexes,
+            tuple(dict.fromkeys(extras)),
+            collector.env,
+            collector.all_warnings(),
+        )
+
+    def _resolve_project(self, folder: str) -> Metadata:
+        metadata = self._load(folder)
+        requires, cuda = {}, None
+        for extra, texts in metadata.requires.items():
+            collector = self._collector()
+            own = [text for text in texts if metadata.is_itself(text)]
+            try:
+                with reporting_malformed(metadata.origin):
+                    others = [text for text in texts if text not in own]
+                    pyproject.add_requirements(collector, self._root / folder, others, metadata.origin, extra=extra)
+                    assembly.add_local_dependencies(collector, skipped=folder)
+            except Undeclared:
+                requires[extra] = texts  # the error is reported if a cell asks for this extra
+                continue
+            requires[extra] = [*own, *(str(dependency.requirement) for dependency in collector.dependencies)]
+            if not extra:
+                cuda = collector.cuda
+        return dataclasses.replace(metadata, requires=requires, cuda=cuda)
 
 
-def _unbounded(one: Dependency) -> Dependency:
-    requirement = copy.copy(one.requirement)
-    requirement.specifier, requirement.url = SpecifierSet(), None
-    return one._replace(requirement=requirement)
+def _cache_key(cell: Cell) -> object:
+    settings = cell.settings
+    read = (settings.project, settings.requirements, settings.ignore_bounds, settings.install, settings.copy)
+    with_own_index = tuple(name for name, options in cell.options.items() if options.index)
+    return (*read, settings.platform, cell.python, tuple(cell.axes.items()), with_own_index)

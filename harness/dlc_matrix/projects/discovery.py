@@ -1,29 +1,85 @@
 """Finds what `project` and `requirements` could name in a repository."""
 
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
 
-from packaging.utils import canonicalize_name
+from dlc_matrix.host.snapshot import contents_of
+from dlc_matrix.projects.files import Table, parse_ini, read_optional_toml, read_text, reporting_malformed, table_at
+from dlc_matrix.projects.metadata import backend_of, is_package
+from dlc_matrix.projects.model import Source
+from dlc_matrix.projects.readers import list_sources
 
-from dlc_matrix.projects.requirement_files import read_toml
+__all__ = ["Source", "find_sources", "is_installable"]
 
-
-class Source(NamedTuple):
-    entry: str  # a value for `requirements`
-    name: str  # "" for runtime dependencies, otherwise a name such as "test" or "docs"
-
-
-def is_installable(root: Path) -> bool:
-    pyproject = read_toml(root, root / "pyproject.toml") if (root / "pyproject.toml").is_file() else {}
-    return (root / "setup.py").is_file() or bool(pyproject.keys() & {"project", "build-system"})
+# setuptools passes over these names when it looks for the one package or module of a flat layout.
+_RESERVED = "[._]* benchmark benchmarks build example examples exercise exercises manage scripts tasks test tests"
+_RESERVED_FOLDERS = (
+    f"{_RESERVED} bin changelog ci debian dist doc docs documentation env fabfile htmlcov manpages news newsfragments "
+    "python requirements site_scons tools unit_test unit_tests util utils venv"
+).split()
+_RESERVED_MODULES = (
+    f"{_RESERVED} [Ss][Cc]onstruct conanfile conftest dodo fabfile noxfile pavement setup toxfile"
+).split()
 
 
 def find_sources(root: Path) -> list[Source]:
     """Return every value that `requirements` could take, the most authoritative first."""
-    pyproject = read_toml(root, root / "pyproject.toml") if (root / "pyproject.toml").is_file() else {}
-    found = [
-        Source(f"pyproject.toml:{name}", canonicalize_name(name)) for name in pyproject.get("dependency-groups", {})
-    ]
-    for path in sorted(root.glob("requirements*.txt")):
-        found.append(Source(path.name, path.stem.removeprefix("requirements").strip("-_")))
-    return found
+    return list_sources(root)
+
+
+def is_installable(root: Path) -> bool:
+    """Tell whether `pip install .` is meant to work here, without running the build backend."""
+    with reporting_malformed("pyproject.toml"):
+        document = read_optional_toml(root, root / "pyproject.toml")
+        if not is_package(document):
+            return False
+        backend = backend_of(root, document)
+        tools = table_at(document, "tool")
+        name = table_at(document, "project").get("name") or table_at(tools, "poetry").get("name", "")
+        if backend.startswith("setuptools"):
+            return _setuptools_accepts(root, document)
+        configured = {
+            "hatchling": re.search(r"'(packages|include|only-include|force-include|bypass-selection)'", str(tools)),
+            "poetry": table_at(tools, "poetry").get("packages"),
+            "flit_core": tools.get("flit", {}).keys() & {"module", "metadata"},
+            "uv_build": table_at(tools, "uv", "build-backend"),
+        }
+        return bool(configured.get(backend.partition(".")[0], True)) or _has_module(root, name)
+
+
+def _has_module(root: Path, project: str) -> bool:
+    """Most backends look for a package or module that is named after the project."""
+    name = re.sub(r"[-_.]+", "_", project).lower()
+    candidates = [*root.glob("*"), *root.glob("src/*"), *(path.parent for path in root.glob("*/*/__init__.py"))]
+    namespace = project.replace(".", "/")
+    return any(path.name.lower() in (name, f"{name}.py") for path in candidates) or (
+        "/" in namespace and any((folder / namespace).is_dir() for folder in (root, root / "src"))
+    )
+
+
+def _setuptools_accepts(root: Path, document: Table) -> bool:
+    script = read_text(root, root / "setup.py") if (root / "setup.py").is_file() else ""
+    config = parse_ini(read_text(root, root / "setup.cfg"), "setup.cfg") if (root / "setup.cfg").is_file() else {}
+    has_script = bool(re.search(r"setuptools|distutils|skbuild|\bsetup\(", script))
+    if not (has_script or "name" in table_at(document, "project") or "name" in config.get("metadata", {})):
+        return False
+    keys = {*table_at(document, "tool", "setuptools"), *config.get("options", {}), *config.get("files", {})}
+    if {key.replace("_", "-") for key in keys} & {"packages", "py-modules", "package-dir", "ext-modules"}:
+        return True
+    if has_script and re.search(r"packages|py_modules|package_dir|ext_modules|pbr|\*\*", script):
+        return True
+    declared = has_script or "build-system" in document
+    if (root / "src").is_dir():
+        return declared or any(root.glob("src/*/__init__.py"))
+    ignored = contents_of(root, []).ignored
+    paths = [path for path in root.iterdir() if path.name not in ignored]
+    if folders := _unreserved((path.name for path in paths if path.is_dir()), _RESERVED_FOLDERS):
+        return len(folders) == 1 and (declared or (root / folders[0] / "__init__.py").is_file())
+    modules = _unreserved((path.stem for path in paths if path.suffix == ".py"), _RESERVED_MODULES)
+    return declared and len(modules) <= 1
+
+
+def _unreserved(names: Iterable[str], reserved: list[str]) -> list[str]:
+    return [name for name in names if name.isidentifier() and not any(fnmatchcase(name, glob) for glob in reserved)]

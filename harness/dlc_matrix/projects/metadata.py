@@ -1,27 +1,39 @@
-"""What a project says of itself: from pyproject.toml where that is static, and else from its build backend."""
+"""Reads a package's own metadata: from pyproject.toml where that is static, and otherwise from its build backend."""
 
+import hashlib
+import os
 import re
 import sys
 import tarfile
 import tempfile
+import zipfile
 from collections.abc import Callable, Iterator
 from email.parser import HeaderParser
 from pathlib import Path
-from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from dlc_matrix.errors import HostProblem
 from dlc_matrix.host.network import UNREACHABLE, Network, without_logins
-from dlc_matrix.host.snapshot import Contents, contents_of, write_snapshot
+from dlc_matrix.host.snapshot import Contents, contents_of, snapshot_paths, write_snapshot
+from dlc_matrix.projects import poetry_tables
+from dlc_matrix.projects.files import (
+    BUILD_FILES,
+    Table,
+    has_build_files,
+    read_optional_toml,
+    reporting_malformed,
+    strings_at,
+    table_at,
+)
 from dlc_matrix.projects.model import BuildSystem, Metadata, Undeclared
-from dlc_matrix.projects.requirement_files import read_toml
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.files import cache_folder, write_atomically
 from dlc_matrix.support.processes import run_process
 from dlc_matrix.support.text import digest
 
-BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+# A larger file is data, so its size and time stand for its content.
+_LARGEST_HASHED = 2**20
 _VERSION_FROM_GIT = re.compile(
     r"setuptools[-_]scm|use_scm_version|hatch[-_]vcs|vcs[-_]versioning|versioneer|versioningit|dunamai|flit[-_]scm"
     r"|(dynamic|git)[-_]versioning|source *= *.scm|\bpbr\b|[\"']git[\"' ]"
@@ -42,29 +54,100 @@ def takes_version_from_git(project: Path) -> bool:
     return any(path.is_file() and _VERSION_FROM_GIT.search(path.read_text(errors="replace")) for path in paths)
 
 
+def is_package(document: Table) -> bool:
+    switches = (("uv", "package"), ("poetry", "package-mode"), ("pdm", "distribution"))
+    return all(table_at(document, "tool", tool).get(key, True) for tool, key in switches)
+
+
+def backend_of(folder: Path, document: Table) -> str:
+    """Poetry builds its own projects even if they name no backend."""
+    only_poetry = table_at(document, "tool", "poetry") and "project" not in document
+    default = "poetry" if only_poetry and not (folder / "setup.py").is_file() else "setuptools"
+    return str(table_at(document, "build-system").get("build-backend", default))
+
+
 def build_system_of(root: Path, folder: str) -> BuildSystem:
-    if not any((root / folder / name).is_file() for name in BUILD_FILES):
+    if not has_build_files(root / folder):
         raise Undeclared(f'project names "{folder}", which has no pyproject.toml or setup.py; check it, or remove it')
-    requires = _pyproject(root, folder).get("build-system", {}).get("requires")
-    return BuildSystem(None if requires is None else tuple(requires), takes_version_from_git(root / folder))
+    with reporting_malformed(_origin(folder)):
+        document = _pyproject(root, folder)
+        system = table_at(document, "build-system")
+        requires = tuple(strings_at(system, "requires")) if "requires" in system else None
+        return BuildSystem(requires, takes_version_from_git(root / folder), is_package(document))
 
 
-def _pyproject(root: Path, folder: str) -> dict[str, Any]:
-    path = root / folder / "pyproject.toml"
-    return read_toml(root, path) if path.is_file() else {}
+def _origin(folder: str) -> str:
+    return Path(folder, "pyproject.toml").as_posix()
 
 
-def metadata_of(root: Path, folder: str, network: Callable[[], Network], cancellation: Cancellation) -> Metadata:
+def _pyproject(root: Path, folder: str) -> Table:
+    return read_optional_toml(root, root / folder / "pyproject.toml")
+
+
+def load_metadata(root: Path, path: str, network: Callable[[], Network], cancellation: Cancellation) -> Metadata:
+    """`path` is a project's folder or a wheel."""
+    if path.endswith(".whl"):
+        return _read_wheel(root, path)
+    return read_static_metadata(root, path) or load_standard_metadata(root, path, network, cancellation)
+
+
+def read_static_metadata(root: Path, folder: str) -> Metadata | None:
+    """Return None if only the build backend knows the dependencies."""
+    with reporting_malformed(_origin(folder)):
+        return _read_poetry(root, folder) or _read_project_table(root, folder)
+
+
+def load_standard_metadata(
+    root: Path, folder: str, network: Callable[[], Network], cancellation: Cancellation
+) -> Metadata:
+    """Read the metadata as pip would, without any one tool's tables."""
     build = build_system_of(root, folder)
-    table = _pyproject(root, folder).get("project", {})
-    if "name" in table and not {"dependencies", "optional-dependencies"} & set(table.get("dynamic", ())):
-        extras = {str(canonicalize_name(name)): texts for name, texts in table.get("optional-dependencies", {}).items()}
-        requires = {"": table.get("dependencies", []), **extras}
-        name, origin = canonicalize_name(table["name"]), Path(folder, "pyproject.toml").as_posix()
-        return Metadata(name, table.get("requires-python", ""), requires, build, origin)
-    fields = HeaderParser().parsestr(_built_metadata(root, folder, network, cancellation))
-    extras_named: list[str] = ["", *(canonicalize_name(extra) for extra in fields.get_all("Provides-Extra", []))]
-    requires = {extra: list(_of_extra(fields.get_all("Requires-Dist", []), extra)) for extra in extras_named}
+    with reporting_malformed(_origin(folder)):
+        static = _read_project_table(root, folder)
+    return static or _parse_metadata(_built_metadata(root, folder, network, cancellation), build)
+
+
+def _read_project_table(root: Path, folder: str) -> Metadata | None:
+    table = table_at(_pyproject(root, folder), "project")
+    if "name" not in table or {"dependencies", "optional-dependencies"} & set(table.get("dynamic", ())):
+        return None
+    requires = {"": strings_at(table, "dependencies"), **_optional_dependencies(table)}
+    name, python = canonicalize_name(table["name"]), table.get("requires-python", "")
+    return Metadata(name, python, requires, build_system_of(root, folder), _origin(folder))
+
+
+def _optional_dependencies(project: Table) -> dict[str, list[str]]:
+    extras = table_at(project, "optional-dependencies")
+    return {canonicalize_name(name): strings_at(extras, name) for name in extras}
+
+
+def _read_poetry(root: Path, folder: str) -> Metadata | None:
+    document = _pyproject(root, folder)
+    project, poetry = table_at(document, "project"), table_at(document, "tool", "poetry")
+    backend = backend_of(root / folder, document)
+    if not poetry or "dependencies" in project or ("poetry" not in backend and poetry.get("package-mode", True)):
+        return None
+    warnings: list[str] = []
+    requires = poetry_tables.requirements_by_extra(poetry, warnings) | _optional_dependencies(project)
+    python = table_at(poetry, "dependencies").get("python", "*")
+    python = project.get("requires-python") or poetry_tables.to_specifier(python, [], "python")
+    name = canonicalize_name(project.get("name") or poetry.get("name", ""))
+    return Metadata(name, python, requires, build_system_of(root, folder), _origin(folder), tuple(warnings))
+
+
+def _read_wheel(root: Path, path: str) -> Metadata:
+    try:
+        with zipfile.ZipFile(root / path) as wheel:
+            [name] = [name for name in wheel.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)]
+            return _parse_metadata(wheel.read(name).decode(errors="replace"), BuildSystem((), False))
+    except (OSError, ValueError, zipfile.BadZipFile):
+        raise Undeclared(f"{path} is not a valid wheel; if it is stored in Git LFS, run `git lfs pull`") from None
+
+
+def _parse_metadata(text: str, build: BuildSystem) -> Metadata:
+    fields = HeaderParser().parsestr(text)
+    extras: list[str] = ["", *(canonicalize_name(extra) for extra in fields.get_all("Provides-Extra", []))]
+    requires = {extra: list(_of_extra(fields.get_all("Requires-Dist", []), extra)) for extra in extras}
     name = canonicalize_name(fields.get("Name", ""))
     return Metadata(name, fields.get("Requires-Python", ""), requires, build, f"the project {name}")
 
@@ -80,22 +163,37 @@ def _of_extra(requirements: list[str], extra: str) -> Iterator[str]:
             yield re.sub(r'\s*(;| and) *python_version >= "0"$', "", _EXTRA.sub(settled, text))
 
 
+def _hash_sources(root: Path, contents: Contents) -> str:
+    """Hash every file that the backend gets, since it may read any of them."""
+    total = hashlib.sha256()
+    for name in snapshot_paths(root.resolve(), contents):
+        path = root / name
+        if path.is_file() and name not in ("matrix.toml", "matrix.lock"):
+            status = path.stat()
+            is_hashed = status.st_size <= _LARGEST_HASHED and os.access(path, os.R_OK)
+            content = hashlib.sha256(path.read_bytes()).hexdigest() if is_hashed else status.st_mtime_ns
+            total.update(digest(name, status.st_size, content).encode())
+    return total.hexdigest()
+
+
 def _built_metadata(root: Path, folder: str, network: Callable[[], Network], cancellation: Cancellation) -> str:
-    """Kept until a file changes that a backend is likely to read."""
-    project = root / folder
-    patterns = ("*.py", "*.toml", "*.cfg", "*.txt", "*.in", "req*/**/*.txt", "req*/**/*.in", "*/dependency_*.py")
-    read = {str(path): path.read_bytes().hex() for glob in patterns for path in project.glob(glob) if path.is_file()}
-    cached = cache_folder("metadata") / digest(read)
+    contents = contents_of(root, [])
+    cached = cache_folder("metadata") / digest(folder, _hash_sources(root, contents))
     if cached.exists():
         return cached.read_text(encoding="utf-8")
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
         # On a copy: backends write into the source.
-        archive, contents = Path(scratch, "code.tar"), contents_of(root, [])
+        archive = Path(scratch, "code.tar")
         write_snapshot(root, Contents(contents.ignored, history=True), archive, folder="code")
         with tarfile.open(archive) as tar:
             tar.extractall(scratch, filter="tar")
         command = [sys.executable, "-P", "-c", _ASK_BACKEND, str(Path(scratch, "code", folder)), f"{scratch}/out"]
-        finished = run_process(command, cancellation, env=network().host_environment(), cwd=Path(scratch))
+        environment = network().host_environment()
+        finished = run_process(command, cancellation, env=environment, cwd=Path(scratch))
+        if finished.code and UNREACHABLE.search(finished.output):
+            # Any edit to the code leads here, and a locked matrix must still run offline. uv has cached the backend.
+            offline = run_process(command, cancellation, env={**environment, "UV_OFFLINE": "1"}, cwd=Path(scratch))
+            finished = finished if offline.code else offline
         built = next(Path(scratch).glob("out/*.dist-info/METADATA"), None)
         if built and not finished.code:
             write_atomically(cached, built.read_bytes())

@@ -5,10 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from dlc_matrix.errors import BuildProblem
+from dlc_matrix.host.network import without_logins
+from dlc_matrix.projects.markers import Interpreter
 from dlc_matrix.support.git_source import GitSource
 from dlc_matrix.support.text import suggestion
 
@@ -36,17 +41,56 @@ def parse_dependency(text: str, origin: str, *, constraint: bool = False) -> Dep
         elif requirement.url and not re.fullmatch(r"https?://[^/@]+/\S+", requirement.url):
             raise ValueError("an address must be http, https or git, without a login; install others with `install`")
     except InvalidRequirement:
-        fix = "write an address as NAME @ ADDRESS, and install a folder with `project` or `install`"
-        raise Undeclared(f'{origin}: "{text}" is not a requirement; {fix}') from None
+        fix = 'write it as pip takes it, such as "numpy>=1.26" or "NAME @ ADDRESS"'
+        raise Undeclared(f'{origin}: "{without_logins(text)}" is not a requirement; {fix}') from None
     except ValueError as error:
         raise Undeclared(f"{origin}: {error}") from None
     return Dependency(requirement, origin, constraint)
+
+
+class Source(NamedTuple):
+    entry: str  # a value for `requirements`
+    name: str  # "" for runtime dependencies, otherwise a name such as "test" or "docs"
+
+
+class PackageSource(NamedTuple):
+    """Where a project takes one package from, instead of the default index."""
+
+    package: str
+    # It applies only where these match.
+    marker: str | None = None
+    extra: str | None = None
+    group: str | None = None
+    # A URL, a path from the project's folder, or an index's address. It is empty if it could not be found.
+    address: str = ""
+    index_name: str | None = None
+    flat: bool = False  # the index is one page of links
+    editable: bool = False
+    install: bool = True
+
+
+class LocalPackage(NamedTuple):
+    """A folder or wheel in the repository that something asks for."""
+
+    path: str
+    extras: tuple[str, ...]
+    origin: str
+    editable: bool
+    install: bool  # if false, only its dependencies are wanted
+
+
+class LocalInstall(NamedTuple):
+    path: str
+    isolated: bool
+    editable: bool
 
 
 @dataclass(frozen=True)
 class BuildSystem:
     requires: tuple[str, ...] | None  # None for a bare setup.py
     version_from_git: bool
+    # False where the project tells uv, Poetry or PDM to install only its dependencies.
+    is_package: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,15 +101,24 @@ class Metadata:
     requires: dict[str, list[str]]
     build: BuildSystem
     origin: str
+    warnings: tuple[str, ...] = ()
+    cuda: str | None = None  # the build of torch that it asks for
+
+    def check_extras(self, extras: Sequence[str]) -> None:
+        for extra in extras:
+            if extra not in self.requires:
+                known = sorted(filter(None, self.requires))
+                fix = suggestion(extra, known) if known else "it has none"
+                raise Undeclared(f'{self.origin} has no extra "{extra}"; {fix}')
+
+    def is_itself(self, requirement: str) -> bool:
+        return canonicalize_name(re.split(r"[^\w.-]", requirement.strip())[0]) == self.name
 
     def needs(self, extras: Sequence[str]) -> list[Dependency]:
         """With the extras that those take in turn, as in all = ["project[a,b]"]."""
         found, wanted = [], ["", *extras]
         for extra in wanted:
-            if extra not in self.requires:
-                known = sorted(filter(None, self.requires))
-                fix = suggestion(extra, known) if known else "it has none"
-                raise Undeclared(f'{self.origin} has no extra "{extra}"; {fix}')
+            self.check_extras([extra])
             for one in (parse_dependency(text, self.origin) for text in self.requires[extra]):
                 if one.requirement.name != self.name:
                     found.append(one)
@@ -89,15 +142,37 @@ class ProjectInfo:
     warnings: tuple[str, ...] = ()
 
 
+class LockedPackage(NamedTuple):
+    name: str
+    version: str | None
+    markers: tuple[Marker, ...]  # it applies if there are none, or if any matches
+    python: str  # a specifier
+    commit: str | None
+
+
 @dataclass(frozen=True)
 class ProjectLock:
     """The project's own lock file."""
 
     path: str
+    packages: tuple[LockedPackage, ...] = field(default=(), repr=False)
+    # The extras and groups that its markers may test for.
+    selections: frozenset[str] = field(default=frozenset(), repr=False)
 
     def versions(self, python: str, platform: str) -> dict[str, str]:
         """Return the public version of each package that the lock has for this Python on Linux."""
-        return {}
+        interpreter = Interpreter(python, platform)
+        selected = {"extras": self.selections, "dependency_groups": self.selections}
+        fitting = [
+            (SpecifierSet(package.python).contains(interpreter.full_version), Version(package.version), package.name)
+            for package in self.packages
+            if package.version and any(interpreter.matches(m, **selected) for m in package.markers or (None,))
+        ]
+        # If several releases of a package remain, the newest that supports this Python comes last.
+        return {name: str(version) for _, version, name in sorted(fitting)}
+
+    def commit_of(self, name: str) -> str | None:
+        return next((package.commit for package in self.packages if package.name == name and package.commit), None)
 
 
 @dataclass(frozen=True)
@@ -106,6 +181,8 @@ class Installation:
     isolated: bool = True
     # It takes its version from git, so the tags and commits travel with the code.
     history: bool = False
+    # Other packages in the copied code, which are installed before the project.
+    local: tuple[LocalInstall, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -127,6 +204,7 @@ class Declared:
     warnings: tuple[str, ...] = ()
     # Set when the cell has resolution = "locked".
     locked: ProjectLock | None = None
+    cuda: str | None = None  # the build of torch that the project asks for
 
     @property
     def origins(self) -> dict[str, str]:

@@ -1,70 +1,70 @@
-"""Requirement files and dependency groups, as pip reads them."""
+"""Reads requirement files as pip does."""
 
-import codecs
+import argparse
 import re
-import tomllib
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
-from packaging.dependency_groups import resolve_dependency_groups
 from packaging.utils import canonicalize_name
 
-from dlc_matrix.projects.model import Dependency, Undeclared, parse_dependency
-from dlc_matrix.support.text import suggestion
+from dlc_matrix.host.network import IndexRole, without_logins
+from dlc_matrix.projects.collector import Collector, expand_variables
+from dlc_matrix.projects.files import read_text, relative_name, reporting_malformed
+from dlc_matrix.projects.model import Source, Undeclared
 
-_INCLUDE = re.compile(r"(?:--(requirement|constraint)[=\s]|-([rc]))\s*(.+)")
-# These change how pip installs, and never what. The cell's `cuda` picks PyTorch's index.
-_HARMLESS = re.compile(
-    r"--(prefer-binary|only-binary|no-binary|require-hashes|use-feature|trusted-host)\b.*"
-    r"|(-[if]|--(extra-)?index-url|--find-links)[=\s]*https://download\.pytorch\.org/\S+"
+_FOLDERS = ("", "tests/", "test/", "testing/", "docs/", "doc/", "ci/", ".ci/")
+_PATTERNS = (*(f"{folder}*[rR]equirements*" for folder in _FOLDERS), "requirements/*", "reqs/*", "reqs*")
+_RUNTIME_NAMES = ("", "base", "main", "common", "core", "default", "install", "prod", "production", "runtime")
+_SECRET_VARIABLE = re.compile(r"\$\{\w*(TOKEN|SECRET|PASS|KEY|AUTH|CRED)\w*\}")
+_INDEX_OPTIONS = {"index_url": IndexRole.DEFAULT, "extra_index_url": IndexRole.EXTRA, "find_links": IndexRole.LINKS}
+_IGNORED_VALUES = (
+    *("--no-binary", "--only-binary", "--all-releases", "--only-final"),
+    *("--config-settings", "--global-option", "--install-option"),
 )
+_IGNORED_FLAGS = ("--pre", "--no-index", "--no-deps", "--no-build-isolation")
 
 
-def needs_in(root: Path, entry: str) -> list[Dependency]:
-    """`entry` is a file, or "pyproject.toml:GROUP"."""
-    file, colon, group = entry.partition(":")
-    if not file.endswith(".toml"):
-        return list(_file(root, root / entry, (), constraint=False))
-    groups = read_toml(root, root / file).get("dependency-groups", {})
-    if not colon or canonicalize_name(group) not in map(canonicalize_name, groups):
-        fix = suggestion(entry, [f"{file}:{name}" for name in groups]) if groups else 'for its own, set project = "."'
-        raise Undeclared(f'requirements names "{entry}", which is no dependency group; {fix}')
-    try:
-        return [parse_dependency(text, entry) for text in resolve_dependency_groups(groups, group)]
-    except (ExceptionGroup, ValueError, LookupError, TypeError) as error:
-        cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-        raise Undeclared(f"cannot read {entry}: {cause}") from None
+class _OptionParser(argparse.ArgumentParser):
+    def __init__(self) -> None:
+        super().__init__(add_help=False)
+        for names in ("-r --requirement", "-c --constraint", "-e --editable", "-f --find-links", "-i --index-url"):
+            self.add_argument(*names.split(), action="append", default=[])
+        for name in ("--extra-index-url", "--trusted-host", "--hash", "--use-feature"):
+            self.add_argument(name, action="append", default=[])
+        for name in _IGNORED_VALUES:
+            self.add_argument(name, dest=name)
+        self.add_argument("-C", dest="--config-settings")
+        for name in (*_IGNORED_FLAGS, "--prefer-binary", "--require-hashes", "--no-cache-dir", "--upgrade"):
+            self.add_argument(name, dest=name, action="store_true")
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
 
 
-def read_toml(root: Path, path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(_text(root, path))
-    except tomllib.TOMLDecodeError as error:
-        raise Undeclared(f"{_shown(root, path)} is not valid TOML: {error}") from None
+_OPTIONS = _OptionParser()
 
 
-def _file(root: Path, path: Path, including: tuple[Path, ...], *, constraint: bool) -> Iterator[Dependency]:
-    if path.resolve() in including:
-        raise Undeclared(f"{_shown(root, path)} includes itself; remove that line")
-    for number, line in _lines(_text(root, path)):
-        origin = f"{_shown(root, path)}:{number}"
-        if include := _INCLUDE.fullmatch(line):
-            bounds = constraint or (include[1] or include[2])[0] == "c"
-            yield from _file(
-                root, path.parent / include[3].strip("\"'"), (*including, path.resolve()), constraint=bounds
-            )
-        elif egg := re.fullmatch(r"(?:-e\s*|--editable[=\s]+)?(git\+\S+[#&]egg=([\w.-]+)\S*)", line):
-            yield parse_dependency(f"{egg[2]} @ {egg[1]}", origin, constraint=constraint)
-        elif re.fullmatch(r"(-e\s*|--editable[=\s]+)?\./?", line) or _HARMLESS.fullmatch(line):
-            continue  # the code under test is `project`'s to install
-        elif re.match(r"-[if]|--(extra-|no-)?index|--find-links", line):
-            raise Undeclared(f"{origin}: a requirement file cannot choose an index; move that to indexes in the matrix")
-        else:
-            yield parse_dependency(re.sub(r"\s+--hash[=\s]\S+", "", line), origin, constraint=constraint)
+def find(root: Path) -> Iterator[Source]:
+    paths = {path for pattern in _PATTERNS for path in root.glob(pattern) if path.suffix in (".txt", ".in", ".pip")}
+    for path in sorted(paths, key=lambda path: (path.suffix != ".txt", len(path.parts), len(path.name), path)):
+        entry = relative_name(root, path)
+        words = re.findall(r"[a-z0-9]+", entry.removesuffix(path.suffix).lower())
+        name = canonicalize_name("-".join(dict.fromkeys(w for w in words if w not in ("requirements", "reqs"))))
+        if path.is_file() and "constraint" not in name:
+            yield Source(entry, "" if name in _RUNTIME_NAMES else name)
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
+def read(into: Collector, path: Path, selector: str) -> bool:
+    if path.suffix == ".toml" or selector:
+        return False
+    _read_file(into, path, (), constraint=False)
+    return True
+
+
+def logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yield each line with its number, without comments and with continuation lines joined."""
     pending, first = "", 0
     for number, raw in enumerate([*text.splitlines(), ""], 1):
         line = re.sub(r"(^|\s)#.*", "", raw).rstrip()
@@ -76,17 +76,45 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
             pending = ""
 
 
-def _text(root: Path, path: Path) -> str:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        nearby = [_shown(root, other) for other in path.parent.glob("*") if other.suffix in (".txt", ".toml", ".in")]
-        fix = suggestion(_shown(root, path), sorted(nearby)) if nearby else "check its path"
-        raise Undeclared(f"cannot read {_shown(root, path)}: {error.strerror}; {fix}") from None
-    # `pip freeze > file` in PowerShell writes UTF-16.
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+def read_line(
+    into: Collector, line: str, origin: str, file: Path, including: tuple[Path, ...] = (), *, constraint: bool = False
+) -> None:
+    """Read one line in pip's syntax, which tox, conda and PDM use too. `file` holds the line."""
+    start = re.search(r"(?:^|\s)--?[A-Za-z]", line)
+    requirement, rest = (line[: start.start()], line[start.start() :]) if start else (line, "")
+    # pip takes a path from the directory that it is run in, which is usually the root.
+    folders = (into.root, file.parent) if including else (file.parent, into.root)
+    if editable := re.fullmatch(r"(?:-e\s*|--editable[=\s]+)(.+?)(\s+--?[A-Za-z].*)?", line):
+        requirement, rest = editable[1].strip("\"'"), editable[2] or ""
+    if _SECRET_VARIABLE.search(requirement):
+        raise Undeclared(f"{origin}: a secret in an address would be written to the lock; put it in ~/.netrc instead")
+    with reporting_malformed(origin):
+        if requirement:
+            into.add(expand_variables(requirement), origin, *folders, constraint=constraint, editable=bool(editable))
+        if rest:
+            options = _OPTIONS.parse_args(shlex.split(rest.replace("\\", "/")))
+            _apply_options(into, options, origin)
+            for names, bounds_only in ((options.requirement, constraint), (options.constraint, True)):
+                for name in names:
+                    if "://" in name:
+                        raise Undeclared(f"{origin}: {without_logins(name)} is not downloaded; commit a copy of it")
+                    _read_file(into, file.parent / expand_variables(name), including, constraint=bounds_only)
 
 
-def _shown(root: Path, path: Path) -> str:
-    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+def _read_file(into: Collector, path: Path, including: tuple[Path, ...], *, constraint: bool) -> None:
+    if path.resolve() in including:
+        raise Undeclared(f"{into.name_of(path)} includes itself; remove that line")
+    for number, line in logical_lines(read_text(into.root, path)):
+        origin = f"{into.name_of(path)}:{number}"
+        read_line(into, line, origin, path, (*including, path.resolve()), constraint=constraint)
+
+
+def _apply_options(into: Collector, options: argparse.Namespace, origin: str) -> None:
+    for option, role in _INDEX_OPTIONS.items():
+        for address in getattr(options, option):
+            into.add_index(role, address, origin)
+    for host in map(expand_variables, options.trusted_host):
+        into.indexes[IndexRole.TRUSTED.key(host)] = host
+    for option in (*_IGNORED_VALUES, *_IGNORED_FLAGS):
+        if getattr(options, option):
+            into.warn(origin, f"the option {option} is not applied")

@@ -14,6 +14,7 @@ from dlc_matrix.host.network import CERTIFICATE_VARIABLES
 from dlc_matrix.host.snapshot import Contents
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.settings import INSTALL_PROJECT
+from dlc_matrix.projects.model import LocalInstall
 from dlc_matrix.runtimes.protocol import Job
 from dlc_matrix.scheduling.suitability import WAIVER
 from dlc_matrix.support.text import digest
@@ -90,16 +91,24 @@ def variables_of(job: Job, folders: Folders) -> Variables:
 
 
 def install_commands(locked: LockedCell) -> list[str]:
-    project = locked.declared.installation
-    # Editable, so that an extension is built beside its Python files, where the tests import them from.
-    own = ["python", "-m", "pip", "install", "--no-deps", *["--no-build-isolation"] * (not project.isolated), "-e"]
-    return [
-        shlex.join([*own, project.folder if project.folder == "." else f"./{project.folder}"])
-        if command == INSTALL_PROJECT
-        else command
-        for command in locked.cell.settings.install
-        if command != INSTALL_PROJECT or project.folder
-    ]
+    installation = locked.declared.installation
+    packages = list(installation.local)
+    if installation.folder:
+        # Editable, so that an extension is built beside its Python files, where the tests import them from.
+        packages.append(LocalInstall(installation.folder, installation.isolated, editable=True))
+    commands: list[str] = []
+    for command in locked.cell.settings.install:
+        commands += map(_pip_install, packages) if command == INSTALL_PROJECT else [command]
+    return commands
+
+
+def _pip_install(package: LocalInstall) -> str:
+    argv = ["python", "-m", "pip", "install", "--no-deps"]
+    if not package.isolated:
+        argv.append("--no-build-isolation")
+    if package.editable and not package.path.endswith(".whl"):
+        argv.append("-e")
+    return shlex.join([*argv, "." if package.path == "." else f"./{package.path}"])
 
 
 def harness_files(

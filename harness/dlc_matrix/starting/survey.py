@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dlc_matrix.projects.declarations import Declarations
+from dlc_matrix.projects.files import read_toml
 from dlc_matrix.projects.model import Dependency, Undeclared
-from dlc_matrix.projects.requirement_files import read_toml
 
 # In the order of preference. "dev" often holds much else.
 _TEST_NAMES = ("test", "tests", "testing", "dev")

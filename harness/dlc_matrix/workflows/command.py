@@ -35,4 +35,4 @@ def command(
     gpus = admission.eligible[: admission.gpus]
     job = Job(image, deviations, project.root, tuple(pytest_args), project.network(), gpus, gpus)
     progress.note(f"the {'shell' if shell else 'line'} leaves its results in {results}")
-    return docker_run_words(job, contents_for(project.root, [cell], folder.path)[cell.id], results, shell=shell)
+    return docker_run_words(job, contents_for(project, [cell], folder.path)[cell.id], results, shell=shell)

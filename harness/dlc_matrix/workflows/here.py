@@ -1,5 +1,6 @@
 """The cell of the `host` runtime: the matrix's settings, on the versions that are installed."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 
@@ -107,14 +108,23 @@ def _as_installed(cell: Cell, installed: Installed) -> Cell:
     return dataclasses.replace(cell, axes={axis: axes[axis] for axis in in_order(axes)}, options={})
 
 
+def _lacks_backend(project: Project, path: str, installed: Installed) -> bool:
+    """Build isolation needs the network, so it is used only for a backend that is not installed."""
+    requires = () if path.endswith(".whl") else build_system_of(project.root, path).requires or ()
+    return any(Requirement(text).name.lower() not in installed.packages for text in requires)
+
+
 def _locked(project: Project, cell: Cell, installed: Installed) -> LockedCell:
     installation = Installation(history=".git" in cell.settings.copy)
     if cell.settings.project:
         folder = cell.settings.project.partition("[")[0]
         system = build_system_of(project.root, folder)
-        # Isolation takes the network, so it is only for a backend that is not there.
-        lacking = any(Requirement(text).name.lower() not in installed.packages for text in system.requires or ())
+        lacking = _lacks_backend(project, folder, installed)
         installation = Installation(folder, lacking, installation.history or system.version_from_git)
+    with contextlib.suppress(CellProblem):  # this runtime locks nothing, so it can do without the dependencies
+        local = project.declarations.of(cell).installation.local
+        local = tuple(one._replace(isolated=_lacks_backend(project, one.path, installed)) for one in local)
+        installation = dataclasses.replace(installation, local=local)
     pins = tuple(Pin(name, version) for name, version in installed.packages.items())
     target = Target(processor(), "", installed.python)
     return LockedCell(cell, target, "", cell.cuda or CPU, pins, declared=Declared(installation=installation))

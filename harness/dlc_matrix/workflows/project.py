@@ -44,7 +44,7 @@ class Project:
         self._matrix = read_matrix(str(file), _content(file))
         self.hash = digest(repr(self._matrix.document.values))
         self._network: Once[Network] = Once()
-        self.declarations = Declarations(self.root, self.network, cancellation)
+        self.declarations = Declarations(self.root, self.network, cancellation, self._locked_requirements)
         self._unpicked = combinations(self._matrix, _not_yet)
         self.default_indexes = self._matrix.defaults.indexes
         self.file = file
@@ -54,6 +54,9 @@ class Project:
     def network(self) -> Network:
         """Read only when needed, which for `plan` is seldom."""
         return self._network.get(None, lambda: Network.of_this_machine(self.root))
+
+    def _locked_requirements(self) -> list[str]:
+        return [text for inputs in list(self.lock.resolutions) for text in inputs.requires]
 
     def stored_locker(self, platform: str | None = None) -> Locker:
         """One that answers from the lock alone."""

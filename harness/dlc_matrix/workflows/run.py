@@ -54,7 +54,7 @@ def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -
         progress.warn(warning)
     with folder.held(), tempfile.TemporaryDirectory(prefix=this_run().prefix) as scratch:
         own_files = (project.file.name, project.lock_path.name)
-        sources = Snapshots(project.root, cells, folder.path, Path(scratch), own_files)
+        sources = Snapshots(project, cells, folder.path, Path(scratch), own_files)
         explainer = Explainer(folder, rules, given or baseline_of_last_run(folder))
         ledger = Ledger(cells, folder, explainer, progress, project.cancellation)
         stages = _Stages(project, plan, options, progress, sources, ledger)

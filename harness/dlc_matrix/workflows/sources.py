@@ -6,41 +6,55 @@ import os
 import stat
 import tarfile
 from collections.abc import Collection, Sequence
+from functools import cache
 from pathlib import Path
 from typing import cast
 
+from dlc_matrix.errors import CellProblem
 from dlc_matrix.host.snapshot import Contents, contents_of, matches, write_snapshot
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.projects.metadata import takes_version_from_git
 from dlc_matrix.runtimes.orders import CODE
 from dlc_matrix.support.once import Once
 from dlc_matrix.support.text import nearest
+from dlc_matrix.workflows.project import Project
 
 
-def contents_for(root: Path, cells: Sequence[Cell], reports: Path) -> dict[str, Contents]:
+def contents_for(project: Project, cells: Sequence[Cell], reports: Path) -> dict[str, Contents]:
+    root = project.root
     ignored = contents_of(root, [reports]).ignored
-    found: dict[object, Contents] = {}
-    for cell in cells:
-        patterns, project = key = (cell.settings.copy, cell.settings.project)
-        if key not in found:
-            copied = {path for pattern in patterns if pattern != ".git" for path in matches(root, pattern)}
-            history = ".git" in patterns or bool(project and takes_version_from_git(root / project.partition("[")[0]))
-            found[key] = Contents(ignored, tuple(sorted(copied)), history)
-    return {cell.id: found[cell.settings.copy, cell.settings.project] for cell in cells}
+
+    @cache
+    def contents(patterns: tuple[str, ...], history: bool) -> Contents:
+        copied = {path for pattern in patterns if pattern != ".git" for path in matches(root, pattern)}
+        return Contents(ignored, tuple(sorted(copied)), history)
+
+    return {cell.id: contents(cell.settings.copy, _needs_history(project, cell)) for cell in cells}
+
+
+def _needs_history(project: Project, cell: Cell) -> bool:
+    """Tell whether the cell asks for .git, or installs a package that takes its version from git."""
+    try:
+        return project.declarations.of(cell).installation.history
+    except CellProblem:  # the host runtime can run a cell whose dependencies cannot be read
+        folder = (cell.settings.project or "").partition("[")[0]
+        return ".git" in cell.settings.copy or bool(folder and takes_version_from_git(project.root / folder))
 
 
 class Snapshots:
     """An archive for each cell. Cells with the same contents share one."""
 
-    def __init__(self, root: Path, cells: Sequence[Cell], reports: Path, scratch: Path, own: Collection[str]) -> None:
+    def __init__(
+        self, project: Project, cells: Sequence[Cell], reports: Path, scratch: Path, own: Collection[str]
+    ) -> None:
         """`own` names the matrix and its lock, which are no part of a hash: they count through what they decide."""
-        self._contents = contents_for(root, cells, reports)
+        self._contents = contents_for(project, cells, reports)
         # What every shard has, whichever cells it runs.
         self._common = Contents(next(iter(self._contents.values())).ignored)
         distinct = dict.fromkeys([self._common, *self._contents.values()])
         self._archives = {one: scratch / f"source-{n}.tar" for n, one in enumerate(distinct)}
         for one, archive in self._archives.items():
-            write_snapshot(root, one, archive, folder=CODE)
+            write_snapshot(project.root, one, archive, folder=CODE)
         self._own = own
         self._hashes: Once[str] = Once()
 

@@ -1,0 +1,43 @@
+"""Finds the name of the package at a git or archive address that a project gives without one."""
+
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from dlc_matrix.errors import HostProblem
+from dlc_matrix.host.network import UNREACHABLE, Network, without_logins
+from dlc_matrix.projects.model import Undeclared, parse_dependency
+from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.files import cache_folder, write_atomically
+from dlc_matrix.support.processes import run_process
+from dlc_matrix.support.text import digest
+
+
+def find_package_name(
+    address: str, origin: str, locked: Iterable[str], network: Callable[[], Network], cancellation: Cancellation
+) -> str:
+    """Look in the lock's requirements and in the cache first, so that a locked matrix needs no network."""
+    url = parse_dependency(f"package @ {address}", origin).requirement.url
+    for text in locked:
+        if (found := re.match(r"([\w.-]+)(?:\[.*\])? ?@ (\S+)", text)) and found[2] == url:
+            return found[1]
+    cached = cache_folder("names") / digest(url)
+    if cached.exists():
+        return cached.read_text(encoding="utf-8")
+    command = [sys.executable, "-P", "-m", "uv", "pip", "compile", "requirements.in", "--no-deps", "--no-config"]
+    command += ["--no-header", "--no-annotate", "--color", "never", "--python", sys.executable]
+    environment = {**network().host_environment(), "GIT_TERMINAL_PROMPT": "0"}
+    with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
+        Path(scratch, "requirements.in").write_text(f"{url}\n", encoding="utf-8")
+        finished = run_process(command, cancellation, env=environment, cwd=Path(scratch))
+    if not finished.code and (found := re.search(r"^([\w.-]+) @ ", finished.output, re.M)):
+        write_atomically(cached, found[1])
+        return found[1]
+    output = without_logins(finished.output).strip()
+    if UNREACHABLE.search(output):
+        raise HostProblem("no-index", f"{origin}: cannot reach {url}; check the network\n{output}")
+    raise Undeclared(
+        f"{origin}: cannot tell which package is at {url}; check the address, or write it as NAME @ ADDRESS\n{output}"
+    )

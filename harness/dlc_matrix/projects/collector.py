@@ -1,0 +1,214 @@
+"""Gathers what the readers find. Every format's requirements and indexes end up here."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.utils import canonicalize_name
+
+from dlc_matrix.host.indexes import is_pytorch_index
+from dlc_matrix.host.network import IndexRole, without_logins
+from dlc_matrix.matrix.settings import INDEXES
+from dlc_matrix.projects import pytorch
+from dlc_matrix.projects.files import has_build_files, relative_name
+from dlc_matrix.projects.markers import Interpreter
+from dlc_matrix.projects.model import Dependency, LocalPackage, Metadata, Undeclared, parse_dependency
+from dlc_matrix.support.text import digest, listed
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_EXTRAS = r"(?:\[(?P<extras>[\w\s,.-]*)\])?"
+_NAMED_ADDRESS = re.compile(rf"(?P<name>[A-Za-z0-9][\w.-]*)\s*{_EXTRAS}\s*@\s*(?P<address>\S.*)")
+_EGG = re.compile(rf"[#&]egg=(?P<name>[A-Za-z0-9][\w.-]*?)(?:-\d[\w.]*|-dev|==[\w.]+)?{_EXTRAS}(?=&|$)")
+_REMOTE = re.compile(r"(?!file:)[a-z][a-z+]*://|git\+", re.I)
+_LOCAL = re.compile(r"[./~]|file:|[\w.-]+[/\\]|[^\s@]+\.(whl|zip|tar\.gz)(\[.*\])?$")
+# `pip freeze` in a conda environment prints the folder in which conda's package was built.
+_CONDA_BUILD = re.compile(r"^file:///.*(conda|croot|/tmp/build/|/ci(_\w+)?/|rattler|/work(/dist/.*)?$)")
+_PYPI_HOSTS = ("pypi.org", "pypi.python.org", "www.pypi.org")
+_INDEX_VARIABLES = {
+    **dict.fromkeys(("PIP_INDEX_URL", "UV_INDEX_URL", "UV_DEFAULT_INDEX"), IndexRole.DEFAULT),
+    **dict.fromkeys(("UV_EXTRA_INDEX_URL", "UV_INDEX"), IndexRole.FIRST),
+    **dict.fromkeys(("PIP_FIND_LINKS", "UV_FIND_LINKS"), IndexRole.LINKS),
+    "PIP_EXTRA_INDEX_URL": IndexRole.EXTRA,
+}
+
+
+def expand_variables(text: str) -> str:
+    """Replace each ${NAME} that is set, as pip does."""
+    return _VARIABLE.sub(lambda found: os.environ.get(found[1]) or found[0], text)
+
+
+@dataclass
+class Collector:
+    root: Path
+    interpreter: Interpreter
+    load_metadata: Callable[[str], Metadata]  # of a folder or wheel, relative to the root
+    find_name: Callable[[str, str], str]  # of the package at an address; it also takes the origin
+
+    dependencies: list[Dependency] = field(default_factory=list)
+    overrides: list[Dependency] = field(default_factory=list)
+    local: list[LocalPackage] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
+    unisolated: list[str] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)
+    indexes: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    from_conda_builds: list[str] = field(default_factory=list)
+    python: str = ""
+    cuda: str | None = None
+
+    def name_of(self, path: Path) -> str:
+        return relative_name(self.root, path)
+
+    def warn(self, origin: str, message: str) -> None:
+        self.warnings.append(without_logins(f"{origin}: {message}"))
+
+    def all_warnings(self) -> tuple[str, ...]:
+        warnings = list(self.warnings)
+        if self.from_conda_builds:
+            warnings.append(
+                f"the addresses of {listed(dict.fromkeys(self.from_conda_builds))} are conda's build folders, so these "
+                "come from the index, at any version; write the file with `pip list --format=freeze` to pin them"
+            )
+        return tuple(dict.fromkeys(warnings))
+
+    def add(self, text: str, origin: str, *folders: Path, constraint: bool = False, editable: bool = False) -> None:
+        """Add anything that `pip install` takes. A relative path starts at the first folder that has it."""
+        target, marker = _split_marker(text.strip())
+        name, extras, address = _split_address(target, editable=editable)
+        if address is None:
+            self._add_parsed(parse_dependency(text, origin, constraint=constraint))
+        elif _REMOTE.match(address) and (name or self.interpreter.matches(marker)):
+            address = _as_url(address)
+            parse_dependency(f"package @ {address}", origin)  # refuses a bad address before it is fetched
+            name = name or self.find_name(address, origin)
+            self._add_parsed(parse_dependency(_join(name, extras, address, marker), origin, constraint=constraint))
+        elif constraint or not self.interpreter.matches(marker):
+            return
+        elif name and _CONDA_BUILD.match(address) and not self._is_inside(_as_path(address)):
+            self.from_conda_builds.append(name)
+            self._add_parsed(parse_dependency(name, origin))
+        else:
+            self.add_local(self._locate(_as_path(address), folders, origin), extras, origin, editable=editable)
+
+    def add_local(
+        self, path: Path, extras: Iterable[str], origin: str, *, editable: bool = True, install: bool = True
+    ) -> None:
+        names = tuple(str(canonicalize_name(extra)) for extra in extras)
+        self.local.append(LocalPackage(self.name_of(path), names, origin, editable, install))
+
+    def _add_parsed(self, dependency: Dependency) -> None:
+        requirement, build = pytorch.split_build(dependency.requirement)
+        if build and self.interpreter.matches(requirement.marker):
+            self.cuda = None  # a pin says more than an index's address
+            self._note_build(build, dependency.origin)
+        self.dependencies.append(dependency._replace(requirement=requirement))
+
+    def _is_inside(self, path: Path) -> bool:
+        return not self.name_of(path).startswith("..")
+
+    def _locate(self, path: Path, folders: Iterable[Path], origin: str) -> Path:
+        inside = [folder / path for folder in folders if self._is_inside(folder / path) and str(path)[0] != "~"]
+        for candidate in inside:
+            if has_build_files(candidate) or (candidate.suffix == ".whl" and candidate.is_file()):
+                return candidate
+        if not inside:
+            raise Undeclared(
+                f"{origin}: {path} is outside the folder of the matrix file, so it is not copied into the cells; "
+                "move the matrix file up, or depend on the package by its git address"
+            )
+        if self.name_of(inside[0]) == ".":
+            return inside[0]
+        raise Undeclared(
+            f"{origin}: {path} is neither a wheel nor a folder with a pyproject.toml or setup.py; check the path, "
+            "check out the git submodule, or install it with `install`"
+        )
+
+    def _note_build(self, build: str, origin: str) -> None:
+        if cuda := pytorch.cuda_of_build(build):
+            self.cuda = self.cuda or cuda
+        else:
+            self.warn(origin, f"PyTorch's {build} build is not supported, so the cell's cuda chooses the build")
+
+    def add_index(self, role: IndexRole, address: str, origin: str) -> None:
+        """Add an index that any package may come from."""
+        if role is IndexRole.LINKS and not _REMOTE.match(expand_variables(address)):
+            self.warn(origin, f"the folder {address} is not searched for packages; name each wheel by its path")
+        elif usable := self._usable_address(address, origin):
+            self.indexes[role.key(digest(usable, length=8))] = usable
+
+    def add_source(self, package: str, index: str, address: str, origin: str) -> None:
+        """Take one package from the named index only."""
+        if usable := self._usable_address(address, origin):
+            name = re.sub(r"[^a-z0-9]+", "-", index.lower()).strip("-")
+            if name in INDEXES or not name or self.indexes.get(name, usable) != usable:
+                name = f"project-{name}"
+            self.indexes[name] = usable
+            self.sources[package] = name
+        elif is_pytorch_index(address) and package not in pytorch.FAMILY:
+            self.warn(origin, f"{package} comes from the default index, and not from {address}")
+        elif package not in pytorch.FAMILY:
+            self.sources[package] = "pypi"
+
+    def _usable_address(self, written: str, origin: str) -> str | None:
+        """Return None for PyPI and for PyTorch's indexes, which this machine may reach through a mirror."""
+        address = expand_variables(written)
+        if unset := _VARIABLE.findall(address):
+            self.warn(origin, f"the address of an index needs {listed(unset)}; set that in the environment")
+            address = re.sub(r"(?<=://)[^/]*\$\{[^/]*@", "", address)
+        elif urlsplit(address).scheme not in ("http", "https") or re.search(r"\s", address):
+            raise Undeclared(f"{origin}: the index {without_logins(written)} is not an http or https address")
+        if is_pytorch_index(address):
+            if build := pytorch.build_in_address(address):
+                self._note_build(build, origin)
+            if "/nightly" in address:
+                self.warn(origin, 'PyTorch\'s nightly index is used only by cells with torch = "nightly"')
+            return None
+        return None if urlsplit(address).hostname in _PYPI_HOSTS else address
+
+    def add_variable(self, name: str, value: str, origin: str) -> None:
+        """Add an environment variable. tox and hatch choose their indexes this way."""
+        if name in _INDEX_VARIABLES:
+            for address in value.split():
+                self.add_index(_INDEX_VARIABLES[name], re.sub(r"^[\w-]+=", "", address), origin)
+        else:
+            self.env[name] = value
+
+
+def _split_marker(text: str) -> tuple[str, str]:
+    # An address may contain a semicolon, so pip needs white space beside the one that starts a marker.
+    target, *marker = re.split(r"\s;|;\s" if "://" in text else ";", text, maxsplit=1)
+    return target.strip(), "".join(marker).strip()
+
+
+def _split_address(target: str, *, editable: bool) -> tuple[str | None, list[str], str | None]:
+    """Return the name, extras and address or path. A requirement on an index has no address."""
+    if found := _NAMED_ADDRESS.fullmatch(target):
+        return found["name"], re.findall(r"[\w.-]+", found["extras"] or ""), found["address"]
+    if not (editable or _REMOTE.match(target) or _LOCAL.match(target)):
+        return None, [], None
+    if found := _EGG.search(target):
+        address = target[: found.start() + 1] + target[found.end() + 1 :]
+        return found["name"], re.findall(r"[\w.-]+", found["extras"] or ""), address.rstrip("#&")
+    address, _, extras = target.partition("[") if target.endswith("]") else (target, "", "")
+    wheel = re.search(r"/([\w.]+)-[^/]+\.whl($|[?#])", unquote(address))
+    return wheel[1] if wheel else None, re.findall(r"[\w.-]+", extras), address.strip()
+
+
+def _as_url(address: str) -> str:
+    """Write git+git@host:owner/name as an ssh address."""
+    return re.sub(r"^git\+(?:ssh://)?([\w.-]+@[\w.-]+):(?!\d+/)/?", r"git+ssh://\1/", address)
+
+
+def _as_path(address: str) -> Path:
+    if address.startswith("file:"):
+        address = unquote(re.sub(r"^file:(//(localhost)?)?", "", address).partition("#")[0])
+    return Path(address.strip("\"'").replace("\\", "/"))
+
+
+def _join(name: str, extras: list[str], address: str, marker: str) -> str:
+    text = f"{name}[{','.join(extras)}] @ {address}"
+    return f"{text} ; {marker}" if marker else text

@@ -1,0 +1,156 @@
+"""Reads conda's environment files and package lists, and translates their packages into PyPI's."""
+
+import re
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
+
+from dlc_matrix.catalog.frameworks import CPU
+from dlc_matrix.catalog.tables import rows
+from dlc_matrix.projects import requirement_files
+from dlc_matrix.projects.collector import Collector
+from dlc_matrix.projects.files import read_text, relative_name
+from dlc_matrix.projects.model import Source, Undeclared
+from dlc_matrix.support.text import listed
+
+_PATTERNS = ("*env*.y*ml", "conda*.y*ml", "requirements*.y*ml", "conda/*.y*ml", "envs/*.y*ml", "environments/*.y*ml")
+_SPEC = re.compile(r"(?:\S+::)?(?P<name>\w[\w.+-]*)\s*(?P<rest>[^\[\]]*)(?:\[(?P<options>.*)\])?")
+_CUDA_PACKAGES = ("pytorch-cuda", "cudatoolkit", "cuda-version", "cuda-toolkit", "cuda")
+# The output of `conda list --export` has lines such as numpy=1.26.4=py311h64a7726_0.
+_EXPORTED_LINE = re.compile(r"^[\w.-]+=[^=\s]+=\w+\s*$", re.M)
+_PYTHON_BUILD = re.compile(r"py(\d|h|_|pi)|\*")
+
+
+def find(root: Path) -> Iterator[Source]:
+    paths = {path for pattern in _PATTERNS for path in root.glob(pattern) if path.is_file()}
+    for path in sorted(paths, key=lambda path: (len(path.parts), path.stem != "environment", path)):
+        if re.search(r"^dependencies\s*:", read_text(root, path), re.M):
+            words = re.findall(r"[a-z0-9]+", path.stem.lower())
+            name = "-".join(word for word in words if word not in ("environment", "env", "conda", "requirements"))
+            yield Source(relative_name(root, path), name)
+
+
+def read(into: Collector, path: Path, selector: str) -> bool:
+    if selector or path.suffix == ".toml":
+        return False
+    text, origin = read_text(into.root, path), into.name_of(path)
+    if path.suffix in (".yml", ".yaml"):
+        _read_environment(into, _load(text, origin), path)
+    elif _EXPORTED_LINE.search(text):
+        add_specs(into, (line for _, line in requirement_files.logical_lines(text)), origin)
+    else:
+        return False
+    return True
+
+
+def _load(text: str, origin: str) -> dict[str, Any]:
+    import yaml  # slow, and only conda projects need it
+
+    try:
+        document = yaml.load(text, yaml.BaseLoader)  # every value stays a string, so 3.10 is not 3.1
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise Undeclared(f"{origin}{line} is not valid YAML: {error.problem}; correct the file") from None
+    except yaml.YAMLError as error:
+        raise ValueError(error) from None
+    if not isinstance(document, dict) or not isinstance(document.get("dependencies"), list):
+        raise Undeclared(f"{origin} has no list of dependencies; name a conda environment file")
+    return document
+
+
+def _read_environment(into: Collector, document: dict[str, Any], path: Path) -> None:
+    origin, start = into.name_of(path), len(into.dependencies)
+    specs = [item for item in document["dependencies"] if isinstance(item, str) and item]
+    for item in (item for item in document["dependencies"] if not isinstance(item, str)):
+        for key, value in item.items():
+            if key == "pip" and not (value and isinstance(value, str)):
+                for _, line in requirement_files.logical_lines("\n".join(value)):
+                    requirement_files.read_line(into, line, origin, path)
+            elif key in ("sel(linux)", "sel(unix)"):
+                specs.append(value)
+            elif not key.startswith("sel("):
+                raise ValueError(f'"{key}:" in dependencies must be "pip:" with a list below it')
+    # pip runs after conda, and replaces what conda installed.
+    requirements = (dependency.requirement for dependency in into.dependencies[start:] if not dependency.constraint)
+    add_specs(into, specs, origin, replaced={r.name for r in requirements if (r.specifier or r.url) and not r.marker})
+    for name, value in (document.get("variables") or {}).items():
+        into.add_variable(name, value, origin)
+
+
+def add_specs(into: Collector, specs: Iterable[str], origin: str, replaced: Iterable[str] = ()) -> None:
+    """Add conda's match specifications, such as "conda-forge::numpy>=1.26"."""
+    skipped, cudas, seen = [], {}, set(replaced)
+    for spec in specs:
+        name, version, build = _parse_spec(spec, origin)
+        series = re.match(r"[=>~ ]*(\d+\.\d+)", version)
+        if name == "python":
+            # The cell has the newest patch release of the series.
+            into.python = f"=={series[1]}.*" if series and version[0] not in ">~" else _to_specifier(version) or ""
+        elif name in _CUDA_PACKAGES and series:
+            cudas[name] = series[1]
+        elif name in ("cpuonly", "pytorch-cpu") or (name == "pytorch" and "cpu" in build):
+            cudas["pytorch"] = CPU
+        elif name == "pytorch" and (built := re.search(r"cuda(\d\d?)\.?(\d)(?!\d)", build)):
+            cudas["pytorch"] = f"{built[1]}.{built[2]}"
+        if name in ("python", "pip", "cpuonly", "pytorch-cuda"):
+            continue
+        package = _pypi_name(name, build)
+        if not package:
+            skipped.append(name)
+        elif package not in seen:
+            specifier = _to_specifier(version)
+            if specifier is None:
+                into.warn(origin, f'the version in "{spec}" has no equivalent on PyPI, so any version is allowed')
+            into.add(package + (specifier or ""), origin)
+    into.cuda = into.cuda or next((cudas[name] for name in ("pytorch", *_CUDA_PACKAGES) if name in cudas), None)
+    if skipped:
+        into.warn(
+            origin,
+            f"the cells do not get conda's {listed(dict.fromkeys(skipped))}; "
+            "if the tests need one of these, add its system package to apt",
+        )
+
+
+def _parse_spec(spec: str, origin: str) -> tuple[str, str, str]:
+    """Return the name, version and build."""
+    found = _SPEC.fullmatch(spec.strip())
+    if not found or "://" in found["rest"]:
+        raise Undeclared(f'{origin}: "{spec}" is not a conda package such as "numpy=1.26"; move it to the pip section')
+    options: dict[str, str] = dict(re.findall(r"""(\w+)\s*=\s*["']([^"']*)""", found["options"] or ""))
+    rest = re.sub(r"(?<=[<>=,|])\s+|\s+(?=[,|])", "", found["rest"].strip())
+    version, *build = re.split(r"\s+|(?<=[\w*])=", rest, maxsplit=1)
+    return found["name"].lower(), options.get("version") or version, options.get("build", "".join(build))
+
+
+def _pypi_name(name: str, build: str) -> str | None:
+    """Return None for a package that is not a Python package, or that only conda has."""
+    if not build.startswith("pypi"):
+        table = rows("conda_names")
+        row = next((row for row in table if row["conda"] == name), None)
+        if row := row or next((row for row in table if fnmatchcase(name, row["conda"])), None):
+            return row["pypi"] or None
+        # The build of a Python package names its Python, as in py311h64a7726_0 or pyhd8ed1ab_0.
+        if build and not _PYTHON_BUILD.search(build):
+            return None
+    return canonicalize_name(name)
+
+
+def _to_specifier(version: str) -> str | None:
+    clauses = []
+    for clause in filter(None, version.split(",")):
+        found = re.fullmatch(r"([<>=!~]*)(.*?)(\.?\*)?", clause)
+        operator, number, star = found.groups() if found else ("", clause, "")
+        if not number:
+            continue
+        if operator in ("", "="):  # conda's numpy=1.26 means any 1.26.x
+            clauses.append(f"=={number}.*" if re.fullmatch(r"[\d.]+", number) else f"=={number}")
+        else:
+            clauses.append(f"{operator}{number}.*" if star and operator in ("==", "!=") else operator + number)
+    try:
+        return str(SpecifierSet(",".join(clauses)))
+    except InvalidSpecifier:
+        return None

@@ -1,0 +1,92 @@
+"""Reads a project's files, and reports unreadable ones as mistakes in the project."""
+
+import configparser
+import contextlib
+import os
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import webencodings
+
+from dlc_matrix.host.network import without_logins
+from dlc_matrix.projects.model import Undeclared
+from dlc_matrix.support.text import first_line, suggestion
+
+Table = dict[str, Any]
+BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+_SUFFIXES = (".txt", ".toml", ".in", ".ini", ".yml", ".yaml")
+
+
+def relative_name(root: Path, path: Path) -> str:
+    """Return the path as messages and the cell see it. It starts with ".." if it is outside the root."""
+    return Path(os.path.relpath(path, root)).as_posix()
+
+
+def has_build_files(folder: Path) -> bool:
+    return any(os.path.isfile(folder / name) for name in BUILD_FILES)  # noqa: PTH113 (Path raises on long names)
+
+
+def read_text(root: Path, path: Path) -> str:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        name = relative_name(root, path)
+        nearby = [relative_name(root, other) for other in path.parent.glob("*") if other.suffix in _SUFFIXES]
+        fix = suggestion(name, sorted(nearby)) if nearby else "check its path"
+        raise Undeclared(f"cannot read {name}: {error.strerror}; {fix}") from None
+    return webencodings.decode(content, "utf-8")[0]
+
+
+def read_toml(root: Path, path: Path) -> Table:
+    try:
+        return tomllib.loads(read_text(root, path))
+    except tomllib.TOMLDecodeError as error:
+        raise Undeclared(f"{relative_name(root, path)} is not valid TOML: {error}") from None
+
+
+def read_optional_toml(root: Path, path: Path) -> Table:
+    return read_toml(root, path) if path.is_file() else {}
+
+
+def parse_ini(text: str, origin: str) -> dict[str, dict[str, str]]:
+    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    try:
+        parser.read_string(text, origin)
+    except configparser.Error as error:
+        raise Undeclared(f"{origin} is not a valid INI file: {without_logins(' '.join(str(error).split()))}") from None
+    return {name: dict(parser[name]) for name in parser.sections()}
+
+
+def table_at(table: Table, *keys: str) -> Table:
+    """Return a nested table, or an empty one if it is missing."""
+    for depth, key in enumerate(keys, 1):
+        table = table.get(key, {})
+        if not isinstance(table, dict):
+            raise TypeError(f"{'.'.join(keys[:depth])} must be a table")
+    return table
+
+
+def strings_at(table: Table, key: str) -> list[str]:
+    value = table.get(key, [])
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise TypeError(f"{key} must be a list of strings")
+    return value
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+@contextlib.contextmanager
+def reporting_malformed(origin: str) -> Iterator[None]:
+    """Report a value of the wrong shape, which the file's own tool would refuse too."""
+    try:
+        yield
+    except (TypeError, ValueError, LookupError, AttributeError, ExceptionGroup) as error:
+        cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+        detail = f"the key {cause} is missing" if isinstance(cause, KeyError) else first_line(str(cause))
+        if isinstance(cause, AttributeError):
+            detail = f"a value has the wrong type ({detail})"
+        raise Undeclared(f"cannot read {origin}: {without_logins(detail)}; correct the file") from None

@@ -1,0 +1,74 @@
+"""The ordered list of readers that `init` and `lock` share. A new format adds a module and an entry here."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+from dlc_matrix.projects import conda, hatch, pdm, pipenv, pixi, poetry, pyproject, requirement_files, tox
+from dlc_matrix.projects.collector import Collector
+from dlc_matrix.projects.files import read_text, reporting_malformed
+from dlc_matrix.projects.model import Source, Undeclared
+from dlc_matrix.support.text import suggestion
+
+
+class Reader(Protocol):
+    def find(self, root: Path) -> Iterable[Source]:
+        """Yield the entries that this reader could read in the repository."""
+
+    def read(self, into: Collector, path: Path, selector: str) -> bool:
+        """Read an entry. Return False, having added nothing, if it is not this reader's."""
+
+
+# The most authoritative come first. Where two tools have a group of one name, the first has the plain name.
+READERS: dict[str, Reader] = {
+    "standard": pyproject,
+    "poetry": poetry,
+    "hatch": hatch,
+    "pdm": pdm,
+    "tox": tox,
+    "pip": requirement_files,
+    "pipenv": pipenv,
+    "conda": conda,
+    "pixi": pixi,
+}
+
+
+def split_entry(entry: str) -> tuple[str, str]:
+    """Split an entry into its file and its selector, which is "", a name, or extras in brackets."""
+    if found := re.fullmatch(r"(.*\.toml)\s*(\[.*\])", entry):
+        return found[1], found[2]
+    file, _, selector = entry.partition(":")
+    return file, selector
+
+
+def list_sources(root: Path) -> list[Source]:
+    found: dict[str, Source] = {}
+    for tool, reader in READERS.items():
+        # A broken file of one tool does not hide the others. It is reported when an entry names it.
+        with contextlib.suppress(Undeclared), reporting_malformed(tool):
+            for source in reader.find(root):
+                entry = source.entry.replace(":", f":{tool}.", 1) if source.entry in found else source.entry
+                found.setdefault(entry, source._replace(entry=entry))
+    return list(found.values())
+
+
+def read_entry(into: Collector, entry: str) -> None:
+    file, selector = split_entry(entry)
+    path = into.root / file
+    read_text(into.root, path)  # reports a missing file
+    # pip's reader takes any file, so it is asked last.
+    attempts = [(READERS[tool], selector) for tool in sorted(READERS, key=lambda tool: tool == "pip")]
+    tool, dot, name = selector.partition(".")
+    if dot and tool in READERS:
+        attempts.append((READERS[tool], name))
+    with reporting_malformed(entry):
+        if any(reader.read(into, path, name) for reader, name in attempts):
+            return
+    entries = (
+        str(Path(file).with_name(source.entry)) for source in list_sources(path.parent) if "/" not in source.entry
+    )
+    known = [other for other in entries if split_entry(other)[0] == file]
+    fix = suggestion(entry, known) if known else f"{file} declares none"
+    raise Undeclared(f'requirements names "{entry}", which is no dependency group or environment; {fix}')

@@ -1,0 +1,86 @@
+"""Evaluates the settings of one environment in tox's INI format: factors, inheritance and substitutions."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+
+Sections = dict[str, dict[str, str]]
+_ALIASES = {"set_env": "setenv", "env_list": "envlist"}
+_CONDITION = re.compile(r"([\w.!{},\s-]+?):(?:\s+(.*)|$)")
+_REFERENCE = re.compile(r"\{\[([^\]]+)\]([\w-]+)\}")
+_VARIABLE = re.compile(r"\{env:(\w+)(?::([^{}]*))?\}")
+
+
+def expand_names(text: str) -> Iterator[str]:
+    """Expand "py{311,312}-test, lint" into the names that it stands for."""
+    for name in re.findall(r"(?:\{[^{}]*\}|[^\s,{}])+", text):
+        if not (group := re.search(r"\{([^{}]*)\}", name)):
+            yield name
+            continue
+        for choice in re.sub(r"\s", "", group[1]).split(","):
+            span = re.fullmatch(r"(\d{1,3})-(\d{1,3})", choice)
+            for part in map(str, range(int(span[1]), int(span[2]) + 1)) if span else [choice]:
+                yield from expand_names(name[: group.start()] + part + name[group.end() :])
+
+
+def named_sections(sections: Sections) -> dict[str, str]:
+    """Return the section of each environment that has one."""
+    own = (title for title in sections if title.startswith("testenv:"))
+    return {name: title for title in own for name in expand_names(title.removeprefix("testenv:"))}
+
+
+def listed_names(sections: Sections) -> list[str]:
+    core = sections.get("tox") or sections.get("tox:tox") or {}
+    return list(expand_names(re.sub(r"#.*", "", _value(core, "env_list") or "")))
+
+
+def conditional_factors(sections: Sections) -> set[str]:
+    lines = (line.strip() for section in sections.values() for value in section.values() for line in value.split("\n"))
+    return {factor for line in lines if (found := _CONDITION.match(line)) for factor in re.findall(r"[\w.]+", found[1])}
+
+
+def lines_of(sections: Sections, name: str, factors: Collection[str], key: str) -> list[str]:
+    own = named_sections(sections).get(name, "")
+    bases = re.findall(r"[^\s,]+", sections.get(own, {}).get("base", "testenv"))
+    for title in (own, *(base if base in sections else f"testenv:{base}" for base in bases)):
+        if _value(sections.get(title, {}), key) is not None:
+            return list(_evaluate(sections, title, key, factors, ()))
+    return []
+
+
+def substitute(text: str) -> str:
+    """Replace what does not depend on tox's own folders. The project's folder becomes "."."""
+    text = _VARIABLE.sub(lambda found: os.environ.get(found[1], found[2] or ""), text.replace("{/}", "/"))
+    return re.sub(r"\{(toxinidir|tox_root)\}", ".", text)
+
+
+def _value(section: dict[str, str], key: str) -> str | None:
+    return section.get(key, section.get(_ALIASES.get(key, key)))
+
+
+def _evaluate(
+    sections: Sections, title: str, key: str, factors: Collection[str], seen: tuple[tuple[str, str], ...]
+) -> Iterator[str]:
+    if (title, key) in seen:
+        raise ValueError(f"{{[{title}]{key}}} refers to itself")
+    value = _value(sections.get(title, {}), key)
+    if value is None and title.startswith("testenv:"):
+        value = _value(sections.get("testenv", {}), key)
+    if value is None:
+        raise ValueError(f"{{[{title}]{key}}} does not exist")
+
+    def referenced(found: re.Match[str]) -> str:
+        return "\n".join(_evaluate(sections, found[1], found[2].lower(), factors, (*seen, (title, key))))
+
+    for raw in value.replace("\\\n", " ").split("\n"):
+        line = re.sub(r"(^|\s)#.*", "", raw).strip()
+        if condition := _CONDITION.fullmatch(line):
+            line = (condition[2] or "") if _holds(condition[1], factors) else ""
+        yield from filter(None, _REFERENCE.sub(referenced, line).split("\n"))
+
+
+def _holds(condition: str, factors: Collection[str]) -> bool:
+    return any(
+        all((factor.lstrip("!") in factors) != factor.startswith("!") for factor in alternative.split("-"))
+        for alternative in expand_names(condition)
+    )
