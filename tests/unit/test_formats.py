@@ -14,6 +14,7 @@ from dlc_matrix.scheduling.durations import shared_seconds
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.workflows.project import Project
 from support.index import closed_port
+from support.released_index import add_released_packages
 
 FORMAT_1 = Path(__file__).with_name("formats") / "1"
 STORED_RESULTS = json.loads((FORMAT_1 / "run/reports/results.json").read_text())
@@ -55,6 +56,28 @@ def test_a_lock_is_fresh_without_the_network(locked_project):
     # Exit code 3 is for the missing Docker engine. A stale lock would give 2.
     assert "stale" not in locked_project.cli("build", "--locked", exits=3, **offline).stderr
     assert locked_project.lock_text == before
+
+
+@pytest.mark.usefixtures("only_this_index")
+@pytest.mark.xfail(reason="uv's settings are not read yet")
+def test_old_pins_stand_with_a_warning_until_upgrade(locked_project, index):
+    add_released_packages(index)
+    audio, old, capped = "audio-torch2.6.0-py3.11.9", "old-torch2.1.0-py3.11.9", "capped-py3.11.9-lib-latest"
+    warnings = locked_project.cli("lock").stderr
+    assert locked_project.pins(audio).items() >= {"torchaudio": "2.11.0", "helper": "2.0.0"}.items()
+    assert locked_project.pins(old)["numpy"] == "2.3.0"
+    assert locked_project.pins("fork-py3.11.9")["forked"] == "1.0.0"
+    for expected in ("torch 2.6.0 needs torchaudio", "torch 2.1.0 needs numpy<2", "not helper<2", "not forked @ git+"):
+        assert expected in warnings
+    # This cell was stored as a conflict, so it had no pins to keep.
+    assert locked_project.pins(capped)["lib"] == "1.2.0"
+    assert "unchanged" in locked_project.cli("lock").stderr
+    locked_project.cli("build", "--locked", exits=3)
+
+    assert "warning" not in locked_project.cli("lock", "--upgrade", "audio", "old").stderr
+    assert locked_project.pins(audio).items() >= {"torchaudio": "2.6.0", "helper": "1.0.0"}.items()
+    assert locked_project.pins(old)["numpy"] == "1.26.4"
+    locked_project.cli("build", "--locked", exits=3)
 
 
 def test_the_hashes_that_let_shards_merge_are_unchanged(stored_run):

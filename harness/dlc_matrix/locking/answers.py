@@ -1,18 +1,23 @@
 """Answers a question from the lock where it can, and from the index where it must."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from dlc_matrix.errors import CellProblem, HostProblem
 from dlc_matrix.host.network import Network
 from dlc_matrix.locking import uv
 from dlc_matrix.locking.conflicts import narrow
-from dlc_matrix.locking.lockfile import Lock, Resolution
+from dlc_matrix.locking.limits import resolve_within_limits
+from dlc_matrix.locking.lockfile import FIRST_RULES, Lock, Resolution
 from dlc_matrix.locking.model import Conflict, Inputs, Pins
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.once import Once
+
+if TYPE_CHECKING:
+    from dlc_matrix.locking.releases import Listing
 
 
 class Asking(Enum):
@@ -40,10 +45,39 @@ class Answers:
         self._earlier = dict(lock.resolutions)
         self._choices: Once[str | Conflict] = Once()
         self._resolutions: Once[Resolution] = Once()
+        self._listings: Once[Listing] = Once()
         self._silent_indexes: dict[str, HostProblem] = {}
 
     def network(self, cell: Cell) -> Network:
         return self._network().with_indexes(cell.indexes)
+
+    def listing(self, name: str, cell: Cell, index: str | None = None) -> "Listing":
+        from dlc_matrix.locking.releases import Listing  # slow to import
+
+        key = (name, index, *cell.indexes.items())
+        return self._listings.get(key, lambda: Listing(name, self.network(cell), index))
+
+    def stored_choice(self, question: str) -> str | Conflict | None:
+        """Return the lock's answer if it still stands, without marking it as used."""
+        stored = self.lock.choices.get(question)
+        return stored if self._stands(stored) else None
+
+    def record_obstacles(self, question: str, requirements: tuple[str, ...]) -> None:
+        if requirements:
+            self.lock.obstacles[question] = requirements
+        else:
+            self.lock.obstacles.pop(question, None)
+
+    def first_rules_inputs(self, cell: Cell) -> list[Inputs]:
+        """Return what release 0.1.0 resolved for this cell, where that still stands."""
+        return [
+            inputs
+            for inputs, resolution in self._earlier.items()
+            if resolution.rules == FIRST_RULES
+            and cell.id in resolution.cells
+            and self._stands(resolution.answer)
+            and self.lock.resolutions.get(inputs) is resolution
+        ]
 
     def choice(self, question: str, cell: Cell, ask: Callable[[], str | Conflict]) -> str | Conflict:
         self.questions.add(question)
@@ -56,8 +90,13 @@ class Answers:
         self.lock.choices[question] = stored if stored and self._both_conflict(stored, fresh) else fresh
         return fresh
 
-    def resolution(self, inputs: Inputs, cell: Cell, *, accept: Callable[[Resolution], bool]) -> Resolution:
-        """`accept` may turn down a stored fallback, to have the framework's own index tried again."""
+    def resolution(
+        self, inputs: Inputs, cell: Cell, *, accept: Callable[[Resolution], bool], trusted: Mapping[str, str]
+    ) -> Resolution:
+        """`accept` may turn down a stored fallback, to have the framework's own index tried again.
+
+        The `trusted` versions are kept wherever they fit, and known limits do not apply between two of them.
+        """
         self.users.setdefault(inputs, set()).add(cell.id)
         stored = self.lock.resolutions.get(inputs)
         if stored and self._stands(stored.answer) and accept(stored):
@@ -66,14 +105,20 @@ class Answers:
             wanted = ", ".join(inputs.requires)
             raise NotLocked(f"build from {inputs.index}, only a substitute" if stored else f"resolution of {wanted}")
 
-        def ask() -> Resolution:
-            preferred = self._preferred(inputs, cell)
+        def within_limits(asked: Inputs) -> Pins | Conflict:
+            preferred = {**self._preferred(inputs, cell), **trusted}
             try:
-                return Resolution((cell.id,), self.resolve(inputs, cell, preferred))
+                return resolve_within_limits(asked, lambda one: self._solve(one, cell, preferred), trusted)
+            except uv.Unsatisfiable as error:
+                return narrow(asked, str(error), lambda one: self._solve(one, cell, preferred))
+
+        def ask() -> Resolution:
+            try:
+                return Resolution((cell.id,), within_limits(inputs))
             except HostProblem:
                 if not inputs.may_fall_back:
                     raise
-                answer = self.resolve(dataclasses.replace(inputs, index=None), cell, preferred)
+                answer = within_limits(dataclasses.replace(inputs, index=None))
                 if isinstance(answer, Conflict):
                     raise  # the right build may well have no such conflict
                 return Resolution((cell.id,), answer, fallback=True)
@@ -83,19 +128,33 @@ class Answers:
             self.lock.resolutions[inputs] = fresh
         return fresh
 
-    def resolve(self, inputs: Inputs, cell: Cell, preferred: dict[str, str]) -> Pins | Conflict:
+    def resolve(self, inputs: Inputs, cell: Cell) -> Pins | Conflict:
+        """Ask the index, without the known limits and without storing the answer."""
+        try:
+            return self._solve(inputs, cell, {})
+        except uv.Unsatisfiable as error:
+            return narrow(inputs, str(error), lambda one: self._solve(one, cell, {}))
+
+    def probe(self, inputs: Inputs, cell: Cell, *, wheels_only: Sequence[str] = ()) -> Pins:
+        """Resolve within the known limits, with any build of the framework, or raise Unsatisfiable."""
+
+        def solve(asked: Inputs) -> Pins:
+            try:
+                return self._solve(asked, cell, {}, wheels_only)
+            except HostProblem:
+                if not asked.may_fall_back:
+                    raise
+                return self._solve(dataclasses.replace(asked, index=None), cell, {}, wheels_only)
+
+        return resolve_within_limits(inputs, solve, {})
+
+    def _solve(self, inputs: Inputs, cell: Cell, preferred: Mapping[str, str], wheels_only: Sequence[str] = ()) -> Pins:
         network = self.network(cell)
         own = network.address_of(inputs.index) if inputs.index else None
         if own in self._silent_indexes:
             raise self._silent_indexes[own]  # uv would spend its retries on it again for every cell
-
-        def attempt(asked: Inputs) -> Pins:
-            return uv.resolve(asked, network, self.cancellation, preferred)
-
         try:
-            return attempt(inputs)
-        except uv.Unsatisfiable as error:
-            return narrow(inputs, str(error), attempt)
+            return uv.resolve(inputs, network, self.cancellation, preferred, wheels_only)
         except HostProblem as problem:
             if own and own.rpartition("@")[2] in problem.message:
                 self._silent_indexes[own] = problem

@@ -1,8 +1,9 @@
 """Locks a cell in two steps: each axis's version is chosen, then all are pinned and resolved together.
 
-So a requirement can never quietly lower an axis. It conflicts with it.
+So an axis never moves unnoticed: a requirement either holds it back with a note, or conflicts with it.
 """
 
+import dataclasses
 from collections.abc import Collection, Mapping
 
 from dlc_matrix.catalog.frameworks import CPU, release_of
@@ -12,20 +13,20 @@ from dlc_matrix.host.engine import processor
 from dlc_matrix.host.network import without_logins
 from dlc_matrix.locking import builds
 from dlc_matrix.locking.answers import Answers
-from dlc_matrix.locking.chooser import Chooser
+from dlc_matrix.locking.chooser import CellChooser, Chooser
 from dlc_matrix.locking.conflicts import problem_of
+from dlc_matrix.locking.inputs import build_inputs, project_versions
 from dlc_matrix.locking.lockfile import Resolution
 from dlc_matrix.locking.model import Conflict, Inputs, LockedCell, Target
+from dlc_matrix.locking.notes import notes_on, unmet_declarations, warnings_on
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.origins import implying
 from dlc_matrix.matrix.systems import os_of
-from dlc_matrix.matrix.versions import fits
+from dlc_matrix.matrix.versions import LATEST, fits
 from dlc_matrix.matrix.versions import wanted as typed
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.model import Declared
-
-# In every cell. pip and setuptools are there because training code assumes them, as it may in a DLC.
-TOOLS = ("pip", "pytest", "pytest-xdist", "setuptools")
 
 
 class Locker:
@@ -33,60 +34,69 @@ class Locker:
         self._answers = answers
         self._declarations = declarations
         self._platform = platform or processor()
-        self.chooser = Chooser(answers, self._platform)
+        self.chooser = Chooser(answers, declarations, self._platform)
 
-    def lock(self, cell: Cell, *, floating: Collection[str] = ()) -> LockedCell:
-        """The `floating` packages are not chosen first, and so give way to the others."""
+    def lock(self, cell: Cell, *, floating: Collection[str] = (), trusted: Mapping[str, str] = {}) -> LockedCell:
+        """The `floating` packages are not chosen first, and so give way to the others.
+
+        The `trusted` versions stay wherever they fit, even against a known limit.
+        """
         if cell.problem:
             raise cell.problem
         declared = self._declarations.of(cell)
         cell = self._declarations.with_project_indexes(cell)
         if cell.image:  # what it holds is known only once it is pulled
             target = Target(cell.settings.platform or self._platform, "", "")
-            return LockedCell(cell, target, "", CPU, (), declared=declared)
-        chosen = {name: self.chooser.choose(cell, name) for name in cell.packages if name not in floating}
+            return LockedCell(cell, target, "", CPU, (), declared=declared, warnings=declared.warnings)
+        if earlier := self._locked_by_first_rules(cell, declared):
+            return earlier
+        cell = _with_unisolated_packages(cell, declared)
+        chooser = self.chooser.for_cell(cell)
+        inputs = self._inputs(cell, declared, chooser, floating)
+        return self._resolved(cell, declared, chooser, inputs, {**project_versions(declared, inputs.target), **trusted})
+
+    def _locked_by_first_rules(self, cell: Cell, declared: Declared) -> LockedCell | None:
+        """Release 0.1.0 ignored some of a project's settings. What it locked stands until `lock --upgrade`."""
+        stored = self._answers.first_rules_inputs(cell)
+        if not stored:
+            return None
+        as_first_read, chooser = self._declarations.as_first_released(cell), self.chooser.for_cell(cell)
+        inputs = self._inputs(cell, as_first_read, chooser, ())
+        if inputs not in stored:
+            return None
+        locked = self._resolved(cell, as_first_read, chooser, inputs, {})
+        warnings = (*declared.warnings, *unmet_declarations(locked, declared), *locked.warnings)
+        return dataclasses.replace(locked, warnings=tuple(dict.fromkeys(warnings)))
+
+    def _inputs(self, cell: Cell, declared: Declared, chooser: CellChooser, floating: Collection[str]) -> Inputs:
+        chosen = {name: chooser.version(name) for name in cell.packages if name not in floating}
         _check_against_spec(cell, chosen)
         framework = chosen.get(cell.framework or "")
-        target = self.chooser.target(cell, framework)
+        target = chooser.target(framework)
         _check_python(declared, target)
-        inputs = self._inputs(cell, declared, target, builds.own_index(cell, framework, target.platform), floating)
+        axes = {name: chooser.requirement(name, floating=name in floating) for name in cell.packages}
+        return build_inputs(cell, declared, target, builds.own_index(cell, framework, target.platform), axes)
+
+    def _resolved(
+        self, cell: Cell, declared: Declared, chooser: CellChooser, inputs: Inputs, trusted: Mapping[str, str]
+    ) -> LockedCell:
+        target = inputs.target
 
         def accept(resolution: Resolution) -> bool:
             if isinstance(resolution.answer, Conflict) or not resolution.fallback or cell.settings.substitutes:
                 return True
             return builds.cuda_of(cell, resolution.answer, target.platform) == cell.cuda
 
-        resolution = self._answers.resolution(inputs, cell, accept=accept)
+        resolution = self._answers.resolution(inputs, cell, accept=accept, trusted=trusted)
         if isinstance(resolution.answer, Conflict):
             raise problem_of(resolution.answer, cell, target, declared.origins)
         cuda = builds.cuda_of(cell, resolution.answer, target.platform)
         deviations = () if cell.cuda in (None, cuda) else (Deviation("cuda", str(cell.cuda), cuda),)
         if deviations and not cell.settings.substitutes:
             raise self._wrong_build(cell, inputs, cuda)
-        return LockedCell(cell, target, os_of(cell, framework), cuda, resolution.answer, deviations, declared)
-
-    def _inputs(
-        self, cell: Cell, declared: Declared, target: Target, index: str | None, floating: Collection[str]
-    ) -> Inputs:
-        unisolated = tuple(name for name in cell.packages if not cell.options_of(name).isolated)
-        tools = [name for name in (*TOOLS, *["wheel"] * bool(unisolated)) if name not in cell.axes]
-        caps = ["numpy<2"] if cell.spec and cell.spec.needs_numpy_1 and "numpy" not in cell.axes else []
-        pinned = [self.chooser.requirement(cell, name, floating=name in floating) for name in cell.packages]
-        needed = {one.requirement.name for one in declared.needs if not one.constraint} - cell.packages.keys()
-        dlc_pins = [name + pin for name, pin in cell.spec.pins.items() if name in needed] if cell.spec else []
-        # The code under test stands in for any release of itself that another package asks for.
-        own = [declared.project.name] if declared.project and declared.project.name not in cell.axes else []
-        lowered = cell.axes.get("resolution") == "lowest-direct"
-        return Inputs(
-            target,
-            tuple(dict.fromkeys([*pinned, *tools, *caps, *declared.texts(constraints=False), *dlc_pins])),
-            (*cell.absent, *own),
-            index,
-            declared.texts(constraints=True),
-            builds.sources(cell, index, cell.packages),
-            unisolated,
-            tuple(sorted(declared.with_floor & needed - set(TOOLS))) if lowered else (),
-        )
+        os = os_of(cell, chooser.version(cell.framework) if cell.framework in chooser.choices else None)
+        locked = LockedCell(cell, target, os, cuda, resolution.answer, deviations, declared)
+        return dataclasses.replace(locked, notes=notes_on(locked, chooser.choices), warnings=warnings_on(locked))
 
     def _wrong_build(self, cell: Cell, inputs: Inputs, got: str) -> CellProblem:
         release = release_of(cell.framework, cell.packages[str(cell.framework)].minor)
@@ -103,6 +113,16 @@ class Locker:
             f'{cause} default index has {cell.framework} for cuda = "{got}", not "{cell.cuda}"; '
             f"point indexes.pytorch at a mirror, or {ALLOW_SUBSTITUTES} to use that build",
         )
+
+
+def _with_unisolated_packages(cell: Cell, declared: Declared) -> Cell:
+    """A package that the project builds without isolation is locked and built as if the matrix had said so."""
+    needed = {one.requirement.name for one in declared.needs if not one.constraint}
+    names = [name for name in declared.unisolated if name in needed and name not in cell.absent]
+    if not names:
+        return cell
+    options = {name: dataclasses.replace(cell.options_of(name), isolated=False) for name in names}
+    return implying(dataclasses.replace(cell, options={**cell.options, **options}), dict.fromkeys(names, LATEST))
 
 
 def _check_against_spec(cell: Cell, chosen: Mapping[str, str]) -> None:

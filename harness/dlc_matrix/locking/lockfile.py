@@ -16,6 +16,8 @@ from dlc_matrix.support.git_source import GitSource
 from dlc_matrix.support.text import digest
 
 FORMAT = 1
+# Counts changes in how a project is read. Release 0.1.0 wrote no such key, and ignored uv's settings and bounds.
+FIRST_RULES, RULES = 1, 2
 _HEADER = "# Written by `dlc-matrix lock`. Commit it; `dlc-matrix lock --upgrade` moves it to newer releases.\n"
 _PIN = re.compile(r"([a-z0-9][a-z0-9-]*)==([\w.+!]+)(?: from (\w[\w/-]*)| @ ((?:git\+\w+|https?)://\S+))?")
 
@@ -26,12 +28,15 @@ class Resolution:
     answer: Pins | Conflict
     # The framework's own index did not answer, so its build came from the default index.
     fallback: bool = False
+    rules: int = RULES
 
 
 @dataclass
 class Lock:
     choices: dict[str, str | Conflict] = field(default_factory=dict)
     resolutions: dict[Inputs, Resolution] = field(default_factory=dict)
+    # For some of the choices, the requirements that held the version back.
+    obstacles: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 def read_lock(path: Path) -> Lock:
@@ -43,7 +48,9 @@ def read_lock(path: Path) -> Lock:
             question: _version(answer) if isinstance(answer, str) else _read_conflict(answer)
             for question, answer in stored.get("choices", {}).items()
         }
-        return Lock(choices, dict(_read_resolution(entry, stored) for entry in stored.get("resolutions", ())))
+        resolutions = dict(_read_resolution(entry, stored) for entry in stored.get("resolutions", ()))
+        obstacles = {question: tuple(map(str, texts)) for question, texts in stored.get("held-back", {}).items()}
+        return Lock(choices, resolutions, obstacles)
     except FileNotFoundError:
         return Lock()
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -65,6 +72,7 @@ def render_lock(lock: Lock) -> str:
     parts = [
         _HEADER + tomli_w.dumps({"format": FORMAT}),
         tomli_w.dumps({"choices": choices}),
+        *([tomli_w.dumps({"held-back": dict(sorted(lock.obstacles.items()))})] if lock.obstacles else []),
         *("[[resolutions]]\n" + tomli_w.dumps(_resolution_fields(*item)) for item in resolutions),
         "[files]\n" + "".join(_file_lines(files)),
     ]
@@ -74,8 +82,13 @@ def render_lock(lock: Lock) -> str:
 def answer_hashes(lock: Lock) -> dict[str, str]:
     """A hash of each answer, by a hash of its question."""
     answers: dict[str, object] = {question: _hashable(answer) for question, answer in lock.choices.items()}
-    answers |= {repr(inputs): _hashable(found.answer) for inputs, found in lock.resolutions.items()}
+    answers |= {_identity(inputs): _hashable(found.answer) for inputs, found in lock.resolutions.items()}
     return dict(sorted((digest(question, length=12), digest(found, length=12)) for question, found in answers.items()))
+
+
+def _identity(inputs: Inputs) -> str:
+    later_fields = (inputs.overrides, inputs.project_lock)
+    return repr(inputs) + (repr(later_fields) if any(later_fields) else "")
 
 
 def _hashable(answer: str | Pins | Conflict) -> object:
@@ -112,7 +125,10 @@ def _resolution_fields(inputs: Inputs, resolution: Resolution) -> dict[str, obje
         "sources": [f"{name} from {index}" for name, index in inputs.sources],
         "unisolated": inputs.unisolated,
         "lowest": inputs.lowest,
+        "overrides": inputs.overrides,
+        "project-lock": inputs.project_lock,
         "fallback": resolution.fallback,
+        "rules": None if resolution.rules == FIRST_RULES else resolution.rules,
         **(_conflict_fields(answer) if isinstance(answer, Conflict) else {"packages": list(map(str, answer))}),
     }
     return {key: value for key, value in fields.items() if value}
@@ -128,15 +144,24 @@ def _read_conflict(entry: dict[str, Any]) -> Conflict:
 
 def _read_resolution(entry: dict[str, Any], stored: dict[str, Any]) -> tuple[Inputs, Resolution]:
     target = Target(entry["platform"], entry["glibc"], _version(entry["python"]), entry.get("as-of"))
-    lists = {key: tuple(entry.get(key, ())) for key in ("without", "constraints", "unisolated", "lowest")}
+    lists = {key: tuple(entry.get(key, ())) for key in ("without", "constraints", "unisolated", "lowest", "overrides")}
     sources = tuple((name, index) for name, _, index in map(str.split, entry.get("sources", ())))
-    inputs = Inputs(target, tuple(entry["requires"]), index=entry.get("index"), sources=sources, **lists)
+    inputs = Inputs(
+        target,
+        tuple(entry["requires"]),
+        index=entry.get("index"),
+        sources=sources,
+        project_lock=entry.get("project-lock"),
+        **lists,
+    )
     answer: Pins | Conflict
     if "conflict" in entry:
         answer = _read_conflict(entry)
     else:
         answer = tuple(_read_pin(text, stored["files"].get(text, {}), target) for text in entry["packages"])
-    return inputs, Resolution(tuple(entry["cells"]), answer, entry.get("fallback", False))
+    return inputs, Resolution(
+        tuple(entry["cells"]), answer, entry.get("fallback", False), entry.get("rules", FIRST_RULES)
+    )
 
 
 def _read_pin(text: str, files: dict[str, str], target: Target) -> Pin:

@@ -37,6 +37,9 @@ class Inputs:
     sources: tuple[tuple[str, str], ...] = ()  # a package, and the index that it must come from
     unisolated: tuple[str, ...] = ()  # built in the cell, and so never to learn what they need
     lowest: tuple[str, ...] = ()  # at their oldest release that fits
+    # The repr is hashed into results.json, so fields that release 0.1.0 lacked stay out of it.
+    overrides: tuple[str, ...] = field(default=(), repr=False)
+    project_lock: str | None = field(default=None, repr=False)  # a hash of its versions, for resolution = "locked"
 
     @property
     def nightly(self) -> bool:
@@ -56,6 +59,8 @@ class Pin:
     # SHA-256 by wheel tag, or under SOURCE for a package that has no wheel for the target.
     files: Mapping[str, str] = field(default_factory=dict, hash=False)
     url: str | None = None  # of a commit or an archive, in place of an index
+    # The size of the download in bytes. It is known only right after a resolution, and only if the index gives it.
+    size: int | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         source = f" @ {self.url}" if self.url else f" from {self.index}" if self.index else ""
@@ -89,6 +94,10 @@ class LockedCell:
     pins: Pins
     deviations: tuple[Deviation, ...] = ()
     declared: Declared = field(default_factory=Declared)
+    # What decided the versions, besides the matrix. Every report shows these.
+    notes: tuple[str, ...] = ()
+    # What is wrong with the versions, or is not as the project asks.
+    warnings: tuple[str, ...] = ()
 
     @property
     def versions(self) -> dict[str, str]:

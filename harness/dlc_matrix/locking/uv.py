@@ -1,5 +1,6 @@
 """Runs uv's resolver."""
 
+import contextlib
 import dataclasses
 import re
 import sys
@@ -26,6 +27,8 @@ from dlc_matrix.support.processes import run_process
 
 # Compiled against one build of torch, so they come from the same index.
 TORCH_FAMILY = frozenset({"torch", "torchvision", "torchaudio"})
+# So are these, but PyTorch's index lacks them for some builds, such as xformers for the CPU.
+OPTIONAL_FAMILY = frozenset({"torchcodec", "xformers"})
 # The harness needs these to be recent, whatever `as-of` says.
 _UNDATED = ("pytest", "pytest-xdist", "pluggy", "execnet", "iniconfig")
 _PROJECT = "the-cell"
@@ -41,22 +44,38 @@ def uv_binary() -> str:
     return _BINARY.get(None, find_uv_bin)
 
 
-def resolve(inputs: Inputs, network: Network, cancellation: Cancellation, preferred: Mapping[str, str]) -> Pins:
+def resolve(
+    inputs: Inputs,
+    network: Network,
+    cancellation: Cancellation,
+    preferred: Mapping[str, str],
+    wheels_only: Sequence[str] = (),
+) -> Pins:
     """Pin everything that `inputs` needs, keeping the `preferred` versions wherever they still fit."""
     compiler = _Compiler(network, cancellation, _stated_metadata(inputs, network))
+    options = [f"--only-binary={name}" for name in wheels_only]
     if inputs.lowest:
         inputs = dataclasses.replace(inputs, constraints=(*inputs.constraints, *_lowest(inputs, compiler)))
-    pins = compiler.compile(inputs, preferred)
+    pins = compiler.compile(inputs, preferred, options)
+    if not inputs.index:
+        return pins
     # uv takes a package from a named index only where it is asked for directly.
-    strays = tuple(pin.name for pin in pins if inputs.index and pin.name in TORCH_FAMILY and not pin.index)
-    return (
-        compiler.compile(dataclasses.replace(inputs, requires=inputs.requires + strays), preferred) if strays else pins
-    )
+    if strays := tuple(pin.name for pin in pins if pin.name in TORCH_FAMILY and not (pin.index or pin.url)):
+        inputs = dataclasses.replace(inputs, requires=inputs.requires + strays)
+        pins = compiler.compile(inputs, preferred, options)
+    for name in [pin.name for pin in pins if pin.name in OPTIONAL_FAMILY and not (pin.index or pin.url)]:
+        moved = dataclasses.replace(
+            inputs, requires=(*inputs.requires, name), sources=(*inputs.sources, (name, str(inputs.index)))
+        )
+        # The lock then warns that this package was not built for the cell's CUDA.
+        with contextlib.suppress(Unsatisfiable):
+            pins, inputs = compiler.compile(moved, preferred, options), moved
+    return pins
 
 
 def _lowest(inputs: Inputs, compiler: "_Compiler") -> list[str]:
     """Found apart from the rest, since uv's lowest-direct would lower pytest, and all that has no lower bound."""
-    kept = [r for r in map(Requirement, inputs.requires) if r.name in inputs.lowest or r.url or _is_exact(r)]
+    kept = [r for r in map(Requirement, inputs.requires) if r.name in inputs.lowest or r.url or is_exact(r)]
     alone = dataclasses.replace(inputs, requires=tuple(map(str, kept)))
     lowering = ["--resolution", "lowest-direct"]
     try:  # an old release seldom builds on a Python that it has no wheel for
@@ -70,7 +89,7 @@ def _stated_metadata(inputs: Inputs, network: Network) -> list[dict[str, object]
     """For the packages that cannot be built on the host."""
     stated: list[dict[str, object]] = []
     for requirement in map(Requirement, inputs.requires):
-        if requirement.name in inputs.unisolated and _is_exact(requirement):
+        if requirement.name in inputs.unisolated and is_exact(requirement):
             from dlc_matrix.locking.releases import Listing
 
             name, version = requirement.name, str(requirement.specifier).removeprefix("==")
@@ -88,7 +107,8 @@ class _Compiler:
     stated_metadata: list[dict[str, object]]
 
     def compile(self, inputs: Inputs, preferred: Mapping[str, str], options: Sequence[str] = ()) -> Pins:
-        names = {Requirement(text).name for text in inputs.requires}
+        requirements = [Requirement(text) for text in inputs.requires]
+        names = {one.name for one in requirements} - {one.name for one in requirements if one.url}
         sources = dict.fromkeys(names & TORCH_FAMILY, inputs.index) if inputs.index else {}
         sources |= {name: index for name, index in inputs.sources if name in names}
         # uv passes over a preference for a package with an index of its own, unless it names that index.
@@ -99,6 +119,7 @@ class _Compiler:
             "uv.toml": tomli_w.dumps({"dependency-metadata": self.stated_metadata}),
             "without.txt": "\n".join(inputs.without),
             "constraints.txt": "\n".join(inputs.constraints),
+            "overrides.txt": "\n".join(inputs.overrides),
             "pylock.toml": tomli_w.dumps({"lock-version": "1.0", "created-by": "uv", "packages": earlier}),
         }
         with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
@@ -136,22 +157,24 @@ def _command(inputs: Inputs) -> list[str]:
     command = [uv_binary(), "pip", "compile", "pyproject.toml", "--output-file", "pylock.toml"]
     command += ["--config-file", "uv.toml", "--color", "never", "--python", sys.executable, "--no-python-downloads"]
     command += ["--python-version", inputs.target.python, "--python-platform", uv_platform(inputs.target)]
-    command += ["--excludes", "without.txt", "--constraints", "constraints.txt"]
+    command += ["--excludes", "without.txt", "--constraints", "constraints.txt", "--overrides", "overrides.txt"]
     # Left to itself, uv takes a pre-release only where no release fits.
-    early = {r.name for r in map(Requirement, inputs.requires) if r.specifier.prereleases}
+    early = {r.name for r in map(Requirement, (*inputs.requires, *inputs.overrides)) if r.specifier.prereleases}
     command += [f"--prerelease-package={name}=allow" for name in sorted(early)]
     # PyTorch's indexes have no upload times.
-    return command + as_of_options(inputs.target.as_of, inputs.requires, TORCH_FAMILY if inputs.index else ())
+    return command + as_of_options(
+        inputs.target.as_of, inputs.requires, TORCH_FAMILY | OPTIONAL_FAMILY if inputs.index else ()
+    )
 
 
-def _is_exact(requirement: Requirement) -> bool:
+def is_exact(requirement: Requirement) -> bool:
     return bool(re.fullmatch(r"==[^*,]+", str(requirement.specifier)))
 
 
 def as_of_options(day: str | None, requirements: Iterable[str], exempt: Iterable[str] = ()) -> list[str]:
     if day is None:
         return []
-    exact = [r.name for r in map(Requirement, requirements) if _is_exact(r)]
+    exact = [r.name for r in map(Requirement, requirements) if is_exact(r)]
     spared = (f"--exclude-newer-package={name}=false" for name in sorted({*_UNDATED, *exact, *exempt}))
     return ["--exclude-newer", f"{day}T23:59:59Z", *spared]
 
@@ -174,7 +197,9 @@ def _pin(entry: dict[str, Any], inputs: Inputs, index: str | None) -> Pin:
             "no-hash",
             f"{name} {version} cannot be locked: it comes without a SHA-256; serve it from a package index",
         )
-    return Pin(name, version, index, usable, archive and archive.get("url"))
+    sizes = [wheel.get("size") for wheel in entry.get("wheels", ()) if wheel_label(_filename(wheel)) in usable]
+    size = sizes[0] if sizes else (archive or entry.get("sdist", {})).get("size")
+    return Pin(name, version, index, usable, archive and archive.get("url"), size)
 
 
 def _filename(file: dict[str, str]) -> str:

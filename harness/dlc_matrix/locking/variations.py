@@ -7,6 +7,7 @@ from pathlib import Path
 from dlc_matrix.errors import UsageError
 from dlc_matrix.host.network import Network
 from dlc_matrix.locking.answers import Answers, Asking
+from dlc_matrix.locking.limits import released_versions
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import Lock, Resolution, read_lock
 from dlc_matrix.locking.model import Conflict, Inputs, LockedCell
@@ -63,7 +64,9 @@ class Variations:
         }
         varied = _with(cell, {**held, **versions}, start.target.python)
         earlier = {Inputs(start.target, ()): Resolution((cell.id,), start.pins)}
-        return self._locker(self._choices, earlier).lock(varied, floating=plain - held.keys() - versions.keys())
+        return self._locker(self._choices, earlier).lock(
+            varied, floating=plain - held.keys() - versions.keys(), trusted=released_versions(start.pins)
+        )
 
     def _locker(self, choices: dict[str, str | Conflict], resolutions: dict[Inputs, Resolution]) -> Locker:
         lock = Lock(dict(choices), resolutions)

@@ -17,8 +17,8 @@ NONE = "none"
 NIGHTLY = "nightly"
 OLDEST = "oldest"
 _FORMS = (
-    'write a release ("4.36.2"), a series ("4.36"), a range (">=4.30,<5"), "latest", "nightly", "none" or '
-    '"git+https://…@main", and several as a list'
+    'write a release ("4.36.2"), a series ("4.36"), a range (">=4.30,<5"), "oldest", "latest", "nightly", '
+    '"none" or "git+https://…@main", and several as a list'
 )
 
 
@@ -47,6 +47,8 @@ def wanted(typed: str) -> Wanted:
         return Wanted(NONE, "")
     if text == NIGHTLY:
         return Wanted(NIGHTLY, ">=0.dev0")  # naming a pre-release lets the resolver take one
+    if text == OLDEST:
+        return Wanted(OLDEST, "", oldest=True)
     if text.startswith(OLDEST):
         span = _range(typed, text.removeprefix(OLDEST))
         return Wanted(OLDEST + span.text, span.specifier, oldest=True)
@@ -76,7 +78,7 @@ def _range(typed: str, text: str) -> Wanted:
             return Wanted(text.strip(","), text.strip(","))
     except InvalidSpecifier:
         pass
-    word = nearest(text, (LATEST, NIGHTLY, NONE))
+    word = nearest(text, (LATEST, OLDEST, NIGHTLY, NONE))
     raise Invalid(f'"{typed}" is not a version; ' + (f'did you mean "{word}"?' if word else _FORMS))
 
 
@@ -89,6 +91,17 @@ def narrowed(value: Wanted, pin: str) -> Wanted:
         return dataclasses.replace(pinned, text=value.text)
     both = ",".join(dict.fromkeys(filter(None, [value.specifier, pinned.specifier])))
     return dataclasses.replace(value, specifier=both)
+
+
+def floor_of(specifier: str) -> str:
+    """Return the lower bounds that a specifier implies, as a specifier. It is empty if there is none."""
+    floors = []
+    for clause in sorted(SpecifierSet(specifier), key=str):
+        if clause.operator in (">=", "~=", "=="):
+            floors.append(">=" + clause.version.removesuffix(".*").partition("+")[0])
+        elif clause.operator == ">":
+            floors.append(str(clause))
+    return ",".join(floors)
 
 
 @cache

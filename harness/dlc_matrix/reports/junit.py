@@ -54,6 +54,7 @@ def _properties(result: CellResult) -> dict[str, str]:
         "imported": " ".join(result.imported),
         "runtime": result.runtime,
         "ignored-bounds": "; ".join(result.ignored_bounds),
+        "notes": "\n".join(result.notes),
         "image": result.image,
         "digest": result.digest,
         "gpus": ", ".join(result.gpus),

@@ -69,6 +69,7 @@ def _cell(result: CellResult) -> dict[str, object]:
         "seconds": round(result.seconds, 3),
         "runtime": result.runtime,
         "ignored_bounds": result.ignored_bounds,
+        "notes": result.notes,
         "image": result.image,
         "digest": result.digest,
         "gpus": result.gpus,

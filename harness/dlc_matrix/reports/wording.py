@@ -43,6 +43,7 @@ def notes_of(result: CellResult) -> list[str]:
     notes = [] if result.status.green or result.reason.code == "tests-failed" else [first_line(result.reason.message)]
     notes += map(str, result.deviations)
     notes += [f"ignored the bound {bound}" for bound in result.ignored_bounds]
+    notes += result.notes
     notes += [f"flaky: {test} passed on a retry" for test in result.flaky[:_MOST_FLAKY]]
     if result.skipped_for_gpus:
         notes.append(f"{counted(result.skipped_for_gpus, 'test')} skipped for want of GPUs")

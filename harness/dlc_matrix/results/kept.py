@@ -32,6 +32,7 @@ def read_kept(path: Path) -> CellResult | None:
         found |= {key: tuple(found[key]) for key in ("ignored_bounds", "gpus")}
         found |= {"status": Status(found["status"]), "reason": Reason(**found["reason"])}
         found["deviations"] = tuple(Deviation(**one) for one in found["deviations"])
+        found["notes"] = tuple(found.get("notes", ()))
         found["log_metrics"] = _as_numbers(found.get("log_metrics", ()))
         found["gates"] = tuple(map(_gate, found.get("gates", ())))
         if diagnosis := found.get("diagnosis"):

@@ -107,6 +107,8 @@ class CellResult:
     gate_cases: tuple[Case, ...] = ()
     allow_failure: bool = False
     diagnosis: Diagnosis | None = None
+    # What decided its versions besides the matrix, such as a bound, a known limit or --with.
+    notes: tuple[str, ...] = ()
 
     @property
     def checks(self) -> tuple[Case, ...]:

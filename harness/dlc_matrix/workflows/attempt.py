@@ -160,6 +160,7 @@ class Attempt:
             pins=self.pins,
             gates=self.cell.settings.gates,
             allow_failure=self.cell.settings.allow_failure,
+            notes=(*locked.notes, *locked.warnings) if locked else (),
         )
 
 

@@ -43,6 +43,7 @@ def lock(
         changed = _save(project)
     except OSError as error:
         raise UsageError(f"cannot write {project.lock_path}: {error.strerror}; make its folder writable") from None
+    _explain(locked, progress)
     progress.note(f"wrote {project.lock_path}" if changed else f"{project.lock_path} is unchanged")
     return plan, locked
 
@@ -63,12 +64,31 @@ def lock_missing(project: Project, plan: Plan, cells: Sequence[Cell], progress: 
     locked: Locked = {cell.id: _attempt(stored, cell) for cell in cells}
     if any(isinstance(found, CellProblem) for found in locked.values()):
         locked = _attempt_shown(plan, cells, progress)
+    _warn(locked, progress)
     try:
         if project.lock != read_lock(project.lock_path) and _save(project):
             progress.note(f"wrote {project.lock_path}")
     except OSError as error:
         progress.warn(f"cannot write {project.lock_path}: {error.strerror}; the next run may get other versions")
     return locked
+
+
+def _explain(locked: Locked, progress: Progress) -> None:
+    for cell_id, found in locked.items():
+        for note in found.notes if isinstance(found, LockedCell) else ():
+            progress.note(f"{cell_id}: {note}")
+    _warn(locked, progress)
+
+
+def _warn(locked: Locked, progress: Progress) -> None:
+    """Print each warning once, however many cells have it."""
+    cells_by_warning: dict[str, list[str]] = {}
+    for cell_id, found in locked.items():
+        for warning in found.warnings if isinstance(found, LockedCell) else ():
+            cells_by_warning.setdefault(warning, []).append(cell_id)
+    for warning, (first, *others) in cells_by_warning.items():
+        cells = f"{first} and {counted(len(others), 'other cell')}" if others else first
+        progress.warn(f"{cells}: {warning}")
 
 
 def _attempt(locker: Locker, cell: Cell) -> LockedCell | CellProblem:
@@ -112,6 +132,7 @@ def _pruned(project: Project) -> Lock:
         # A cell that is not locked afresh keeps its old pins, to stay close to them when it is.
         waiting = {id for id, found in _attempt_all(survey).items() if isinstance(found, _UNASKED)}
         kept.choices |= {key: lock.choices[key] for key in survey.answers.questions if key in lock.choices}
+        kept.obstacles |= {key: lock.obstacles[key] for key in survey.answers.questions if key in lock.obstacles}
         for inputs, resolution in lock.resolutions.items():
             users = survey.answers.users.get(inputs, set()) | waiting.intersection(resolution.cells)
             if users and inputs.target.platform == platform:

@@ -9,6 +9,7 @@ from pathlib import Path
 from dlc_matrix.errors import CellProblem, MatrixError, UsageError
 from dlc_matrix.host.network import Network
 from dlc_matrix.locking.answers import Answers, Asking, NotLocked
+from dlc_matrix.locking.bounds import require_lower_bounds
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import read_lock
 from dlc_matrix.locking.model import LockedCell
@@ -103,7 +104,7 @@ class Project:
         mistakes = []
         for cell in cells:
             try:
-                self.declarations.of(cell)
+                require_lower_bounds(cell, self.declarations.of(cell))
             except Undeclared as problem:
                 mistakes.append(problem.message)
             except CellProblem:

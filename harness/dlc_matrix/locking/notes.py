@@ -1,0 +1,114 @@
+"""Explains a locked cell's versions: what moved them, and what is wrong with them."""
+
+from collections.abc import Iterator, Mapping
+
+from packaging.version import Version
+
+from dlc_matrix.catalog.limits import Limit
+from dlc_matrix.locking.bounds import applies_to
+from dlc_matrix.locking.chooser import Choice
+from dlc_matrix.locking.inputs import project_versions
+from dlc_matrix.locking.limits import active_limits, broken_limits, released_versions
+from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.locking.uv import OPTIONAL_FAMILY
+from dlc_matrix.matrix.versions import fits
+from dlc_matrix.projects.model import Declared
+from dlc_matrix.support.text import listed
+
+_UPGRADE = "`dlc-matrix lock --upgrade`"
+
+
+def notes_on(locked: LockedCell, choices: Mapping[str, Choice]) -> tuple[str, ...]:
+    return (*_held_back(locked, choices), *_applied_limits(locked), *_moved_from_project_lock(locked))
+
+
+def warnings_on(locked: LockedCell) -> tuple[str, ...]:
+    return (*locked.declared.warnings, *_broken_limits(locked), *_other_builds(locked))
+
+
+def unmet_declarations(locked: LockedCell, declared: Declared) -> Iterator[str]:
+    """For a lock from release 0.1.0, name what the project declares and those pins do not follow."""
+    pins, sources = {pin.name: pin for pin in locked.pins}, dict(declared.sources)
+    overridden = {one.requirement.name for one in declared.overrides}
+    needs = (one for one in declared.needs if one.requirement.name not in overridden)
+    for one in (*declared.overrides, *needs):
+        requirement, pin = one.requirement, pins.get(one.requirement.name)
+        if not applies_to(one, locked.target):
+            continue
+        asked = f"{requirement} ({one.origin})"
+        if pin is None:
+            if not (one.constraint or requirement.name in (*overridden, *declared.excluded)):
+                yield f"the lock is from an earlier dlc-matrix and lacks {asked}; {_UPGRADE} adds it"
+        elif (requirement.url and not pin.url) or not fits(pin.version, str(requirement.specifier)):
+            yield f"the lock is from an earlier dlc-matrix and has {pin}, not {asked}; {_UPGRADE} changes that"
+        elif requirement.name in sources and pin.index is None:
+            index = f'the index "{sources[pin.name]}"'
+            yield f"the lock is from an earlier dlc-matrix and does not take {pin} from {index}; {_UPGRADE} does"
+    for name in sorted(pins.keys() & declared.excluded - locked.cell.packages.keys()):
+        yield f"the lock is from an earlier dlc-matrix and takes {pins[name]} from the index; {_UPGRADE} leaves it out"
+
+
+def _held_back(locked: LockedCell, choices: Mapping[str, Choice]) -> Iterator[str]:
+    origins = {str(one.requirement): one.origin for one in locked.declared.overrides} | locked.declared.origins
+    limited = {limit.limited for limit in active_limits(locked.pins)}
+    for name, choice in choices.items():
+        # A known limit has a note of its own, and a companion is expected to follow its framework.
+        if not (choice.obstacles or (choice.unbounded and name not in limited)):
+            continue
+        causes = [f"{text} ({origins[text]})" if text in origins else text for text in choice.obstacles]
+        cause = listed(causes or ["the other dependencies"])
+        instead = f", not {choice.unbounded}" if choice.unbounded else ""
+        if locked.cell.packages[name].oldest:
+            yield f"{name} is {choice.version}{instead}: the oldest release that fits {cause}"
+        else:
+            yield f"{name} is {choice.version}{instead}: held back by {cause}"
+
+
+def _applied_limits(locked: LockedCell) -> Iterator[str]:
+    """Where several limits concern one pair of packages, the first in the table is the tightest."""
+    versions = released_versions(locked.pins)
+    applied: dict[tuple[str, str], Limit] = {}
+    for limit in active_limits(locked.pins):
+        if not limit.companion and limit.allows(versions[limit.limited]):
+            applied.setdefault((limit.limited, limit.package), limit)
+    by_requirement: dict[str, list[Limit]] = {}
+    for _, limit in sorted(applied.items()):
+        by_requirement.setdefault(limit.requirement, []).append(limit)
+    for requirement, limits in by_requirement.items():
+        packages = listed(f"{limit.package} {versions[limit.package]}" for limit in limits)
+        yield f"applied the known limit {requirement} for {packages}: {limits[0].reason}"
+
+
+def _moved_from_project_lock(locked: LockedCell) -> Iterator[str]:
+    if not locked.declared.locked:
+        return
+    before = project_versions(locked.declared, locked.target)
+    moved = [
+        f"{name} {before[name]} to {version}"
+        for name, version in released_versions(locked.pins).items()
+        if name in before and name not in locked.cell.packages and Version(version) != Version(before[name])
+    ]
+    if moved:
+        yield f"moved from {locked.declared.locked.path}: {', '.join(moved)}"
+
+
+def _broken_limits(locked: LockedCell) -> Iterator[str]:
+    versions = released_versions(locked.pins)
+    pairs: dict[tuple[str, str], Limit] = {}
+    for limit in broken_limits(locked.pins):
+        pairs.setdefault((limit.package, limit.limited), limit)
+    for limit in pairs.values():
+        yield (
+            f"{limit.package} {versions[limit.package]} needs {limit.requirement} ({limit.reason}), but the lock has "
+            f"{limit.limited} {versions[limit.limited]}; {_UPGRADE} corrects that unless both versions are required"
+        )
+
+
+def _other_builds(locked: LockedCell) -> Iterator[str]:
+    index = next((pin.index for pin in locked.pins if pin.name == "torch"), None)
+    for pin in locked.pins:
+        if index and index.startswith("pytorch/") and pin.name in OPTIONAL_FAMILY and not (pin.index or pin.url):
+            yield (
+                f"{pin.name} {pin.version} is the default index's build, and torch is from {index}; "
+                f"{_UPGRADE} takes it from there too if that index has it"
+            )
