@@ -31,6 +31,7 @@ nccl-shm  box:7:7 [0] NCCL WARN Error: failed to extend /dev/shm/nccl-x1 to 9637
 shm-bus-error  RuntimeError: unable to write to file </torch_51_7_0>: No space left on device (28)
 disk-full  OSError: [Errno 28] No space left on device
 missing-module  ERROR: Missing required plugins: pytest-cov
+build-isolation  a 1 did not build: ModuleNotFoundError: No module named 'torch'; its build imports torch, so add that
 pytest-usage  __main__.py: error: unrecognized arguments: --kk
 nvidia-require-cuda  nvidia-container-cli: requirement error: unsatisfied condition: cuda>=13.0
 nvidia-require-cuda  nvidia-container-cli: requirement error: unsatisfied condition: brand = tesla

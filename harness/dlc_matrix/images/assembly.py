@@ -38,6 +38,23 @@ _PLAIN_BASE = (
 )
 
 
+class LayerBelow:
+    """The image that a layer is built on, which may itself still be building."""
+
+    def __init__(self, future: Future[str]) -> None:
+        self._future = future
+        self.waited = 0.0
+
+    def result(self) -> str:
+        started = time.monotonic()
+        tag = self._future.result()
+        self.waited += time.monotonic() - started
+        return tag
+
+    def on_failure(self, callback: Callable[[], None]) -> None:
+        self._future.add_done_callback(lambda done: callback() if done.exception() else None)
+
+
 class Assembler:
     def __init__(self, engine: Engine, cancellation: Cancellation) -> None:
         self._engine = engine
@@ -60,11 +77,11 @@ class Assembler:
         )
 
     def assemble(
-        self, layer: Layer, target: Target, below: Future[str], tag: str, network: Network, log: Callable[[str], None]
+        self, layer: Layer, target: Target, below: LayerBelow, tag: str, network: Network, log: Callable[[str], None]
     ) -> bool:
         """Whether it worked. `below` gives the image to build on, and its failure stops this."""
         stop, last = Cancellation(), time.monotonic()
-        below.add_done_callback(lambda done: stop.request() if done.exception() else None)
+        below.on_failure(stop.request)
 
         def done(what: str) -> None:
             nonlocal last

@@ -15,7 +15,7 @@ from dlc_matrix.host.engine import Engine, processor
 from dlc_matrix.host.network import Network
 from dlc_matrix.host.presence import this_run
 from dlc_matrix.images import adoption, bootstrap
-from dlc_matrix.images.assembly import Assembler
+from dlc_matrix.images.assembly import Assembler, LayerBelow
 from dlc_matrix.images.bases import NoRegistry, pull
 from dlc_matrix.images.buildkit import build_layer
 from dlc_matrix.images.image import Image, adopted_image, built_image, tags_of
@@ -32,13 +32,18 @@ from dlc_matrix.support.retrying import with_retries
 from dlc_matrix.support.text import digest
 
 Log = Callable[[str], None]
-Action = Literal["build", "pull", "push"]
+Action = Literal["build", "install", "pull", "push"]
 
 
 class Step(Protocol):
-    """Shows one piece of work for as long as the context is open, and takes its output."""
+    """Shows one piece of work for as long as the context is open, and takes its output.
 
-    def __call__(self, title: str, action: Action = "build") -> contextlib.AbstractContextManager[Log]: ...
+    `waited` gives the seconds that the work spent waiting for other steps, which do not count as its own time.
+    """
+
+    def __call__(
+        self, title: str, action: Action = "build", waited: Callable[[], float] = float
+    ) -> contextlib.AbstractContextManager[Log]: ...
 
 
 class Builder:
@@ -112,13 +117,15 @@ class Builder:
                 self._make(base, "Debian base", step, work)
             return [base, *tags][built]
 
-        def add(layer: Layer, tag: str, below: Future[str]) -> str:
+        def add(layer: Layer, tag: str, future: Future[str]) -> str:
+            below = LayerBelow(future)
+
             def from_dockerfile(log: Log) -> None:
                 build_layer(layer, below.result(), tag, network, self._cancellation, log)
 
             if assembles and layer.wheels_for:
                 shortcut = partial(self._assembler.assemble, layer, layer.wheels_for, below, tag, network)
-                self._make(tag, layer.title, step, from_dockerfile, shortcut=shortcut)
+                self._make(tag, layer.title, step, from_dockerfile, shortcut=shortcut, waited=lambda: below.waited)
             else:
                 below.result()
                 self._make(tag, layer.title, step, from_dockerfile)
@@ -164,13 +171,14 @@ class Builder:
         work: Callable[[Log], None],
         action: Action = "build",
         shortcut: Callable[[Log], bool] = lambda log: False,
+        waited: Callable[[], float] = float,
     ) -> None:
         def make() -> None:
             # The file lock keeps another run on this machine from building the same gigabytes at once.
             with FileLock(cache_folder("locks") / digest(tag)):
                 self._cancellation.check()
                 if not self._engine.image_id(tag):
-                    with step(title, action) as log:
+                    with step(title, action, waited) as log:
                         if not shortcut(log):
                             with_retries(partial(work, log), self._cancellation, log)
 

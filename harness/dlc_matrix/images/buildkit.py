@@ -11,14 +11,9 @@ from pathlib import Path
 
 from dlc_matrix.errors import HostProblem
 from dlc_matrix.host.engine import LABEL, NO_TELEMETRY
-from dlc_matrix.host.network import (
-    CERTIFICATE_VARIABLES,
-    Network,
-    apt_options,
-    without_logins,
-)
+from dlc_matrix.host.network import CERTIFICATE_VARIABLES, Network, apt_options
 from dlc_matrix.images.context import index_variables, write_context
-from dlc_matrix.images.failures import failure_of
+from dlc_matrix.images.failures import BuildOutput, failure_of
 from dlc_matrix.images.layers import Layer, dockerfile_path
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.processes import run_process
@@ -51,14 +46,10 @@ def build_layer(
         write_context(layer, context, network, cancellation, log)
         command += secret_options(layer, network, Path(scratch))
         log(f"$ {shlex.join([*command, str(context)])}")
-        finished = run_process(
-            [*command, str(context)],
-            cancellation,
-            env=_environment(),
-            on_line=lambda line: log(without_logins(line)),
-        )
+        output = BuildOutput(log)
+        finished = run_process([*command, str(context)], cancellation, env=_environment(), on_line=output.add)
     if finished.code:
-        raise failure_of(layer, without_logins(finished.output))
+        raise failure_of(layer, output.text)
 
 
 def secret_options(layer: Layer, network: Network, folder: Path) -> list[str]:

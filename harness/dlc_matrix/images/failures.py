@@ -1,15 +1,33 @@
 """Whose fault it is that a layer did not build."""
 
 import re
+from collections.abc import Callable
 
 from dlc_matrix.errors import BuildProblem, CellProblem, HostProblem
-from dlc_matrix.host.network import REFUSED, UNREACHABLE
+from dlc_matrix.host.build_errors import summarize_build_failure
+from dlc_matrix.host.network import REFUSED, UNREACHABLE, without_logins
 from dlc_matrix.images.layers import Layer
 
 _SHOWN_LINES = 15
 
 
-def failure_of(layer: Layer, output: str) -> CellProblem:
+class BuildOutput:
+    """Logs each line and keeps them all, since uv names the package above its build's output, which can be long."""
+
+    def __init__(self, log: Callable[[str], None]) -> None:
+        self._log = log
+        self._lines: list[str] = []
+
+    def add(self, line: str) -> None:
+        self._lines.append(without_logins(line))
+        self._log(self._lines[-1])
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self._lines)
+
+
+def failure_of(layer: Layer, output: str, *, on_host: bool = False) -> CellProblem:
     # What the step itself printed: BuildKit's own lines repeat the Dockerfile.
     printed = re.findall(r"^#\d+ \d+\.\d+ (.*\S)", output, re.M) or output.strip().splitlines()
     detail = "\n".join(printed[-_SHOWN_LINES:])
@@ -20,10 +38,20 @@ def failure_of(layer: Layer, output: str) -> CellProblem:
     # `setup` may fetch from anywhere, and an address that is wrong there is the matrix's fault.
     if layer.kind != "setup" and (UNREACHABLE.search(detail) or REFUSED.search(detail)):
         return HostProblem("no-index", f"could not download {layer.title}; check the network and login\n{detail}")
-    return BuildProblem("build-failed", f"{layer.title} did not build: {_cause(printed)}\n{detail}")
+    return BuildProblem("build-failed", f"{_summary(layer, printed, on_host)}\n{detail}")
+
+
+def _summary(layer: Layer, printed: list[str], on_host: bool) -> str:
+    """A layer holds many packages, so its title is used only where the output names none."""
+    text = "\n".join(printed)
+    if summary := summarize_build_failure(text, on_host=on_host, package=layer.title.removesuffix(" from source")):
+        return summary
+    if named := re.search(r"Failed to (?:download `|install: \S+ \()([\w.-]+)==([^`)]+)", text):
+        return f"{named[1]} {named[2]} did not install: {_cause(printed)}"
+    return f"{layer.title} did not build: {_cause(printed)}"
 
 
 def _cause(printed: list[str]) -> str:
     # uv's error is a heading, and the line after it has the cause.
     errors = [line for line in printed if re.match(r"\s*(error\b|E:|fatal\b|cause: )", line, re.I)]
-    return (errors or printed or ["it printed nothing"])[-1].strip()[:200]
+    return (errors or printed or ["it printed nothing"])[-1].strip().removeprefix("cause: ")[:200]

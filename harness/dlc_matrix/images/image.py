@@ -14,6 +14,8 @@ from dlc_matrix.locking.conda import PREFIX
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.deviation import Deviation
 
+# The base of an environment that is not in a container.
+THIS_MACHINE = "this machine"
 # What a substitute base cannot help being or lacking.
 _FORCED_BY_BASE = ("os", "nvcc")
 
@@ -32,6 +34,10 @@ class Image:
     layers: tuple[str, ...] = ()  # their tags, from the bottom
     published: bool = False  # whether a registry has that existing image
     notes: Mapping[str, Note] = field(default_factory=dict)  # by their tags
+
+    @property
+    def on_host(self) -> bool:
+        return self.base == THIS_MACHINE
 
     @property
     def deviations(self) -> tuple[Deviation, ...]:

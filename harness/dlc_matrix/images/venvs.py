@@ -12,11 +12,11 @@ from filelock import FileLock
 from dlc_matrix.catalog.tables import numbers
 from dlc_matrix.errors import CellProblem, HostProblem
 from dlc_matrix.host.disk import require_room
-from dlc_matrix.host.network import Network, without_logins
+from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Log, Step
 from dlc_matrix.images.context import index_variables, write_context
-from dlc_matrix.images.failures import failure_of
-from dlc_matrix.images.image import Image
+from dlc_matrix.images.failures import BuildOutput, failure_of
+from dlc_matrix.images.image import THIS_MACHINE, Image
 from dlc_matrix.images.layers import Layer, layers_of
 from dlc_matrix.images.pythons import host_glibc, host_python, make_once
 from dlc_matrix.locking.model import LockedCell
@@ -50,13 +50,13 @@ class VenvBuilder:
             uv_venv(python, folder, self._cancellation)
             for layer in layers:
                 # Two uv processes would each download the same gigabytes, and keep a copy each.
-                with FileLock(cache_folder("locks") / digest(layer.tag_on(""))), step(layer.title) as log:
+                with FileLock(cache_folder("locks") / digest(layer.tag_on(""))), step(layer.title, "install") as log:
                     with_retries(partial(self._install, layer, folder, locked, network, log), self._cancellation, log)
 
         make_once(folder, build, self._cancellation)
         found = dataclasses.replace(locked, target=dataclasses.replace(locked.target, python=version))
         framework = digest(python, [layer.tag_on("") for layer in layers if layer.kind == "framework"])
-        return Image(found, str(folder), "this machine", framework, locked.deviations, python=f"{folder}/bin/python")
+        return Image(found, str(folder), THIS_MACHINE, framework, locked.deviations, python=f"{folder}/bin/python")
 
     def _found_python(self, wanted: str) -> tuple[str, str] | None:
         """On PATH, or among those that uv has installed."""
@@ -68,7 +68,7 @@ class VenvBuilder:
         return (os.path.realpath(found), described.stdout.strip()) if described and not described.returncode else None
 
     def _conda_python(self, locked: LockedCell, network: Network, step: Step) -> tuple[str, str]:
-        shown = partial(step, f"Python {locked.target.python}")
+        shown = partial(step, f"Python {locked.target.python}", "install")
         return str(host_python(locked.target, network, self._cancellation, shown)), locked.target.python
 
     def _install(self, layer: Layer, venv: Path, locked: LockedCell, network: Network, log: Log) -> None:
@@ -82,10 +82,10 @@ class VenvBuilder:
         environment["PATH"] = f"{venv}/bin{os.pathsep}{environment.get('PATH', os.defpath)}"
         with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
             write_context(layer, Path(scratch), network, self._cancellation, log)
-            run = partial(run_process, env=environment, cwd=Path(scratch))
-            finished = run(command, self._cancellation, on_line=lambda line: log(without_logins(line)))
+            output = BuildOutput(log)
+            finished = run_process(command, self._cancellation, env=environment, cwd=Path(scratch), on_line=output.add)
         if finished.code:
-            raise _failure(layer, locked, without_logins(finished.output))
+            raise _failure(layer, locked, output.text)
 
 
 def uv_venv(python: str, folder: Path, cancellation: Cancellation) -> None:
@@ -96,7 +96,11 @@ def uv_venv(python: str, folder: Path, cancellation: Cancellation) -> None:
 
 
 def _failure(layer: Layer, locked: LockedCell, output: str) -> CellProblem:
-    if "manylinux" in output and numbers(host_glibc()) < numbers(locked.target.glibc):
+    if (
+        "manylinux" in output
+        and "Failed to build" not in output
+        and numbers(host_glibc()) < numbers(locked.target.glibc)
+    ):
         cause = f"the lock is for glibc {locked.target.glibc}, and this machine has {host_glibc()}"
         return HostProblem("unsupported", f"{cause}; use Docker, or set an older os\n{output}")
-    return failure_of(layer, output)
+    return failure_of(layer, output, on_host=True)

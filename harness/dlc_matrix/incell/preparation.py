@@ -1,14 +1,12 @@
 """The matrix's `install` and `before` commands."""
 
-import contextlib
 import json
 import os
-import re
 import sys
 import tempfile
 from typing import Dict, List
 
-from .job import JOB_VARIABLE, Job
+from .job import JOB_VARIABLE, Job, relative_to_code
 from .processes import Stop, Supervisor, ended_with
 
 
@@ -38,6 +36,4 @@ def _run_all(key: str, commands: List[str], job: Job, supervisor: Supervisor, en
         code, printed = supervisor.shell(command, job["workspace"], env)
         if code:
             summary = "{}: `{}` {}".format(key, " ".join(command.split())[:120], ended_with(code))
-            with contextlib.suppress(IndexError):
-                summary += ": " + re.findall(r"(?mi)^.*\berror\b.*?:.*\S", printed)[0].strip()[:200]
-            raise Stop(key + "-failed", summary + "\n" + printed[-4000:])
+            raise Stop(key + "-failed", summary + "\n" + relative_to_code(job, printed))

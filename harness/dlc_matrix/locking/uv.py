@@ -17,6 +17,7 @@ from packaging.requirements import Requirement
 from uv import find_uv_bin
 
 from dlc_matrix.errors import BuildProblem, HostProblem
+from dlc_matrix.host.build_errors import summarize_build_failure
 from dlc_matrix.host.network import REFUSED, UNREACHABLE, Network, undated, without_logins
 from dlc_matrix.locking.model import SOURCE, Inputs, Pin, Pins
 from dlc_matrix.locking.wheels import usable_files, uv_platform, wheel_label
@@ -217,7 +218,8 @@ def _failure(output: str) -> Exception:
     if UNREACHABLE.search(text) or "Failed to fetch" in text or "network was disabled" in text:
         return HostProblem("no-index", f"a package index does not answer; check the network, or set indexes\n{text}")
     if "No solution found" not in text:
-        return BuildProblem("resolve-failed", f"uv could not read what the packages need\n{text}")
+        summary = summarize_build_failure(text, on_host=True) or "uv could not read what the packages need"
+        return BuildProblem("resolve-failed", f"{summary}\n{text}")
     reasoning = " ".join(text.partition("cause:")[2].split() or text.split())
     reasoning = reasoning.replace(f"{_PROJECT} depends on", "the cell asks for").replace(_PROJECT, "the cell")
     reasoning = reasoning.replace("your requirements", "the cell's requirements")

@@ -45,6 +45,7 @@ class Record:
     retried: dict[str, Case] = field(default_factory=dict)
     # The exception of each file or directory that pytest could not collect.
     collection_errors: dict[str, str] = field(default_factory=dict)
+    on_host: bool = False  # whether the cell runs outside a container
     mask: Callable[[str], str] = str
 
     def read(self, line: bytes) -> bool:

@@ -3,6 +3,7 @@
 import signal
 
 from dlc_matrix.errors import BuildProblem, CellProblem
+from dlc_matrix.host.build_errors import describe_failure, summarize_build_failure
 from dlc_matrix.host.network import UNREACHABLE
 from dlc_matrix.results.model import Ending, Outcome, Reason, Status
 from dlc_matrix.results.pytest_errors import error_of
@@ -12,6 +13,7 @@ from dlc_matrix.support.text import counted
 Verdict = tuple[Status, Reason]
 
 _INTERRUPTED, _INTERNAL_ERROR, _USAGE, _NO_TESTS = 2, 3, 4, 5
+_SHOWN_OUTPUT = 4000
 _STATUS_OF_PROBLEM = {
     "gpu-unusable": Status.NOT_RUN,
     "timeout": Status.TIMED_OUT,
@@ -55,12 +57,26 @@ def _with_pytest_error(reason: Reason, record: Record) -> Reason:
 def _stopped(record: Record, ending: Ending) -> Verdict | None:
     if record.problems:
         problem = record.problems[-1]
+        if problem.code in ("install-failed", "before-failed"):
+            problem = _with_command_error(problem, record.on_host)
         if problem.code == "install-failed" and "pip " in problem.message and UNREACHABLE.search(problem.message):
             return Status.NOT_RUN, Reason("no-index", f"install could not reach a package index\n{problem.message}")
         return _STATUS_OF_PROBLEM.get(problem.code, Status.FAILED), problem
     if ending.overdue:
         return Status.TIMED_OUT, Reason("timeout", "the cell ran past its timeout and had to be killed")
     return None
+
+
+def _with_command_error(problem: Reason, on_host: bool) -> Reason:
+    """The cell sends one line about the command, and then the end of its output."""
+    command, _, output = problem.message.partition("\n")
+    if not output.strip():
+        return problem
+    if summary := summarize_build_failure(output, on_host=on_host, package="the project"):
+        heading = f"{summary}\n{command}"
+    else:
+        heading = f"{command}: {describe_failure(output, on_host=on_host)}"
+    return Reason(problem.code, f"{heading}\n{output[-_SHOWN_OUTPUT:]}")
 
 
 def _died(record: Record, ending: Ending) -> Verdict | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dlc_matrix.host.installed import installed_python
 from dlc_matrix.images.builder import Step
-from dlc_matrix.images.image import Image
+from dlc_matrix.images.image import THIS_MACHINE, Image
 from dlc_matrix.images.venvs import uv_venv
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
@@ -28,7 +28,7 @@ class HostRuntime:
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
         python = installed_python(locked.cell.framework).executable
-        return Image(locked, python, "this machine", python, python=python)
+        return Image(locked, python, THIS_MACHINE, python, python=python)
 
     def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
         ground = Ground(None, lambda job: {**os.environ, "PYTHONUNBUFFERED": "1"}, self._overlay)

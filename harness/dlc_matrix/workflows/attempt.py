@@ -84,7 +84,7 @@ class Attempt:
 
     def _run(self, admission: Admission, job: Job, source: Path, log: Path, around: Surroundings) -> Verdict:
         masker = Masker(secrets_of(variables_of(job, FOLDERS).passed, job.network.with_indexes(self.cell.indexes)))
-        self.record.mask = masker.text
+        self.record.mask, self.record.on_host = masker.text, job.image.on_host
         self.log_start = log.stat().st_size if log.exists() else 0
         with (
             log.open("ab", buffering=0) as file,

@@ -4,16 +4,20 @@ import contextlib
 import dataclasses
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dlc_matrix.errors import CellProblem, HostProblem
-from dlc_matrix.images.builder import Action, Step
+from dlc_matrix.images.bases import NoRegistry
+from dlc_matrix.images.builder import Action, Log, Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.scheduling.order import building_order
 from dlc_matrix.support.files import cache_folder
+from dlc_matrix.support.text import duration
 from dlc_matrix.workflows.admission import Host
 from dlc_matrix.workflows.lock import lock_missing
 from dlc_matrix.workflows.progress import Progress
@@ -47,11 +51,11 @@ def build(
             admission, log = admitted[found.cell.id], cache_folder("logs") / f"{found.cell.id}.txt"
             log.write_bytes(b"")
             if verify:  # which shows the differences itself
-                return host.docker.prepare(found, steps(log, progress), verify=True)
-            image = admission.runtime.prepare(found, steps(log, progress))
+                return host.docker.prepare(found, steps(found.cell, log, progress), verify=True)
+            image = admission.runtime.prepare(found, steps(found.cell, log, progress))
             image.require_spec()
             if push and admission.runtime is host.docker:
-                host.docker.share(image, steps(log, progress))
+                host.docker.share(image, steps(found.cell, log, progress))
                 _leave_notes(host, image, progress)
             return dataclasses.replace(image, substitutions=(*admission.deviations, *image.substitutions))
         except CellProblem as problem:
@@ -71,14 +75,14 @@ def _leave_notes(host: Host, image: Image, progress: Progress) -> None:
         progress.warn(f"{image.locked.cell.id}: a runner without Docker will not find the image: {problem}")
 
 
-def steps(log: Path, progress: Progress) -> Step:
-    """Shows each step of a build, and writes what it prints to the log."""
+def steps(cell: Cell, log: Path, progress: Progress) -> Step:
+    """Shows each step of a cell's build, and writes what it prints to the log."""
 
     @contextlib.contextmanager
-    def step(title: str, action: Action = "build") -> Iterator[Callable[[str], None]]:
-        doing, done = f"{action}ing", "built" if action == "build" else f"{action}ed"
+    def step(title: str, action: Action = "build", waited: Callable[[], float] = float) -> Iterator[Log]:
+        subject, started = f"{title} for {cell.id}", time.monotonic()
         with (
-            progress.task(f"{doing} {title}", done=f"{done} {title}") as update,
+            progress.task(f"{action}ing {subject}") as update,
             log.open("a", encoding="utf-8", errors="replace", buffering=1) as file,
         ):
 
@@ -87,7 +91,15 @@ def steps(log: Path, progress: Progress) -> Step:
                 if detail := re.sub(r"^#\d+ (\d+\.\d+ )?|^\$ .*", "", line).strip():
                     update(detail)
 
-            file.write(f"== {doing} {title}\n")
-            yield write
+            file.write(f"== {action}ing {title}\n")
+            try:
+                yield write
+            except NoRegistry:
+                # The cell goes on, so no result will say what became of this step.
+                if cell.settings.substitutes and not cell.image:
+                    progress.note(f"no registry answers for {title}, so {cell.id} uses the substitute Debian base")
+                raise
+        done = "built" if action == "build" else f"{action}ed"
+        progress.note(f"{done} {subject} in {duration(time.monotonic() - started - waited())}")
 
     return step

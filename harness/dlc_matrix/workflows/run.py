@@ -152,7 +152,7 @@ class _Stages:
 
     def _build(self, attempt: Attempt, locked: LockedCell) -> tuple[Admission, Image]:
         attempt.admission = self._host.admit(locked.cell, locked)
-        step = steps(self._options.folder.log(locked.cell.id), self._progress)
+        step = steps(locked.cell, self._options.folder.log(locked.cell.id), self._progress)
         attempt.image = image = attempt.admission.runtime.prepare(locked, step)
         image.require_spec()
         attempt.admission = self._host.admit(image.locked.cell, image.locked)
@@ -162,7 +162,9 @@ class _Stages:
         """Beside the tests, whose verdict does not depend on it."""
         cell_id = image.locked.cell.id
         try:
-            self._host.docker.share(image, steps(cache_folder("logs") / f"{cell_id}.txt", self._progress))
+            self._host.docker.share(
+                image, steps(image.locked.cell, cache_folder("logs") / f"{cell_id}.txt", self._progress)
+            )
         except (HostProblem, OSError) as problem:
             self._progress.warn(f"{cell_id}: {problem}")
 

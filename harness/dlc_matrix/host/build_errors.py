@@ -1,0 +1,114 @@
+"""Summarises a failed build in one line: the package, its own error, and the likely fix."""
+
+import json
+import re
+import textwrap
+
+from dlc_matrix.host.system_packages import likely_packages
+from dlc_matrix.support.text import listed
+from dlc_matrix.support.tracebacks import last_exception
+
+# Reports shorten the line to 300 characters, and the fix comes last.
+_LONGEST_ERROR = 170
+# Longer lines are compiler commands. The limit also bounds the time that a search takes.
+_LONGEST_LINE = 500
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
+_FAILED_BUILD = re.compile(r"Failed to (?:download and )?build |Failed building |subprocess-exited-with-error")
+_EDITABLE = re.compile(r"build(?:ing)?[ _]editable", re.I)
+# In order of preference. The last match names the innermost package, where one is needed to build another.
+_PACKAGE = (
+    r"Failed to (?:download and )?build `(?P<name>[\w.-]+)(?:==(?P<version>[^`]+)`| @ )",
+    r"(?:Failed building (?:wheel|editable) for |Failed to build ')(?P<name>[\w.-]+)(?:'|$)",
+)
+# What the installer prints around the output of the build backend.
+_INSTALLER = re.compile(
+    r"(?:error: |ERROR: |cause: )(?:Failed (?:to (?:download and )?build|building) |The build backend returned|Call to `"
+    r"|subprocess-exited|metadata-generation-failed|failed-wheel-build|Could not build wheels)"
+    r"|\[(?:stdout|stderr|end of output|notice)\]|note: |hint: |[\u00d7\u2502\u2570]|\W*$"
+)
+_COMPILER_ERROR = re.compile(
+    r"\S+:\d+(?::\d+)?: (?:fatal error|error|ERROR): |\S+: fatal error: |\S*\bld\S*: cannot find |error\[E\d+\]: "
+)
+_MISSING_PROGRAM = re.compile(r".*: (?:command )?not found$")
+_ERROR = re.compile(r"(?:\w+ )?(?:error|fatal)\b|E: |\S+: error: |\w+(?:Error|Exception): ", re.I)
+# These say only that a child process failed. Its own error comes before them.
+_CHILD_FAILED = re.compile(
+    r"returned non-zero exit status|failed with (?:exit )?(?:code|status)|could not compile|aborting due to"
+    r"|ld returned \d+|Error \d+$|error: [Cc]ommand '\["
+)
+_PROGRAMMING_ERROR = re.compile(r"(?:Type|Attribute|Name|Syntax|Import|ModuleNotFound)Error\b")
+# No package on an index brings these back under their own names.
+_REMOVED_MODULES = ("distutils", "imp", "pkg_resources")
+
+
+def summarize_build_failure(output: str, *, on_host: bool, package: str | None = None) -> str | None:
+    """From uv's or pip's output, or None if that shows no failed build.
+
+    `on_host` says that the build ran on this machine, where `apt` is not applied. `package` is the name to use where
+    the output has only a path.
+    """
+    text = _COLOURS.sub("", output)
+    if not _FAILED_BUILD.search(text):
+        return None
+    named = next((found[-1] for pattern in _PACKAGE if (found := list(re.finditer(pattern, text, re.M)))), None)
+    name = " ".join(filter(None, named.groups())) if named else package or "a package"
+    return f"{name} did not build: {describe_failure(text, on_host=on_host, isolated=True)}"
+
+
+def describe_failure(output: str, *, on_host: bool, isolated: bool = False) -> str:
+    """The error in the output of any command and, after a semicolon, the likely fix.
+
+    `isolated` says that the command may have been a build in an isolated environment.
+    """
+    # uv's closing hints quote settings of its own.
+    text = _COLOURS.sub("", output).partition("\nhint: ")[0]
+    lines = [line[:_LONGEST_LINE] for line in text.splitlines()]
+    error = _own_error(lines)
+    # Setup scripts also probe for optional things, so an exact error is the only evidence to go by.
+    exact = _COMPILER_ERROR.match(error) or _PROGRAMMING_ERROR.match(error)
+    fix = _system_fix(error, error if exact else "\n".join(lines), on_host)
+    if isolated:
+        fix = _packaging_fix(error, own_project=bool(_EDITABLE.search(text))) or fix
+    shown = textwrap.shorten(error, _LONGEST_ERROR, placeholder=" ...")
+    return f"{shown.rstrip('.')}; {fix}" if fix else shown
+
+
+def _own_error(output: list[str]) -> str:
+    lines = [line.strip() for line in output if not _INSTALLER.match(line.strip())]
+    raised = last_exception("\n".join(output))
+    if raised and not _CHILD_FAILED.search(raised.exception) and "Error compiling objects" not in raised.exception:
+        return raised.exception
+    if compiler := next(filter(_COMPILER_ERROR.match, lines), None):
+        # A long path would crowd out the message.
+        return re.sub(r"^\S*/(?=\S+:)", "", compiler)
+    if cmake := next((number for number, line in enumerate(lines) if line.startswith("CMake Error")), None):
+        return " ".join([re.sub(r" at \S+ \(\w+\):$", ":", lines[cmake]), *lines[cmake + 1 : cmake + 2]])
+    errors = list(filter(_ERROR.match, lines))
+    own = [line for line in errors if not _CHILD_FAILED.search(line)]
+    candidates = own or list(filter(_MISSING_PROGRAM.match, lines)) or ([raised.exception] if raised else errors)
+    return (candidates or lines or ["it printed nothing"])[-1]
+
+
+def _packaging_fix(error: str, *, own_project: bool) -> str | None:
+    module = re.match(r"ModuleNotFoundError: No module named '(\w+)'", error)
+    if module and module[1] not in _REMOVED_MODULES:
+        if own_project:
+            return f"its build imports {module[1]}, so list that in build-system.requires"
+        return (
+            f"its build imports {module[1]}, so add that to the matrix and set build-isolation = false for the package"
+        )
+    if own_project and "discovered in a flat-layout" in error:
+        return "list its packages in pyproject.toml, or set install = [] if it is not a package"
+    return None
+
+
+def _system_fix(error: str, evidence: str, on_host: bool) -> str | None:
+    if re.search(r"CUDA_HOME|\bnvcc\b.*(?:not found|No such file)|No such file.*\bnvcc\b|\bcuda\w*\.h: No such", error):
+        return "install the CUDA toolkit on this machine" if on_host else 'try toolkit = "devel"'
+    if packages := likely_packages(evidence):
+        setting = f"apt = {json.dumps(packages)}"
+        return f"install {listed(packages)} on this machine (for Docker, {setting})" if on_host else f"try {setting}"
+    if header := re.search(r"fatal error: (\S+\.h\w*): No such file", error):
+        where = "install it on this machine" if on_host else "add it to apt"
+        return f"if a system package provides {header[1]}, {where}"
+    return None
