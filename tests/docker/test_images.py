@@ -12,7 +12,8 @@ def test_a_second_build_does_nothing_and_an_edit_rebuilds_nothing(repo, unique, 
     repo.tables(f"[[matrix]]\nsetup = \"echo '{unique}' > /made\"")
     first = repo.cli("build")
     discard(first.stdout.split()[1])
-    assert [line for line in first.stderr.splitlines() if "building" in line] == ["building 1 setup command"]
+    building = [line for line in first.stderr.splitlines() if "building" in line]
+    assert building == ["building 1 setup command for default"]
     repo.write("test_it.py", f"def test_made(): assert open('/made').read().strip() == '{unique}'")
     second = repo.cli("build")
     assert second.stdout == first.stdout

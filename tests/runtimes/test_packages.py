@@ -69,3 +69,38 @@ def test_git_nightly_extras_index_isolation_bounds_and_oldest_in_one_cell(repo, 
     assert (result["status"], result["tests"]["passed"]) == ("passed", 5)
     assert result["ignored_bounds"] == ["capped<2 (requirements.txt:2)"]
     assert "capped<2" in finished.stdout
+
+
+# Its output is long, so the line in which uv names the package is far from the end.
+NEEDS_A_PROGRAM = """
+import subprocess, sys, setuptools
+if "bdist_wheel" in sys.argv:
+    print("compiling\\n" * 500)
+    subprocess.run(["/opt/absent/swig"])
+setuptools.setup(name="native-codec", version="1.0", py_modules=[])
+"""
+
+
+def test_a_package_that_does_not_build_is_named_with_its_error_and_the_fix(repo, index):
+    index.add_source("native-codec", "1.0", {"setup.py": NEEDS_A_PROGRAM})
+    tables = '[[matrix]]\nname = "a"\npackages = { attrs = "23.2.0", native-codec = "1.0" }'
+    finished = repo.run(tables, exits=1, UV_INDEX=index.url)
+    summary = repo.results["a"]["reason"]["message"].splitlines()[0]
+    assert summary.startswith("native-codec 1.0 did not build: FileNotFoundError")
+    assert 'apt = ["swig"]' in summary
+    assert summary in finished.stdout
+    steps = [line for line in finished.stderr.splitlines() if line.startswith(("building ", "installing "))]
+    assert steps
+    assert all(line.endswith(" for a") for line in steps)
+
+
+def test_an_application_that_is_installed_as_a_package_gets_advice_that_works(repo):
+    repo.write("pyproject.toml", '[project]\nname = "app"\nversion = "1"\ndependencies = ["six==1.16.0"]')
+    for name in ("train.py", "models/net.py", "configs/base.py"):
+        repo.write(name, "")
+    repo.write("test_it.py", "def test_ok(): import six, train")
+    repo.run('[[matrix]]\nproject = "."', exits=1)
+    summary = repo.results["default"]["reason"]["message"].splitlines()[0]
+    assert "Multiple top-level packages" in summary
+    assert "set install = []" in summary
+    repo.run('[[matrix]]\nproject = "."\ninstall = []')

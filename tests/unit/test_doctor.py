@@ -5,9 +5,19 @@ import json
 import pytest
 
 from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.workflows.doctor import starting_images
+from dlc_matrix.workflows.host_needs import starting_images
 from dlc_matrix.workflows.project import Project
 from support.index import closed_port
+
+
+def doctor(project, *flags, exits=0):
+    checks = json.loads(project.cli("doctor", "--json", *flags, exits=exits).stdout)["checks"]
+    return {found["check"]: found for found in checks}
+
+
+def complaints(checks):
+    """Leaves out the disk, whose free space the tests do not control."""
+    return {name for name, found in checks.items() if found["level"] in ("warning", "fault")} - {"disk"}
 
 
 @pytest.mark.usefixtures("only_this_index")
@@ -15,7 +25,7 @@ def test_doctor_gives_a_fix_for_each_fault(project, gpus, index):
     gpus(2, driver_version="535.104.05")
     dead = f"http://127.0.0.1:{closed_port()}"
     project.matrix(f'[defaults]\nindexes = {{ pytorch = "{dead}", conda-forge = "{index.root}/conda" }}\n[[matrix]]')
-    checks = {found["check"]: found for found in json.loads(project.cli("doctor", "--json", exits=3).stdout)["checks"]}
+    checks = doctor(project, "--strict", exits=3)
     levels = {name: found["level"] for name, found in checks.items() if name not in ("disk", "builder")}
     assert levels == {
         "engine": "fault",
@@ -38,6 +48,35 @@ def test_what_the_matrix_can_do_without_is_a_fault_only_when_strict(project, ind
     for flags, level in (([], "warning"), (["--strict"], "fault")):
         checks = json.loads(project.cli("doctor", "--json", *flags, exits=3).stdout)["checks"]
         assert [found["level"] for found in checks if found["check"] in ("engine", "gpus")] == [level, level]
+
+
+@pytest.mark.usefixtures("only_this_index")
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("", set()),
+        ('torch = "2.8.0"\ncuda = "12.8"\ngpus = 1', set()),
+        ('torch = "2.8.0"\ncuda = "cpu"', {"pytorch-index"}),
+        ('torch = "2.9.0"\ncuda = "13.0"\ngpus = 1', {"pytorch-index", "driver"}),
+        ('torch = "2.9.0"\ncuda = "13.0"\ngpus = 0', {"pytorch-index"}),
+    ],
+)
+def test_doctor_complains_only_about_what_the_cells_need(project, gpus, index, table, expected):
+    gpus(1, driver_version="535.104.05")
+    indexes = f'indexes = {{ pytorch = "http://127.0.0.1:{closed_port()}", conda-forge = "{index.root}/conda" }}'
+    project.matrix(f"[defaults]\n{indexes}\n[[matrix]]\n{table}")
+    assert complaints(doctor(project, "--runtime", "venv", exits=3)) == {"conda-forge", *expected}
+
+
+@pytest.mark.usefixtures("only_this_index")
+def test_a_matrix_without_gpus_needs_no_card_and_the_host_runtime_needs_no_index(project, index):
+    project.matrix(f'[defaults]\nindexes = {{ conda-forge = "{index.root}/conda" }}\n[[matrix]]')
+    checks = doctor(project, exits=3)
+    assert complaints(checks) == {"engine", "conda-forge"}
+    assert checks["gpus"]["message"] == "not needed, as no cell asks for a GPU"
+    index.requests.clear()
+    assert complaints(doctor(project, "--runtime", "host")) == set()
+    assert not index.requests
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,8 @@ def _add_own_options(parser: _Parser, command: str) -> None:
         add("--dry-run", action="store_true", help="only list what would be removed")
         add("--leftovers", action="store_true", help="only what killed runs left; keep the images and caches")
     elif command == "doctor":
-        add("--strict", action="store_true", help="count as faults what the matrix can do without")
+        add("--strict", action="store_true", help="also check what the matrix can do without")
+        add("--runtime", choices=["docker", "venv", "host"], help="check only what this runtime needs")
     elif command == "init":
         add("--substitutes", action="store_true", help="allow another base, CUDA build or runtime where need be")
         add("--without-gpu", choices=["require", "skip", "cpu"], help="what to do on a host with too few GPUs")

@@ -31,21 +31,18 @@ def _init(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
 
 def _doctor(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     from dlc_matrix.host.network import Network
-    from dlc_matrix.matrix.selection import Selection
-    from dlc_matrix.workflows.doctor import examine, starting_images, tolerated_by
+    from dlc_matrix.workflows.doctor import examine
+    from dlc_matrix.workflows.host_needs import host_needs
     from dlc_matrix.workflows.project import Project
 
-    tolerated, images = {}, []
+    project = None
     if arguments.file.exists() or arguments.file != Path("matrix.toml"):
         project = Project(arguments.file, cancellation)
         network = project.network().with_indexes(project.default_indexes)
-        images = starting_images(project)
-        if not arguments.strict:
-            tolerated = tolerated_by(list(map(project.overridden, project.combinations(Selection(everything=True)))))
     else:
         network = Network.of_this_machine(Path.cwd())
     findings = []
-    for finding in examine(network, tolerated, images, cancellation):
+    for finding in examine(network, host_needs(project, arguments.runtime, strict=arguments.strict), cancellation):
         findings.append(finding)
         if not arguments.json:
             found, _, fix = finding.message.partition("; ")

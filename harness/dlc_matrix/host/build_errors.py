@@ -22,10 +22,11 @@ _PACKAGE = (
 )
 # What the installer prints around the output of the build backend.
 _INSTALLER = re.compile(
-    r"(?:error: |ERROR: |cause: )(?:Failed (?:to (?:download and )?build|building) |The build backend returned|Call to `"
-    r"|subprocess-exited|metadata-generation-failed|failed-wheel-build|Could not build wheels)"
+    r"(?:error: |ERROR: |cause: )(?:Failed (?:to (?:download and )?build|building) |The build backend returned"
+    r"|Call to `|subprocess-exited|metadata-generation-failed|failed-wheel-build|Could not build wheels)"
     r"|\[(?:stdout|stderr|end of output|notice)\]|note: |hint: |[\u00d7\u2502\u2570]|\W*$"
 )
+_OUTPUT_BEGINS = re.compile(r"\[(?:stdout|stderr|\d+ lines of output)\]$")
 _COMPILER_ERROR = re.compile(
     r"\S+:\d+(?::\d+)?: (?:fatal error|error|ERROR): |\S+: fatal error: |\S*\bld\S*: cannot find |error\[E\d+\]: "
 )
@@ -86,7 +87,14 @@ def _own_error(output: list[str]) -> str:
     errors = list(filter(_ERROR.match, lines))
     own = [line for line in errors if not _CHILD_FAILED.search(line)]
     candidates = own or list(filter(_MISSING_PROGRAM.match, lines)) or ([raised.exception] if raised else errors)
-    return (candidates or lines or ["it printed nothing"])[-1]
+    if candidates:
+        return candidates[-1]
+    # A script that exits with an explanation usually ends it with a link, and says what is wrong at its start.
+    if lines and re.search(r"https?://\S+$", lines[-1]):
+        start = max((number for number, line in enumerate(output) if _OUTPUT_BEGINS.search(line)), default=None)
+        if start is not None:
+            return "\n".join(line.strip() for line in output[start + 1 :]).strip().partition("\n\n")[0]
+    return lines[-1] if lines else "it printed nothing"
 
 
 def _packaging_fix(error: str, *, own_project: bool) -> str | None:

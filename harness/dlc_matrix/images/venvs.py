@@ -41,7 +41,7 @@ class VenvBuilder:
 
     def image_for(self, locked: LockedCell, step: Step) -> Image:
         network = self._network.with_indexes(locked.cell.indexes)
-        python, version = self._found_python(locked.cell.python) or self._conda_python(locked, network, step)
+        python, version = find_python(locked.cell.python) or self._conda_python(locked, network, step)
         layers = [layer for layer in layers_of(locked) if layer.dockerfile in ("packages", "source")]
         folder = cache_folder("venvs") / digest(python, version, [layer.tag_on("") for layer in layers])
 
@@ -57,15 +57,6 @@ class VenvBuilder:
         found = dataclasses.replace(locked, target=dataclasses.replace(locked.target, python=version))
         framework = digest(python, [layer.tag_on("") for layer in layers if layer.kind == "framework"])
         return Image(found, str(folder), THIS_MACHINE, framework, locked.deviations, python=f"{folder}/bin/python")
-
-    def _found_python(self, wanted: str) -> tuple[str, str] | None:
-        """On PATH, or among those that uv has installed."""
-        command = [uv_binary(), "python", "find", "--system", "--no-project", "--no-config", f"cpython@{wanted}"]
-        found = subprocess.run(command, capture_output=True, text=True, check=False, cwd="/").stdout.strip()
-        described = found and subprocess.run(
-            [found, "-I", "-c", _DESCRIBE], capture_output=True, text=True, check=False
-        )
-        return (os.path.realpath(found), described.stdout.strip()) if described and not described.returncode else None
 
     def _conda_python(self, locked: LockedCell, network: Network, step: Step) -> tuple[str, str]:
         shown = partial(step, f"Python {locked.target.python}", "install")
@@ -86,6 +77,14 @@ class VenvBuilder:
             finished = run_process(command, self._cancellation, env=environment, cwd=Path(scratch), on_line=output.add)
         if finished.code:
             raise _failure(layer, locked, output.text)
+
+
+def find_python(wanted: str) -> tuple[str, str] | None:
+    """The path and version of a Python that is on PATH, or among those that uv has installed."""
+    command = [uv_binary(), "python", "find", "--system", "--no-project", "--no-config", f"cpython@{wanted}"]
+    found = subprocess.run(command, capture_output=True, text=True, check=False, cwd="/").stdout.strip()
+    described = found and subprocess.run([found, "-I", "-c", _DESCRIBE], capture_output=True, text=True, check=False)
+    return (os.path.realpath(found), described.stdout.strip()) if described and not described.returncode else None
 
 
 def uv_venv(python: str, folder: Path, cancellation: Cancellation) -> None:

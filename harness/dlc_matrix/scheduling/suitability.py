@@ -29,7 +29,7 @@ def is_of_model(cell: Cell, name: str) -> bool:
 
 def suitable(cell: Cell, locked: LockedCell | None, gpus: Sequence[Gpu], count: int) -> tuple[Gpu, ...]:
     """The cards that the cell can use, of which there must be `count`. Before the lock, only typed versions count."""
-    version, cuda = _build(cell, locked)
+    version, cuda = framework_build(cell, locked)
     if count and "toolkit-cuda" in cell.axes:
         _check_driver(cell, cell.axes["toolkit-cuda"], gpus[0].driver, "toolkit-cuda")
     if cuda in (None, CPU) or not count:
@@ -45,7 +45,7 @@ def suitable(cell: Cell, locked: LockedCell | None, gpus: Sequence[Gpu], count: 
     return fitting
 
 
-def _build(cell: Cell, locked: LockedCell | None) -> tuple[str | None, str | None]:
+def framework_build(cell: Cell, locked: LockedCell | None) -> tuple[str | None, str | None]:
     """The framework's version and CUDA, as far as they are known."""
     if locked and not cell.image:
         return locked.versions.get(cell.framework or "", "").partition("+")[0] or None, locked.cuda

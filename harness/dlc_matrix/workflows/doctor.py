@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,35 +12,27 @@ from urllib.parse import urlsplit
 
 from docker.errors import APIError
 
-from dlc_matrix.catalog.bases import DEFAULT_OS, base_image
-from dlc_matrix.catalog.frameworks import releases
 from dlc_matrix.catalog.hardware import oldest_driver
 from dlc_matrix.catalog.tables import numbers, rows
-from dlc_matrix.errors import CellProblem, HostProblem, UsageError
+from dlc_matrix.errors import CellProblem, HostProblem
 from dlc_matrix.host.engine import Engine, engine_faults, processor
 from dlc_matrix.host.network import Network, without_logins
 from dlc_matrix.images.bases import NoRegistry, pull_failure
 from dlc_matrix.images.buildkit import buildkit_client
-from dlc_matrix.images.layers import wanted_base
-from dlc_matrix.locking.answers import Asking
 from dlc_matrix.locking.conda import newest_python
 from dlc_matrix.locking.model import Target
 from dlc_matrix.locking.releases import Listing
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.selection import Selection
-from dlc_matrix.matrix.systems import os_of
 from dlc_matrix.runtimes.gpu_probe import remote_nvidia_smi
 from dlc_matrix.scheduling.gpus import Gpu, discover
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.files import cache_folder
 from dlc_matrix.support.once import Once
 from dlc_matrix.support.text import counted, first_line, listed
-from dlc_matrix.workflows.project import Project
+from dlc_matrix.workflows.host_needs import HostNeeds, usual_base
 
 # One CUDA torch with its base, and two.
 LEAST_GB, AMPLE_GB = 10, 25
-# A matrix can excuse these only where there is no card: one that is there and unusable is always a fault.
-_WITHOUT_CARDS = ("gpus", "toolkit")
+_LEAST_WITHOUT_CUDA_GB, _AMPLE_WITHOUT_CUDA_GB = 2, 5
 _TOOLKIT_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-cdi-hook")
 _TOOLKIT_FIX = (
     "install nvidia-container-toolkit, run `nvidia-ctk runtime configure --runtime=docker`, and restart Docker"
@@ -57,58 +49,24 @@ class Finding:
     message: str  # what was found and, after a semicolon, the fix
 
 
-def tolerated_by(cells: Sequence[Cell]) -> dict[str, str]:
-    """The checks that these cells can do without, each with what they do then."""
-    tolerated: dict[str, str] = {}
-    if cells and all(cell.gpus == "0" or cell.settings.without_gpu != "require" for cell in cells):
-        tolerated |= dict.fromkeys(_WITHOUT_CARDS, "run without GPUs, or are skipped")
-    if cells and all(cell.settings.substitutes and not cell.image for cell in cells):
-        tolerated |= {"engine": "run in virtual environments", "registry": "are built on Debian"}
-    return tolerated
-
-
-def starting_images(project: Project) -> list[str]:
-    """What the default cells are built on. Only a lock says which CUDA base, so until then a usual one stands in."""
-
-    def image_of(cell: Cell) -> str:
-        if own := cell.image or cell.settings.base:
-            return own
-        with contextlib.suppress(CellProblem):
-            return wanted_base(plan.locker.lock(cell))
-        if toolkit := cell.axes.get("toolkit-cuda"):
-            return base_image(toolkit, os_of(cell, None), cell.toolkit, cudnn=cell.framework == "tensorflow")
-        plain = cell.cpu_build or not (cell.cuda or cell.framework)
-        return base_image(None, os_of(cell, None), None, cudnn=False) if plain else _usual_base()
-
-    try:
-        plan = project.plan(Selection(), Asking.NOTHING)
-    except UsageError:  # which is for `plan` to tell
-        return []
-    return list(dict.fromkeys(map(image_of, plan.cells)))
-
-
-def _usual_base() -> str:
-    return base_image(releases("torch")["2.8"].default_cuda, DEFAULT_OS, None, cudnn=False)
-
-
-def examine(
-    network: Network, tolerated: Mapping[str, str], images: Sequence[str], cancellation: Cancellation
-) -> Iterator[Finding]:
-    doctor = _Doctor(network, cancellation)
+def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> Iterator[Finding]:
+    doctor = _Doctor(network, cancellation, uses_docker="engine" not in needs.unneeded)
     checks: dict[str, Callable[[], Answer]] = {
         "engine": doctor.engine,
-        "builder": lambda: ("ok", f"BuildKit, through {buildkit_client()}"),
-        "toolkit": doctor.toolkit,
-        "driver": lambda: _driver(doctor.cards()),
+        "builder": doctor.builder,
+        "toolkit": lambda: doctor.toolkit(optional="gpus" in needs.tolerated),
+        "driver": lambda: _driver(doctor.cards(), needs.cudas),
         "gpus": lambda: _gpus(doctor.cards()),
-        "disk": doctor.disk,
+        "disk": lambda: doctor.disk(large=needs.large),
         "index": doctor.index,
         "pytorch-index": doctor.pytorch_index,
         "conda-forge": doctor.conda_forge,
-        "registry": lambda: doctor.registry(images or [_usual_base()]),
+        "registry": lambda: doctor.registry(needs.images or [usual_base()]),
     }
 
     def finding(name: str) -> Finding:
+        if name in needs.unneeded:
+            return Finding(name, "unchecked", f"not needed, as {needs.unneeded[name]}")
         try:
             level, message = checks[name]()
         except CellProblem as problem:
@@ -117,8 +75,10 @@ def examine(
             level, message = "fault", first_line(problem.message)
             if name == "registry" and not isinstance(problem, NoRegistry):  # which has no substitute
                 return Finding(name, level, message)
-        if level == "fault" and name in tolerated and not (name in _WITHOUT_CARDS and doctor.has_cards()):
-            return Finding(name, "warning", f"{message.partition('; ')[0]}, so this matrix's cells {tolerated[name]}")
+        # A card that is there and unusable is always a fault.
+        if level == "fault" and name in needs.tolerated and not (name == "gpus" and doctor.has_cards()):
+            found = message.partition("; ")[0]
+            return Finding(name, "warning", f"{found}, so this matrix's cells {needs.tolerated[name]}")
         return Finding(name, level, message)
 
     with ThreadPoolExecutor(len(checks)) as pool:
@@ -126,7 +86,8 @@ def examine(
 
 
 class _Doctor:
-    def __init__(self, network: Network, cancellation: Cancellation) -> None:
+    def __init__(self, network: Network, cancellation: Cancellation, *, uses_docker: bool) -> None:
+        self._uses_docker = uses_docker
         self._network = network
         self._cancellation = cancellation
         self._connection: Once[Engine] = Once()
@@ -138,7 +99,10 @@ class _Doctor:
 
     def cards(self) -> tuple[Gpu, ...]:
         """As a run finds them, which for a remote engine is on its machine."""
-        return self._cards.get(None, lambda: discover(remote_nvidia_smi(lambda: self._engine, self._cancellation)))
+        return self._cards.get(None, self._discover)
+
+    def _discover(self) -> tuple[Gpu, ...]:
+        return discover(remote_nvidia_smi(lambda: self._engine, self._cancellation) if self._uses_docker else None)
 
     def has_cards(self) -> bool:
         try:
@@ -149,7 +113,14 @@ class _Doctor:
     def engine(self) -> Answer:
         return "ok", f"Docker {self._engine.info['ServerVersion']} on {self._engine.processor}"
 
-    def toolkit(self) -> Answer:
+    def builder(self) -> Answer:
+        self.engine()
+        return "ok", f"BuildKit, through {buildkit_client()}"
+
+    def toolkit(self, *, optional: bool) -> Answer:
+        """`optional` says that the cells can do without GPUs."""
+        if optional and not self.has_cards():
+            return "unchecked", "it needs a GPU"
         if self._engine.knows_nvidia:
             return "ok", "the engine knows NVIDIA's runtime or devices"
         # `--gpus` needs only this program on the engine's PATH.
@@ -157,19 +128,21 @@ class _Doctor:
             return "ok", hook
         return "fault", f"there is no sign of the NVIDIA Container Toolkit; {_TOOLKIT_FIX}"
 
-    def disk(self) -> Answer:
+    def disk(self, *, large: bool) -> Answer:
         folders = [cache_folder(".")]
-        try:
-            images = Path(self._engine.info["DockerRootDir"])
-            folders += [images] if os.access(images, os.F_OK) else []
-        except HostProblem:
-            pass  # the venv runtime needs only the cache
+        if self._uses_docker:
+            with contextlib.suppress(HostProblem):
+                images = Path(self._engine.info["DockerRootDir"])
+                folders += [images] if os.access(images, os.F_OK) else []
         free, folder = min((shutil.disk_usage(folder).free / 1e9, folder) for folder in folders)
-        said = f"{free:.0f} GB free in {folder}" + " (the engine's disk cannot be seen from here)" * (len(folders) == 1)
-        if free >= AMPLE_GB:
-            return "ok", said
-        fix = "a CUDA torch takes about 6 GB, so free some space, as with `dlc-matrix clean`"
-        return "warning" if free >= LEAST_GB else "fault", f"{said}; {fix}"
+        found = f"{free:.0f} GB free in {folder}"
+        if self._uses_docker and len(folders) == 1:
+            found += " (the engine's disk cannot be seen from here)"
+        least, ample = (LEAST_GB, AMPLE_GB) if large else (_LEAST_WITHOUT_CUDA_GB, _AMPLE_WITHOUT_CUDA_GB)
+        if free >= ample:
+            return "ok", found
+        fix = "a CUDA torch takes about 6 GB, so " * large + "free some space, as with `dlc-matrix clean`"
+        return "warning" if free >= least else "fault", f"{found}; {fix}"
 
     def index(self) -> Answer:
         address = without_logins(self._network.default_index)
@@ -205,15 +178,14 @@ class _Doctor:
         return "ok", f"it has {listed(lacking)}" if lacking else f"not needed, as the engine has {listed(images)}"
 
 
-def _driver(cards: Sequence[Gpu]) -> Answer:
+def _driver(cards: Sequence[Gpu], cudas: Collection[str] | None) -> Answer:
     if not cards:
         return "unchecked", "it needs a GPU"
     driver = cards[0].driver
-    majors = {row["cuda"].partition(".")[0]: row["cuda"] for row in rows("drivers")}
-    lacking = [major for major, cuda in majors.items() if numbers(driver) < numbers(str(oldest_driver(cuda)))]
-    if not lacking:
-        return "ok", driver
-    return "warning", f"{driver} cannot run CUDA {lacking[0]} or later; upgrade to {oldest_driver(majors[lacking[0]])}"
+    for cuda in sorted((row["cuda"] for row in rows("drivers")) if cudas is None else cudas, key=numbers):
+        if (oldest := oldest_driver(cuda)) and numbers(driver) < numbers(oldest):
+            return "warning", f"{driver} cannot run CUDA {cuda} or later; upgrade to {oldest}"
+    return "ok", driver
 
 
 def _gpus(cards: Sequence[Gpu]) -> Answer:

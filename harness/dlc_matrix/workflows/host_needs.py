@@ -1,0 +1,150 @@
+"""What a matrix needs from the machine that runs it, which decides what `doctor` checks."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dlc_matrix.catalog.bases import DEFAULT_OS, base_image
+from dlc_matrix.catalog.frameworks import CPU, releases
+from dlc_matrix.errors import CellProblem, UsageError
+from dlc_matrix.images.layers import wanted_base
+from dlc_matrix.images.venvs import find_python
+from dlc_matrix.locking.answers import Asking
+from dlc_matrix.locking.builds import own_index
+from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.matrix.systems import os_of
+from dlc_matrix.scheduling.suitability import framework_build
+from dlc_matrix.workflows.project import Project
+
+_DOCKER_CHECKS = ("engine", "builder", "toolkit", "registry")
+_INDEX_CHECKS = ("index", "pytorch-index", "conda-forge")
+_GPU_CHECKS = ("gpus", "driver", "toolkit")
+
+# Each cell with its lock, if it has one yet.
+_Cells = Sequence[tuple[Cell, LockedCell | None]]
+
+
+@dataclass(frozen=True)
+class HostNeeds:
+    """The defaults ask for everything, which is right where there is no matrix."""
+
+    # The checks that do not apply, each with the reason.
+    unneeded: Mapping[str, str] = field(default_factory=dict)
+    # The checks that may fail, each with what the cells do then.
+    tolerated: Mapping[str, str] = field(default_factory=dict)
+    # The images that the default cells start from.
+    images: Sequence[str] = ()
+    # The CUDA versions that the driver must run, or None if some are not known yet.
+    cudas: frozenset[str] | None = None
+    # Whether any cell downloads gigabytes.
+    large: bool = True
+
+
+def host_needs(project: Project | None, runtime: str | None, *, strict: bool = False) -> HostNeeds:
+    """Asks no index. With `strict`, only the runtime rules a check out."""
+    unneeded = {}
+    if runtime in ("venv", "host"):
+        unneeded = dict.fromkeys(_DOCKER_CHECKS, f"the {runtime} runtime does not use Docker")
+    if runtime == "host":
+        unneeded |= dict.fromkeys(_INDEX_CHECKS, "the host runtime uses what is installed")
+    images = starting_images(project) if project else []
+    cells = _planned(project, Selection(everything=True)) if project and not strict else []
+    if not cells:
+        return HostNeeds(unneeded, images=images)
+    large = runtime != "host" and any(map(_is_large, cells))
+    # The host runtime's CUDA is that of the installed framework, whatever the matrix says.
+    cudas = None if runtime == "host" else _cudas(cells)
+    return HostNeeds(_unneeded(cells, runtime) | unneeded, _tolerated(cells, runtime), images, cudas, large)
+
+
+def starting_images(project: Project) -> list[str]:
+    """What the default cells are built on. Only a lock says which CUDA base, so until then a usual one stands in."""
+
+    def image_of(cell: Cell, locked: LockedCell | None) -> str:
+        if own := cell.image or cell.settings.base:
+            return own
+        if locked:
+            with contextlib.suppress(CellProblem):
+                return wanted_base(locked)
+        if toolkit := cell.axes.get("toolkit-cuda"):
+            return base_image(toolkit, os_of(cell, None), cell.toolkit, cudnn=cell.framework == "tensorflow")
+        plain = cell.cpu_build or not (cell.cuda or cell.framework)
+        return base_image(None, os_of(cell, None), None, cudnn=False) if plain else usual_base()
+
+    return list(dict.fromkeys(image_of(cell, locked) for cell, locked in _planned(project, Selection())))
+
+
+def usual_base() -> str:
+    return base_image(releases("torch")["2.8"].default_cuda, DEFAULT_OS, None, cudnn=False)
+
+
+def _planned(project: Project, selection: Selection) -> _Cells:
+    try:
+        plan = project.plan(selection, Asking.NOTHING)
+    except UsageError:  # `plan` reports these
+        return []
+
+    def stored(cell: Cell) -> LockedCell | None:
+        try:
+            return plan.locker.lock(cell)
+        except CellProblem:
+            return None
+
+    return [(cell, stored(cell)) for cell in plan.cells]
+
+
+def _unneeded(cells: _Cells, runtime: str | None) -> dict[str, str]:
+    unneeded: dict[str, str] = {}
+    if all(cell.gpus == "0" for cell, _ in cells):
+        unneeded |= dict.fromkeys(_GPU_CHECKS, "no cell asks for a GPU")
+    if not any(_uses_pytorch_index(cell, locked) for cell, locked in cells):
+        unneeded["pytorch-index"] = "no cell takes a package from it"
+    # Locking asks conda-forge for the newest patch of each Python.
+    if runtime == "venv" and all(locked for _, locked in cells):
+        pythons = {cell.python for cell, _ in cells}
+        if all(map(find_python, pythons)):
+            unneeded["conda-forge"] = "the cells are locked, and this machine has their Pythons"
+    return unneeded
+
+
+def _tolerated(cells: _Cells, runtime: str | None) -> dict[str, str]:
+    tolerated = {}
+    if all(cell.gpus == "0" or cell.settings.without_gpu != "require" for cell, _ in cells):
+        tolerated["gpus"] = "run without GPUs, or are skipped"
+    if all(cell.settings.substitutes and not cell.image for cell, _ in cells):
+        tolerated["registry"] = "are built on Debian"
+        if runtime is None:
+            tolerated["engine"] = "run in virtual environments"
+    return tolerated
+
+
+def _uses_pytorch_index(cell: Cell, locked: LockedCell | None) -> bool:
+    if locked and any((pin.index or "").partition("/")[0] == "pytorch" for pin in locked.pins):
+        return True
+    if cell.image:
+        return False
+    version, _ = framework_build(cell, locked)
+    return own_index(cell, version, locked.target.platform if locked else cell.planned_platform) is not None
+
+
+def _cudas(cells: _Cells) -> frozenset[str] | None:
+    cudas = set()
+    for cell, locked in cells:
+        if cell.gpus != "0":
+            _, cuda = framework_build(cell, locked)
+            if cuda is None or cell.image:
+                return None
+            cudas |= {cuda, cell.axes.get("toolkit-cuda", CPU)}
+    return frozenset(cudas - {CPU})
+
+
+def _is_large(planned: tuple[Cell, LockedCell | None]) -> bool:
+    cell, locked = planned
+    if cell.image or cell.toolkit or not cell.cpu_build:
+        return True
+    # A project's own dependencies may bring CUDA into a cell that names no framework.
+    if locked:
+        return any(pin.name.startswith("nvidia-") for pin in locked.pins)
+    return cell.framework is None and bool(cell.settings.project or cell.settings.requirements)
