@@ -115,7 +115,6 @@ def test_a_new_dependency_does_not_upgrade_latest(project, index, lock):
     assert locked(project, "six") == ["1.17.0"]
 
 
-@pytest.mark.xfail(reason="uv's settings are not read yet")
 def test_an_override_never_replaces_an_axis(project, index, lock):
     index.add("plugin", "1.0.0", requires=["six<1.14"])
     override = '[tool.uv]\noverride-dependencies = ["six>=1.15,<1.17"]'

@@ -59,7 +59,6 @@ def test_a_lock_is_fresh_without_the_network(locked_project):
 
 
 @pytest.mark.usefixtures("only_this_index")
-@pytest.mark.xfail(reason="uv's settings are not read yet")
 def test_old_pins_stand_with_a_warning_until_upgrade(locked_project, index):
     add_released_packages(index)
     audio, old, capped = "audio-torch2.6.0-py3.11.9", "old-torch2.1.0-py3.11.9", "capped-py3.11.9-lib-latest"

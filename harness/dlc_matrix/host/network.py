@@ -16,6 +16,8 @@ from dlc_matrix.support.files import cache_folder, write_atomically
 from dlc_matrix.support.text import digest
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl"
+# The name of the default index. In place of an address, it stands for PyPI or this machine's mirror of it.
+PYPI = "pypi"
 CERTIFICATE_VARIABLES = (
     "SSL_CERT_FILE",
     "REQUESTS_CA_BUNDLE",
@@ -42,7 +44,7 @@ REFUSED = re.compile(r"401 Unauthorized|403 Forbidden|valid authentication crede
 class IndexRole(Enum):
     """How an index of the project is searched. The role is part of its key among a cell's indexes."""
 
-    DEFAULT = "pypi"  # replaces the default index
+    DEFAULT = PYPI  # replaces the default index
     FIRST = "first"  # comes before the default index, as uv's indexes do
     LAST = "last"  # only for packages that the default index lacks, as Poetry's supplemental sources
     EXTRA = "extra"  # competes with the default index, as pip's extra indexes do
@@ -82,8 +84,11 @@ class Network:
 
     def with_indexes(self, named: Mapping[str, str]) -> "Network":
         """With a cell's `indexes` in place of the user's, and with those of its project added."""
-        own, competing = self.indexes, IndexRole.EXTRA.select(named)
-        default, extra = named.get("pypi", own.default), [*own.extra, *IndexRole.FIRST.select(named), *competing]
+        own = self.indexes
+        if PYPI in named.values():
+            named = {key: self.default_index if address == PYPI else address for key, address in named.items()}
+        competing = IndexRole.EXTRA.select(named)
+        default, extra = named.get(PYPI, own.default), [*own.extra, *IndexRole.FIRST.select(named), *competing]
         if last := IndexRole.LAST.select(named):  # uv searches its default index last
             default, extra = last[-1], [*extra, default or _pypi(), *last[:-1]]
         indexes = Indexes(
@@ -97,13 +102,13 @@ class Network:
             self,
             indexes=indexes,
             conda_forge=named.get("conda-forge", self.conda_forge),
-            named={"pypi": own.default or "", **self.named, **named},
+            named={PYPI: own.default or "", **self.named, **named},
         )
 
     def address_of(self, index: str) -> str:
         """Where an index that the lock names, such as "pytorch/cu126", is for this machine."""
         name, slash, folder = index.partition("/")
-        if name == "pypi":
+        if name == PYPI:
             return self.named.get(name) or _pypi()
         return self.named.get(name, PYTORCH_INDEX) + slash + folder
 

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from packaging.utils import canonicalize_name
 
 from dlc_matrix.host.indexes import is_pytorch_index
-from dlc_matrix.host.network import IndexRole, without_logins
+from dlc_matrix.host.network import PYPI, IndexRole, without_logins
 from dlc_matrix.matrix.settings import INDEXES
 from dlc_matrix.projects import pytorch
 from dlc_matrix.projects.files import has_build_files, relative_name
@@ -139,6 +139,8 @@ class Collector:
             self.warn(origin, f"the folder {address} is not searched for packages; name each wheel by its path")
         elif usable := self._usable_address(address, origin):
             self.indexes[role.key(digest(usable, length=8))] = usable
+        elif _is_pypi(address) and role not in (IndexRole.DEFAULT, IndexRole.LINKS):
+            self.indexes[role.key(PYPI)] = PYPI  # its place matters if the project has other indexes
 
     def add_source(self, package: str, index: str, address: str, origin: str) -> None:
         """Take one package from the named index only."""
@@ -148,10 +150,12 @@ class Collector:
                 name = f"project-{name}"
             self.indexes[name] = usable
             self.sources[package] = name
-        elif is_pytorch_index(address) and package not in pytorch.FAMILY:
+        elif package in pytorch.FAMILY:
+            return  # the cell's `cuda` chooses its index
+        elif _is_pypi(address):
+            self.sources[package] = PYPI
+        else:
             self.warn(origin, f"{package} comes from the default index, and not from {address}")
-        elif package not in pytorch.FAMILY:
-            self.sources[package] = "pypi"
 
     def _usable_address(self, written: str, origin: str) -> str | None:
         """Return None for PyPI and for PyTorch's indexes, which this machine may reach through a mirror."""
@@ -161,13 +165,15 @@ class Collector:
             address = re.sub(r"(?<=://)[^/]*\$\{[^/]*@", "", address)
         elif urlsplit(address).scheme not in ("http", "https") or re.search(r"\s", address):
             raise Undeclared(f"{origin}: the index {without_logins(written)} is not an http or https address")
-        if is_pytorch_index(address):
+        if mirror := pytorch.mirror_root(address):
+            self.indexes["pytorch"] = mirror
+        if mirror or is_pytorch_index(address):
             if build := pytorch.build_in_address(address):
                 self._note_build(build, origin)
             if "/nightly" in address:
                 self.warn(origin, 'PyTorch\'s nightly index is used only by cells with torch = "nightly"')
             return None
-        return None if urlsplit(address).hostname in _PYPI_HOSTS else address
+        return None if _is_pypi(address) else address
 
     def add_variable(self, name: str, value: str, origin: str) -> None:
         """Add an environment variable. tox and hatch choose their indexes this way."""
@@ -176,6 +182,10 @@ class Collector:
                 self.add_index(_INDEX_VARIABLES[name], re.sub(r"^[\w-]+=", "", address), origin)
         else:
             self.env[name] = value
+
+
+def _is_pypi(address: str) -> bool:
+    return urlsplit(expand_variables(address)).hostname in _PYPI_HOSTS
 
 
 def _split_marker(text: str) -> tuple[str, str]:

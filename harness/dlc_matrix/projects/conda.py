@@ -20,6 +20,7 @@ from dlc_matrix.support.text import listed
 _PATTERNS = ("*env*.y*ml", "conda*.y*ml", "requirements*.y*ml", "conda/*.y*ml", "envs/*.y*ml", "environments/*.y*ml")
 _SPEC = re.compile(r"(?:\S+::)?(?P<name>\w[\w.+-]*)\s*(?P<rest>[^\[\]]*)(?:\[(?P<options>.*)\])?")
 _CUDA_PACKAGES = ("pytorch-cuda", "cudatoolkit", "cuda-version", "cuda-toolkit", "cuda")
+_SET_BY_THE_MATRIX = ("python", "pip", "cpuonly", "pytorch-cuda", "cudatoolkit", "cuda-version")
 # The output of `conda list --export` has lines such as numpy=1.26.4=py311h64a7726_0.
 _EXPORTED_LINE = re.compile(r"^[\w.-]+=[^=\s]+=\w+\s*$", re.M)
 _PYTHON_BUILD = re.compile(r"py(\d|h|_|pi)|\*")
@@ -96,7 +97,7 @@ def add_specs(into: Collector, specs: Iterable[str], origin: str, replaced: Iter
             cudas["pytorch"] = CPU
         elif name == "pytorch" and (built := re.search(r"cuda(\d\d?)\.?(\d)(?!\d)", build)):
             cudas["pytorch"] = f"{built[1]}.{built[2]}"
-        if name in ("python", "pip", "cpuonly", "pytorch-cuda"):
+        if name in _SET_BY_THE_MATRIX:
             continue
         package = _pypi_name(name, build)
         if not package:

@@ -17,6 +17,12 @@ FAMILY = frozenset(
 _BUILD = r"cpu|cu\d{2,3}|rocm[\d.]+|xpu"
 
 
+def mirror_root(address: str) -> str | None:
+    """For one build's folder on a mirror of PyTorch's index, return the value that `indexes.pytorch` would have."""
+    found = re.fullmatch(rf"(.+/pytorch(?:/whl|-wheels))/(?:{_BUILD})/?", address)
+    return found[1] if found else None
+
+
 def build_in_address(address: str) -> str | None:
     """Return the build that an address on PyTorch's index is for, such as "cu121"."""
     found = re.search(rf"/({_BUILD})(/|$)", urlsplit(address).path)

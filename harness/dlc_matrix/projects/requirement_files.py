@@ -14,8 +14,7 @@ from dlc_matrix.projects.collector import Collector, expand_variables
 from dlc_matrix.projects.files import read_text, relative_name, reporting_malformed
 from dlc_matrix.projects.model import Source, Undeclared
 
-_FOLDERS = ("", "tests/", "test/", "testing/", "docs/", "doc/", "ci/", ".ci/")
-_PATTERNS = (*(f"{folder}*[rR]equirements*" for folder in _FOLDERS), "requirements/*", "reqs/*", "reqs*")
+_PATTERNS = ("*[rR]equir*", "*/*[rR]equirements*", "requirements/*", "requirements/*/*", "reqs/*", "reqs*")
 _RUNTIME_NAMES = ("", "base", "main", "common", "core", "default", "install", "prod", "production", "runtime")
 _SECRET_VARIABLE = re.compile(r"\$\{\w*(TOKEN|SECRET|PASS|KEY|AUTH|CRED)\w*\}")
 _INDEX_OPTIONS = {"index_url": IndexRole.DEFAULT, "extra_index_url": IndexRole.EXTRA, "find_links": IndexRole.LINKS}
@@ -51,8 +50,8 @@ def find(root: Path) -> Iterator[Source]:
     for path in sorted(paths, key=lambda path: (path.suffix != ".txt", len(path.parts), len(path.name), path)):
         entry = relative_name(root, path)
         words = re.findall(r"[a-z0-9]+", entry.removesuffix(path.suffix).lower())
-        name = canonicalize_name("-".join(dict.fromkeys(w for w in words if w not in ("requirements", "reqs"))))
-        if path.is_file() and "constraint" not in name:
+        name = canonicalize_name("-".join(dict.fromkeys(w for w in words if not re.fullmatch("requir.*|reqs", w))))
+        if path.is_file() and "constraint" not in name and not path.parent.name.endswith(".egg-info"):
             yield Source(entry, "" if name in _RUNTIME_NAMES else name)
 
 

@@ -109,11 +109,10 @@ def find(root: Path) -> Iterator[Source]:
             settings = " ".join(line for key in keys for line in configuration.lines(name, key, ""))
             if not settings or name.startswith(".") or "dlc-matrix" in settings:
                 continue
-            if name:
-                yield Source(f"{file}:{name}", canonicalize_name(name))
-            else:
-                entry = f"{file}:{_BASE}" if file == pyproject.FILE else file
-                yield Source(entry, "test" if re.search(r"py\.?test", settings) else "default")
+            selector = name or (_BASE if file == pyproject.FILE else "")
+            is_for_tests = name in ("", "py", "py3") and re.search(r"py\.?test", settings)
+            purpose = "test" if is_for_tests else canonicalize_name(name or "default")
+            yield Source(f"{file}:{selector}" if selector else file, purpose)
 
 
 def read(into: Collector, path: Path, selector: str) -> bool:
