@@ -4,6 +4,7 @@ Never regenerate those files: they stand for what users have committed and archi
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def locked_project(project):
     return project
 
 
-@pytest.mark.parametrize("folder", [".", "locked-project", "run"])
+@pytest.mark.parametrize("folder", [".", "layouts", "locked-project", "run"])
 def test_a_lock_is_read_and_written_back_unchanged(folder):
     path = FORMAT_1 / folder / "matrix.lock"
     assert render_lock(read_lock(path)) == path.read_text()
@@ -77,6 +78,39 @@ def test_old_pins_stand_with_a_warning_until_upgrade(locked_project, index):
     assert locked_project.pins(audio).items() >= {"torchaudio": "2.6.0", "helper": "1.0.0"}.items()
     assert locked_project.pins(old)["numpy"] == "1.26.4"
     locked_project.cli("build", "--locked", exits=3)
+
+
+@pytest.mark.usefixtures("only_this_index")
+def test_an_old_lock_stands_for_projects_that_are_now_read_differently(project, index):
+    shutil.copytree(FORMAT_1 / "layouts", project.root, dirs_exist_ok=True)
+    before = project.lock_text
+    plan, stored_plan = project.cli("plan", "--json").stdout, json.loads((project.root / "plan.json").read_text())
+    assert without_new_keys(json.loads(plan), stored_plan) == stored_plan
+    project.cli("build", "--locked", exits=3)
+    warnings = project.cli("lock", UV_DEFAULT_INDEX="").stderr  # that variable would replace the project's index
+    assert (project.lock_text, index.requests) == (before, [])
+    expected = {
+        "outside": "would fail: outside/pyproject.toml: ../../helper is outside",
+        "member": "would fail: member/pyproject.toml: helper comes from a workspace",
+        "local": "takes helper==2.0.0 from the index",
+        "private": "does not use the project's indexes",
+        "explicit": 'does not take helper==2.0.0 from the index "company"',
+        "overridden": "has lib==2.0.0, not lib==1.1.0",
+        "constrained": "has lib==1.0.0, not lib<2,>=1.1",
+        "group": "lacks helper",
+        "editable": "lacks numpy",
+    }
+    for table, warning in expected.items():
+        assert re.search(rf"^warning: {table}-.*{re.escape(warning)}", warnings, re.M), table
+
+    add_released_packages(index)
+    upgraded = project.cli("lock", "--upgrade", "constrained", "local", "overridden", "outside", exits=1)
+    assert "error: outside-py3.11.9: outside/pyproject.toml" in upgraded.stderr
+    assert "helper" not in project.pins("local-py3.11.9")
+    assert project.pins("overridden-py3.11.9")["lib"] == "1.1.0"
+    assert re.findall(r"constrained-py3.11.9-lib([\d.]+)", project.cli("plan").stdout) == ["1.1", "1.2"]
+    assert project.pins("member-py3.11.9")["helper"] == "2.0.0"
+    project.cli("build", "--locked", exits=3)
 
 
 def test_the_hashes_that_let_shards_merge_are_unchanged(stored_run):

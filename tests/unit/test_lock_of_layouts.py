@@ -115,3 +115,18 @@ def test_a_change_to_any_file_that_the_backend_reads_is_seen(lock):
     files = {"pyproject.toml": system, "backend.py": BACKEND, "deps/base.txt": "six<1.16"}
     assert lock('project = "."', files)["six"] == "1.15.0"
     assert lock('project = "."', {"deps/base.txt": "six>=1.17"})["six"] == "1.17.0"
+
+
+@pytest.mark.usefixtures("lock")
+def test_a_change_to_the_projects_own_lock_makes_the_matrixs_lock_stale(project):
+    pylock = 'lock-version = "1.0"\ncreated-by = "pip"\n[[packages]]\nname = "six"\nversion = "{}"'
+    project.write("requirements.txt", "six")
+    project.matrix('[[matrix]]\npython = "3.12.4"\nresolution = "locked"\nrequirements = "requirements.txt"')
+    assert "needs the project's own lock" in project.cli("lock", exits=2).stderr
+    project.write("pylock.toml", pylock.format("1.15.0"))
+    project.cli("lock")
+    assert project.pins("py3.12.4-locked")["six"] == "1.15.0"
+    project.write("pylock.toml", pylock.format("1.16.0"))
+    assert "stale" in project.cli("build", "--locked", exits=2).stderr
+    project.cli("lock")
+    assert project.pins("py3.12.4-locked")["six"] == "1.16.0"

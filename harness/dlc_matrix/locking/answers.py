@@ -75,6 +75,7 @@ class Answers:
             for inputs, resolution in self._earlier.items()
             if resolution.rules == FIRST_RULES
             and cell.id in resolution.cells
+            and (cell.id, inputs.target.platform) not in self.lock.renewed
             and self._stands(resolution.answer)
             and self.lock.resolutions.get(inputs) is resolution
         ]
@@ -126,6 +127,7 @@ class Answers:
         fresh = self._resolutions.get((inputs, *cell.indexes.items()), ask)
         if accept(fresh) and not (stored and self._both_conflict(stored.answer, fresh.answer)):
             self.lock.resolutions[inputs] = fresh
+            self.lock.renewed.add((cell.id, inputs.target.platform))
         return fresh
 
     def resolve(self, inputs: Inputs, cell: Cell) -> Pins | Conflict:

@@ -56,7 +56,8 @@ class Chooser:
 
     def pick(self, cell: Cell, name: str) -> list[str]:
         declared = self._declarations.of(cell)
-        return pick_versions(self._declarations.with_project_indexes(cell), name, declared, self._answers)
+        earlier = self._declarations.as_first_released(cell) if self._answers.lock.has_first_rules() else None
+        return pick_versions(self._declarations.with_project_indexes(cell), name, declared, self._answers, earlier)
 
 
 class CellChooser:
@@ -174,9 +175,9 @@ class CellChooser:
         """Whether release 0.1.0 locked this cell, with the dependencies that it has now. Its pins then stand."""
         version = self._answers.stored_choice(question)
         locked = self._answers.first_rules_inputs(self._cell)
-        if not (locked and isinstance(version, str)):
+        if not (locked and isinstance(version, str) and (declared := self._declarations.as_first_released(self._cell))):
             return False
-        needs = self._declarations.as_first_released(self._cell).texts(constraints=False)
+        needs = declared.texts(constraints=False)
         return any({f"{self._with_extras(name)}=={version}", *needs} <= set(inputs.requires) for inputs in locked)
 
     def _chosen_before(self, name: str, *, everything: bool) -> list[str]:

@@ -44,12 +44,14 @@ class Locker:
         if cell.problem:
             raise cell.problem
         declared = self._declarations.of(cell)
+        if not cell.image and (earlier := self._locked_by_first_rules(cell, declared)):
+            return earlier
+        if declared.problem:
+            raise declared.problem
         cell = self._declarations.with_project_indexes(cell)
         if cell.image:  # what it holds is known only once it is pulled
             target = Target(cell.settings.platform or self._platform, "", "")
             return LockedCell(cell, target, "", CPU, (), declared=declared, warnings=declared.warnings)
-        if earlier := self._locked_by_first_rules(cell, declared):
-            return earlier
         cell = _with_unisolated_packages(cell, declared)
         chooser = self.chooser.for_cell(cell)
         inputs = self._inputs(cell, declared, chooser, floating)
@@ -58,14 +60,15 @@ class Locker:
     def _locked_by_first_rules(self, cell: Cell, declared: Declared) -> LockedCell | None:
         """Release 0.1.0 ignored some of a project's settings. What it locked stands until `lock --upgrade`."""
         stored = self._answers.first_rules_inputs(cell)
-        if not stored:
+        if not (stored and (as_first_read := self._declarations.as_first_released(cell))):
             return None
-        as_first_read, chooser = self._declarations.as_first_released(cell), self.chooser.for_cell(cell)
+        chooser = self.chooser.for_cell(cell)
         inputs = self._inputs(cell, as_first_read, chooser, ())
         if inputs not in stored:
             return None
         locked = self._resolved(cell, as_first_read, chooser, inputs, {})
-        warnings = (*declared.warnings, *unmet_declarations(locked, declared), *locked.warnings)
+        unmet = unmet_declarations(locked, declared, self._declarations.with_project_indexes(cell).indexes)
+        warnings = (*declared.warnings, *unmet, *locked.warnings)
         return dataclasses.replace(locked, warnings=tuple(dict.fromkeys(warnings)))
 
     def _inputs(self, cell: Cell, declared: Declared, chooser: CellChooser, floating: Collection[str]) -> Inputs:

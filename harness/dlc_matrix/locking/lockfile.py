@@ -37,6 +37,11 @@ class Lock:
     resolutions: dict[Inputs, Resolution] = field(default_factory=dict)
     # For some of the choices, the requirements that held the version back.
     obstacles: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # Each cell and platform that this command has resolved anew. It is not stored.
+    renewed: set[tuple[str, str]] = field(default_factory=set, compare=False)
+
+    def has_first_rules(self) -> bool:
+        return any(resolution.rules == FIRST_RULES for resolution in list(self.resolutions.values()))
 
 
 def read_lock(path: Path) -> Lock:

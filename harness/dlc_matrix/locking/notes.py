@@ -26,9 +26,13 @@ def warnings_on(locked: LockedCell) -> tuple[str, ...]:
     return (*locked.declared.warnings, *_broken_limits(locked), *_other_builds(locked))
 
 
-def unmet_declarations(locked: LockedCell, declared: Declared) -> Iterator[str]:
+def unmet_declarations(locked: LockedCell, declared: Declared, indexes: Mapping[str, str]) -> Iterator[str]:
     """For a lock from release 0.1.0, name what the project declares and those pins do not follow."""
+    if declared.problem:
+        yield f"the lock is from an earlier dlc-matrix, and {_UPGRADE} would fail: {declared.problem.message}"
     pins, sources = {pin.name: pin for pin in locked.pins}, dict(declared.sources)
+    if any(indexes[name] != locked.cell.indexes.get(name) for name in indexes.keys() - sources.values()):
+        yield f"the lock is from an earlier dlc-matrix and does not use the project's indexes; {_UPGRADE} does"
     overridden = {one.requirement.name for one in declared.overrides}
     needs = (one for one in declared.needs if one.requirement.name not in overridden)
     for one in (*declared.overrides, *needs):

@@ -10,8 +10,11 @@ from dlc_matrix.matrix.versions import wanted as typed
 from dlc_matrix.projects.model import Declared
 
 
-def pick_versions(cell: Cell, name: str, declared: Declared, answers: Answers) -> list[str]:
-    """The values that `pick` stands for. A series keeps its cell's id when a patch comes out."""
+def pick_versions(cell: Cell, name: str, declared: Declared, answers: Answers, earlier: Declared | None) -> list[str]:
+    """The values that `pick` stands for. A series keeps its cell's id when a patch comes out.
+
+    `earlier` is what release 0.1.0 read, if the lock is from that release.
+    """
     options = cell.options_of(name)
     bounds = find_bounds(declared, name, None).specifier
     allowed = join_specifiers([options.within, bounds])
@@ -28,8 +31,11 @@ def pick_versions(cell: Cell, name: str, declared: Declared, answers: Answers) -
     if cell.as_of:
         question += f", as of {cell.as_of}"
     # A list that was locked without the bounds is kept, and only filtered.
-    if bounds and not isinstance(answers.stored_choice(question), str):
-        question += f", within {bounds}"
+    bounded = f"{question}, within {bounds}"
+    if bounds and (answers.stored_choice(bounded) or not isinstance(answers.stored_choice(question), str)):
+        question = bounded
+    elif earlier:
+        bounds = find_bounds(earlier, name, None).specifier
     answer = answers.choice(question, cell, ask)
     texts = [] if isinstance(answer, Conflict) else answer.split()
     if options.pick == "all":

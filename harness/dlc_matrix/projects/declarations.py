@@ -31,8 +31,10 @@ class Declarations:
         network: Callable[[], Network],
         cancellation: Cancellation,
         locked_requirements: Callable[[], Iterable[str]] = tuple,
+        has_first_release_lock: Callable[[], bool] = bool,
     ) -> None:
         """`locked_requirements` gives the requirements in matrix.lock, which name the packages at bare addresses."""
+        self._has_first_release_lock = has_first_release_lock
         self._root = root.absolute()
         self._network = network
         self._cancellation = cancellation
@@ -53,30 +55,39 @@ class Declarations:
         return self._entries.get(entry, lambda: self._read(entry))
 
     def of(self, cell: Cell) -> Declared:
-        def declare() -> Declared:
-            lock = self._project_lock(cell) if cell.axes.get("resolution") == "locked" else None
-            return assembly.declare(cell, self._collect(cell), lock)
+        try:
+            return self._declared.get(_cache_key(cell), lambda: self._declare(cell))
+        except CellProblem as problem:
+            if self._has_first_release_lock() and (earlier := self.as_first_released(cell)):
+                return dataclasses.replace(earlier, problem=problem)
+            raise
 
-        return self._declared.get(_cache_key(cell), declare)
+    def _declare(self, cell: Cell) -> Declared:
+        lock = self._project_lock(cell) if cell.axes.get("resolution") == "locked" else None
+        return assembly.declare(cell, self._collect(cell), lock)
 
-    def as_first_released(self, cell: Cell) -> Declared:
-        """Return what release 0.1.0 read for this cell, which is how its locks are recognised."""
+    def as_first_released(self, cell: Cell) -> Declared | None:
+        """Return what release 0.1.0 read for this cell, or None if that release could not have locked it."""
 
         def declare() -> Declared:
             entries = cell.settings.requirements
             folder, extras = assembly.split_project(cell.settings.project)
-            try:
-                needs = [one for entry in entries for one in first_release.read_entry(self._root, entry)]
-                project = self._standard_metadata(folder) if folder else None
-                needs += project.needs(extras) if project else ()
-            except CellProblem:
-                return self.of(cell)  # that release could not have locked this cell
+            needs = [one for entry in entries for one in first_release.read_entry(self._root, entry)]
+            project = self._standard_metadata(folder) if folder else None
+            needs += project.needs(extras) if project else ()
             return assembly.declare_plainly(cell, needs, project)
 
-        return self._declared.get(("first release", _cache_key(cell)), declare)
+        if cell.axes.get("resolution") == "locked":
+            return None
+        try:
+            return self._declared.get(("first release", _cache_key(cell)), declare)
+        except CellProblem:
+            return None
 
     def with_project_indexes(self, cell: Cell) -> Cell:
         """Return the cell with the project's indexes added. An index that the matrix names takes precedence."""
+        if self.of(cell).problem:
+            return cell
         indexes = {**self._collect(cell).indexes, **cell.settings.indexes}
         if indexes == cell.settings.indexes:
             return cell

@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from dlc_matrix.errors import BuildProblem
+from dlc_matrix.errors import BuildProblem, CellProblem
 from dlc_matrix.host.network import without_logins
 from dlc_matrix.projects.markers import Interpreter
 from dlc_matrix.support.git_source import GitSource
@@ -205,6 +205,8 @@ class Declared:
     # Set when the cell has resolution = "locked".
     locked: ProjectLock | None = None
     cuda: str | None = None  # the build of torch that the project asks for
+    # Set if the project can only be read as release 0.1.0 read it. Only a lock from that release can then be used.
+    problem: CellProblem | None = None
 
     @property
     def origins(self) -> dict[str, str]:

@@ -45,7 +45,9 @@ class Project:
         self._matrix = read_matrix(str(file), _content(file))
         self.hash = digest(repr(self._matrix.document.values))
         self._network: Once[Network] = Once()
-        self.declarations = Declarations(self.root, self.network, cancellation, self._locked_requirements)
+        self.declarations = Declarations(
+            self.root, self.network, cancellation, self._locked_requirements, lambda: self.lock.has_first_rules()
+        )
         self._unpicked = combinations(self._matrix, _not_yet)
         self.default_indexes = self._matrix.defaults.indexes
         self.file = file
