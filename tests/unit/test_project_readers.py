@@ -54,7 +54,7 @@ def texts(dependencies):
         ("torch-scatter==2.1.2+pt24cu121", "torch-scatter==2.1.2+pt24cu121", None),
         ("https://h.invalid/my_lib-1-py3-none-any.whl", "my-lib@https://h.invalid/my_lib-1-py3-none-any.whl", None),
         (
-            "-e git+https://h.invalid/a.git@v1#egg=lib[x]&subdirectory=s",
+            "git+https://h.invalid/a.git@v1#egg=lib[x]&subdirectory=s",
             "lib[x]@git+https://h.invalid/a.git@v1#subdirectory=s",
             None,
         ),
@@ -403,3 +403,20 @@ def test_sources_are_listed_with_the_most_authoritative_first(project, declare):
 def test_only_a_package_is_installable(project, declare, pyproject, files, expected):
     declare({"pyproject.toml": pyproject, **dict.fromkeys(files.split(), "")})
     assert is_installable(project.root) is expected
+
+
+def test_a_tox_environment_that_skips_the_package_has_no_extras(declare):
+    tox = "[testenv]\nextras = test\n[testenv:lint]\nskip_install = True\ndeps = ruff"
+    declarations = declare({"pyproject.toml": PROJECT + 'optional-dependencies.test = ["six"]', "tox.ini": tox})
+    assert texts(declarations.of(cell("tox.ini")).needs) == ["six"]
+    assert texts(declarations.of(cell("tox.ini:lint")).needs) == ["ruff"]
+
+
+def test_a_tox_file_without_environments_is_not_read_as_a_requirement_file(declare):
+    with pytest.raises(Undeclared, match=r"tox\.ini declares none"):
+        declare({"tox.ini": "[flake8]\nmax-line-length = 100"}).read("tox.ini")
+
+
+def test_an_editable_git_requirement_is_said_not_to_be_editable(declare):
+    declarations = declare({"requirements.txt": "-e git+https://h.invalid/a.git#egg=lib"})
+    assert "lib is built and installed, not editable" in declarations.read("requirements.txt").warnings[0]

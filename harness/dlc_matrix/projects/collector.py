@@ -85,6 +85,8 @@ class Collector:
             address = _as_url(address)
             parse_dependency(f"package @ {address}", origin)  # refuses a bad address before it is fetched
             name = name or self.find_name(address, origin)
+            if editable:
+                self.warn(origin, f"{name} is built and installed, not editable, so it has only the files in its wheel")
             self._add_parsed(parse_dependency(_join(name, extras, address, marker), origin, constraint=constraint))
         elif constraint or not self.interpreter.matches(marker):
             return

@@ -53,7 +53,7 @@ def read_optional_toml(root: Path, path: Path) -> Table:
 def parse_ini(text: str, origin: str) -> dict[str, dict[str, str]]:
     parser = configparser.ConfigParser(interpolation=None, strict=False)
     try:
-        parser.read_string(text, origin)
+        parser.read_file(text.splitlines(), origin)
     except configparser.Error as error:
         raise Undeclared(f"{origin} is not a valid INI file: {without_logins(' '.join(str(error).split()))}") from None
     return {name: dict(parser[name]) for name in parser.sections()}

@@ -56,7 +56,7 @@ def find(root: Path) -> Iterator[Source]:
 
 
 def read(into: Collector, path: Path, selector: str) -> bool:
-    if path.suffix == ".toml" or selector:
+    if path.suffix == ".toml" or path.name in ("tox.ini", "setup.cfg") or selector:
         return False
     _read_file(into, path, (), constraint=False)
     return True

@@ -135,7 +135,9 @@ def read(into: Collector, path: Path, selector: str) -> bool:
             requirement_files.read_line(into, text, origin, path)
     for group in words("dependency_groups"):
         pyproject.add_group(into, path.with_name(pyproject.FILE), group)
-    if extras := words("extras"):
+    # tox installs no extras where it does not install the package.
+    skips_package = [word.lower() for word in (*words("skip_install"), *words("package"))]
+    if (extras := words("extras")) and not {"true", "skip"}.intersection(skips_package):
         into.add_local(path.parent, extras, origin, install=False)
     _read_variables(into, lines("set_env"), origin)
     for command in (*lines("commands_pre"), *lines("commands")):
