@@ -16,6 +16,7 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 from pypi_simple import DistributionPackage, PyPISimple
 from remotezip import RemoteZip
+from update_dlc_tags import tags_table
 
 from dlc_matrix.catalog.frameworks import AARCH64, CPU, X86_64, column
 from dlc_matrix.catalog.tables import DATA, minor_of, numbers, rows
@@ -152,9 +153,13 @@ def dlc_table() -> list[Row]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="write nothing, and exit 1 if a table would change")
-    check = parser.parse_args().check
+    parser.add_argument("--dlc-clone", type=Path, metavar="DIR", help="update only dlc_tags.csv, from AWS's repository")
+    arguments = parser.parse_args()
+    check = arguments.check
     stale = False
     makers = {"wheels": wheels_table, "transformers": transformers_table, "torch": torch_table, "dlc_images": dlc_table}
+    if arguments.dlc_clone:
+        makers = {"dlc_tags": lambda: tags_table(arguments.dlc_clone)}
     for name, make in makers.items():
         table, text, path = make(), io.StringIO(), DATA / f"{name}.csv"
         writer = csv.DictWriter(text, table[0], lineterminator="\n")

@@ -2,6 +2,8 @@
 
 import pytest
 
+from dlc_matrix.catalog import conventions
+from dlc_matrix.catalog.tables import rows
 from dlc_matrix.errors import MatrixError
 from dlc_matrix.images.layers import wanted_base
 from dlc_matrix.locking.model import LockedCell, Target
@@ -40,6 +42,39 @@ def test_globs_select_exclude_and_override():
         workers = 2
     """)
     assert [(cell.axes["dlc"], cell.settings.workers) for cell in found] == [(TORCH_2_1, "2")]
+
+
+def test_globs_select_the_plain_training_images():
+    found = cells('[[matrix]]\ndlc = ["pytorch-training:2.*", "tensorflow-training:2.*"]')
+    series = {(cell.framework, cell.packages[cell.framework].minor) for cell in found}
+    assert series >= {("torch", "2.1"), ("torch", "2.5"), ("torch", "2.10"), ("tensorflow", "2.19")}
+    assert not any("transformers" in cell.axes for cell in found)
+
+
+def test_every_listed_tag_makes_a_cell():
+    found = cells('[[matrix]]\ndlc = ["pytorch*", "tensorflow*"]')
+    assert [cell.axes["dlc"] for cell in found] == [f"{row['repository']}:{row['tag']}" for row in rows("dlc_tags")]
+
+
+@pytest.mark.parametrize(("glob", "count"), [("*", 28), ("*pytorch-training:2.*", 9), ("*-gpu-py310-*", 2)])
+def test_a_glob_that_matches_hugging_face_images_selects_no_others(glob, count):
+    found = cells(f'[[matrix]]\ndlc = "{glob}"')
+    assert [cell.spec.uri.vendor for cell in found] == ["huggingface"] * count
+
+
+def test_a_listed_tag_adds_nothing_to_what_it_says():
+    """A date, a pin or a completed tag would make existing locks stale."""
+    cell = only_cell('dlc = "pytorch-training:2.6-gpu-py312"')
+    assert (cell.axes["torch"], cell.cuda, cell.as_of, cell.spec.pins) == ("2.6", None, None, {})
+
+
+def test_an_inference_image_is_rebuilt_without_the_training_settings():
+    cell = only_cell('dlc = "pytorch-inference:2.6.*-gpu-*-sagemaker"')
+    assert cell.axes.items() >= {"torch": "2.6.0", "cuda": "12.4", "python": "3.12", "os": "ubuntu22.04"}.items()
+    variables = conventions.environment(cell.spec)
+    assert variables["DLC_CONTAINER_TYPE"] == "inference"
+    assert "SAGEMAKER_TRAINING_MODULE" not in variables
+    assert "tensorflow" not in only_cell('image = "tensorflow-inference:2.19.0-cpu-py312-ubuntu22.04-sagemaker"').axes
 
 
 def test_a_tag_newer_than_the_catalogue_works_from_what_it_says():
@@ -83,7 +118,7 @@ def test_an_images_id_leaves_out_its_registry(image, identity):
         (f'dlc = "{TORCH_2_1}"\nimage = "a:1"', "decides this"),
         ('image = "a:1"\nbase = "b:1"', "takes no base"),
         ('dlc = "hugginface-pytorch-training:2.*"', 'the nearest is "huggingface-pytorch-training:2'),
-        ('dlc = "pytorch-inference:2.1.0-gpu-py310"', "cannot be rebuilt: it is an inference image"),
+        ('dlc = "huggingface-pytorch-inference:2.1.0-transformers4.37.0-gpu-py310"', "its own model server"),
         ('python = 3.12\n[[override]]\nwhen = { python = 3.12 }\nimage = "a:1"', "an override cannot change it"),
     ],
 )

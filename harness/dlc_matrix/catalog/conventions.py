@@ -11,7 +11,6 @@ _COMMON = {
     "PYTHONIOENCODING": "UTF-8",
     "LANG": "C.UTF-8",
     "LC_ALL": "C.UTF-8",
-    "DLC_CONTAINER_TYPE": "training",
 }
 _TENSORFLOW_2_4 = {
     "KMP_AFFINITY": "granularity=fine,compact,1,0",
@@ -32,7 +31,9 @@ _LABEL = "com.amazonaws.ml.engines.sagemaker.dlc"
 def environment(spec: Spec) -> dict[str, str]:
     uri = spec.uri
     release = numbers(minor_of(str(uri.framework_version)))
-    variables = dict(_COMMON)
+    variables = {**_COMMON, "DLC_CONTAINER_TYPE": spec.job}
+    if spec.job == "inference":  # its other variables are for the model server, which a rebuild leaves out
+        return variables
     if _is_for_sagemaker(spec):
         variables["SAGEMAKER_TRAINING_MODULE"] = f"sagemaker_{uri.framework}_container.training:main"
     if uri.package == "tensorflow":
@@ -61,7 +62,7 @@ def labels(spec: Spec) -> dict[str, str]:
         "arch": "x86" if spec.processor == "x86_64" else uri.variant,
         "python": uri.python and f"py{uri.python.replace('.', '')}",
         "os": dashed(uri.os),
-        "job": "training",
+        "job": spec.job,
         "contributor": uri.vendor,
         "lib.transformers": dashed(uri.transformers),
     }

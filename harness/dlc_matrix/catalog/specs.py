@@ -21,6 +21,8 @@ _ARM = ("arm64", "graviton")
 # Earlier releases were compiled against NumPy 1 without saying so, and their images have it.
 _FIRST_WITH_NUMPY_2 = {"torch": (2, 3), "tensorflow": (2, 18)}
 _FIRST_TRAINER_WITH_ACCELERATE = (4, 28)
+# The Hugging Face images have pins and dates. AWS's own have only their tags, which no spec depends on.
+_TABLES = ("dlc_images", "dlc_tags")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Spec:
     @property
     def name(self) -> str:
         return f"{self.uri.repository}:{self.uri.tag}"
+
+    @property
+    def job(self) -> str:
+        return self.uri.job or "training"
 
     @property
     def processor(self) -> str:
@@ -71,8 +77,8 @@ def why_no_cell(uri: Uri) -> str | None:
         return "a digest alone does not say what the image holds"
     if uri.package is None:
         return f"it is for {uri.framework}, and only PyTorch and TensorFlow images can be rebuilt"
-    if uri.job == "inference":
-        return "it is an inference image, built around a model server"
+    if uri.job == "inference" and uri.vendor:
+        return f"it is {uri.vendor}'s inference image, built around its own model server"
     if uri.variant not in (None, *_ARM) or uri.device not in (None, CPU, "gpu"):
         return (
             f"its {uri.variant or uri.device} build of {uri.framework} is not a public one for NVIDIA GPUs or the CPU"
@@ -101,14 +107,20 @@ def spec_of(text: str) -> Spec:
 
 
 def matching(pattern: str) -> list[str]:
-    """The released images that a glob selects, each under the glob's registry if it has one."""
+    """The released images that a glob selects, each under the glob's registry if it has one.
+
+    A glob that matches a Hugging Face image selects only those, as it did before AWS's own images were listed.
+    """
     registry, slash, glob = pattern.rpartition("/")
-    names = [f"{row['repository']}:{row['tag']}" for row in rows("dlc_images")]
-    found = [f"{registry}{slash}{name}" for name in names if fnmatchcase(name, glob)]
-    if not found:
-        near = nearest(glob, names, cutoff=0)
-        raise NotADlc(f'no released Hugging Face training image matches "{glob}"; the nearest is "{near}"')
-    return found
+    for table in _TABLES:
+        if found := [f"{registry}{slash}{name}" for name in _names(table) if fnmatchcase(name, glob)]:
+            return found
+    near = nearest(glob, [name for table in _TABLES for name in _names(table)], cutoff=0)
+    raise NotADlc(f'no released image matches "{glob}"; the nearest is "{near}"')
+
+
+def _names(table: str) -> list[str]:
+    return [f"{row['repository']}:{row['tag']}" for row in rows(table)]
 
 
 @cache

@@ -67,6 +67,8 @@ def _unknown_option(command: str, word: str, parser: _Parser) -> str:
     fix = f"; did you mean {near}?" if near else "; pytest's options go after --" * (command in TAKE_PYTEST_ARGS)
     if option in ("--without-gpu", "--substitutes"):
         fix = f"; set {option[2:]} under [defaults] in the matrix"
+    elif option == "--with" and command == "lock":
+        fix = "; --with never changes the lock, so pass it to run, or edit the matrix"
     elif option == "--runtime" and command in ("shell", "command"):
         fix = "; it needs Docker. Or source bin/activate in the folder that `build --runtime venv CELL` prints"
     return f"{command} has no option {option}{fix}"
@@ -140,6 +142,15 @@ def _add_cell_options(parser: _Parser, command: str) -> None:
         help="a table's or entry's name, a cell's id, or a glob",
     )
     add("--all", action="store_true", help="take the tables with default = false too")
+    if command != "lock":
+        add(
+            "--with",
+            dest="replacements",
+            action="append",
+            default=[],
+            metavar="NAME=VERSION",
+            help="try another version, a git address or a local folder; the matrix and its lock do not change",
+        )
     if command in _SHARDED:
         add("--shard", type=_shard, metavar="K/N", help="take the Kth of N parts of the cells")
         add("--durations", type=Path, metavar="FILE", help="to balance by (default: matrix.durations.json)")

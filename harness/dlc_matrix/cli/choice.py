@@ -6,14 +6,20 @@ from argparse import Namespace
 from dlc_matrix.cli.problems import warn_of_plan
 from dlc_matrix.errors import UsageError
 from dlc_matrix.locking.answers import Asking
+from dlc_matrix.matrix.replacements import Replacement, parse_replacements
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.scheduling.durations import shared_seconds
 from dlc_matrix.scheduling.shards import Shard, shard_of
 from dlc_matrix.workflows.project import Plan, Project
+from dlc_matrix.workflows.replacements import with_folders_copied
 
 
 def selection_of(arguments: Namespace) -> Selection:
     return Selection(tuple(arguments.cells), arguments.all)
+
+
+def replacements_of(arguments: Namespace) -> tuple[Replacement, ...]:
+    return with_folders_copied(parse_replacements(arguments.replacements))
 
 
 def chosen_shard(project: Project, plan: Plan, arguments: Namespace) -> Shard | None:
@@ -36,11 +42,17 @@ def plan_to_build(project: Project, arguments: Namespace) -> Plan:
     if getattr(arguments, "runtime", None) == "host":
         from dlc_matrix.workflows.here import plan_here
 
+        if arguments.replacements:
+            raise UsageError("--runtime host tests what is installed, so it takes no --with; use --runtime venv")
         return plan_here(project, selection_of(arguments), strict=arguments.strict)
-    asking = Asking.NOTHING if arguments.locked else Asking.WHAT_IS_MISSING
-    plan = project.plan(selection_of(arguments), asking, strict=arguments.strict)
-    project.check_code(plan.cells)
+    selection, replacements = selection_of(arguments), replacements_of(arguments)
     if arguments.locked:
+        plan = project.plan(selection, Asking.NOTHING, strict=arguments.strict)
+        project.check_code(plan.cells)
         require_fresh(project, plan)
+    # --locked is about the matrix itself. What --with changes is never in the lock, so the index is asked for it.
+    if replacements or not arguments.locked:
+        plan = project.plan(selection, Asking.WHAT_IS_MISSING, strict=arguments.strict, replacements=replacements)
+        project.check_code(plan.cells)
     warn_of_plan(plan)
     return plan

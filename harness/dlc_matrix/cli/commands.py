@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 
-from dlc_matrix.cli.choice import chosen_shard, own_part, plan_to_build, selection_of
+from dlc_matrix.cli.choice import chosen_shard, own_part, plan_to_build, replacements_of, selection_of
 from dlc_matrix.cli.github import print_jobs
 from dlc_matrix.cli.problems import report_problems, warn, warn_of_plan
 from dlc_matrix.cli.standalone import STANDALONE
@@ -29,7 +29,8 @@ def _plan(project: Project, arguments: Namespace) -> ExitCode:
     if arguments.jobs and not arguments.github:
         raise UsageError("plan takes --jobs only with --github; to see one part of the cells, use --shard K/N")
     try:
-        plan = own_part(project, project.plan(selection_of(arguments), Asking.WHAT_IS_MISSING), arguments)
+        plan = project.plan(selection_of(arguments), Asking.WHAT_IS_MISSING, replacements=replacements_of(arguments))
+        plan = own_part(project, plan, arguments)
     except NothingSelected as error:
         if not arguments.github:
             raise
@@ -134,7 +135,7 @@ def _bisect(project: Project, arguments: Namespace) -> ExitCode:
 
     plan = plan_to_build(project, arguments)
     question = Question(arguments.package, arguments.good, arguments.bad)
-    options = TrialOptions(arguments.out, arguments.pytest_args, arguments.runtime)
+    options = TrialOptions(arguments.out, arguments.pytest_args, arguments.runtime, plan.replacements)
     with showing_progress() as progress:
         bisection = bisect(project, plan, question, options, progress)
     return show_bisection(bisection, arguments)

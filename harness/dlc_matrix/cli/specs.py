@@ -34,7 +34,9 @@ def print_spec(text: str, *, as_json: bool) -> None:
     if spec.catalogued:
         _section(f"\nThe catalogue's {spec.name} installs", {**spec.installed, "the rest as of": spec.as_of})
     else:
-        print(f"\nIt is not in the catalogue. A rebuild has these, and the rest as of {spec.as_of or 'now'}.")
+        print(f"\nThe catalogue has no pins for it. A rebuild has these, and the rest as of {spec.as_of or 'now'}.")
+    if spec.job == "inference":
+        print(f"It is an inference image. A rebuild has the {uri.package} package and no model server.")
     if others := {name: pin for name, pin in spec.pins.items() if name not in spec.installed}:
         _section("\nPins for packages that the matrix asks for", others)
     _section("\nEnvironment", conventions.environment(spec))

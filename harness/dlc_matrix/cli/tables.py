@@ -15,7 +15,7 @@ STYLES = {status: "green" if status is Status.PASSED else "red" if status.red el
 
 def print_plan(cells: Sequence[Cell], dropped: Sequence[Dropped]) -> None:
     for cell in cells:
-        print(cell.id)
+        print(cell.id, *(f"    {note}" for note in cell.notes), sep="\n")
     for entry in dropped:
         print(f"dropped {entry.cell.id}: {entry.reason}")
     print(counted(len(cells), "cell") + (f", {len(dropped)} dropped" if dropped else ""))

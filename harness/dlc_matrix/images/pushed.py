@@ -84,4 +84,5 @@ class Pushed:
 
 def how_to_push(locked: LockedCell) -> str:
     where = f"on an {locked.target.platform} machine with Docker"
-    return f"run `dlc-matrix build {locked.cell.id}` {where}, with this matrix and its lock"
+    also = ", and the same --with" if locked.cell.replaced else ""
+    return f"run `dlc-matrix build {locked.cell.id}` {where}, with this matrix and its lock{also}"

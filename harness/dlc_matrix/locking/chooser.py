@@ -223,6 +223,8 @@ class CellChooser:
         inputs = dataclasses.replace(inputs, sources=sources, lowest=(name,) if wanted.oldest else ())
         held = wanted.specifier != typed(wanted.text).specifier  # by a DLC's pin or a picked range
         value = (wanted.specifier if held else wanted.text) + (f" from {options.index}" if options.index else "")
+        # "latest" or a branch from --with means what it does today, whatever the lock has for the same words.
+        value += " (--with)" if name in cell.replaced else ""
         return f"{name} {value} for {context}{target}", inputs
 
     def _with_cell(self, name: str, alone: Inputs, pinned: dict[str, str], specifier: str) -> Inputs:

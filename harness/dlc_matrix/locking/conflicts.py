@@ -60,4 +60,4 @@ def _term(requirement: Requirement, cell: Cell) -> str:
     ):
         notes.append(f"which is {str(requirement.specifier).removeprefix('==')} here")
     key = name if name in AXES else f"packages.{name}"
-    return f'{key} = "{cell.axes[name]}"' + (f" ({', '.join(notes)})" if notes else "")
+    return f'{key} = "{cell.shown_axes[name]}"' + (f" ({', '.join(notes)})" if notes else "")

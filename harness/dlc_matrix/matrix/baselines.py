@@ -39,8 +39,11 @@ def _candidates(cell: Cell, gate: Gate, everything: Sequence[Cell]) -> list[Cell
     else:
         fitting = [other for other in everything if all(other.axes.get(axis) == value for axis, value in wanted)]
 
+    # --with does not change which cell is the baseline.
+    axes = next((other.axes for other in everything if other.id == cell.id), {}) if cell.replaced else cell.axes
+
     def likeness(other: Cell) -> tuple[bool, int, bool]:
-        return other.table == cell.table, len(other.axes.items() & cell.axes.items()), other.entry == cell.entry
+        return other.table == cell.table, len(other.axes.items() & axes.items()), other.entry == cell.entry
 
     best = max(map(likeness, fitting), default=None)
     return [other for other in fitting if likeness(other) == best]

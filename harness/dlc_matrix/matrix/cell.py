@@ -51,6 +51,8 @@ class Cell:
     # Sentences that every report shows with the cell, such as the one that names a --with override.
     notes: tuple[str, ...] = ()
     entry: Entry | None = None
+    # The axes that --with sets, each with its value as typed. A local folder is a git address in `axes`.
+    replaced: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -109,6 +111,7 @@ class Cell:
     def shown_axes(self) -> dict[str, str]:
         """The axes for plans and reports: a variable that does not vary is only a setting there."""
         axes = {name: text for name, text in self.axes.items() if name in self.named or not name.startswith(ENV)}
+        axes |= self.replaced
         return {**axes, ENTRY: self.entry.label} if self.entry and self.entry.shown else axes
 
     @cached_property

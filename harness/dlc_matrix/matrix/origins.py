@@ -48,7 +48,9 @@ def with_implied_axes(cell: Cell) -> Cell:
 def stated_by(image: str) -> dict[str, str]:
     """The axes that an image's name gives away, if it is a training DLC's."""
     with contextlib.suppress(NotADlc):
-        if not why_no_cell(uri := parse_uri(image)):
+        uri = parse_uri(image)
+        # TensorFlow's inference images have TensorFlow Serving, and not the package that their tag names.
+        if uri.job != "inference" and not why_no_cell(uri):
             return axes_of(uri)
     return {}
 

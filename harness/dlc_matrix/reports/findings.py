@@ -72,6 +72,7 @@ def commands_of(finding: Finding, origin: Origin | None) -> dict[str, str]:
         return {}
     options = ["-f", origin.file] * (origin.file != "matrix.toml") + ["--strict"] * origin.strict
     options += ["--runtime", origin.runtime] if origin.runtime else []
+    options += [word for replacement in origin.replacements for word in ("--with", replacement)]
     narrowed = _pytest_words(origin, _choice_of(finding))
     # A gate fails without its metric, so `run` keeps the tests that record it. `bisect` allows for that itself.
     tail = _pytest_words(origin, []) if finding.gated else narrowed

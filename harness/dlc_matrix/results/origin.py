@@ -17,9 +17,12 @@ class Origin:
     code: str | None = None
     matrix: str | None = None
     lock: Mapping[str, str] = field(default_factory=dict)
+    replacements: tuple[str, ...] = ()  # the arguments of --with
 
     def differs_from(self, other: "Origin") -> str | None:
         """In what, if the results of the two must not be shown as one."""
+        if set(self.replacements) != set(other.replacements):
+            return "--with arguments"
         if any(other.lock.get(question, answer) != answer for question, answer in self.lock.items()):
             return "locks"
         hashes = {"matrix files": (self.matrix, other.matrix), "code": (self.code, other.code)}
@@ -28,4 +31,6 @@ class Origin:
 
 def read_origin(stored: dict[str, Any]) -> Origin:
     known = {key: value for key, value in stored.items() if key in Origin.__dataclass_fields__}
-    return Origin(**{**known, "pytest_args": tuple(known["pytest_args"]), "planned": tuple(map(str, known["planned"]))})
+    known.setdefault("replacements", ())
+    lists = {key: tuple(map(str, known[key])) for key in ("pytest_args", "planned", "replacements")}
+    return Origin(**{**known, **lists})

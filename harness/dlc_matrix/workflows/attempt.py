@@ -160,7 +160,7 @@ class Attempt:
             pins=self.pins,
             gates=self.cell.settings.gates,
             allow_failure=self.cell.settings.allow_failure,
-            notes=(*locked.notes, *locked.warnings) if locked else (),
+            notes=(*self.cell.notes, *((*locked.notes, *locked.warnings) if locked else ())),
         )
 
 
@@ -169,7 +169,7 @@ def fingerprint_of(job: Job, admission: Admission, code: str) -> str:
     cards = sorted({(gpu.name, gpu.driver) for gpu in admission.eligible})
     inputs = (job.image.tag, job.locked.pins, job.cell.axes, job.cell.settings, job.pytest_args, job.deviations)
     gpus = admission.gpus or admission.placement.gpus
-    return digest(__version__, code, repr(inputs), admission.runtime.name, gpus, cards, length=32)
+    return digest(__version__, code, repr(inputs), admission.runtime.name, gpus, cards, *job.cell.notes, length=32)
 
 
 def as_problem(error: Exception) -> CellProblem:

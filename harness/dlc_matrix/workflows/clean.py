@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dlc_matrix.errors import HostProblem
+from dlc_matrix.host import checkouts
 from dlc_matrix.host.engine import Engine, engine_faults
 from dlc_matrix.host.presence import folder_prefix, live_runs
 from dlc_matrix.images.layers import REPOSITORY
@@ -46,7 +47,7 @@ def removable(*, leftovers_only: bool, warn: Callable[[str], None]) -> Iterator[
                 yield _folder(path)
     if not leftovers_only:
         built = [path for name in ("venvs", "pythons") for path in cache_folder(name).iterdir()]
-        caches = [cache_folder(name) for name in ("cells", "logs")]
+        caches = [cache_folder(name) for name in ("cells", "logs", checkouts.CACHE)]
         yield from (_folder(path) for path in built if not _in_use(str(path)))
         yield from (_folder(path) for path in caches if any(path.iterdir()) and not live_runs())
 

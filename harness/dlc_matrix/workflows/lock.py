@@ -65,6 +65,8 @@ def lock_missing(project: Project, plan: Plan, cells: Sequence[Cell], progress: 
     if any(isinstance(found, CellProblem) for found in locked.values()):
         locked = _attempt_shown(plan, cells, progress)
     _warn(locked, progress)
+    if plan.replacements:
+        return locked
     try:
         if project.lock != read_lock(project.lock_path) and _save(project):
             progress.note(f"wrote {project.lock_path}")

@@ -19,12 +19,14 @@ from dlc_matrix.matrix.document import LARGEST
 from dlc_matrix.matrix.expansion import Dropped, Expansion, expand, overridden
 from dlc_matrix.matrix.product import combinations
 from dlc_matrix.matrix.reading import read_matrix
+from dlc_matrix.matrix.replacements import Replacement
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.model import Undeclared
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.once import Once
 from dlc_matrix.support.text import digest
+from dlc_matrix.workflows.replacements import duplicate_warnings, replace_in_cells
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Plan:
     locker: Locker
     # For cells that are made from what is installed, and so have no part in the lock.
     settled: Mapping[str, LockedCell | CellProblem] | None = None
+    # The arguments of --with. A plan that has any is never written to the lock.
+    replacements: tuple[str, ...] = ()
 
 
 class Project:
@@ -65,7 +69,15 @@ class Project:
         """One that answers from the lock alone."""
         return Locker(self._answers(Asking.NOTHING), self.declarations, platform)
 
-    def plan(self, selection: Selection, asking: Asking, *, strict: bool = False, platform: str | None = None) -> Plan:
+    def plan(
+        self,
+        selection: Selection,
+        asking: Asking,
+        *,
+        strict: bool = False,
+        platform: str | None = None,
+        replacements: Sequence[Replacement] = (),
+    ) -> Plan:
         answers = self._answers(asking)
         locker = Locker(answers, self.declarations, platform)
         # The whole matrix is checked, but only the selected cells are worth a question to the index.
@@ -85,9 +97,19 @@ class Project:
 
         expansion = expand(self._matrix, candidates, choose)
         self.cancellation.check()
-        cells = with_baselines(selection.cells_of(expansion), expansion.cells, str(self.file))
-        dropped = tuple(entry for entry in expansion.dropped if selection.takes(entry.cell))
-        return Plan(tuple(map(strictly, cells)) if strict else cells, dropped, expansion.warnings, answers, locker)
+        cells: Sequence[Cell] = selection.cells_of(expansion)
+        dropped = [entry for entry in expansion.dropped if selection.takes(entry.cell)]
+        warnings = expansion.warnings
+        if replacements:
+            by_id = {cell.id: cell for _, cell in reversed(candidates) if selection.takes(cell)}
+            cells, impossible = replace_in_cells(
+                cells, by_id, replacements, lambda cell: overridden(self._matrix, cell, choose)
+            )
+            dropped += impossible
+            warnings += (*(f"dropped {one.cell.id}: {one.reason}" for one in impossible), *duplicate_warnings(cells))
+        cells = with_baselines(cells, expansion.cells, str(self.file))
+        cells = tuple(map(strictly, cells)) if strict else cells
+        return Plan(cells, tuple(dropped), warnings, answers, locker, replacements=tuple(map(str, replacements)))
 
     def combinations(self, selection: Selection) -> list[Cell]:
         """As the tables make them, before any rule, and with no question to an index."""

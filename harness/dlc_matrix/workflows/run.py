@@ -99,6 +99,7 @@ class _Stages:
             self._sources.hash(),
             project.hash,
             answer_hashes(project.lock),
+            self._plan.replacements,
         )
 
     def admit(self) -> None:

@@ -22,6 +22,7 @@ class TrialOptions:
     out: Path
     pytest_args: tuple[str, ...]
     runtime: str | None
+    replacements: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Trials:
             ReportFolder(self.folder).create()
         folder, options = self.folder / f"step-{len(self._done) + 1:02}", self._options
         plan = self._project.plan_of([locked.cell], {locked.cell.id: locked})
+        plan = dataclasses.replace(plan, replacements=options.replacements)
         asked = RunOptions(ReportFolder(folder), 1, options.pytest_args, options.runtime, trial=True)
         with self._progress.task(f"trying {label}"):
             explanation = run(self._project, plan, asked, _Quiet(self._progress))

@@ -1,0 +1,118 @@
+"""`--with NAME=VERSION`: another value for one axis of the selected cells, for one command."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from dlc_matrix.catalog.frameworks import FRAMEWORKS
+from dlc_matrix.errors import UsageError
+from dlc_matrix.matrix.axes import in_order, is_package, read_axis
+from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.matrix.document import Invalid
+from dlc_matrix.matrix.long_form import PLAIN
+from dlc_matrix.matrix.versions import NONE, wanted
+from dlc_matrix.support.text import listed
+
+# The axes that hold a version and are not packages.
+_SYSTEM_AXES = ("python", "cuda", "toolkit-cuda")
+_ALIASES = {"pytorch": "torch"}
+# A requirement's own operators are accepted too, as in six==1.16.0, six>=1.16 and six @ git+https://….
+_FORM = re.compile(
+    r"(?P<name>[A-Za-z0-9][\w.-]*)\s*(?:\[(?P<extras>[\w\s,.-]*)\])?\s*(?:(?=[=<>!~]=|[<>])|[=@])\s*(?P<value>\S.*)",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class Replacement:
+    axis: str
+    value: str  # As a matrix would have it. For a folder, it is empty until the folder has been copied.
+    extras: tuple[str, ...] = ()
+    folder: str | None = None  # As typed.
+
+    @property
+    def shown(self) -> str:
+        return self.folder or self.value
+
+    def __str__(self) -> str:
+        """The argument of --with that means this."""
+        extras = f"[{','.join(self.extras)}]" if self.extras else ""
+        return self.axis + extras + ("" if self.shown.startswith(("=", "<", ">", "!=", "~=")) else "=") + self.shown
+
+
+def parse_replacements(arguments: Sequence[str]) -> tuple[Replacement, ...]:
+    found: dict[str, Replacement] = {}
+    for argument in arguments:
+        try:
+            replacement = _parse(argument.strip())
+        except Invalid as error:
+            # The argument is not quoted whole, because an address in it may hold a login.
+            raise UsageError(f"--with {re.split('[=@:]', argument)[0]}: {error}") from None
+        if (earlier := found.setdefault(replacement.axis, replacement)) != replacement:
+            raise UsageError(f"--with gives both {earlier} and {replacement}; run the command once for each")
+    return tuple(found.values())
+
+
+def _parse(argument: str) -> Replacement:
+    form = _FORM.fullmatch(argument)
+    if not form:
+        raise Invalid("expected NAME=VERSION, such as transformers=4.57.1 or transformers=../transformers")
+    name = canonicalize_name(form["name"])
+    axis, value = _ALIASES.get(name, name), form["value"]
+    extras = tuple(sorted({canonicalize_name(extra) for extra in re.findall(r"[\w.-]+", form["extras"] or "")}))
+    if not is_package(axis):
+        if axis not in _SYSTEM_AXES or extras:
+            raise Invalid(f"only a package, {listed(_SYSTEM_AXES)} can be replaced; change this in the matrix")
+        return Replacement(axis, read_axis(axis, value.removeprefix("==")))
+    if re.match(r"(https?|ssh)://|git@", value):
+        raise Invalid('write a git address as pip takes it, such as "git+https://host/owner/name@main"')
+    if not _is_path(value):
+        return Replacement(axis, read_axis(axis, value), extras)
+    if axis in FRAMEWORKS:
+        raise Invalid(f"{axis} takes hours to build from a folder; use {axis}=nightly, or an image that has it")
+    return Replacement(axis, "", extras, folder=value)
+
+
+def _is_path(value: str) -> bool:
+    """A valid version is never a path, so a folder named "latest" has to be written "./latest"."""
+    try:
+        wanted(value)
+    except Invalid:
+        return not value.lower().startswith("git+") and ("/" in value or Path(value).is_dir())
+    return False
+
+
+def replace_axes(cell: Cell, replacements: Sequence[Replacement]) -> Cell:
+    """The cell keeps its id, so that it can be selected, sharded and compared with its earlier runs."""
+    axes, options = dict(cell.axes), dict(cell.options)
+    for replacement in replacements:
+        axis, value = replacement.axis, replacement.value
+        axes[axis] = value
+        if not is_package(axis):
+            if cell.image:
+                raise UsageError(f"--with {replacement}: the image of {cell.id} decides its {axis}; select other cells")
+            continue
+        own = cell.options_of(axis)
+        own = dataclasses.replace(own, pick=None, within="", extras=tuple(sorted({*own.extras, *replacement.extras})))
+        if wanted(value).git:
+            own = dataclasses.replace(own, index=None, address=None)
+        options[axis] = PLAIN if value == NONE else own
+    replaced = [replacement.axis for replacement in replacements]
+    return dataclasses.replace(
+        cell,
+        axes={axis: axes[axis] for axis in in_order(axes)},
+        options={axis: own for axis, own in options.items() if own != PLAIN},
+        implied=cell.implied.difference(replaced),
+        places={**cell.places, **dict.fromkeys(replaced, "--with")},
+        replaced={replacement.axis: replacement.shown for replacement in replacements},
+    )
+
+
+def describe_replacement(replacement: Replacement, original: Cell) -> str:
+    before = original.axes.get(replacement.axis)
+    in_matrix = f'has {replacement.axis} = "{before}"' if before else f"does not set {replacement.axis}"
+    return f"overridden by --with {replacement}; the matrix {in_matrix}"
