@@ -15,10 +15,13 @@ from dlc_matrix.errors import BuildProblem, HostProblem
 from dlc_matrix.host.disk import require_room
 from dlc_matrix.host.presence import folder_prefix, this_run
 from dlc_matrix.host.secrets import Masker
+from dlc_matrix.incell.secret_forms import forms_of_variable
 from dlc_matrix.results.kept import read_kept, render_kept
+from dlc_matrix.results.masking import masked
 from dlc_matrix.runtimes import archives
 from dlc_matrix.support.files import cache_folder
 from dlc_matrix.support.retrying import with_retries
+from support.results import cell, passed
 
 
 @given(st.lists(st.text("ab", min_size=2, max_size=4), max_size=3), st.lists(st.text("ab-", max_size=5)))
@@ -83,3 +86,14 @@ def test_clean_takes_a_dead_runs_folders_and_spares_a_live_ones_and_a_strangers(
     for flags, gone in ((["--dry-run"], []), (["--leftovers"], [dead]), ([], [unused, dead])):
         project.cli("clean", *flags, TMPDIR=str(tmp_path))
         assert [folder for folder in (used, unused, live, dead, strangers) if not folder.exists()] == gone
+
+
+def test_ids_that_masking_would_make_equal_stay_apart(tmp_path):
+    result = cell({}, passed("t[hush-one]"), passed("t[hush-two]"), passed("t[****]"))
+    shown = masked(result, Masker(["hush-one", "hush-two"]), tmp_path)
+    assert [case.id for case in shown.cases] == ["t[****] (2)", "t[****] (3)", "t[****]"]
+
+
+@pytest.mark.parametrize(("name", "value"), [("TOKENIZERS_PARALLELISM", "false"), ("USE_AUTH", "1"), ("MODE", "fast")])
+def test_a_switch_is_not_taken_for_a_secret(name, value):
+    assert not forms_of_variable(name, value)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.matrix.measures import Gate, Margin
@@ -43,17 +42,12 @@ def baselines_for(result: CellResult, case_id: str | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(gate.baseline) for gate in gates if gate.baseline != result.id))
 
 
-def takes(gate: Gate, test: str | None, name: str) -> bool:
-    return name == gate.metric and (gate.test is None or (test is not None and _names(gate.test, test)))
-
-
-def _names(pattern: str, test: str) -> bool:
-    """By its id, its file, its class or its name, with or without parameters; or by a glob over those."""
-    address, bracket, parameters = test.partition("[")
-    parts = address.split("::")
-    names = ["::".join(parts[start:end]) for start in range(len(parts)) for end in range(start + 1, len(parts) + 1)]
-    names += ["::".join(parts[start:]) + bracket + parameters for start in range(len(parts))]
-    return any(fnmatchcase(name, pattern.replace("[", "[[]")) for name in names)
+def takes(gate: Gate, result: CellResult, test: str | None, name: str) -> bool:
+    if name != gate.metric:
+        return False
+    if gate.test and test and test in result.masked_matches:
+        return gate.test in result.masked_matches[test]
+    return gate.selects(test)
 
 
 def _id(gate: Gate) -> str:
@@ -62,7 +56,7 @@ def _id(gate: Gate) -> str:
 
 
 def _values(gate: Gate, result: CellResult) -> dict[str | None, float]:
-    return {test: value for (test, name), value in result.final_metrics.items() if takes(gate, test, name)}
+    return {test: value for (test, name), value in result.final_metrics.items() if takes(gate, result, test, name)}
 
 
 def _judge(gate: Gate, result: CellResult, cells: Mapping[str, CellResult]) -> Case:
@@ -88,7 +82,12 @@ def _missing(gate: Gate, result: CellResult) -> str:
     elif near := nearest(gate.metric, names):
         hint = f'did you mean "{near}"?'
     else:
-        hint = "no test that ran recorded it, and no regex found it in the log (tests print there only under -s)"
+        hint = "no test that ran recorded it, and no regex found it in the tests' output (pytest shows that under -s)"
+        if any(case.id.startswith("command::") for case in result.cases):
+            hint = (
+                "no regex found it in the commands' output, and no JUnit report has it "
+                "(for record_metric, run pytest with --junitxml=$DLC_MATRIX_JUNIT)"
+            )
     return f"{MISSING}: the metric {gate.metric}; {hint}"
 
 

@@ -26,7 +26,8 @@ def merged(results: Sequence[CellResult]) -> CellResult:
             worse = known is None or _RANK[case.outcome] > _RANK[known.outcome]
             if worse and (alike or _really_failed(case, other)):
                 cases[case.id] = case
-    result = replace(main, cases=tuple(cases.values())) if len(results) > 1 else main
+    matches = {test: patterns for other in results for test, patterns in other.masked_matches.items()}
+    result = replace(main, cases=tuple(cases.values()), masked_matches=matches) if len(results) > 1 else main
     failed = sum(case.outcome.bad for case in result.cases)
     if failed and (main.status.green or main.told_by_cases):
         reason = Reason("tests-failed", f"{counted(failed, 'test')} failed")

@@ -4,39 +4,55 @@ import contextlib
 import netrc
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from urllib.parse import unquote
 
 from dlc_matrix.host.network import Network
+from dlc_matrix.incell.secret_forms import MASK, SECRET_NAME, forms_of, forms_of_variable
 
-MASK = "****"
-_SECRET_NAME = re.compile("TOKEN|SECRET|PASS|KEY|AUTH|CRED", re.I)
-_SHORTEST, _SHORTEST_IF_NOT_NAMED_SO = 4, 8
+_LOOKS_LIKE_A_TOKEN = re.compile(r"[^/\s]\S{15,}")
 
 
-def secrets_of(passed: Iterable[str], network: Network) -> set[str]:
-    """A short value such as "1" or "true" is left alone: masking it would ruin the log."""
-    variables = {name: os.environ[name] for name in passed if name not in network.proxies}
-    found = {v for n, v in variables.items() if _SECRET_NAME.search(n) or len(v) >= _SHORTEST_IF_NOT_NAMED_SO}
+def secrets_of(passed: Iterable[str], network: Network) -> dict[str, str]:
+    """Each text to mask, with the name of the variable that it comes from, if any."""
     addresses = " ".join([*network.installer_variables().values(), *network.named.values(), network.conda_forge])
+    passwords = set()
     for login in re.findall(r"(?<=://)[^/\s]+(?=@)", addresses):
         password = login.partition(":")[2] or login  # a token may stand alone
-        found |= {password, unquote(password)}
-    with contextlib.suppress(OSError, netrc.NetrcParseError, UnicodeError):
-        found |= {entry[2] or "" for entry in netrc.netrc(network.netrc).hosts.values()} if network.netrc else set()
-    # A traceback indents each line of a key, and repr escapes some characters.
-    found |= {line for value in found for line in value.splitlines() if len(line) >= _SHORTEST_IF_NOT_NAMED_SO}
-    # pytest shortens a long value to its start, or to its two ends around one "...".
-    for value in [value for name, value in variables.items() if _SECRET_NAME.search(name)]:
-        found |= {form for n in range(6, min(len(value), 60)) for form in (f"{value[:n]}..", f".{value[-n:]}")}
-    return {form for value in found if len(value) >= _SHORTEST for form in (value, repr(value)[1:-1])}
+        passwords |= {password, unquote(password)}
+    if network.netrc:
+        with contextlib.suppress(OSError, netrc.NetrcParseError, UnicodeError):
+            passwords |= {entry[2] or "" for entry in netrc.netrc(network.netrc).hosts.values()}
+    found = {form: "" for password in passwords for form in forms_of(password)}
+    for name in sorted(set(passed) - set(network.proxies), reverse=True):
+        found |= dict.fromkeys(forms_of_variable(name, os.environ[name]), name)
+    return found
+
+
+def inherited_secrets() -> list[str]:
+    """The caller's variables that look like secrets, for processes that get them all without `pass-env`."""
+    return [
+        name for name, value in os.environ.items() if SECRET_NAME.search(name) and _LOOKS_LIKE_A_TOKEN.fullmatch(value)
+    ]
 
 
 class Masker:
-    def __init__(self, secrets: Iterable[str]) -> None:
-        self._secrets = sorted(map(os.fsencode, secrets), key=len, reverse=True)
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        """A mapping also gives each secret a label, which `name` shows."""
+        labels = secrets if isinstance(secrets, Mapping) else dict.fromkeys(secrets, "")
+        self._labels = {os.fsencode(secret): os.fsencode(label) for secret, label in labels.items()}
+        self._secrets = sorted(self._labels, key=len, reverse=True)
         self._pattern = re.compile(b"|".join(map(re.escape, self._secrets)) or b"(?!)")
         self._held = b""
+
+    def __bool__(self) -> bool:
+        return bool(self._secrets)
+
+    def name(self, name: str) -> str:
+        """For a name that must stay distinct, and be the same in every cell and run."""
+        encoded = name.encode(errors="backslashreplace")
+        shown, count = self._pattern.subn(lambda found: MASK.encode() + self._labels[found[0]], encoded)
+        return shown.decode(errors="replace") if count else name
 
     def text(self, text: str) -> str:
         if not self._secrets:
@@ -57,3 +73,8 @@ class Masker:
     def rest(self) -> bytes:
         held, self._held = self._held, b""
         return self._pattern.sub(MASK.encode(), held)
+
+
+def build_masker(network: Network) -> Masker:
+    """For the output of a package's build, which sees the index logins and, on this machine, all variables."""
+    return Masker(secrets_of(inherited_secrets(), network))

@@ -46,7 +46,7 @@ def build_layer(
         write_context(layer, context, network, cancellation, log)
         command += secret_options(layer, network, Path(scratch))
         log(f"$ {shlex.join([*command, str(context)])}")
-        output = BuildOutput(log)
+        output = BuildOutput(log, network)
         finished = run_process([*command, str(context)], cancellation, env=_environment(), on_line=output.add)
     if finished.code:
         raise failure_of(layer, output.text)

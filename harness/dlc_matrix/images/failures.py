@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from dlc_matrix.errors import BuildProblem, CellProblem, HostProblem
 from dlc_matrix.host.build_errors import summarize_build_failure
-from dlc_matrix.host.network import REFUSED, UNREACHABLE, without_logins
+from dlc_matrix.host.network import REFUSED, UNREACHABLE, Network, without_logins
+from dlc_matrix.host.secrets import build_masker
 from dlc_matrix.images.layers import Layer
 
 _SHOWN_LINES = 15
@@ -14,12 +15,13 @@ _SHOWN_LINES = 15
 class BuildOutput:
     """Logs each line and keeps them all, since uv names the package above its build's output, which can be long."""
 
-    def __init__(self, log: Callable[[str], None]) -> None:
+    def __init__(self, log: Callable[[str], None], network: Network) -> None:
         self._log = log
+        self._masker = build_masker(network)
         self._lines: list[str] = []
 
     def add(self, line: str) -> None:
-        self._lines.append(without_logins(line))
+        self._lines.append(self._masker.text(without_logins(line)))
         self._log(self._lines[-1])
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from dlc_matrix.host.network import Network
 from dlc_matrix.host.presence import this_run
@@ -17,7 +17,7 @@ from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.files import cache_folder
 from dlc_matrix.support.text import digest
 
-_COMPLETE = ".complete"
+COMPLETE = ".complete"
 
 
 def host_python(
@@ -37,14 +37,21 @@ def host_python(
     return folder / "bin/python"
 
 
-def make_once(folder: Path, make: Callable[[], None], cancellation: Cancellation) -> None:
+def make_once(
+    folder: Path, make: Callable[[], None], cancellation: Cancellation, intact: Callable[[Path], bool] = bool
+) -> None:
+    """Makes it again if it is no longer `intact`."""
     this_run().uses(str(folder))
-    with FileLock(cache_folder("locks") / digest(str(folder))):
+    with folder_lock(folder):
         cancellation.check()
-        if not (folder / _COMPLETE).exists():
+        if not ((folder / COMPLETE).exists() and intact(folder)):
             shutil.rmtree(folder, ignore_errors=True)
             make()
-            (folder / _COMPLETE).touch()
+            (folder / COMPLETE).touch()
+
+
+def folder_lock(folder: Path) -> BaseFileLock:
+    return FileLock(cache_folder("locks") / digest(str(folder)))
 
 
 def host_glibc() -> str:

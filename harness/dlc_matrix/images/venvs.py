@@ -19,6 +19,7 @@ from dlc_matrix.images.failures import BuildOutput, failure_of
 from dlc_matrix.images.image import THIS_MACHINE, Image
 from dlc_matrix.images.layers import Layer, layers_of
 from dlc_matrix.images.pythons import host_glibc, host_python, make_once
+from dlc_matrix.images.venv_copies import is_unchanged, record_contents, was_edited_in_place
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.uv import uv_binary
 from dlc_matrix.support.cancellation import Cancellation
@@ -45,15 +46,26 @@ class VenvBuilder:
         layers = [layer for layer in layers_of(locked) if layer.dockerfile in ("packages", "source")]
         folder = cache_folder("venvs") / digest(python, version, [layer.tag_on("") for layer in layers])
 
+        options: list[str] = []
+
+        def intact(venv: Path) -> bool:
+            if is_unchanged(venv):
+                return True
+            if was_edited_in_place(venv):
+                options.append("--no-cache")
+            return False
+
         def build() -> None:
             require_room(folder.parent, ["packages"])  # the rest may well be in uv's cache
             uv_venv(python, folder, self._cancellation)
             for layer in layers:
                 # Two uv processes would each download the same gigabytes, and keep a copy each.
                 with FileLock(cache_folder("locks") / digest(layer.tag_on(""))), step(layer.title, "install") as log:
-                    with_retries(partial(self._install, layer, folder, locked, network, log), self._cancellation, log)
+                    install = partial(self._install, layer, folder, locked, network, options, log)
+                    with_retries(install, self._cancellation, log)
+            record_contents(folder)
 
-        make_once(folder, build, self._cancellation)
+        make_once(folder, build, self._cancellation, intact)
         found = dataclasses.replace(locked, target=dataclasses.replace(locked.target, python=version))
         framework = digest(python, [layer.tag_on("") for layer in layers if layer.kind == "framework"])
         return Image(found, str(folder), THIS_MACHINE, framework, locked.deviations, python=f"{folder}/bin/python")
@@ -62,18 +74,22 @@ class VenvBuilder:
         shown = partial(step, f"Python {locked.target.python}", "install")
         return str(host_python(locked.target, network, self._cancellation, shown)), locked.target.python
 
-    def _install(self, layer: Layer, venv: Path, locked: LockedCell, network: Network, log: Log) -> None:
+    def _install(
+        self, layer: Layer, venv: Path, locked: LockedCell, network: Network, options: list[str], log: Log
+    ) -> None:
         command = [uv_binary(), "pip", "install", "--python", f"{venv}/bin/python", "--no-config", "--no-deps"]
         command += ["--color", "never", "--index-strategy", "unsafe-best-match", "-r", "requirements.txt"]
         # uv's cache would hand back a wheel that was compiled against another torch.
         command += (
-            ["--no-cache", *layer.arguments["OPTIONS"].split()] if layer.kind == "source" else ["--require-hashes"]
+            ["--no-cache", *layer.arguments["OPTIONS"].split()]
+            if layer.kind == "source"
+            else ["--require-hashes", *options]
         )
         environment = {**network.host_environment(), **index_variables(layer, network)}
         environment["PATH"] = f"{venv}/bin{os.pathsep}{environment.get('PATH', os.defpath)}"
         with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
             write_context(layer, Path(scratch), network, self._cancellation, log)
-            output = BuildOutput(log)
+            output = BuildOutput(log, network)
             finished = run_process(command, self._cancellation, env=environment, cwd=Path(scratch), on_line=output.add)
         if finished.code:
             raise _failure(layer, locked, output.text)

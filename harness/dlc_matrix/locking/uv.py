@@ -19,6 +19,7 @@ from uv import find_uv_bin
 from dlc_matrix.errors import BuildProblem, HostProblem
 from dlc_matrix.host.build_errors import summarize_build_failure
 from dlc_matrix.host.network import REFUSED, UNREACHABLE, Network, undated, without_logins
+from dlc_matrix.host.secrets import build_masker
 from dlc_matrix.locking.model import SOURCE, Inputs, Pin, Pins
 from dlc_matrix.locking.wheels import usable_files, uv_platform, wheel_label
 from dlc_matrix.support.cancellation import Cancellation
@@ -130,7 +131,7 @@ class _Compiler:
             command = [*_command(inputs), *options]
             finished = run_process(command, self.cancellation, env=self._environment(inputs), cwd=folder)
             if finished.code:
-                raise _failure(finished.output.replace(scratch, "."))
+                raise _failure(build_masker(self.network).text(finished.output.replace(scratch, ".")))
             packages = tomllib.loads((folder / "pylock.toml").read_text(encoding="utf-8")).get("packages", ())
         return tuple(_pin(entry, inputs, sources.get(entry["name"])) for entry in packages)
 

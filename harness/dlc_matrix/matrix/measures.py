@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from dlc_matrix.matrix import values
@@ -42,6 +43,17 @@ class Gate:
     drift: Margin | None = None
     # An id or a glob; or the axes in which the baseline differs from the cell. Once planned, it is that cell's id.
     baseline: str | tuple[tuple[str, str], ...] | None = None
+
+    def selects(self, test: str | None) -> bool:
+        """By its id, its file, its class or its name, with or without parameters; or by a glob over those."""
+        if self.test is None or test is None:
+            return self.test is None
+        address, bracket, parameters = test.partition("[")
+        parts = address.split("::")
+        ends = range(len(parts) + 1)
+        names = ["::".join(parts[start:end]) for start in ends for end in ends if start < end]
+        names += ["::".join(parts[start:]) + bracket + parameters for start in range(len(parts))]
+        return any(fnmatchcase(name, self.test.replace("[", "[[]")) for name in names)
 
     def __str__(self) -> str:
         limits = [f"{sign} {limit:.12g}" for sign, limit in ((">=", self.min), ("<=", self.max)) if limit is not None]

@@ -149,7 +149,7 @@ def _metrics(results: Sequence[CellResult]) -> list[dict[str, Any]]:
         for (test, name), value in result.final_metrics.items():
             plot = plots.setdefault((test, name), {"name": name, "test": short_name(test or ""), "points": []})
             plot["points"].append((place, number(value)))
-            for gate in (gate for gate in result.gates if takes(gate, test, name)):
+            for gate in (gate for gate in result.gates if takes(gate, result, test, name)):
                 limits = [gate.min, gate.max]
                 if gate.value is not None and gate.tolerance:
                     limits += [gate.value + sign * gate.tolerance.around(gate.value) for sign in (-1, 1)]

@@ -109,6 +109,8 @@ class CellResult:
     diagnosis: Diagnosis | None = None
     # What decided its versions besides the matrix, such as a bound, a known limit or --with.
     notes: tuple[str, ...] = ()
+    # For each test with a masked id, the `test` patterns of the gates that match its real id.
+    masked_matches: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def checks(self) -> tuple[Case, ...]:

@@ -52,10 +52,8 @@ class Record:
         """Take in one line. False if it is no event, such as the half that a killed process left."""
         try:
             event = json.loads(line)
-            event |= {
-                key: self.mask(event[key]) for key in ("test", "message", "text", "output", "flaky") if key in event
-            }
-            event |= {"tests": list(map(self.mask, event["tests"]))} if "tests" in event else {}
+            # Text is masked before anything shortens it. Ids stay whole until the result is made.
+            event |= {key: self.mask(event[key]) for key in ("message", "text", "output", "flaky") if key in event}
             self._apply(event["event"], event)
         except (ValueError, KeyError, TypeError, IndexError, AttributeError):
             return False

@@ -2,19 +2,24 @@
 
 import os
 import shlex
-from contextlib import AbstractContextManager
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from dlc_matrix.host.installed import installed_python
+from dlc_matrix.host.presence import this_run
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import THIS_MACHINE, Image
 from dlc_matrix.images.venvs import uv_venv
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.runtimes.local import Ground, limits_of, local_session
+from dlc_matrix.runtimes.local import Environment, Ground, limits_of, local_session
+from dlc_matrix.runtimes.orders import install_commands
 from dlc_matrix.runtimes.protocol import Job, Output, Session
 from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.files import cache_folder
 
 
 class HostRuntime:
@@ -31,8 +36,18 @@ class HostRuntime:
         return Image(locked, python, THIS_MACHINE, python, python=python)
 
     def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
-        ground = Ground(None, lambda job: {**os.environ, "PYTHONUNBUFFERED": "1"}, self._overlay)
+        ground = Ground(None, lambda job: {**os.environ, "PYTHONUNBUFFERED": "1"}, self._environment)
         return local_session(ground, source, output, artifacts, self._cancellation)
+
+    @contextmanager
+    def _environment(self, job: Job) -> Iterator[Environment]:
+        if not (install_commands(job.locked) or job.cell.settings.before or job.cell.settings.command):
+            yield Environment(job.image.python)
+            return
+        with tempfile.TemporaryDirectory(
+            prefix=this_run().prefix, dir=cache_folder("sessions"), ignore_cleanup_errors=True
+        ) as folder:
+            yield Environment(self._overlay(job, Path(folder, "env")))
 
     def _overlay(self, job: Job, folder: Path) -> str:
         """An empty environment that sees through to the installed one."""

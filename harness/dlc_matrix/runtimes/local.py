@@ -18,11 +18,18 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.archives import unpack_results
-from dlc_matrix.runtimes.orders import Folders, Stage, harness_files, install_commands, variables_of
+from dlc_matrix.runtimes.orders import Folders, Stage, harness_files, variables_of
 from dlc_matrix.runtimes.protocol import Job, Output, Session
 from dlc_matrix.runtimes.relay import GRACE_SECONDS, Relay
 from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder, write_atomically
+from dlc_matrix.support.files import write_atomically
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str
+    # The descriptors of the locks that reserve it, which the cell keeps open even if the harness is killed.
+    locks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,8 @@ class Ground:
     caches: str | None
     # The variables that a cell starts from.
     inherited: Callable[[Job], dict[str, str]]
-    # Makes in the folder an environment that the cell may install into, and gives its Python.
-    own_environment: Callable[[Job, Path], str]
+    # The environment that a cell runs in, for as long as the context is open.
+    environment: Callable[[Job], contextlib.AbstractContextManager[Environment]]
 
 
 def limits_of(cell: Cell) -> list[Deviation]:
@@ -49,26 +56,23 @@ def local_session(
 ) -> Iterator[Session]:
     with (
         tempfile.TemporaryDirectory(prefix=this_run().prefix, ignore_cleanup_errors=True) as top,
-        # On the disk of the shared environments, so that its files can be links to theirs.
-        tempfile.TemporaryDirectory(
-            prefix=this_run().prefix, dir=cache_folder("sessions"), ignore_cleanup_errors=True
-        ) as environment,
+        contextlib.ExitStack() as resources,
     ):
         with tarfile.open(source) as tar:
             tar.extractall(top, filter="fully_trusted")  # the harness wrote it
-        yield _Session(ground, Folders(top, ground.caches), Path(environment, "env"), output, artifacts, cancellation)
+        yield _Session(ground, Folders(top, ground.caches), resources, output, artifacts, cancellation)
 
 
 @dataclass
 class _Session:
     ground: Ground
     folders: Folders
-    environment: Path
+    resources: contextlib.ExitStack
     output: Output
     artifacts: Path
     cancellation: Cancellation
     installed: bool = False
-    python: str | None = None
+    environment: Environment | None = None
 
     def install(self, job: Job) -> Ending:
         self.installed = True
@@ -78,9 +82,8 @@ class _Session:
         return self._run(job, "test" if self.installed else "all")
 
     def _run(self, job: Job, stage: Stage) -> Ending:
-        if self.python is None:
-            changes = install_commands(job.locked) or job.cell.settings.before or job.cell.settings.command
-            self.python = self.ground.own_environment(job, self.environment) if changes else job.image.python
+        if self.environment is None:
+            self.environment = self.resources.enter_context(self.ground.environment(job))
         for name, content in harness_files(job, self.folders, stage).items():
             write_atomically(Path(self.folders.harness, name), content)
         variables = variables_of(job, self.folders)
@@ -90,20 +93,20 @@ class _Session:
         relay = Relay(self.output)
         self.cancellation.check()
         with subprocess.Popen(
-            [self.python, self.folders.harness],
+            [self.environment.python, self.folders.harness],
             env=env,
             cwd=self.folders.top,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            pass_fds=(this_run().lock, *job.locks),
+            pass_fds=(this_run().lock, *job.locks, *self.environment.locks),
         ) as process:
             try:
                 overdue = self._follow(process, relay, time.monotonic() + job.cell.settings.timeout + GRACE_SECONDS)
             finally:
                 process.kill()
-                _end_strays(f"DLC_MATRIX_JOB={env['DLC_MATRIX_JOB']}")
+                _end_strays(process.pid, f"DLC_MATRIX_JOB={env['DLC_MATRIX_JOB']}")
         self._collect(relay.given)
         self.cancellation.check()
         return Ending(process.returncode, overdue=overdue)
@@ -141,9 +144,10 @@ class _Session:
             shutil.rmtree(self.folders.results, ignore_errors=True)
 
 
-def _end_strays(mark: str) -> None:
-    """As a container's end would. They are known by a variable that only this cell's processes have."""
-    for environ in Path("/proc").glob("[0-9]*/environ"):
+def _end_strays(session: int, mark: str) -> None:
+    """As a container's end would. They are known by the entry script's session, or by the cell's own variable."""
+    for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if mark.encode() in environ.read_bytes().split(b"\0"):
-                os.kill(int(environ.parent.name), signal.SIGKILL)
+            pid = int(folder.name)
+            if os.getsid(pid) == session or mark.encode() in (folder / "environ").read_bytes().split(b"\0"):
+                os.kill(pid, signal.SIGKILL)

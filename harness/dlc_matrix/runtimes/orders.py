@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,6 +13,7 @@ from dlc_matrix.host.engine import NO_TELEMETRY
 from dlc_matrix.host.network import CERTIFICATE_VARIABLES
 from dlc_matrix.host.snapshot import Contents
 from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.settings import INSTALL_PROJECT
 from dlc_matrix.projects.model import LocalInstall
 from dlc_matrix.runtimes.protocol import Job
@@ -31,6 +32,7 @@ _HOST_ONLY = frozenset(
     {"PATH", "HOME", "PWD", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV"}
     | {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "HF_HUB_CACHE"}
 )
+_CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
 
 
 @dataclass(frozen=True)
@@ -79,15 +81,20 @@ def variables_of(job: Job, folders: Folders) -> Variables:
         "DLC_MATRIX_ARTIFACTS": f"{folders.results}/artifacts",
         **({"DLC_MATRIX_DLC": cell.axes["dlc"]} if cell.spec else {}),
     }
-    asked = {
-        name
-        for name in os.environ
-        for pattern in cell.settings.pass_env
-        if name == pattern or (name not in _HOST_ONLY.union(defaults) and fnmatchcase(name, pattern))
-    }
+    asked = asked_for(cell, defaults)
     passed = {*asked, *job.network.proxies, *os.environ.keys() & {WAIVER}} - {*cell.env, *fixed}
     values = {**{name: value for name, value in defaults.items() if name not in passed}, **cell.env, **fixed}
     return Variables(values, tuple(sorted(passed)))
+
+
+def asked_for(cell: Cell, set_by_harness: Collection[str] = _CACHE_VARIABLES) -> set[str]:
+    """The caller's variables that `pass-env` names."""
+    return {
+        name
+        for name in os.environ
+        for pattern in cell.settings.pass_env
+        if name == pattern or (name not in _HOST_ONLY and name not in set_by_harness and fnmatchcase(name, pattern))
+    }
 
 
 def install_commands(locked: LockedCell) -> list[str]:

@@ -6,8 +6,8 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from dlc_matrix.catalog import conventions
@@ -17,11 +17,12 @@ from dlc_matrix.host.engine import processor, require_processor
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import Image
+from dlc_matrix.images.venv_copies import private_copy
 from dlc_matrix.images.venvs import VenvBuilder
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.runtimes.local import Ground, limits_of, local_session
+from dlc_matrix.runtimes.local import Environment, Ground, limits_of, local_session
 from dlc_matrix.runtimes.protocol import Job, Output, Session
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.files import cache_folder
@@ -61,7 +62,7 @@ class VenvRuntime:
         return VenvBuilder(self._network(), self._cancellation).image_for(locked, step)
 
     def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
-        ground = Ground(str(cache_folder("cells")), _inherited, _linked_copy)
+        ground = Ground(str(cache_folder("cells")), _inherited, _environment)
         return local_session(ground, source, output, artifacts, self._cancellation)
 
 
@@ -88,7 +89,7 @@ def _inherited(job: Job) -> dict[str, str]:
     return {**kept, **_AS_IN_AN_IMAGE, **(conventions.environment(job.cell.spec) if job.cell.spec else {})}
 
 
-def _linked_copy(job: Job, folder: Path) -> str:
-    """Installers replace files and never rewrite them, so links keep the shared environment as it is."""
-    shutil.copytree(job.image.tag, folder, symlinks=True, copy_function=os.link)
-    return f"{folder}/bin/python"
+@contextmanager
+def _environment(job: Job) -> Iterator[Environment]:
+    with private_copy(Path(job.image.tag)) as (folder, lock):
+        yield Environment(f"{folder}/bin/python", (lock,))

@@ -14,16 +14,16 @@ from typing import BinaryIO
 
 from dlc_matrix import __version__
 from dlc_matrix.errors import CellProblem, HostProblem
-from dlc_matrix.host.secrets import Masker, secrets_of
+from dlc_matrix.host.secrets import Masker
 from dlc_matrix.images.image import Image
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.results.masking import masked
 from dlc_matrix.results.model import CellResult, Ending, Reason, Status
 from dlc_matrix.results.record import Record
 from dlc_matrix.results.verdict import Verdict, verdict_of_run
-from dlc_matrix.runtimes.container import FOLDERS
 from dlc_matrix.runtimes.kubernetes.states import POD_LOST
-from dlc_matrix.runtimes.orders import install_commands, variables_of
+from dlc_matrix.runtimes.orders import install_commands
 from dlc_matrix.runtimes.protocol import CardTaken, Job, PodLost, Session
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.scheduling.pool import SKIPPED, Pool
@@ -47,6 +47,8 @@ class Surroundings:
 @dataclass
 class Attempt:
     cell: Cell
+    root: Path  # of the code under test
+    secrets: dict[str, str] = field(default_factory=dict)
     admission: Admission | None = None
     pins: dict[str, str] = field(default_factory=dict)
     image: Image | None = None
@@ -83,7 +85,7 @@ class Attempt:
         raise HostProblem(POD_LOST, f"the cell lost {MOST_PODS} pods, so check the cluster; the last time, {how}")
 
     def _run(self, admission: Admission, job: Job, source: Path, log: Path, around: Surroundings) -> Verdict:
-        masker = Masker(secrets_of(variables_of(job, FOLDERS).passed, job.network.with_indexes(self.cell.indexes)))
+        masker = Masker(self.secrets)
         self.record.mask, self.record.on_host = masker.text, job.image.on_host
         self.log_start = log.stat().st_size if log.exists() else 0
         with (
@@ -138,7 +140,7 @@ class Attempt:
     def result(self, verdict: Verdict) -> CellResult:
         status, reason = verdict
         locked = self.image.locked if self.image else None
-        return CellResult(
+        result = CellResult(
             self.cell.id,
             self.cell.shown_axes,
             status,
@@ -162,6 +164,7 @@ class Attempt:
             allow_failure=self.cell.settings.allow_failure,
             notes=(*self.cell.notes, *((*locked.notes, *locked.warnings) if locked else ())),
         )
+        return masked(result, Masker(self.secrets), self.root)
 
 
 def fingerprint_of(job: Job, admission: Admission, code: str) -> str:
@@ -214,7 +217,10 @@ class _Output:
     def event(self, line: bytes) -> None:
         record = self._record
         if not record.read(line):
-            self.log(b"dlc-matrix: unreadable event: " + line[:200] + b"\n")
+            self.log(
+                f"dlc-matrix: unreadable event: {self._masker.text(line.decode(errors='replace')):.200}\n".encode()
+            )
         elif record.running:
             begun = len(record.reported) + sum(test not in record.reported for test in record.running)
-            self.show(f"{begun}/{max(begun, len(record.collected))} {next(reversed(record.running))}")
+            test = self._masker.name(next(reversed(record.running)))
+            self.show(f"{begun}/{max(begun, len(record.collected))} {test}")

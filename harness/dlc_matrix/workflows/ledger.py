@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator, Sequence
 
 from dlc_matrix.errors import Cancelled
-from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.reports.wording import status_of
 from dlc_matrix.results.model import CellResult
@@ -24,9 +23,14 @@ class Ledger:
     """Safe to share between threads."""
 
     def __init__(
-        self, cells: Sequence[Cell], folder: ReportFolder, explainer: Explainer, progress: Progress, stop: Cancellation
+        self,
+        attempts: Sequence[Attempt],
+        folder: ReportFolder,
+        explainer: Explainer,
+        progress: Progress,
+        stop: Cancellation,
     ) -> None:
-        self._attempts = [Attempt(cell) for cell in cells]
+        self._attempts = attempts
         self._folder = folder
         self._explainer = explainer
         self._progress = progress

@@ -10,6 +10,7 @@ from dlc_matrix.analysis.explanation import Explanation
 from dlc_matrix.analysis.metrics import read_metrics
 from dlc_matrix.errors import CellProblem, ExitCode, HostProblem
 from dlc_matrix.host.presence import this_run
+from dlc_matrix.host.secrets import Masker
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.lockfile import answer_hashes
 from dlc_matrix.locking.model import LockedCell
@@ -30,6 +31,7 @@ from dlc_matrix.workflows.ledger import Ledger
 from dlc_matrix.workflows.lock import lock_missing
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
+from dlc_matrix.workflows.secrets import secrets_for
 from dlc_matrix.workflows.sources import Snapshots, missing_files
 
 
@@ -56,7 +58,9 @@ def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -
         own_files = (project.file.name, project.lock_path.name)
         sources = Snapshots(project, cells, folder.path, Path(scratch), own_files)
         explainer = Explainer(folder, rules, given or baseline_of_last_run(folder))
-        ledger = Ledger(cells, folder, explainer, progress, project.cancellation)
+        ledger = Ledger(
+            [Attempt(cell, project.root) for cell in cells], folder, explainer, progress, project.cancellation
+        )
         stages = _Stages(project, plan, options, progress, sources, ledger)
 
         folder.begin([one.result(UNFINISHED) for one in ledger.unsettled()], stages.origin(), resume=options.resume)
@@ -92,7 +96,7 @@ class _Stages:
         return Origin(
             str(project.file),
             options.runtime,
-            options.pytest_args,
+            self._shown_pytest_args(),
             options.strict,
             options.shard.name if options.shard else None,
             tuple(cell.id for cell in self._plan.cells),
@@ -102,10 +106,19 @@ class _Stages:
             self._plan.replacements,
         )
 
+    def _shown_pytest_args(self) -> tuple[str, ...]:
+        if not self._options.pytest_args:
+            return ()
+        secrets: dict[str, str] = {}
+        for cell in self._plan.cells:
+            secrets |= secrets_for(cell, self._project.network(), self._options.runtime)
+        return tuple(map(Masker(secrets).name, self._options.pytest_args))
+
     def admit(self) -> None:
         for attempt in self._ledger.unsettled():
             with self._ledger.on_its_own(attempt):
                 attempt.admission = self._host.admit(attempt.cell)
+                attempt.secrets = secrets_for(attempt.cell, self._project.network(), attempt.admission.runtime.name)
 
     def lock(self) -> dict[str, LockedCell]:
         attempts, shard = self._ledger.unsettled(), self._options.shard
