@@ -31,6 +31,13 @@ class NotLocked(CellProblem):
         super().__init__("not-locked", f"it has no {question}")
 
 
+class Contradicted(NotLocked):
+    """The lock has an answer, but not one that could have been given."""
+
+    def __init__(self, message: str) -> None:
+        CellProblem.__init__(self, "not-locked", message)
+
+
 class Answers:
     """Safe to share between threads. Each question is put to the index at most once."""
 
@@ -80,9 +87,16 @@ class Answers:
             and self.lock.resolutions.get(inputs) is resolution
         ]
 
-    def choice(self, question: str, cell: Cell, ask: Callable[[], str | Conflict]) -> str | Conflict:
+    def choice(
+        self, question: str, cell: Cell, ask: Callable[[], str | Conflict], is_possible: Callable[[str], bool]
+    ) -> str | Conflict:
+        """A stored version counts only if it `is_possible` as an answer to the question."""
         self.questions.add(question)
         stored = self.lock.choices.get(question)
+        if isinstance(stored, str) and not is_possible(stored):
+            if self._asking is Asking.NOTHING:
+                raise Contradicted(f"it has {stored} as the choice of {question}")
+            stored = None
         if stored is not None and self._stands(stored):
             return stored
         if self._asking is Asking.NOTHING:
@@ -100,6 +114,10 @@ class Answers:
         """
         self.users.setdefault(inputs, set()).add(cell.id)
         stored = self.lock.resolutions.get(inputs)
+        if stored and stored.damage:
+            if self._asking is Asking.NOTHING:
+                raise Contradicted(stored.damage)
+            stored = None
         if stored and self._stands(stored.answer) and accept(stored):
             return stored
         if self._asking is Asking.NOTHING:

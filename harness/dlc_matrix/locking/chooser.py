@@ -90,7 +90,10 @@ class CellChooser:
         if python.count(".") == 1:
             python = str(
                 answers.choice(
-                    str(series), cell, lambda: newest_python(series, answers.network(cell), answers.cancellation)
+                    str(series),
+                    cell,
+                    lambda: newest_python(series, answers.network(cell), answers.cancellation),
+                    lambda version: version.startswith(f"{cell.python}."),
                 )
             )
         return dataclasses.replace(series, python=python, as_of=cell.as_of)
@@ -110,7 +113,7 @@ class CellChooser:
         question, alone = self._question(name)
 
         def first_step() -> str:
-            return self._stored(question, alone.target, lambda: self._ask(name, alone))
+            return self._stored(name, question, alone.target, lambda: self._ask(name, alone))
 
         if wanted.git or wanted.nightly:
             return Choice(first_step())
@@ -136,7 +139,7 @@ class CellChooser:
             def read_source() -> str | Conflict:
                 return _version_in(self._answers.resolve(context, cell), name, with_commit=False)
 
-            return Choice(self._stored(second_question, alone.target, read_source))
+            return Choice(self._stored(name, second_question, alone.target, read_source))
         # The default index may have another package of the same name, or none.
         first = None if wanted.text == OLDEST or name in dict(declared.sources) else first_step()
         allowed = join_specifiers([wanted.specifier, bounds.specifier, floor])
@@ -160,7 +163,7 @@ class CellChooser:
             return fit.version
 
         try:
-            version = self._stored(question, bounded.target, ask)
+            version = self._stored(name, question, bounded.target, ask)
         except NotLocked:
             # The cell was locked without the second step. If its dependencies changed, its resolution is missing too.
             if first is None or bounds.excluding(first):
@@ -195,8 +198,10 @@ class CellChooser:
         order = sorted(cell.packages, key=rank)
         return [other for other in order[: order.index(name)] if everything or other in packages_that_limit(name)]
 
-    def _stored(self, question: str, target: Target, ask: Callable[[], str | Conflict]) -> str:
-        answer = self._answers.choice(question, self._cell, ask)
+    def _stored(self, name: str, question: str, target: Target, ask: Callable[[], str | Conflict]) -> str:
+        wanted = self._cell.packages[name]
+        allowed = "" if wanted.git or wanted.nightly else wanted.specifier
+        answer = self._answers.choice(question, self._cell, ask, lambda found: fits(found.partition("@")[0], allowed))
         if isinstance(answer, Conflict):
             raise problem_of(answer, self._cell, target, {})
         return answer

@@ -3,13 +3,14 @@
 import re
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from dlc_matrix.errors import UsageError
+from dlc_matrix.locking.consistency import find_contradiction
 from dlc_matrix.locking.model import Conflict, Inputs, Pin, Pins, Target
 from dlc_matrix.locking.wheels import usable_files
 from dlc_matrix.support.git_source import GitSource
@@ -29,6 +30,8 @@ class Resolution:
     # The framework's own index did not answer, so its build came from the default index.
     fallback: bool = False
     rules: int = RULES
+    # Why the stored answer cannot be trusted, if so. Its pins then only guide the next resolution.
+    damage: str | None = None
 
 
 @dataclass
@@ -46,14 +49,23 @@ class Lock:
 
 def read_lock(path: Path) -> Lock:
     try:
-        stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        if re.search(r"^(<{7}|>{7}) ", text, re.M):
+            raise UsageError(f"{path} has an unresolved merge conflict; keep either side and run `dlc-matrix lock`")
+        if text.strip() and not re.search(r"^format\b|dlc-matrix lock", text, re.M):
+            raise UsageError(
+                f"{path} was not written by dlc-matrix; the lock is named after the matrix file, so rename one of them"
+            )
+        stored = tomllib.loads(text)
         if stored["format"] > FORMAT:
             raise UsageError(f"{path} has format {stored['format']}, from a newer dlc-matrix; upgrade dlc-matrix")
         choices = {
             question: _version(answer) if isinstance(answer, str) else _read_conflict(answer)
             for question, answer in stored.get("choices", {}).items()
         }
-        resolutions = dict(_read_resolution(entry, stored) for entry in stored.get("resolutions", ()))
+        resolutions: dict[Inputs, Resolution] = {}
+        for inputs, resolution in (_read_resolution(entry, stored) for entry in stored.get("resolutions", ())):
+            resolutions[inputs] = _combined(resolutions.get(inputs, resolution), resolution)
         obstacles = {question: tuple(map(str, texts)) for question, texts in stored.get("held-back", {}).items()}
         return Lock(choices, resolutions, obstacles)
     except FileNotFoundError:
@@ -63,6 +75,18 @@ def read_lock(path: Path) -> Lock:
         raise UsageError(
             f"cannot read {path}: {cause}; restore it from version control, or delete it and run `dlc-matrix lock`"
         ) from None
+
+
+def _combined(first: Resolution, second: Resolution) -> Resolution:
+    """A merge can keep the entries of both sides for the same inputs."""
+    damage = "it has two different entries for this cell" if first.answer != second.answer else None
+    cells = tuple(dict.fromkeys((*first.cells, *second.cells)))
+    return replace(first, cells=cells, damage=first.damage or second.damage or damage)
+
+
+def _checksum(inputs: Inputs, answer: Pins | Conflict) -> str:
+    """Two branches may each change some pins, and git would then merge them into a set that was never resolved."""
+    return digest(inputs.requires, inputs.constraints, str(inputs.target), _hashable(answer), length=12)
 
 
 def render_lock(lock: Lock) -> str:
@@ -117,6 +141,7 @@ def _file_lines(files: dict[str, dict[str, str]]) -> Iterator[str]:
 
 def _resolution_fields(inputs: Inputs, resolution: Resolution) -> dict[str, object]:
     target, answer = inputs.target, resolution.answer
+    checksum = None if resolution.rules == FIRST_RULES else _checksum(inputs, answer)
     fields = {
         "cells": resolution.cells,
         "platform": target.platform,
@@ -134,6 +159,7 @@ def _resolution_fields(inputs: Inputs, resolution: Resolution) -> dict[str, obje
         "project-lock": inputs.project_lock,
         "fallback": resolution.fallback,
         "rules": None if resolution.rules == FIRST_RULES else resolution.rules,
+        "checksum": "invalid" if resolution.damage else checksum,
         **(_conflict_fields(answer) if isinstance(answer, Conflict) else {"packages": list(map(str, answer))}),
     }
     return {key: value for key, value in fields.items() if value}
@@ -164,8 +190,13 @@ def _read_resolution(entry: dict[str, Any], stored: dict[str, Any]) -> tuple[Inp
         answer = _read_conflict(entry)
     else:
         answer = tuple(_read_pin(text, stored["files"].get(text, {}), target) for text in entry["packages"])
+    damage = None
+    if entry.get("checksum") != _checksum(inputs, answer):
+        damage = None if isinstance(answer, Conflict) else find_contradiction(inputs, answer)
+        if "checksum" in entry:
+            damage = damage or "its pins for this cell were edited or merged after they were resolved"
     return inputs, Resolution(
-        tuple(entry["cells"]), answer, entry.get("fallback", False), entry.get("rules", FIRST_RULES)
+        tuple(entry["cells"]), answer, entry.get("fallback", False), entry.get("rules", FIRST_RULES), damage
     )
 
 

@@ -1,5 +1,7 @@
 """Turns a range with `pick` into the versions that become cells."""
 
+import re
+
 from dlc_matrix.errors import BuildProblem
 from dlc_matrix.locking.answers import Answers
 from dlc_matrix.locking.bounds import find_bounds, join_specifiers
@@ -25,6 +27,14 @@ def pick_versions(cell: Cell, name: str, declared: Declared, answers: Answers, e
         texts = [str(v) if options.pick == "all" else f"{v.major}.{v.minor}" for v in found]
         return " ".join(dict.fromkeys(texts)) or Conflict((name + allowed,), "")
 
+    def allows(text: str, specifier: str) -> bool:
+        if options.pick == "all":
+            return fits(text, specifier)
+        # The versions in the specifier are tried too, since a patch number may be large.
+        named = re.findall(rf"(?<![\d.]){re.escape(text)}\.(\d+)", specifier)
+        patches = {*range(2), *(int(patch) + step for patch in named for step in (0, 1))}
+        return any(fits(f"{text}.{patch}", specifier) for patch in patches)
+
     question = f"{options.pick} of {name} {options.within}"
     if options.index:
         question += f", from {options.index}"
@@ -36,12 +46,11 @@ def pick_versions(cell: Cell, name: str, declared: Declared, answers: Answers, e
         question = bounded
     elif earlier:
         bounds = find_bounds(earlier, name, None).specifier
-    answer = answers.choice(question, cell, ask)
+    answer = answers.choice(
+        question, cell, ask, lambda stored: all(allows(text, options.within) for text in stored.split())
+    )
     texts = [] if isinstance(answer, Conflict) else answer.split()
-    if options.pick == "all":
-        values = [typed(f"=={text}").text for text in texts if fits(text, bounds)]
-    else:
-        values = [text for text in texts if any(fits(f"{text}.{patch}", bounds) for patch in range(100))]
+    values = [typed(f"=={text}").text if options.pick == "all" else text for text in texts if allows(text, bounds)]
     if not values:
         raise BuildProblem("conflict", f"{name} has no release in {allowed} ({cell.places[name]}); check both")
     return values

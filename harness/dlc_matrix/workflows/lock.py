@@ -122,7 +122,7 @@ def _save(project: Project) -> bool:
     pruned = _pruned(project)
     if pruned == read_lock(project.lock_path):
         return False
-    write_atomically(project.lock_path, render_lock(pruned))
+    write_atomically(project.lock_path.resolve(), render_lock(pruned))
     return True
 
 
