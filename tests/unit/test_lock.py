@@ -73,7 +73,8 @@ def test_a_new_input_moves_only_what_it_must(project, index):
     index.add("dep", "2.0.0")
     lock(project, 'packages = { lib = "latest", extra = "1.0.0" }')
     changes = [line for line in difflib.ndiff(before, project.lock_text.splitlines()) if line[0] in "+-"]
-    assert len([line for line in changes if "checksum" not in line]) == 3
+    changes = [line for line in changes if "checksum" not in line]
+    assert len(changes) == 3
     assert all(line.startswith("+") and "extra==1.0.0" in line for line in changes)
 
 
