@@ -19,20 +19,20 @@ _IDENTITY = {
 }
 
 
-def commit_folder(folder: Path, *, history: bool) -> GitSource:
+def commit_folder(folder: Path) -> GitSource:
     """Commit the files that git does not ignore, with uncommitted changes. The folder itself is only read.
 
-    With `history`, the commit follows the folder's own HEAD and has its tags, for a version that comes from git.
+    The commit's parent has the folder's latest tag, for a package that takes its version from git. The real history
+    is left behind, because it may be large, or shallow and so unfit to clone from.
     """
     folder = folder.resolve()
     top = _top_of_checkout(folder) or folder
-    repository = cache_folder(CACHE) / f"{digest(str(top), history, length=16)}.git"
+    repository = cache_folder(CACHE) / f"{digest(str(top), length=16)}.git"
     _git(repository, top, "init", "--quiet", "--template=")
     parent = []
-    if history and (top / ".git").exists():
-        refs = ("+HEAD:refs/heads/upstream", "+refs/tags/*:refs/tags/*")
-        _git(repository, top, "fetch", "--quiet", "--prune", "--update-shallow", "--no-recurse-submodules", ".", *refs)
-        parent = ["-p", "refs/heads/upstream"]
+    if tag := _latest_tag(top):
+        parent = ["-p", _git(repository, top, "commit-tree", "-m", tag, _git(repository, top, "mktree"))]
+        _git(repository, top, "tag", "--force", "--annotate", "--message", tag, "--", tag, parent[1])
     paths = snapshot_paths(top, contents_of(top, []))
     files = [path for path in paths if (top / path).is_symlink() or (top / path).is_file()]
     listing = b"\0".join(os.fsencode(path) for path in files if ".git" not in Path(path).parts)
@@ -54,6 +54,12 @@ def _top_of_checkout(folder: Path) -> Path | None:
     if top is None or top == folder:
         return top
     return top if _run(["git", "ls-files", "--error-unmatch", "."], folder, {}).returncode == 0 else None
+
+
+def _latest_tag(top: Path) -> str:
+    if not (top / ".git").exists():
+        return ""
+    return os.fsdecode(_run(["git", "describe", "--tags", "--abbrev=0", "--match=*[0-9]*"], top, {}).stdout.strip())
 
 
 def _index_file(repository: Path) -> Path:

@@ -11,7 +11,6 @@ from dlc_matrix.matrix.expansion import Dropped
 from dlc_matrix.matrix.feasibility import contradiction, why_dropped
 from dlc_matrix.matrix.replacements import Replacement, describe_replacement, replace_axes
 from dlc_matrix.projects.files import has_build_files
-from dlc_matrix.projects.metadata import takes_version_from_git
 from dlc_matrix.support.text import listed
 
 
@@ -25,7 +24,7 @@ def _copied(replacement: Replacement, typed: str) -> Replacement:
         raise UsageError(f"--with {replacement}: {typed} is not a folder; give the folder of the package's source")
     if not has_build_files(folder):
         raise UsageError(f"--with {replacement}: {typed} has no pyproject.toml or setup.py; give the folder that has")
-    return dataclasses.replace(replacement, value=str(commit_folder(folder, history=takes_version_from_git(folder))))
+    return dataclasses.replace(replacement, value=str(commit_folder(folder)))
 
 
 def replace_in_cells(
