@@ -2,11 +2,11 @@ import importlib.util
 import signal
 import time
 import uuid
-from pathlib import Path
 
 import pytest
 
 from support.cluster import KUBERNETES
+from support.processes import running
 
 BY_MODE = """
 import os, pathlib, signal, subprocess, sys, time
@@ -27,16 +27,6 @@ def test_second():
         time.sleep(600)
     assert mode != "fail"
 """
-
-
-def running(mark):
-    found = []
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        try:
-            found += [path] * (mark.encode() in path.read_bytes())
-        except OSError:
-            continue
-    return found
 
 
 def test_each_ending_gets_its_verdict_and_leaves_nothing_behind(repo, runtime):

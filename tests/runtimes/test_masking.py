@@ -77,3 +77,16 @@ def test_a_secret_reaches_no_report_and_no_terminal(repo, setting):
     middle = TOKEN[8:20]
     assert middle not in finished.stdout + finished.stderr
     assert files_with(repo.root / "reports", middle) == []
+
+
+def test_a_metric_keeps_the_digits_that_the_log_hides(repo):
+    tables = """
+        [[matrix]]
+        pass-env = "MAX_TOKENS"
+        command = "echo latency=9$MAX_TOKENS # latency=1"
+        metrics = [{ name = "latency", regex = 'latency=(\\d+)' }]
+        gates = [{ metric = "latency", max = 100 }]
+    """
+    repo.run(tables, exits=1, MAX_TOKENS="1024")
+    assert repo.results["host"]["metrics"] == [{"test": None, "name": "latency", "value": 91024}]
+    assert "\nlatency=9****\n" in repo.log("host")

@@ -6,6 +6,7 @@ import shutil
 import tarfile
 from pathlib import Path
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
@@ -21,7 +22,7 @@ from dlc_matrix.results.masking import masked
 from dlc_matrix.runtimes import archives
 from dlc_matrix.support.files import cache_folder
 from dlc_matrix.support.retrying import with_retries
-from support.results import cell, passed
+from support import results
 
 
 @given(st.lists(st.text("ab", min_size=2, max_size=4), max_size=3), st.lists(st.text("ab-", max_size=5)))
@@ -89,7 +90,7 @@ def test_clean_takes_a_dead_runs_folders_and_spares_a_live_ones_and_a_strangers(
 
 
 def test_ids_that_masking_would_make_equal_stay_apart(tmp_path):
-    result = cell({}, passed("t[hush-one]"), passed("t[hush-two]"), passed("t[****]"))
+    result = results.cell({}, *map(results.passed, ["t[hush-one]", "t[hush-two]", "t[****]"]))
     shown = masked(result, Masker(["hush-one", "hush-two"]), tmp_path)
     assert [case.id for case in shown.cases] == ["t[****] (2)", "t[****] (3)", "t[****]"]
 
@@ -97,3 +98,15 @@ def test_ids_that_masking_would_make_equal_stay_apart(tmp_path):
 @pytest.mark.parametrize(("name", "value"), [("TOKENIZERS_PARALLELISM", "false"), ("USE_AUTH", "1"), ("MODE", "fast")])
 def test_a_switch_is_not_taken_for_a_secret(name, value):
     assert not forms_of_variable(name, value)
+
+
+def test_a_run_by_hand_masks_its_junit_and_keeps_its_numbers(cell, project, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hush<&>hush")
+    monkeypatch.setenv("MAX_TOKENS", "1024")
+    tests = "def test_a(record_metric): record_metric('n', 1024); raise OSError(os.environ['HF_TOKEN'])"
+    folders = {"source": str(project.root), "workspace": str(tmp_path / "copy"), "ignored": [], "copied": []}
+    cell(tests, by_hand=True, deviations=[], passed=["HF_TOKEN", "MAX_TOKENS"], **folders)
+    assert not [path for path in (tmp_path / "out").glob("*.*") if "hush" in path.read_text()]
+    report = ElementTree.parse(tmp_path / "out/junit.xml")
+    assert report.find(".//failure").get("message") == "OSError: ****HF_TOKEN"
+    assert report.find(".//property").get("value") == "1024.0"

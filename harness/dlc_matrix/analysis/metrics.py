@@ -1,8 +1,10 @@
-"""Reads the matrix's `metrics` from a log."""
+"""Reads the matrix's `metrics` from what the tests printed."""
 
+import io
 import math
 import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from dlc_matrix.matrix.measures import Metric
 
@@ -10,6 +12,22 @@ _NOT_FINITE = r"(?:tensor\(\[?|['\"])?[-+]?\b(?i:nan|inf(?:inity)?)\b"
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # An escape, a class, or the start of a group: what must be told apart to find the first group that captures.
 _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|(?P<group>\((?:\?P<\w+>|(?!\?)))", re.S)
+
+
+class PrintedMetrics:
+    """The last value of each metric, where a test that ran again keeps the place of its first try."""
+
+    def __init__(self, metrics: Sequence[Metric]) -> None:
+        self._metrics = metrics
+        self._parts: dict[str, dict[str, float]] = {}
+
+    def add(self, part: str, lines: str, replaces: bool) -> None:
+        earlier = {} if replaces else self._parts.get(part, {})
+        self._parts[part] = earlier | dict(read_metrics(io.StringIO(lines, newline=None), self._metrics))
+
+    @property
+    def values(self) -> tuple[tuple[str, float], ...]:
+        return tuple({name: value for part in self._parts.values() for name, value in part.items()}.items())
 
 
 def read_metrics(lines: Iterable[str], metrics: Sequence[Metric]) -> tuple[tuple[str, float], ...]:
@@ -25,6 +43,7 @@ def read_metrics(lines: Iterable[str], metrics: Sequence[Metric]) -> tuple[tuple
     return tuple(last.items())
 
 
+@cache
 def _taking_nan(regex: str) -> str:
     """A pattern for digits would pass over a loss that became NaN, and the last good value would stand for it."""
     group = next((token for token in _TOKEN.finditer(regex) if token["group"]), None)

@@ -9,7 +9,9 @@ from xml.etree import ElementTree
 
 from .job import Events, Job
 from .processes import PACKAGE, Supervisor, ended_with
+from .versions import still_as_locked
 
+_METRIC = "metric:"
 _OUTCOMES = {"failure": ("call", "failed"), "error": ("setup", "failed"), "skipped": ("call", "skipped")}
 Reports = List[Dict[str, Any]]
 
@@ -30,6 +32,7 @@ def run_commands(job: Job, workdir: str, events: Events, supervisor: Supervisor)
             events.add("report", **report)
             events.add("report", **_report(report["test"], "teardown", "passed"))
             failed = failed or report["outcome"] == "failed"
+        failed = not still_as_locked(job, events, "command {}".format(number)) or failed
     events.add("finish", status=int(failed))
     events.add("exit", code=int(failed))
     return int(failed)
@@ -41,7 +44,7 @@ def _attempt(
     if os.path.exists(junit):
         os.remove(junit)
     started = time.monotonic()
-    code, printed = supervisor.shell(command, workdir, _variables(job, junit), job["test_timeout"])
+    code, printed = supervisor.shell(command, workdir, _variables(job, junit), job["test_timeout"], test=test)
     outcome = "passed" if code == 0 else "failed"
     own = _report(test, "call", outcome, time.monotonic() - started, ended_with(code), printed)
     return _told_by(junit, own, "command{}.".format(number)) if os.path.exists(junit) else [own]
@@ -87,10 +90,13 @@ def _cases(root: ElementTree.Element, prefix: str) -> Iterator[Dict[str, Any]]:
         seconds = float((case.get("time") or "0").replace(",", ""))
         worst = next((child for tag in _OUTCOMES for child in case.findall(tag)), None)
         if worst is None:
-            yield _report(test, "call", "passed", seconds)
+            report = _report(test, "call", "passed", seconds)
         else:
             phase, outcome = _OUTCOMES[worst.tag]
-            yield _report(test, phase, outcome, seconds, worst.get("message", ""), (worst.text or "")[-32000:])
+            report = _report(test, phase, outcome, seconds, worst.get("message", ""), (worst.text or "")[-32000:])
+        properties = [(found.get("name", ""), found.get("value", "")) for found in case.iter("property")]
+        metrics = [(name[len(_METRIC) :], float(value)) for name, value in properties if name.startswith(_METRIC)]
+        yield dict(report, metrics=metrics)
 
 
 def _report(

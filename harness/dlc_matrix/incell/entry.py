@@ -31,6 +31,7 @@ def main() -> int:
     try:
         return _Cell(job).run()
     finally:
+        folders.mask_results(job)
         folders.hand_back_results(job)
         for deviation in job["deviations"]:
             print("dlc-matrix: not as the matrix asks: " + deviation)
@@ -80,7 +81,8 @@ class _Cell:
             raise Stop("no-workdir", 'workdir "{}" is not in the code; is it ignored by git?'.format(job["workdir"]))
         with self._supervisor.checking_gpus():
             if not job["commands"]:
-                return self._all_passes(workdir)
+                code = self._all_passes(workdir)
+                return code if versions.still_as_locked(job, self._events, "the tests") else FAILED
         return run_commands(job, workdir, self._events, self._supervisor)
 
     def _all_passes(self, workdir: str) -> int:

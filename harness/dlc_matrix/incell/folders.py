@@ -1,11 +1,17 @@
 """The cell's folders, for a run by hand: there they are mounted from the host."""
 
+import contextlib
 import glob
 import os
+import re
 import shutil
 from typing import List
+from xml.etree import ElementTree
 
 from .job import Job, events_path
+from .secret_forms import MASK, forms_of_variable
+
+_JUNIT_NUMBERS = ("tests", "errors", "failures", "skipped", "time", "timestamp", "line")
 
 
 def copy_source(job: Job) -> None:
@@ -31,9 +37,41 @@ def copy_source(job: Job) -> None:
 
 
 def forget_last_run(job: Job) -> None:
-    for name in [events_path(job), *glob.glob(os.path.join(glob.escape(job["results"]), "junit*.xml"))]:
+    for name in [events_path(job), *_reports(job)]:
         if os.path.exists(name):
             os.remove(name)
+
+
+def mask_results(job: Job) -> None:
+    """Takes the values of `pass-env` out of the reports, which no harness reads on their way out."""
+    passed = {name: os.environ.get(name, "") for name in job.get("passed", ())}
+    forms = {form: name for name, value in passed.items() for form in forms_of_variable(name, value)}
+    if not forms:
+        return
+    pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))))
+
+    def mask(text: str) -> str:
+        return pattern.sub(lambda found: MASK + forms[found.group()], text)
+
+    with contextlib.suppress(FileNotFoundError):
+        os.remove(events_path(job))
+    for path in _reports(job):
+        try:
+            report = ElementTree.parse(path)
+        except ElementTree.ParseError:
+            os.remove(path)
+            print("dlc-matrix: removed {}, which is not valid XML and may hold secrets".format(os.path.basename(path)))
+            continue
+        for element in report.iter():
+            element.text = element.text and mask(element.text)
+            is_metric = element.get("name", "").startswith("metric:")
+            numbers = (*_JUNIT_NUMBERS, "value") if is_metric else _JUNIT_NUMBERS
+            element.attrib = {key: text if key in numbers else mask(text) for key, text in element.attrib.items()}
+        report.write(path, encoding="utf-8", xml_declaration=True)
+
+
+def _reports(job: Job) -> List[str]:
+    return glob.glob(os.path.join(glob.escape(job["results"]), "junit*.xml"))
 
 
 def hand_back_results(job: Job) -> None:

@@ -101,6 +101,8 @@ def _launch(job: Job, events: Events, supervisor: Supervisor, options: List[str]
     command = ["-m", "pytest", "-p", "no:dlc_matrix", "-p", PACKAGE + ".marks", "-p", PACKAGE + ".recorder"]
     if job["selection"]["tests"] and job["selection"]["command_line"]:
         command += ["-p", PACKAGE + ".selection"]
+    if job.get("metrics"):
+        command += ["-p", PACKAGE + ".printing"]
     if job["by_hand"]:
         command.append("--junitxml=" + os.path.join(job["results"], junit))
     stacks.forget(job)

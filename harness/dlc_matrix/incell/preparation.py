@@ -33,7 +33,7 @@ def before(job: Job, supervisor: Supervisor) -> None:
 
 def _run_all(key: str, commands: List[str], job: Job, supervisor: Supervisor, env: Dict[str, str]) -> None:
     for command in commands:
-        code, printed = supervisor.shell(command, job["workspace"], env)
+        code, printed = supervisor.shell(command, job["workspace"], env, keep_servers=key == "before")
         if code:
             summary = "{}: `{}` {}".format(key, " ".join(command.split())[:120], ended_with(code))
             raise Stop(key + "-failed", summary + "\n" + relative_to_code(job, printed))

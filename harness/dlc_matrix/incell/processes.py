@@ -1,6 +1,6 @@
 """Starts the cell's processes, and watches over them: the time limit, the GPU check, and the relay of events."""
 
-import collections
+import atexit
 import contextlib
 import math
 import os
@@ -8,12 +8,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
-from typing import IO, Any, Deque, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 from . import stacks
 from .job import Events, Job, events_path, scratch_path
+from .output import Printed, Reader
 
 PACKAGE = __name__.rpartition(".")[0]
 _HOME = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -32,26 +32,41 @@ class Supervisor:
         self._deadline = time.monotonic() + job["timeout"]
         self._gpu_check: Optional["subprocess.Popen[bytes]"] = None
         self._relayed = 0
+        self._printed = Printed(events) if job.get("metrics") else None
 
     def python(self, arguments: List[str], folder: str) -> Tuple[int, str]:
         """The exit code, and the end of what it printed."""
+        if self._printed:
+            self._printed.begin_pytest()
         code, printed = self._run([sys.executable, *arguments], folder, {}, 0)
         return code or 0, printed
 
-    def shell(self, command: str, folder: str, env: Dict[str, str], limit: float = 0) -> Tuple[Optional[int], str]:
-        """The exit code, or None if it ran past the limit; and the end of what it printed."""
-        print("$ " + command, flush=True)
-        words = ["bash", "-e", "-o", "pipefail", "-c"] if shutil.which("bash") else ["sh", "-e", "-c"]
-        return self._run([*words, command], folder, env, limit)
+    def shell(
+        self,
+        command: str,
+        folder: str,
+        env: Dict[str, str],
+        limit: float = 0,
+        test: Optional[str] = None,
+        keep_servers: bool = False,
+    ) -> Tuple[Optional[int], str]:
+        """The exit code, or None if it ran past the limit; and the end of what it printed.
 
-    def _run(self, argv: List[str], folder: str, env: Dict[str, str], limit: float) -> Tuple[Optional[int], str]:
-        tail: Deque[bytes] = collections.deque(maxlen=400)
-        with _process(argv, folder, subprocess.PIPE, env) as process:
-            reader = threading.Thread(target=_echo, args=(process.stdout, tail), daemon=True)
-            reader.start()
+        Metrics are read only from a command that is a `test`.
+        """
+        print("$ " + command, flush=True)
+        if self._printed and test:
+            self._printed.begin_test(test)
+        words = ["bash", "-e", "-o", "pipefail", "-c"] if shutil.which("bash") else ["sh", "-e", "-c"]
+        return self._run([*words, command], folder, env, limit, keep_servers)
+
+    def _run(
+        self, argv: List[str], folder: str, env: Dict[str, str], limit: float, keep_servers: bool = False
+    ) -> Tuple[Optional[int], str]:
+        reader = Reader(self._printed)
+        with contextlib.closing(reader), _process(argv, folder, reader.pipe, env, keep_servers) as process:
             code = self._wait(process, time.monotonic() + limit if limit else math.inf)
-        reader.join(2)  # a daemon that it started may keep the pipe open
-        return code, b"".join(list(tail))[-16000:].decode(errors="replace")
+        return code, reader.tail
 
     @contextlib.contextmanager
     def checking_gpus(self) -> Iterator[None]:
@@ -120,16 +135,11 @@ def ended_with(code: Optional[int]) -> str:
     return "was killed by " + names[-code] if -code in names else "exited with {}".format(code)
 
 
-def _echo(pipe: IO[bytes], tail: Deque[bytes]) -> None:
-    for chunk in iter(lambda: os.read(pipe.fileno(), 4096), b""):
-        tail.append(chunk)
-        while chunk:
-            chunk = chunk[os.write(1, chunk) :]
-
-
 @contextlib.contextmanager
-def _process(command: List[str], folder: str, output: Any, env: Dict[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
-    """A process that takes everything it started with it."""
+def _process(
+    command: List[str], folder: str, output: Any, env: Dict[str, str], keep_servers: bool = False
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """A process that takes everything it started with it or, with `keep_servers`, leaves that until the cell ends."""
     process = subprocess.Popen(
         command,
         cwd=folder,
@@ -137,11 +147,26 @@ def _process(command: List[str], folder: str, output: Any, env: Dict[str, str]) 
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=subprocess.STDOUT,
-        start_new_session=True,
+        # Servers stay in this session, where a local runtime finds them even after this process is killed.
+        start_new_session=not keep_servers,
+        preexec_fn=os.setpgrp if keep_servers else None,
     )
     try:
         yield process
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        if keep_servers and process.poll() is not None:
+            atexit.register(_end_servers, process.pid)
+        else:
+            _end_group(process.pid)
         process.wait()
+
+
+def _end_servers(group: int) -> None:
+    # The group's leader is gone, so a process with its id means that the id now belongs to someone else.
+    if not os.path.exists("/proc/{}".format(group)):
+        _end_group(group)
+
+
+def _end_group(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)

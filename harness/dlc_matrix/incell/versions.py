@@ -3,13 +3,14 @@
 import contextlib
 import os
 import platform
+import site
 import sys
 from typing import Any, Dict, Iterable, List, Optional, Tuple
 
 from packaging.specifiers import SpecifierSet
 
 from . import facts
-from .job import Job
+from .job import Events, Job
 
 if sys.version_info >= (3, 8):
     from importlib import metadata
@@ -32,11 +33,32 @@ def _distribution(name: str) -> Any:
 
 
 def installed() -> Dict[str, str]:
+    _notice_user_site()
     found = facts.with_aliases(facts.packages())
     found["python"] = platform.python_version()
     if "torch" in found:
         found["cuda"] = facts.torch_cuda() or "unknown"
     return found
+
+
+def _notice_user_site() -> None:
+    """`pip install --user` may have made this folder since Python started. A new process would search it first."""
+    folder = site.getusersitepackages()
+    if site.ENABLE_USER_SITE and folder not in sys.path and os.path.isdir(folder):
+        places = [place for place, path in enumerate(sys.path) if path in site.getsitepackages()]
+        sys.path.insert(min(places, default=len(sys.path)), folder)
+
+
+def still_as_locked(job: Job, events: Events, after: str) -> bool:
+    """Checks again after something that may have installed packages, and reports what it finds."""
+    found = installed()
+    events.add("installed", versions=found)
+    wrong = "; ".join(mismatches(job, found))
+    if wrong:
+        message = "after {}, {}; set versions in the matrix, or install into another environment".format(after, wrong)
+        print("\ndlc-matrix: " + message, flush=True)
+        events.add("problem", code="wrong-version", message=message)
+    return not wrong
 
 
 def mismatches(job: Job, found: Dict[str, str]) -> List[str]:

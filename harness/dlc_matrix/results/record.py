@@ -47,6 +47,8 @@ class Record:
     collection_errors: dict[str, str] = field(default_factory=dict)
     on_host: bool = False  # whether the cell runs outside a container
     mask: Callable[[str], str] = str
+    # Takes the name of a part of the tests' output, lines of it, and whether they replace its earlier lines.
+    printed: Callable[[str, str, bool], None] = lambda *_: None
 
     def read(self, line: bytes) -> bool:
         """Take in one line. False if it is no event, such as the half that a killed process left."""
@@ -85,6 +87,8 @@ class Record:
             self.retried = {test: self.reported[test] for test in event["tests"]} | self.retried
             last = self.launches[-1]
             last.excused |= last.session_status is not None and not last.complaint
+        elif kind == "printed":
+            self.printed(event["part"], event["lines"], event["replaces"])
         elif kind == "stack":
             self.stack = event["text"]
         elif kind == "replaced":  # a command, by the cases of its report

@@ -187,6 +187,8 @@ def _orders(job: Job, folders: Folders, stage: Stage, by_hand: Contents | None) 
         "retries": settings.retries,
         "own_extensions": bool(folders.caches) and "TORCH_EXTENSIONS_DIR" not in (*cell.env, *settings.pass_env),
         "framework": cell.framework,
+        "metrics": bool(settings.metrics) and by_hand is None,
+        "passed": sorted(asked_for(cell)) if by_hand else [],
         "packages": list(cell.packages),
         "expected": expected,
         "gpus": [gpu.uuid for gpu in job.gpus],

@@ -12,10 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
+from packaging.specifiers import SpecifierSet
+
 from dlc_matrix import __version__
+from dlc_matrix.analysis.metrics import PrintedMetrics
 from dlc_matrix.errors import CellProblem, HostProblem
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.images.image import Image
+from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.masking import masked
@@ -56,8 +60,7 @@ class Attempt:
     record: Record = field(default_factory=Record)
     seconds: float = 0.0
     fingerprint: str | None = None
-    # Where the log of the tests begins, after that of the build and of any lost pod.
-    log_start: int = 0
+    metrics: PrintedMetrics = field(default_factory=lambda: PrintedMetrics(()))
     _started: float = 0.0
 
     @property
@@ -87,7 +90,8 @@ class Attempt:
     def _run(self, admission: Admission, job: Job, source: Path, log: Path, around: Surroundings) -> Verdict:
         masker = Masker(self.secrets)
         self.record.mask, self.record.on_host = masker.text, job.image.on_host
-        self.log_start = log.stat().st_size if log.exists() else 0
+        self.metrics = PrintedMetrics(self.cell.settings.metrics)
+        self.record.printed = self.metrics.add
         with (
             log.open("ab", buffering=0) as file,
             contextlib.closing(_Output(file, self, masker, around.progress)) as output,
@@ -160,11 +164,30 @@ class Attempt:
             table=self.cell.table,
             workdir=self.cell.settings.workdir,
             pins=self.pins,
+            log_metrics=self.metrics.values,
             gates=self.cell.settings.gates,
             allow_failure=self.cell.settings.allow_failure,
-            notes=(*self.cell.notes, *((*locked.notes, *locked.warnings) if locked else ())),
+            notes=(
+                *self.cell.notes,
+                *((*locked.notes, *locked.warnings, *_replaced(locked, self.record.installed)) if locked else ()),
+            ),
         )
         return masked(result, Masker(self.secrets), self.root)
+
+
+def _replaced(locked: LockedCell, installed: dict[str, str]) -> Iterator[str]:
+    """Notes on the locked packages that the cell changed. Changing one that the matrix names fails the cell."""
+    for name, version in locked.releases.items():
+        found = installed.get(name, version)
+        if found != version and name not in locked.cell.packages and not _is_release(found, version):
+            yield f"{name} is locked at {version}, but the cell replaced it with {found}"
+
+
+def _is_release(found: str, version: str) -> bool:
+    try:
+        return SpecifierSet(f"=={version}").contains(found, prereleases=True)
+    except ValueError:
+        return False
 
 
 def fingerprint_of(job: Job, admission: Admission, code: str) -> str:

@@ -47,7 +47,7 @@ def removable(*, leftovers_only: bool, warn: Callable[[str], None]) -> Iterator[
                 yield _folder(path)
     if not leftovers_only:
         built = [path for name in ("venvs", "pythons") for path in cache_folder(name).iterdir()]
-        caches = [cache_folder(name) for name in ("cells", "logs", checkouts.CACHE)]
+        caches = [cache_folder(name) for name in ("cells", "logs", "by-hand", checkouts.CACHE)]
         yield from (_folder(path) for path in built if not _in_use(str(path)))
         yield from (_folder(path) for path in caches if any(path.iterdir()) and not live_runs())
 

@@ -65,9 +65,8 @@ def _baseline(name: str, runs: Sequence[StoredRun]) -> Baseline:
     return Baseline(name, list(map(merged, found.values())), arguments)
 
 
-def log_lines(path: Path, start: int = 0) -> Iterator[str]:
+def log_lines(path: Path) -> Iterator[str]:
     with contextlib.suppress(OSError), path.open("rb") as file:
-        file.seek(start)
         yield from _lines(file, "utf-8")
 
 

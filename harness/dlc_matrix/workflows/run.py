@@ -3,11 +3,10 @@
 import tempfile
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from dlc_matrix.analysis.explanation import Explanation
-from dlc_matrix.analysis.metrics import read_metrics
 from dlc_matrix.errors import CellProblem, ExitCode, HostProblem
 from dlc_matrix.host.presence import this_run
 from dlc_matrix.host.secrets import Masker
@@ -26,7 +25,7 @@ from dlc_matrix.support.files import cache_folder
 from dlc_matrix.workflows.admission import Admission, Host
 from dlc_matrix.workflows.attempt import UNFINISHED, Attempt, Surroundings, fingerprint_of
 from dlc_matrix.workflows.build import builders, steps
-from dlc_matrix.workflows.explain import Explainer, baseline_in, baseline_of_last_run, log_lines, rules_for
+from dlc_matrix.workflows.explain import Explainer, baseline_in, baseline_of_last_run, rules_for
 from dlc_matrix.workflows.ledger import Ledger
 from dlc_matrix.workflows.lock import lock_missing
 from dlc_matrix.workflows.progress import Progress
@@ -190,8 +189,6 @@ class _Stages:
             )
             attempt.fingerprint = fingerprint_of(job, admission, self._sources.hash(cell.id))
             if not (result := options.folder.reuse(cell.id, attempt.fingerprint)):
-                log, metrics = options.folder.log(cell.id), cell.settings.metrics
-                verdict = attempt.run(admission, job, self._sources.archive(cell.id), log, self._around)
-                found = read_metrics(log_lines(log, attempt.log_start), metrics) if metrics else ()
-                result = replace(attempt.result(verdict), log_metrics=found)
+                log = options.folder.log(cell.id)
+                result = attempt.result(attempt.run(admission, job, self._sources.archive(cell.id), log, self._around))
             self._ledger.settle(attempt, result)
