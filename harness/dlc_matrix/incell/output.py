@@ -3,12 +3,11 @@
 pytest's own text shares a pipe with the tests'. The `printing` plugin puts it into frames, which are taken out here.
 """
 
-import collections
 import contextlib
 import os
 import re
 import threading
-from typing import Deque, Optional, Set
+from typing import Optional, Set
 
 from .job import Events
 
@@ -19,6 +18,7 @@ _FRAME = re.compile(re.escape(_PREFIX) + b"([a-z])([^\0]*)\0")
 # A pipe keeps a write of this size in one piece.
 _LONGEST_FRAME = 4096
 _LONGEST_LINE = 2**20
+_LONGEST_TAIL = 16000
 
 
 def frame(kind: bytes, content: bytes = b"") -> bytes:
@@ -77,7 +77,7 @@ class Reader:
     def __init__(self, printed: Optional[Printed]) -> None:
         self._printed = printed
         self._source, self.pipe = os.pipe()
-        self._tail: Deque[bytes] = collections.deque(maxlen=400)
+        self._tail = b""
         self._caught_up = threading.Event()
         threading.Thread(target=self._read, daemon=True).start()
 
@@ -91,7 +91,7 @@ class Reader:
 
     @property
     def tail(self) -> str:
-        return b"".join(list(self._tail))[-16000:].decode(errors="replace")
+        return self._tail.decode(errors="replace")
 
     def _read(self) -> None:
         held = b""
@@ -137,7 +137,6 @@ class Reader:
             printed.end_test()
 
     def _log(self, data: bytes) -> None:
-        if data:
-            self._tail.append(data)
+        self._tail = (self._tail + data)[-_LONGEST_TAIL:]
         while data:
             data = data[os.write(1, data) :]

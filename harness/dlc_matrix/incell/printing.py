@@ -15,7 +15,16 @@ from .output import LOG_ONLY, METRICS_ONLY, TEST_BEGINS, TEST_ENDS, frame
 
 # In characters, so that a frame is one write to the pipe however they are encoded.
 _LONGEST_PIECE = 600
-_PYTEST_PACKAGES = ("_pytest", "py", "xdist", "pytest_rerunfailures")
+# pytest itself, and the plugins that print ids and tracebacks in its place.
+_PYTEST_PACKAGES = (
+    "_pytest",
+    "py",
+    "xdist",
+    "pytest_rerunfailures",
+    "pytest_sugar",
+    "pytest_instafail",
+    "pytest_subtests",
+)
 
 
 @pytest.hookimpl(tryfirst=True)
