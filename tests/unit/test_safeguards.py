@@ -78,7 +78,7 @@ def test_format_1_of_a_cells_result_opens_whole():
 
 
 def test_clean_takes_a_dead_runs_folders_and_spares_a_live_ones_and_a_strangers(project, tmp_path):
-    used, unused = cache_folder("venvs") / "used", cache_folder("venvs") / "unused"
+    used, unused = cache_folder("venvs") / ("a" * 16), cache_folder("venvs") / ("b" * 16)
     live, dead = tmp_path / f"{this_run().prefix}x", tmp_path / f"{folder_prefix()}0123-x"
     strangers = tmp_path / "dlc-matrix-89abcdef-0123-x"
     for folder in (used, unused, live, dead, strangers):
@@ -110,3 +110,11 @@ def test_a_run_by_hand_masks_its_junit_and_keeps_its_numbers(cell, project, tmp_
     report = ElementTree.parse(tmp_path / "out/junit.xml")
     assert report.find(".//failure").get("message") == "OSError: ****HF_TOKEN"
     assert report.find(".//property").get("value") == "1024.0"
+
+
+def test_clean_spares_the_users_files_in_a_shared_cache_folder(project):
+    mine = [project.write(f"{name}/mine/notes.txt", "") for name in ("venvs", "pythons", "cells", "logs", "checkouts")]
+    ours = project.write("cells/models/weights", "")
+    project.cli("clean", DLC_MATRIX_CACHE=str(project.root), TMPDIR=str(project.root))
+    assert all(path.exists() for path in mine)
+    assert not ours.exists()

@@ -1,6 +1,8 @@
 """The command line."""
 
 import argparse
+import contextlib
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -59,6 +61,16 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         parser.error(f"{own[0]} runs no tests, so it takes nothing after --")
     arguments.command, arguments.pytest_args = own[0], tuple(pytest_args)
     return arguments
+
+
+def out_of_refused_run(words: Sequence[str]) -> Path | None:
+    """Return the reports folder of a `run` whose other arguments could not be parsed."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--out", type=Path, default=Path("reports"))
+    with contextlib.suppress(UsageError):
+        if list(words[:1]) == ["run"]:
+            return Path(parser.parse_known_args(list(itertools.takewhile("--".__ne__, words)))[0].out)
+    return None
 
 
 def _unknown_option(command: str, word: str, parser: _Parser) -> str:

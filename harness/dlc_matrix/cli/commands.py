@@ -105,25 +105,29 @@ def _verify(project: Project, arguments: Namespace) -> ExitCode:
     return ExitCode.FAILED if off and code is not ExitCode.CANCELLED else code
 
 
-def _run(project: Project, arguments: Namespace) -> ExitCode:
+def _run(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     from dlc_matrix.cli.progress import showing_progress
     from dlc_matrix.cli.verdicts import show_verdict
     from dlc_matrix.reports.folder import ReportFolder
     from dlc_matrix.workflows.run import RunOptions, run
+    from dlc_matrix.workflows.withdrawal import replacing_last_run
 
-    plan = plan_to_build(project, arguments)
-    options = RunOptions(
-        ReportFolder(arguments.out),
-        arguments.jobs,
-        arguments.pytest_args,
-        arguments.runtime,
-        arguments.resume,
-        arguments.strict,
-        arguments.baseline,
-        chosen_shard(project, plan, arguments),
-    )
-    with showing_progress() as progress:
-        explanation = run(project, plan, options, progress)
+    folder = ReportFolder(arguments.out)
+    with replacing_last_run(folder, arguments.baseline) as baseline:
+        project = Project(arguments.file, cancellation)
+        plan = plan_to_build(project, arguments)
+        options = RunOptions(
+            folder,
+            arguments.jobs,
+            arguments.pytest_args,
+            arguments.runtime,
+            arguments.resume,
+            arguments.strict,
+            baseline,
+            chosen_shard(project, plan, arguments),
+        )
+        with showing_progress() as progress:
+            explanation = run(project, plan, options, progress)
     return show_verdict(explanation, arguments)
 
 
@@ -172,7 +176,6 @@ _ON_A_MATRIX: dict[str, Callable[[Project, Namespace], ExitCode]] = {
     "plan": _plan,
     "lock": _lock,
     "build": _build,
-    "run": _run,
     "bisect": _bisect,
     "command": _command,
     "shell": _command,
@@ -182,6 +185,8 @@ _ON_A_MATRIX: dict[str, Callable[[Project, Namespace], ExitCode]] = {
 
 
 def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
+    if arguments.command == "run":  # it has work to do before the matrix is read
+        return _run(arguments, cancellation)
     if arguments.command in STANDALONE:
         return STANDALONE[arguments.command](arguments, cancellation)
     return _ON_A_MATRIX[arguments.command](Project(arguments.file, cancellation), arguments)

@@ -6,9 +6,10 @@ import io
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
-from dlc_matrix.cli.arguments import parse
+from dlc_matrix.cli.arguments import out_of_refused_run, parse
 from dlc_matrix.cli.inert import inert_output
 from dlc_matrix.errors import CellProblem, ExitCode, MatrixError, UsageError
 from dlc_matrix.support.cancellation import Cancellation
@@ -38,7 +39,7 @@ def _dispatch(words: Sequence[str], cancellation: Cancellation) -> int:
         print("".join(f"{word}\n" for word in completions(words[1:])), end="")
         return ExitCode.OK
     try:
-        arguments = parse(words)
+        arguments = _parse(words)
         from dlc_matrix.cli.commands import execute
 
         code = execute(arguments, cancellation)
@@ -53,6 +54,19 @@ def _dispatch(words: Sequence[str], cancellation: Cancellation) -> int:
     except OSError as error:
         return _fail([f"this machine refused: {error}"], ExitCode.NOT_RUN)
     return code
+
+
+def _parse(words: Sequence[str]) -> Namespace:
+    try:
+        return parse(words)
+    except UsageError:
+        if out := out_of_refused_run(words):
+            from dlc_matrix.reports.folder import ReportFolder
+            from dlc_matrix.workflows.withdrawal import record_refusal
+
+            # Without the message, which may quote a secret from the command line.
+            record_refusal(ReportFolder(out), UsageError("its arguments are wrong"))
+        raise
 
 
 def _fail(messages: Sequence[str], code: ExitCode) -> int:

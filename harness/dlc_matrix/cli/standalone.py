@@ -96,10 +96,15 @@ def _report(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     from dlc_matrix.reports.folder import ReportFolder
     from dlc_matrix.workflows.explain import baseline_in, rules_for
     from dlc_matrix.workflows.report import ReportOptions, report
+    from dlc_matrix.workflows.withdrawal import replacing_last_merge
 
-    baseline = baseline_in(arguments.baseline) if arguments.baseline else None
-    options = ReportOptions(ReportFolder(arguments.out), rules_for(arguments.file), arguments.plan, baseline)
-    return show_verdict(report(arguments.folders, options), arguments)
+    folder = ReportFolder(arguments.out)
+    with replacing_last_merge(folder, arguments.folders):
+        baseline = baseline_in(arguments.baseline) if arguments.baseline else None
+        explanation = report(
+            arguments.folders, ReportOptions(folder, rules_for(arguments.file), arguments.plan, baseline)
+        )
+    return show_verdict(explanation, arguments)
 
 
 def _explain(arguments: Namespace, cancellation: Cancellation) -> ExitCode:

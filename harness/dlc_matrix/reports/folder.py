@@ -12,15 +12,16 @@ from pathlib import Path
 
 from dlc_matrix.analysis.explanation import Explanation
 from dlc_matrix.errors import ExitCode, UsageError
-from dlc_matrix.reports import junit, stored
+from dlc_matrix.reports import junit, ownership, stored
 from dlc_matrix.reports.html import render_page
 from dlc_matrix.reports.markdown import render_summary
 from dlc_matrix.results.kept import NAME as _KEPT
-from dlc_matrix.results.kept import read_kept, render_kept
-from dlc_matrix.results.model import CellResult, seconds_of
+from dlc_matrix.results.kept import read_artifacts, read_kept, render_kept
+from dlc_matrix.results.model import CellResult, Reason, Status, seconds_of
 from dlc_matrix.results.origin import Origin
 from dlc_matrix.scheduling import durations
 from dlc_matrix.support.files import write_atomically
+from dlc_matrix.support.text import counted
 
 _RESERVE_BYTES = 4 * 2**20
 SAFE_ID = re.compile(r"\w[\w.-]*")
@@ -53,7 +54,7 @@ class ReportFolder:
         return self.path.joinpath(*inner)
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self, *, reserve: bool = True) -> Iterator[None]:
         """For one run at a time, with some room set aside for its reports."""
         descriptor = os.open(self.create("cells"), os.O_RDONLY)
         try:
@@ -65,35 +66,69 @@ class ReportFolder:
             pass  # some network file systems have no locks
         try:
             with contextlib.suppress(OSError):
-                self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+                self._reserve.write_bytes(os.urandom(_RESERVE_BYTES if reserve else 0))
             yield
         finally:
             self._reserve.unlink(missing_ok=True)
             os.close(descriptor)
 
+    def check_ownership(self, cell_ids: Iterable[str], untouched: Sequence[Path] = ()) -> None:
+        """Refuse if writing the reports of these cells would replace or remove a file that we did not write."""
+        found = ownership.foreign_files(self.path, cell_ids)
+        if foreign := [path for path in found if not any(map(path.is_relative_to, untouched))]:
+            others = f" and {counted(len(foreign) - 1, 'other file')}" * (len(foreign) > 1)
+            raise UsageError(
+                f"the reports would replace {foreign[0]}{others}, which dlc-matrix did not write; "
+                "choose another folder with --out, or move that away"
+            )
+
+    def holds_a_run(self) -> bool:
+        reports = (self.path / name for name in ownership.SIGNATURES)
+        return any(map(ownership.is_own_report, reports)) or bool(ownership.own_cells(self.path))
+
+    def withdraw(self, reason: Reason, *, merged: bool = False) -> None:
+        """Mark the last run's cells as not run. Their results are set aside for --resume, and the durations stay."""
+        results = []
+        files: dict[Path, str | bytes] = {}
+        try:
+            for folder in ownership.own_cells(self.path):
+                kept = read_kept(folder / _KEPT)
+                results.append(CellResult(folder.name, kept.axes if kept else {}, Status.NOT_RUN, reason))
+                foreign = set(ownership.foreign_files_of_cell(folder))
+                if kept and kept.status is not Status.NOT_RUN and not foreign:
+                    _move(folder, self._earlier / folder.name)
+                files |= {path: text for path, text in self._cell_reports(results[-1]).items() if path not in foreign}
+            for name, content in _run_reports(Explanation(results, ExitCode.NOT_RUN, None, merged=merged)).items():
+                if name != durations.NAME and ownership.is_own_report(self.path / name):
+                    files[self.path / name] = content
+            for path, content in files.items():
+                self._write(path, content)
+        except OSError as error:
+            raise self._unwritable(error) from None
+
     def begin(self, placeholders: Sequence[CellResult], origin: Origin | None = None, *, resume: bool = False) -> None:
         """Replace the last run's reports, so that none of its green outlives it even if this run is killed."""
+        self.check_ownership(result.id for result in placeholders)
         self.create("cells")
         try:
             if not resume:
                 shutil.rmtree(self._earlier, ignore_errors=True)
-            earlier = stored.read_results(self.path / stored.NAME) or {"cells": ()}
-            for cell_id in filter(SAFE_ID.fullmatch, (cell["id"] for cell in earlier["cells"])):
-                if resume and (kept := read_kept(self.cell(cell_id) / _KEPT)) and kept.status.green:
-                    _move(self.cell(cell_id), self._earlier / cell_id)
-                _forget(self.cell(cell_id))
+            for folder in ownership.own_cells(self.path):
+                if resume and (kept := read_kept(folder / _KEPT)) and kept.status.green:
+                    _move(folder, self._earlier / folder.name)
+                _forget(folder)
             self.write_run(Explanation(placeholders, ExitCode.NOT_RUN, origin))
             for result in placeholders:
-                self.artifacts(result.id).mkdir(parents=True, exist_ok=True)
+                self.write_cell(result)  # first, because these files mark the folder as ours
+                self.artifacts(result.id).mkdir(exist_ok=True)
                 self.log(result.id).write_bytes(b"")
-                self.write_cell(result)
         except OSError as error:
             raise self._unwritable(error) from None
 
     def reuse(self, cell_id: str, fingerprint: str) -> CellResult | None:
         """An earlier pass on the same inputs, whose log and artifacts are put back."""
         kept = read_kept(self._earlier / cell_id / _KEPT)
-        if not kept or kept.fingerprint != fingerprint:
+        if not (kept and kept.status.green and kept.fingerprint == fingerprint):
             return None
         _move(self._earlier / cell_id, self.cell(cell_id))
         return dataclasses.replace(kept, reused=True)
@@ -105,16 +140,43 @@ class ReportFolder:
         with contextlib.suppress(OSError):
             self._earlier.rmdir()
 
+    def forget_cell(self, cell_id: str) -> None:
+        _forget(self.cell(cell_id))
+
+    def remove(self) -> None:
+        """Remove the reports, and the folder if nothing else is in it."""
+        self.check_ownership(())
+        for folder in ownership.own_cells(self.path):
+            _forget(folder)
+        for name in ownership.SIGNATURES:
+            (self.path / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (self.path / "cells").rmdir()
+        if ownership.own_paths(self.path) == [self.path] and not self.path.is_symlink():
+            shutil.rmtree(self.path)
+
     def write_cell(self, result: CellResult) -> None:
-        self._write(self.cell(result.id) / "junit.xml", junit.render_cell(result))
-        self._write(self.cell(result.id) / _KEPT, render_kept(result))
+        for path, content in self._cell_reports(result).items():
+            self._write(path, content)
 
     def write_run(self, explanation: Explanation) -> None:
-        self._write(self.path / stored.NAME, stored.render_results(explanation))
-        self._write(self.path / "junit.xml", junit.render_run(explanation.results))
-        self._write(self.path / "summary.md", render_summary(explanation))
-        self._write(self.path / "index.html", render_page(explanation))
-        self._write(self.path / durations.NAME, durations.render_seconds(seconds_of(explanation.results)))
+        for name, content in _run_reports(explanation).items():
+            self._write(self.path / name, content)
+
+    def write_progress(self, explanation: Explanation, changed: Iterable[CellResult]) -> None:
+        """Write what is known so far, in case the run is killed. A full disk is left for the final reports to meet."""
+        files = {path: content for result in changed for path, content in self._cell_reports(result).items()}
+        files |= {self.path / name: content for name, content in _run_reports(explanation).items()}
+        with contextlib.suppress(OSError):
+            for path, content in files.items():
+                write_atomically(path, content)
+
+    def _cell_reports(self, result: CellResult) -> dict[Path, str | bytes]:
+        folder = self.cell(result.id)
+        artifacts = read_artifacts(folder / _KEPT)
+        if artifacts is None and result.status is not Status.NOT_RUN:  # or more may still be on their way
+            artifacts = ownership.list_artifacts(folder)
+        return {folder / "junit.xml": junit.render_cell(result), folder / _KEPT: render_kept(result, artifacts)}
 
     def _write(self, path: Path, content: str | bytes) -> None:
         try:
@@ -131,6 +193,16 @@ class ReportFolder:
         return UsageError(f"cannot write reports to {self.path}: {error.strerror}; choose another folder with --out")
 
 
+def _run_reports(explanation: Explanation) -> dict[str, str | bytes]:
+    return {
+        stored.NAME: stored.render_results(explanation),
+        "junit.xml": junit.render_run(explanation.results),
+        "summary.md": render_summary(explanation),
+        "index.html": render_page(explanation),
+        durations.NAME: durations.render_seconds(seconds_of(explanation.results)),
+    }
+
+
 def _move(source: Path, destination: Path) -> None:
     _forget(destination)
     destination.mkdir(parents=True, exist_ok=True)
@@ -141,8 +213,8 @@ def _move(source: Path, destination: Path) -> None:
 
 def _forget(cell: Path) -> None:
     """Delete only what a run writes."""
-    for name in ("junit.xml", "log.txt", _KEPT):
-        (cell / name).unlink(missing_ok=True)
     shutil.rmtree(cell / "artifacts", ignore_errors=True)
+    for name in ("log.txt", "junit.xml", _KEPT):
+        (cell / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         cell.rmdir()

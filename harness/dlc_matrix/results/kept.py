@@ -14,11 +14,14 @@ FORMAT = 1
 NAME = "result.json"
 
 
-def render_kept(result: CellResult) -> str:
+def render_kept(result: CellResult, artifacts: list[str] | None = None) -> str:
+    """`artifacts` names the files that the cell left, so that a later run removes no others."""
     # The cases apart: there may be thousands, and `asdict` copies each of their values.
     document = dataclasses.asdict(dataclasses.replace(result, cases=(), gate_cases=()))
     for key in ("cases", "gate_cases"):
         document[key] = [{**vars(case), "metrics": _as_text(case.metrics)} for case in getattr(result, key)]
+    if artifacts is not None:
+        document["artifacts"] = artifacts
     return json.dumps({"format": FORMAT, **document, "log_metrics": _as_text(result.log_metrics)}) + "\n"
 
 
@@ -28,6 +31,7 @@ def read_kept(path: Path) -> CellResult | None:
         found = json.loads(path.read_bytes())
         if found.pop("format") != FORMAT:
             return None
+        found.pop("artifacts", None)
         found |= {key: tuple(map(_case, found.get(key, ()))) for key in ("cases", "gate_cases")}
         found |= {key: tuple(found[key]) for key in ("ignored_bounds", "gpus")}
         found |= {"status": Status(found["status"]), "reason": Reason(**found["reason"])}
@@ -39,6 +43,14 @@ def read_kept(path: Path) -> CellResult | None:
             found["diagnosis"] = Diagnosis(**{**diagnosis, "evidence": tuple(diagnosis["evidence"])})
         return CellResult(**found)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def read_artifacts(path: Path) -> list[str] | None:
+    """None if the file does not say which artifacts the cell left."""
+    try:
+        return list(map(str, json.loads(path.read_bytes())["artifacts"]))
+    except (OSError, ValueError, KeyError, TypeError):
         return None
 
 

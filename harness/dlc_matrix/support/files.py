@@ -6,6 +6,9 @@ from pathlib import Path
 
 import platformdirs
 
+# Not just "logs", because the cache may be in a folder where the user has one.
+BUILD_LOGS = "dlc-matrix-logs"
+
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -53,6 +53,7 @@ class Attempt:
     cell: Cell
     root: Path  # of the code under test
     secrets: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()  # about the copy of the code
     admission: Admission | None = None
     pins: dict[str, str] = field(default_factory=dict)
     image: Image | None = None
@@ -169,6 +170,7 @@ class Attempt:
             allow_failure=self.cell.settings.allow_failure,
             notes=(
                 *self.cell.notes,
+                *self.warnings,
                 *((*locked.notes, *locked.warnings, *_replaced(locked, self.record.installed)) if locked else ()),
             ),
         )

@@ -16,7 +16,7 @@ from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.scheduling.order import building_order
-from dlc_matrix.support.files import cache_folder
+from dlc_matrix.support.files import BUILD_LOGS, cache_folder
 from dlc_matrix.support.text import duration
 from dlc_matrix.workflows.admission import Host
 from dlc_matrix.workflows.lock import lock_missing
@@ -48,7 +48,7 @@ def build(
         if isinstance(found, CellProblem):
             return found
         try:
-            admission, log = admitted[found.cell.id], cache_folder("logs") / f"{found.cell.id}.txt"
+            admission, log = admitted[found.cell.id], cache_folder(BUILD_LOGS) / f"{found.cell.id}.txt"
             log.write_bytes(b"")
             if verify:  # which shows the differences itself
                 return host.docker.prepare(found, steps(found.cell, log, progress), verify=True)

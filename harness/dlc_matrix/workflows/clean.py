@@ -16,11 +16,14 @@ from dlc_matrix.host.presence import folder_prefix, live_runs
 from dlc_matrix.images.layers import REPOSITORY
 from dlc_matrix.runtimes import neighbours
 from dlc_matrix.runtimes.container import VOLUMES
-from dlc_matrix.support.files import cache_folder
+from dlc_matrix.support.files import BUILD_LOGS, cache_folder
 
 _OWN_TAG = re.compile(rf"{REPOSITORY}:([a-z]+-[0-9a-f]{{16}}|base-\w+-\w+)")
 # How BuildKit describes the steps of this tool's Dockerfiles.
 _OWN_STEP = re.compile(r"/run/secrets/network|/opt/conda|mkdir -p \$\{FOLDERS\} && find /tmp /var/tmp")
+# The names that this tool gives within each cache folder. DLC_MATRIX_CACHE may be a folder that holds other things.
+_BUILT = {"venvs": r"[0-9a-f]{16}", "pythons": r"3\.\d+\.\d+\w*"}
+_SHARED = {"cells": "models|extensions", "by-hand": r"[0-9a-f]{16}", checkouts.CACHE: r"[0-9a-f]{16}\.git"}
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,19 @@ def removable(*, leftovers_only: bool, warn: Callable[[str], None]) -> Iterator[
             if path.name.split("-")[3] not in live_runs():
                 yield _folder(path)
     if not leftovers_only:
-        built = [path for name in ("venvs", "pythons") for path in cache_folder(name).iterdir()]
-        caches = [cache_folder(name) for name in ("cells", "logs", "by-hand", checkouts.CACHE)]
-        yield from (_folder(path) for path in built if not _in_use(str(path)))
-        yield from (_folder(path) for path in caches if any(path.iterdir()) and not live_runs())
+        yield from (_folder(path) for path in _cached(_BUILT) if not _in_use(str(path)))
+        yield from (_folder(path) for path in _cached(_SHARED) if not live_runs())
+        if any(cache_folder(BUILD_LOGS).iterdir()) and not live_runs():
+            yield _folder(cache_folder(BUILD_LOGS))
+
+
+def _cached(patterns: dict[str, str]) -> list[Path]:
+    return [
+        path
+        for name, pattern in patterns.items()
+        for path in cache_folder(name).iterdir()
+        if re.fullmatch(pattern, path.name)
+    ]
 
 
 def _folder(path: Path) -> Item:

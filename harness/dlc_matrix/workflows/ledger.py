@@ -5,18 +5,22 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from dlc_matrix.errors import Cancelled
+from dlc_matrix.analysis.explanation import Explanation
+from dlc_matrix.errors import Cancelled, ExitCode
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.reports.wording import status_of
-from dlc_matrix.results.model import CellResult
+from dlc_matrix.results.model import CellResult, exit_code
+from dlc_matrix.results.origin import Origin
 from dlc_matrix.results.verdict import verdict_of_problem
 from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.workflows.attempt import Attempt, as_problem
+from dlc_matrix.workflows.attempt import UNFINISHED, Attempt, as_problem
 from dlc_matrix.workflows.explain import Explainer
 from dlc_matrix.workflows.progress import Progress
 
 # How long a cancelled run waits for its containers to go. GitHub kills it after 7.5 seconds.
 CANCEL_SECONDS = 4
+# The most of a run's time that goes to writing unfinished reports.
+_SAVING_SHARE = 0.05
 
 
 class Ledger:
@@ -36,6 +40,7 @@ class Ledger:
         self._progress = progress
         self._stop = stop
         self._results: dict[str, CellResult] = {}
+        self._saved_marks: dict[str, tuple[object, ...]] = {}
         self._settling = threading.Condition()
 
     def unsettled(self) -> list[Attempt]:
@@ -68,13 +73,32 @@ class Ledger:
             self._progress.finished(result)
             self._settling.notify_all()
 
-    def wait(self) -> None:
+    def wait(self, origin: Origin) -> None:
+        """Wait for every verdict. Meanwhile the reports show the outcomes so far, which a killed run then keeps."""
+        due = 0.0
         with self._settling:
             while len(self._results) < len(self._attempts) and not self._stop.requested:
+                if (started := time.monotonic()) >= due:
+                    self._save_progress(origin)
+                    due = started + (time.monotonic() - started) / _SAVING_SHARE
                 self._settling.wait(0.1)
             deadline = time.monotonic() + CANCEL_SECONDS
             while len(self._results) < len(self._attempts) and time.monotonic() < deadline:
                 self._settling.wait(0.1)
+
+    def _save_progress(self, origin: Origin) -> None:
+        try:
+            marks = {one.cell.id: (len(one.record.reported), *one.record.running) for one in self.unsettled()}
+            if marks == self._saved_marks:
+                return
+            unfinished = {one.cell.id: one.result(UNFINISHED) for one in self.unsettled()}
+        except RuntimeError:
+            return  # an event changed a record while it was being read, so the next turn will see a change
+        changed = [unfinished[cell] for cell, mark in marks.items() if mark != self._saved_marks.get(cell, (0,))]
+        results = [self._results.get(one.cell.id) or unfinished[one.cell.id] for one in self._attempts]
+        # An allowed failure cannot excuse the cells that have not finished.
+        self._folder.write_progress(Explanation(results, exit_code(results) or ExitCode.NOT_RUN, origin), changed)
+        self._saved_marks = marks
 
     def close(self) -> list[CellResult]:
         """Every cell's result. Only a cancel can have left one unsettled."""

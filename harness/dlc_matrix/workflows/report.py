@@ -55,10 +55,13 @@ def report(paths: Sequence[Path], options: ReportOptions) -> Explanation:
     explainer = Explainer(folder, options.rules, options.baseline)
     with folder.held():
         in_place = any(run.path.resolve() == folder.path.resolve() and not run.foreign for run in runs)
-        if not in_place:
+        if in_place:
+            staying = [cell for cell in cells if not _source_to_copy(sources[cell], folder.cell(cell))]
+            folder.check_ownership(cells, untouched=list(map(folder.artifacts, staying)))
+        else:
             folder.begin([CellResult(cell, {}, Status.NOT_RUN, _MISSING) for cell in cells])
         for cell in cells:
-            _gather(sources[cell], folder.cell(cell))
+            _gather(sources[cell], folder, cell)
         results = [explainer.judged(result, cells) for result in cells.values()]
         explanation = explainer.explain(results, origin, cancelled=cancelled)
         for result in results:
@@ -112,14 +115,19 @@ def _common_origin(runs: Sequence[StoredRun]) -> Origin | None:
     return replace(max(origins, key=lambda origin: bool(origin.code)), shard=None, planned=planned, lock=lock)
 
 
-def _gather(sources: Sources, destination: Path) -> None:
-    """The log and artifacts of the result that stands for the cell."""
-    if not sources:
+def _source_to_copy(sources: Sources, destination: Path) -> Path | None:
+    """Return the folder of the result that stands for the cell, unless it is the destination."""
+    source = max(sources, key=lambda pair: weight(pair[0]))[1] if sources else destination
+    return source if source.resolve() != destination.resolve() else None
+
+
+def _gather(sources: Sources, folder: ReportFolder, cell_id: str) -> None:
+    """Copy the log and artifacts of the result that stands for the cell."""
+    destination = folder.cell(cell_id)
+    if not (source := _source_to_copy(sources, destination)):
         return
-    _, source = max(sources, key=lambda pair: weight(pair[0]))
-    if source.resolve() == destination.resolve():
-        return
-    destination.mkdir(parents=True, exist_ok=True)
+    folder.forget_cell(cell_id)
+    folder.write_cell(CellResult(cell_id, {}, Status.NOT_RUN, _MISSING))
     # No link is followed: a folder from elsewhere must not bring this machine's files into the report.
     if (log := source / "log.txt").is_file() and not log.is_symlink():
         shutil.copyfile(log, destination / "log.txt")

@@ -21,11 +21,11 @@ from dlc_matrix.scheduling.durations import past_seconds, remember_seconds
 from dlc_matrix.scheduling.order import starting_order
 from dlc_matrix.scheduling.pool import Pool
 from dlc_matrix.scheduling.shards import Shard
-from dlc_matrix.support.files import cache_folder
+from dlc_matrix.support.files import BUILD_LOGS, cache_folder
 from dlc_matrix.workflows.admission import Admission, Host
 from dlc_matrix.workflows.attempt import UNFINISHED, Attempt, Surroundings, fingerprint_of
 from dlc_matrix.workflows.build import builders, steps
-from dlc_matrix.workflows.explain import Explainer, baseline_in, baseline_of_last_run, rules_for
+from dlc_matrix.workflows.explain import Baseline, Explainer, rules_for
 from dlc_matrix.workflows.ledger import Ledger
 from dlc_matrix.workflows.lock import lock_missing
 from dlc_matrix.workflows.progress import Progress
@@ -42,7 +42,7 @@ class RunOptions:
     runtime: str | None
     resume: bool = False
     strict: bool = False
-    baseline: Path | None = None
+    baseline: Baseline | None = None
     shard: Shard | None = None
     # A step of a bisection, of which nothing is worth keeping or pushing.
     trial: bool = False
@@ -50,16 +50,18 @@ class RunOptions:
 
 def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -> Explanation:
     folder, cells = options.folder, options.shard.cells if options.shard else plan.cells
-    rules, given = rules_for(project.file), options.baseline and baseline_in(options.baseline)
+    rules = rules_for(project.file)
     for warning in missing_files(project.root, cells):
         progress.warn(warning)
+    folder.check_ownership(cell.id for cell in cells)
     with folder.held(), tempfile.TemporaryDirectory(prefix=this_run().prefix) as scratch:
         own_files = (project.file.name, project.lock_path.name)
         sources = Snapshots(project, cells, folder.path, Path(scratch), own_files)
-        explainer = Explainer(folder, rules, given or baseline_of_last_run(folder))
-        ledger = Ledger(
-            [Attempt(cell, project.root) for cell in cells], folder, explainer, progress, project.cancellation
-        )
+        for warning in dict.fromkeys(warning for found in sources.warnings.values() for warning in found):
+            progress.warn(warning)
+        explainer = Explainer(folder, rules, options.baseline)
+        attempts = [Attempt(cell, project.root, warnings=sources.warnings[cell.id]) for cell in cells]
+        ledger = Ledger(attempts, folder, explainer, progress, project.cancellation)
         stages = _Stages(project, plan, options, progress, sources, ledger)
 
         folder.begin([one.result(UNFINISHED) for one in ledger.unsettled()], stages.origin(), resume=options.resume)
@@ -157,7 +159,7 @@ class _Stages:
                     pushes.append(pushing.submit(self._share, image))
 
         builds = [building.submit(build, attempts[cell.id]) for cell in cells]
-        self._ledger.wait()
+        self._ledger.wait(self.origin())
         while not (self._project.cancellation.requested or all(work.done() for work in (*builds, *pushes))):
             time.sleep(0.02)
         for executor in (building, testing, pushing):
@@ -176,7 +178,7 @@ class _Stages:
         cell_id = image.locked.cell.id
         try:
             self._host.docker.share(
-                image, steps(image.locked.cell, cache_folder("logs") / f"{cell_id}.txt", self._progress)
+                image, steps(image.locked.cell, cache_folder(BUILD_LOGS) / f"{cell_id}.txt", self._progress)
             )
         except (HostProblem, OSError) as problem:
             self._progress.warn(f"{cell_id}: {problem}")

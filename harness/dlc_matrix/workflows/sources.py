@@ -6,6 +6,7 @@ import os
 import stat
 import tarfile
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import cast
@@ -14,20 +15,22 @@ from dlc_matrix.errors import CellProblem
 from dlc_matrix.host.snapshot import Contents, contents_of, matches, write_snapshot
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.projects.metadata import takes_version_from_git
+from dlc_matrix.reports.ownership import own_paths
 from dlc_matrix.runtimes.orders import CODE
 from dlc_matrix.support.once import Once
 from dlc_matrix.support.text import nearest
+from dlc_matrix.workflows.left_behind import LeftBehind
 from dlc_matrix.workflows.project import Project
 
 
 def contents_for(project: Project, cells: Sequence[Cell], reports: Path) -> dict[str, Contents]:
     root = project.root
-    ignored = contents_of(root, [reports]).ignored
+    common = contents_of(root, own_paths(reports))
 
     @cache
     def contents(patterns: tuple[str, ...], history: bool) -> Contents:
         copied = {path for pattern in patterns if pattern != ".git" for path in matches(root, pattern)}
-        return Contents(ignored, tuple(sorted(copied)), history)
+        return replace(common, copied=tuple(sorted(copied)), history=history)
 
     return {cell.id: contents(cell.settings.copy, _needs_history(project, cell)) for cell in cells}
 
@@ -50,12 +53,22 @@ class Snapshots:
         """`own` names the matrix and its lock, which are no part of a hash: they count through what they decide."""
         self._contents = contents_for(project, cells, reports)
         # What every shard has, whichever cells it runs.
-        self._common = Contents(next(iter(self._contents.values())).ignored)
+        self._common = replace(next(iter(self._contents.values())), copied=(), history=False)
         distinct = dict.fromkeys([self._common, *self._contents.values()])
         self._archives = {one: scratch / f"source-{n}.tar" for n, one in enumerate(distinct)}
-        for one, archive in self._archives.items():
-            write_snapshot(project.root, one, archive, folder=CODE)
+        trees = {one: write_snapshot(project.root, one, tar, folder=CODE) for one, tar in self._archives.items()}
+        left_behind = LeftBehind(project.root)
+        # For each cell, what plain pytest would see and the cell does not.
+        self.warnings = {
+            cell.id: left_behind.warnings(cell, self._contents[cell.id], trees[self._contents[cell.id]].stranded)
+            for cell in cells
+        }
         self._own = own
+        # CI may keep each shard's own log beside its reports, and the shards must still count as the same code.
+        inside = f"{os.path.relpath(reports.resolve(), project.root)}/"
+        self._beside_reports = [
+            name for name in trees[self._common].sources if name.startswith(inside) and not name.endswith(".py")
+        ]
         self._hashes: Once[str] = Once()
 
     def archive(self, cell_id: str) -> Path:
@@ -63,7 +76,8 @@ class Snapshots:
 
     def hash(self, cell_id: str | None = None) -> str:
         archive = self._archives[self._contents[cell_id] if cell_id else self._common]
-        return self._hashes.get(archive, lambda: _content_hash(archive, self._own))
+        skipped = frozenset((*self._own, *(() if cell_id else self._beside_reports)))
+        return self._hashes.get((archive, skipped), lambda: _content_hash(archive, skipped))
 
 
 def _content_hash(archive: Path, but_for: Collection[str]) -> str:

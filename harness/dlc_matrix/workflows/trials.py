@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,8 +75,9 @@ class Trials:
 
     def _run(self, label: str, locked: LockedCell) -> Trial:
         if not self._done:
-            for step in self.folder.glob("step-*"):
-                shutil.rmtree(step)
+            for step in map(ReportFolder, self.folder.glob("step-*")):
+                if step.holds_a_run():
+                    step.remove()
             ReportFolder(self._options.out).create()
             ReportFolder(self.folder).create()
         folder, options = self.folder / f"step-{len(self._done) + 1:02}", self._options

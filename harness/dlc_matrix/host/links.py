@@ -1,0 +1,82 @@
+"""Decides what becomes of each symbolic link when a folder is copied to another place."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from dlc_matrix.host.ignored import find_ignored, repository_of
+from dlc_matrix.host.pytest_files import find_test_files, is_pytest_file
+
+
+@dataclass
+class Tree:
+    """The copy. Every key is a path in it."""
+
+    # Where each entry is read from. For a link that is replaced by a copy of its target, that is the target.
+    sources: dict[str, Path] = field(default_factory=dict)
+    # Links that are written with another text, so that they lead to the same file in the copy.
+    retargeted: dict[str, str] = field(default_factory=dict)
+    followed: list[str] = field(default_factory=list)
+    # Links whose targets stay behind.
+    stranded: list[str] = field(default_factory=list)
+
+
+def plan_tree(root: Path, paths: Sequence[str], list_folder: Callable[[Path], Sequence[str] | None]) -> Tree:
+    """`list_folder` gives the paths to copy from a linked folder, or None if it is too large.
+
+    A link's target is copied if it is Python code or belongs to the repository. Anything else may be a large
+    data set, or a private file of this machine.
+    """
+    tree, repository = Tree(), repository_of(root)
+    # The name in the copy of each real path.
+    names = {root: "."}
+    ignored_in_repository = cache(
+        lambda: [repository / path for path in find_ignored(repository).paths] if repository else []
+    )
+
+    def is_wanted(link: Path, target: Path) -> bool:
+        if root.is_relative_to(target):
+            return False
+        if _is_code(link, target):
+            return True
+        if not (repository and target.is_relative_to(repository)) or target.is_relative_to(root):
+            return False
+        return not any(map(target.is_relative_to, ignored_in_repository()))
+
+    pending = [(root, "", paths)]
+    for folder, prefix, inside in pending:
+        entries = {prefix + path: folder / path for path in inside}
+        tree.sources |= entries
+        names |= {source: name for name, source in entries.items() if source not in names}
+        for name, link in entries.items():
+            if not (link.is_symlink() and os.access(link, os.F_OK)):
+                continue  # a link that dangles here may lead somewhere in the cell
+            target = link.resolve()
+            if target in names:
+                if not _stays_inside(link, folder, names):
+                    tree.retargeted[name] = os.path.relpath(names[target], Path(name).parent)
+            elif is_wanted(link, target) and (inner := list_folder(target) if target.is_dir() else ()) is not None:
+                tree.sources[name] = target
+                tree.followed.append(name)
+                if target.is_dir():
+                    names[target] = name
+                    pending.append((target, f"{name}/", inner))
+            else:
+                tree.stranded.append(name)
+    return tree
+
+
+def _stays_inside(link: Path, folder: Path, copied: dict[Path, str]) -> bool:
+    """Tell whether the link's own text leads to a copied entry without passing outside the folder."""
+    text = link.readlink()
+    path = os.path.normpath(link.parent.relative_to(folder) / text)
+    return not text.is_absolute() and Path(path).parts[:1] != ("..",) and folder / path in copied
+
+
+def _is_code(link: Path, target: Path) -> bool:
+    if not target.is_dir():
+        return target.suffix == ".py" or (is_pytest_file(link.name) and target.suffix == link.suffix)
+    is_environment = os.access(target / "pyvenv.cfg", os.F_OK)
+    return not is_environment and (any(target.glob("*.py")) or any(find_test_files(target)))

@@ -1,0 +1,50 @@
+"""Keeps an earlier run's reports from passing for those of a command that was refused or killed early."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from dlc_matrix.errors import CellProblem, UsageError
+from dlc_matrix.host.network import without_logins
+from dlc_matrix.reports import stored
+from dlc_matrix.reports.folder import ReportFolder
+from dlc_matrix.results.model import Reason
+from dlc_matrix.workflows.explain import Baseline, baseline_in, baseline_of_last_run
+
+_STARTING = Reason("unfinished", "the run has not reached this cell")
+
+
+@contextlib.contextmanager
+def replacing_last_run(folder: ReportFolder, baseline: Path | None) -> Iterator[Baseline | None]:
+    """Withdraw the last run before anything can fail or take long. Yield the results to compare with."""
+    try:
+        earlier = baseline_in(baseline) if baseline else baseline_of_last_run(folder)
+        _withdraw(folder, _STARTING)
+        yield earlier
+    except (UsageError, CellProblem) as error:
+        record_refusal(folder, error)
+        raise
+
+
+@contextlib.contextmanager
+def replacing_last_merge(folder: ReportFolder, inputs: list[Path]) -> Iterator[None]:
+    """For `report`, which withdraws only an earlier merge: a run's own reports exist nowhere else."""
+    try:
+        yield
+    except UsageError as error:
+        is_input = folder.path.resolve() in map(Path.resolve, inputs)
+        if not is_input and (stored.read_results(folder.path / stored.NAME) or {}).get("merged"):
+            record_refusal(folder, error, merged=True)
+        raise
+
+
+def record_refusal(folder: ReportFolder, error: Exception, *, merged: bool = False) -> None:
+    # The folder may be another live run's, or read-only. The refusal is still the error to show.
+    with contextlib.suppress(UsageError, OSError):
+        _withdraw(folder, Reason("refused", without_logins(f"the command was refused: {error}")), merged=merged)
+
+
+def _withdraw(folder: ReportFolder, reason: Reason, *, merged: bool = False) -> None:
+    if folder.holds_a_run():
+        with folder.held(reserve=False):
+            folder.withdraw(reason, merged=merged)

@@ -1,0 +1,141 @@
+"""No command replaces a file that it did not write, and none leaves an earlier verdict that looks current."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dlc_matrix.errors import UsageError
+from dlc_matrix.reports import ownership
+from dlc_matrix.reports.folder import ReportFolder
+from dlc_matrix.workflows.command import results_folder
+from support.junit import Report
+from support.results import cell, passed, write_run
+
+CELL = "py3.12"
+PYTEST_REPORT = '<?xml version="1.0" encoding="utf-8"?><testsuites name="pytest tests"><testsuite/></testsuites>'
+
+
+@pytest.fixture
+def repo(project):
+    project.matrix('[[matrix]]\npython = "3.12"')
+    return project
+
+
+def green_run(path, **origin):
+    return write_run(path, cell({"python": "3.12"}, passed(), id=CELL, seconds=5), **origin)
+
+
+def assert_nothing_is_green(out):
+    results = json.loads((out / "results.json").read_text())
+    assert results["exit_code"] != 0
+    assert [(one["status"], one["reason"]["code"]) for one in results["cells"]] == [("not-run", "refused")]
+    assert all(Report((out / name).read_bytes()).red for name in ("junit.xml", f"cells/{CELL}/junit.xml"))
+    assert "1 passed" not in (out / "summary.md").read_text() + (out / "index.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [*ownership.SIGNATURES, *(f"cells/{CELL}/{name}" for name in ("junit.xml", "log.txt", "artifacts/notes.txt"))],
+)
+def test_a_run_refuses_to_replace_the_users_file(repo, name):
+    mine = repo.write(f"reports/{name}", PYTEST_REPORT)
+    assert f"would replace reports/{name}" in repo.cli("run", exits=2).stderr
+    assert [path for path in (repo.root / "reports").rglob("*") if path.is_file()] == [mine]
+    assert mine.read_text() == PYTEST_REPORT
+
+
+@pytest.mark.parametrize("name", ["junit.xml", f"cells/{CELL}/junit.xml", f"cells/{CELL}/artifacts/notes.txt"])
+def test_a_file_that_was_put_among_our_reports_survives_every_later_run(repo, name):
+    green_run(repo.root / "reports")
+    mine = repo.write(f"reports/{name}", PYTEST_REPORT)
+    for _ in range(2):
+        assert f"would replace reports/{name}" in repo.cli("run", exits=2).stderr
+    assert mine.read_text() == PYTEST_REPORT
+    assert repo.verdicts == {CELL: ("not-run", "refused")}
+    mine.unlink()
+    repo.cli("run", exits=3)
+
+
+def test_a_link_in_place_of_a_log_is_not_written_through(repo):
+    log, mine = green_run(repo.root / "reports") / "cells" / CELL / "log.txt", repo.write("notes.txt", "mine")
+    log.unlink()
+    log.symlink_to(mine)
+    repo.cli("run", exits=2)
+    assert (log.is_symlink(), mine.read_text()) == (True, "mine")
+
+
+def test_a_copy_of_a_cells_folder_stays(repo):
+    cells = green_run(repo.root / "reports") / "cells"
+    copy = shutil.copytree(cells / CELL, cells / "before-the-fix")
+    repo.cli("run", exits=3)
+    assert json.loads((copy / "result.json").read_text())["status"] == "passed"
+
+
+def test_every_report_is_recognised_as_ours(tmp_path):
+    out = green_run(tmp_path / "out")
+    assert {path.name for path in out.iterdir()} == {*ownership.SIGNATURES, "cells", ".gitignore"}
+    assert (ownership.foreign_files(out, [CELL]), ownership.own_paths(out)) == ([], [out])
+
+
+def test_a_run_can_write_into_the_folder_of_the_first_release(project):
+    shutil.copytree(Path(__file__).with_name("formats") / "1/run", project.root, dirs_exist_ok=True)
+    old = project.write("reports/cells/py3.11-six1.16.0/artifacts/model.txt", "from the earlier run")
+    project.cli("run", "--locked", "--runtime", "docker", "py3.11-six1.17.0", exits=3)
+    assert project.verdicts == {"py3.11-six1.17.0": ("not-run", "no-engine")}
+    assert not old.parents[1].exists()
+
+
+@pytest.mark.parametrize("out", ["merged", "shard"])
+def test_report_refuses_to_replace_the_users_file(project, out):
+    green_run(project.root / "shard")
+    mine = project.write(f"{out}/index.html", "<!doctype html>mine")
+    assert f"would replace {out}/index.html" in project.cli("report", "shard", "--out", out, exits=2).stderr
+    assert mine.read_text() == "<!doctype html>mine"
+
+
+def test_removing_a_bisection_step_spares_other_files(tmp_path):
+    plain, annotated = green_run(tmp_path / "step-01"), green_run(tmp_path / "step-02")
+    (annotated / "notes.txt").write_text("mine")
+    for step in (plain, annotated):
+        ReportFolder(step).remove()
+    assert not plain.exists()
+    assert sorted(path.name for path in annotated.iterdir()) == [".gitignore", "notes.txt"]
+
+
+def test_a_cell_run_by_hand_gets_no_folder_that_holds_the_users_files(project):
+    project.write(f"reports/by-hand/{CELL}/junit.xml", PYTEST_REPORT)
+    with pytest.raises(UsageError, match="did not write"):
+        results_folder(ReportFolder(project.root / "reports"), CELL)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["--locked"], ["no-such-cell"], ["-f", "missing.toml"], ["--baseline", "missing"], ["--no-such-flag"]],
+    ids=" ".join,
+)
+def test_a_refused_run_withdraws_the_last_verdict(repo, words):
+    out = green_run(repo.root / "out")
+    durations = (out / "durations.json").read_text()
+    repo.cli("run", *words, "--out", "out", exits=2)
+    assert_nothing_is_green(out)
+    assert (out / "durations.json").read_text() == durations
+    assert not (repo.root / "reports").exists()
+
+
+def test_a_refused_run_leaves_the_reports_of_a_live_one_alone(repo):
+    with ReportFolder(green_run(repo.root / "reports")).held():
+        repo.cli("run", "--no-such-flag", exits=2)
+        assert "another run is writing" in repo.cli("run", exits=2).stderr
+    assert repo.verdicts == {CELL: ("passed", "passed")}
+
+
+def test_a_refused_merge_withdraws_the_last_merge_but_never_a_run(project):
+    for name in ("first", "second"):
+        green_run(project.root / name, code=name)
+    project.cli("report", "first", "--out", "merged")
+    project.cli("report", "first", "second", "--out", "merged", exits=2)
+    assert_nothing_is_green(project.root / "merged")
+    project.cli("report", "missing", "--out", "first", exits=2)
+    project.cli("report", "first", "--out", "merged")
