@@ -54,6 +54,11 @@ class Listing:
 
         return sorted(SpecifierSet(specifier).filter(v for v, files in self._files.items() if any(map(usable, files))))
 
+    def has_linux_wheels(self, version: str) -> bool:
+        """Return whether the release has a compiled wheel for any Python on Linux."""
+        files = self._files.get(Version(Version(version).public), ())
+        return any(file.package_type == "wheel" and "linux" in file.filename for file in files)
+
     def releases_equal_to(self, version: Version) -> list[Version]:
         """As the index spells it, and even if it is yanked."""
         return [known for known in self._files if known == version]

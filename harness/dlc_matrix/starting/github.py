@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from dlc_matrix.errors import UsageError
-from dlc_matrix.starting.files import this_package
+from dlc_matrix.starting.origin import this_package
 
 ACTION = ".github/actions/dlc-matrix"
 

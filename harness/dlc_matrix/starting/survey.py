@@ -1,81 +1,150 @@
-"""What a repository says that its tests need."""
+"""Chooses `project`, `requirements` and `tests` from what a repository declares."""
 
+import dataclasses
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dlc_matrix.projects.declarations import Declarations
-from dlc_matrix.projects.files import read_toml
-from dlc_matrix.projects.model import Dependency, Undeclared
+from dlc_matrix.projects.discovery import find_sources, is_installable
+from dlc_matrix.projects.files import has_build_files
+from dlc_matrix.projects.model import Dependency, Metadata, ProjectInfo, Undeclared
+from dlc_matrix.starting.code import Code
+from dlc_matrix.support.text import listed
 
-# In the order of preference. "dev" often holds much else.
-_TEST_NAMES = ("test", "tests", "testing", "dev")
-_TEST_FILES = (
-    *("requirements-{}.txt", "requirements_{}.txt", "{}-requirements.txt", "{}_requirements.txt"),
-    *("requirements/{}.txt", "requirements/_{}.txt", "{}/requirements.txt"),
-)
-_BASE_FILES = ("requirements.txt", "requirements/base.txt", "requirements/main.txt")
-# What tests most often import without anyone having declared it, by module.
-_TAKEN_FOR_GRANTED = {
-    **{name: name for name in ("numpy", "scipy", "pandas", "matplotlib", "hypothesis", "parameterized")},
-    "sklearn": "scikit-learn",
-    "PIL": "pillow",
-    "yaml": "pyyaml",
-}
-_FRAMEWORK_EXTRAS = ("torch", "pytorch")
+# In the order of preference.
+_TEST_NAMES = ("test", "tests", "testing", "pytest", "unit", "unittest", "unit-tests", "test-core", "dev-test", "ci")
+_DEVELOPMENT_NAMES = ("dev", "develop", "development", "devel", "dev-dependencies")
+# A development group with one of these is for much more than tests, so only what the tests import is taken from it.
+_DOCUMENTATION_TOOLS = re.compile(r"sphinx|mkdocs|jupyter|notebook|pdoc|nbdev|quartodoc|zensical")
+_LARGEST_DEVELOPMENT_GROUP = 25
 
 
-@dataclass
+@dataclass(frozen=True)
+class Group:
+    """An extra of the project, or an entry for `requirements`."""
+
+    name: str  # "" for runtime dependencies
+    entry: str | None  # None for an extra
+    info: ProjectInfo
+
+    @property
+    def label(self) -> str:
+        return self.entry or f".[{self.name}]"
+
+    @property
+    def packages(self) -> set[str]:
+        return {one.requirement.name for one in self.info.dependencies if not one.constraint}
+
+    @property
+    def is_for_development(self) -> bool:
+        return self.name in (*_TEST_NAMES, *_DEVELOPMENT_NAMES) or "test" in self.name
+
+    @property
+    def is_too_broad(self) -> bool:
+        return len(self.packages) > _LARGEST_DEVELOPMENT_GROUP or any(map(_DOCUMENTATION_TOOLS.search, self.packages))
+
+
+@dataclass(frozen=True)
 class Survey:
-    settings: dict[str, object] = field(default_factory=dict)
-    needs: list[Dependency] = field(default_factory=list)
-    python: str = ""
-    notes: list[str] = field(default_factory=list)
+    code: Code
+    project: Metadata | None
+    groups: tuple[Group, ...]
+    chosen: tuple[Group, ...] = ()
+    # Packages that no chosen group brings, each with its value in the matrix.
+    packages: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+    def with_groups(self, groups: Iterable[Group]) -> "Survey":
+        return dataclasses.replace(self, chosen=(*self.chosen, *(one for one in groups if one not in self.chosen)))
+
+    @property
+    def extras(self) -> list[str]:
+        return list(dict.fromkeys(extra for group in self.chosen for extra in group.info.extras))
+
+    @property
+    def needs(self) -> list[Dependency]:
+        own = self.project.needs(self.extras) if self.project else []
+        return [*own, *(one for group in self.chosen for one in group.info.dependencies)]
+
+    @property
+    def runtime_packages(self) -> set[str]:
+        """The packages that the project's users install, as opposed to its developers."""
+        own = {one.requirement.name for one in self.project.needs([])} if self.project else set()
+        return own.union(*(group.packages for group in self.chosen if not group.is_for_development))
+
+    @property
+    def cuda(self) -> str | None:
+        hints = [self.project.cuda if self.project else None, *(group.info.cuda for group in self.chosen)]
+        return next(filter(None, hints), None)
+
+    @property
+    def settings(self) -> dict[str, object]:
+        extras = f"[{','.join(self.extras)}]" if self.extras else ""
+        settings = {
+            "project": f".{extras}" if self.project else None,
+            "requirements": [group.entry for group in self.chosen if group.entry],
+            "tests": list(self.code.tests),
+            "env": {name: value for group in self.chosen for name, value in group.info.env.items()},
+        }
+        return {key: value for key, value in settings.items() if value}
 
 
-def survey(root: Path, declarations: Declarations) -> Survey:
-    found = Survey()
-    pyproject = read_toml(root, root / "pyproject.toml") if (root / "pyproject.toml").is_file() else {}
-    extras: list[str] = []
-    files: list[str] = []
+def survey(root: Path, code: Code, declarations: Declarations) -> Survey:
+    warnings = [] if code.has_tests else ["no test files were found; name them with `tests`, or set `command`"]
     project = None
-    if (root / "setup.py").is_file() or pyproject.keys() & {"project", "build-system"}:
+    if is_installable(root):
         try:
             project = declarations.project(".")
         except Undeclared as problem:
-            found.notes.append(problem.message)
-    groups = pyproject.get("dependency-groups", {})
-    for name in _TEST_NAMES:
-        if project and name in project.requires:
-            extras = [name]
-        elif name in groups:
-            files = [f"pyproject.toml:{name}"]
-        else:
-            files = [path for pattern in _TEST_FILES if (root / (path := pattern.format(name))).is_file()][:1]
-        if extras or files:
-            break
-    if project:
-        extras += [name for name in _FRAMEWORK_EXTRAS if name in project.requires]
-        found.settings["project"] = f".[{','.join(extras)}]" if extras else "."
-        found.needs, found.python = project.needs(extras), project.python
-    if not (project and project.requires[""]):
-        files = [*[path for path in _BASE_FILES if (root / path).is_file()][:1], *files]
-    if files:
-        found.settings["requirements"] = files
-        found.needs += [one for entry in files for one in declarations.read(entry).dependencies]
-    if (folders := [name for name in ("tests", "test") if (root / name).is_dir()]) and not _has_testpaths(root):
-        found.settings["tests"] = folders[:1]
-    imported = {_TAKEN_FOR_GRANTED.get(module) for folder in folders[:1] for module in _imports(root / folder)}
-    if undeclared := sorted(filter(None, imported - {one.requirement.name for one in found.needs})):
-        found.settings["packages"] = dict.fromkeys(undeclared, "latest")
-    return found
+            warnings.append(f"the project is not installed in the cells: {problem.message}")
+    groups, unreadable = _read_groups(root, project, declarations)
+    runtime = [] if project and project.requires[""] else [one for one in groups if not one.name and one.packages][:1]
+    chosen = [*runtime, *_test_groups(groups)]
+    # Without these, the matrix would be wrong in a way that the user must fix first.
+    needed = [] if runtime or (project and project.requires[""]) else [""]
+    needed += [] if any(group.name for group in chosen) else _TEST_NAMES
+    if blocking := [error for name, error in unreadable if name in needed]:
+        raise blocking[0]
+    warnings += [error.message for name, error in unreadable if name in ("", *_TEST_NAMES, *_DEVELOPMENT_NAMES)]
+    if not (project or chosen) and (inner := [path.name for path in sorted(root.iterdir()) if has_build_files(path)]):
+        warnings.append(
+            f"this folder declares no dependencies, but there are projects in {listed(inner)}; "
+            f"to test one, run `dlc-matrix init -f {inner[0]}/matrix.toml`"
+        )
+    return Survey(code, project, tuple(groups), tuple(chosen), warnings=tuple(warnings))
 
 
-def _imports(folder: Path) -> set[str]:
-    texts = (path.read_text(errors="replace") for path in folder.rglob("*.py") if path.is_file())
-    return {module for text in texts for module in re.findall(r"^(?:import|from) (\w+)", text, re.M)}
+def _read_groups(
+    root: Path, project: Metadata | None, declarations: Declarations
+) -> tuple[list[Group], list[tuple[str, Undeclared]]]:
+    groups, unreadable = [], []
+    for extra in filter(None, project.requires if project else ()):
+        try:
+            needs = project.needs([extra])[len(project.needs([])) :] if project else []
+            groups.append(Group(extra, None, ProjectInfo(tuple(needs), extras=(extra,))))
+        except Undeclared as problem:
+            unreadable.append((extra, problem))
+    for source in find_sources(root):
+        if project and re.fullmatch(r"pyproject\.toml(\[.*\])?", source.entry):
+            continue
+        try:
+            info = declarations.read(source.entry)
+            if project:
+                project.check_extras(info.extras)
+            groups.append(Group(source.name, source.entry, info))
+        except Undeclared as problem:
+            unreadable.append((source.name, problem))
+    return groups, unreadable
 
 
-def _has_testpaths(root: Path) -> bool:
-    paths = [root / name for name in ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")]
-    return any(path.is_file() and b"testpaths" in path.read_bytes() for path in paths)
+def _test_groups(groups: list[Group]) -> list[Group]:
+    """Projects often split what their tests need between an extra and a group, so the best of each is taken."""
+    for names in (_TEST_NAMES, _DEVELOPMENT_NAMES):
+        named = sorted((group for group in groups if group.name in names), key=lambda group: names.index(group.name))
+        usable = [group for group in named if names is _TEST_NAMES or not group.is_too_broad]
+        extras, entries = [one for one in usable if not one.entry], [one for one in usable if one.entry]
+        if usable:
+            return [*extras[:1], *entries[:1]]
+    return []

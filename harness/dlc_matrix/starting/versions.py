@@ -1,62 +1,209 @@
-"""The two ends of what a repository allows, as axes."""
+"""Chooses the cells of a first matrix, by locking candidates until they work."""
 
-from collections.abc import Sequence
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
-from packaging.specifiers import SpecifierSet
+from dlc_matrix.catalog.tables import numbers
+from dlc_matrix.locking.bounds import join_specifiers
+from dlc_matrix.locking.inputs import TOOLS
+from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.matrix.versions import LATEST, OLDEST, wanted
+from dlc_matrix.starting import pythons
+from dlc_matrix.starting.draft import Axes, Draft
+from dlc_matrix.starting.key_packages import KeyPackage, choose_key_packages, describe_key_package, find_framework
+from dlc_matrix.starting.survey import Survey
+from dlc_matrix.starting.trial import Trial
+from dlc_matrix.starting.undeclared import add_groups, add_packages, describe_unknown_imports
+from dlc_matrix.support.text import listed
 
-from dlc_matrix.catalog.frameworks import DEFAULT_PYTHON, nearest_version, published
-from dlc_matrix.catalog.tables import minor_of, numbers
-from dlc_matrix.matrix.versions import LATEST
-from dlc_matrix.projects.model import Dependency
-
-_PYTHONS = [f"3.{minor}" for minor in range(6, 15)]
-_OLDEST_MAINTAINED_PYTHON = (3, 10)
-# Older releases install, but break with today's NumPy and tokenizers; they need an `as-of`.
-_FLOORS = {"torch": (2, 3), "tensorflow": (2, 18), "transformers": (4, 41)}
-_BRING_TORCH = {
-    *("accelerate", "deepspeed", "lightning", "peft", "pytorch-lightning", "sentence-transformers", "timm"),
-    *("torchaudio", "torchmetrics", "torchvision", "trl"),
-}
-
-
-def axes_for(needs: Sequence[Dependency], requires_python: str) -> tuple[dict[str, str | list[str]], list[str]]:
-    """The axes, and notes on what they leave out."""
-    allowed = [python for python in _PYTHONS if SpecifierSet(requires_python).contains(f"{python}.99")] or _PYTHONS
-    asked = [one.requirement for one in needs if not one.constraint]
-    names = {r.name for r in asked} | {"torch" for r in asked if r.name in _BRING_TORCH or "torch" in r.extras}
-    packages = [*[name for name in ("torch", "tensorflow") if name in names][:1], *names & {"transformers"}]
-    if not packages:
-        recent = [python for python in allowed if numbers(python) >= _OLDEST_MAINTAINED_PYTHON] or allowed
-        return {"python": list(dict.fromkeys([recent[0], nearest_version(DEFAULT_PYTHON, recent)]))}, []
-    usable = [python for python in allowed if all(_releases(name, needs, python) for name in packages)]
-    python = nearest_version(DEFAULT_PYTHON, usable or allowed)
-    axes: dict[str, str | list[str]] = {"python": python}
-    notes = []
-    for name in packages:
-        specifier, releases = _specifier(name, needs, python), _releases(name, needs, python)
-        recent = [version for version in releases if numbers(version) >= _FLOORS[name]] or releases
-        if not recent:  # newer than the tables
-            axes[name] = [str(specifier) or LATEST]
-            continue
-        oldest = [version for version in recent if minor_of(version) == minor_of(recent[0])][-1]
-        axes[name] = list(dict.fromkeys([oldest, LATEST if specifier.contains("9999") else recent[-1]]))
-        if recent != releases:
-            notes.append(f"{name} {oldest} is a starting point: on Python {python} the project allows {releases[0]}.")
-    if notes:
-        notes.append("To test a release that old, add as-of = YYYY-MM-DD, a day soon after it came out.")
-    return axes, notes
+_MOST_PYTHONS_TRIED = 4
+# So that the tests can download models through the same mirror, and with the same login, as outside the cell.
+_HUB_VARIABLES = ["HF_HUB_*", "HF_ENDPOINT", "HF_TOKEN"]
+# These bring torch with them. This is used only when the index cannot be asked.
+_BRINGS_TORCH = re.compile(r"accelerate|deepspeed|lightning|peft|sentence-transformers|timm|trl|.*torch.*")
 
 
-def _specifier(name: str, needs: Sequence[Dependency], python: str) -> SpecifierSet:
-    cell = {"python_version": python, "python_full_version": f"{python}.99", "sys_platform": "linux"}
-    requirements = [one.requirement for one in needs if one.requirement.name == name]
-    holding = [r for r in requirements if not r.marker or r.marker.evaluate({**cell, "platform_system": "Linux"})]
-    return SpecifierSet(",".join(str(r.specifier) for r in holding))
+@dataclass(frozen=True)
+class _Candidate:
+    axes: Axes
+    locked: LockedCell | None
 
 
-def _releases(name: str, needs: Sequence[Dependency], python: str) -> list[str]:
-    def runs(pythons: str) -> bool:  # transformers has its oldest, and a framework each that it has wheels for
-        return numbers(python) >= numbers(pythons) if name == "transformers" else python in pythons.split()
+def draft_matrix(survey: Survey, trial: Trial) -> tuple[Draft, list[str]]:
+    """Return the matrix, and warnings about what it lacks."""
+    survey, installed = _complete(survey, trial)
+    framework = find_framework(survey, installed)
+    planner = _Planner(survey, trial, framework)
+    names = choose_key_packages(survey, framework)
+    shared = {name: value for name, value in planner.base.items() if name not in names}
+    entries, comments = planner.entries(names)
+    settings = {**survey.settings, **({"pass-env": _HUB_VARIABLES} if "huggingface-hub" in installed else {})}
+    warnings = [*survey.warnings, *([] if trial.offline else describe_unknown_imports(survey, installed))]
+    if len(entries) < 2:
+        warnings.append("the project allows only one set of versions, so the matrix has one cell")
+    if unused := [group.label for group in survey.groups if group not in survey.chosen and group.name]:
+        comments.append(f"Also declared, and not installed in the cells: {', '.join(unused)}.")
+    return Draft(settings, shared, entries, tuple(comments)), warnings
 
-    specifier = _specifier(name, needs, python)
-    return [row["version"] for row in published(name) if runs(row["python"]) and specifier.contains(row["version"])]
+
+def _complete(survey: Survey, trial: Trial) -> tuple[Survey, set[str]]:
+    """Add what the tests need. Return the packages that the cells then hold."""
+    newest = _Planner(survey, trial).newest()
+    if not (newest.locked or trial.offline):
+        # An extra and a group may be alternatives that cannot be installed together.
+        for group in reversed([group for group in survey.chosen if group.name]):
+            fewer = dataclasses.replace(survey, chosen=tuple(one for one in survey.chosen if one != group))
+            if (candidate := _Planner(fewer, trial).newest()).locked:
+                warning = f"{group.label} is left out, since it cannot be locked with the project's other dependencies"
+                groups = tuple(one for one in survey.groups if one != group)
+                survey = dataclasses.replace(fewer, groups=groups, warnings=(*survey.warnings, warning))
+                newest = candidate
+                break
+    for add in (add_groups, add_packages):
+        more = add(survey, _installed(survey, newest))
+        if more != survey and ((candidate := _Planner(more, trial).newest()).locked or not newest.locked):
+            survey, newest = more, candidate
+    return survey, _installed(survey, newest)
+
+
+def _installed(survey: Survey, newest: _Candidate) -> set[str]:
+    if newest.locked:
+        return set(newest.locked.versions)
+    asked = [one.requirement for one in survey.needs if not one.constraint]
+    names = {*TOOLS, *survey.packages, *(requirement.name for requirement in asked)}
+    brings_torch = any(map(_BRINGS_TORCH.fullmatch, names)) or any(
+        "torch" in requirement.extras for requirement in asked
+    )
+    return names | ({"torch"} if brings_torch else set())
+
+
+class _Planner:
+    def __init__(self, survey: Survey, trial: Trial, framework: str | None = None) -> None:
+        self._survey = survey
+        self._trial = trial
+        self._pythons = pythons.named_pythons(survey)
+        declared = {one.requirement.name for one in survey.needs if not one.constraint}
+        self._framework = framework or find_framework(survey, {*declared, *survey.packages})
+        # What every cell has, unless it is varied. A cell has one framework, and any other comes as a dependency.
+        self.base: Axes = {self._framework: LATEST} if self._framework else {}
+        self.base |= {"cuda": survey.cuda} if survey.cuda and self._framework == "torch" else {}
+        self.base |= {
+            name: value
+            for name, value in survey.packages.items()
+            if name == self._framework or name not in ("torch", "tensorflow")
+        }
+
+    def newest(self) -> _Candidate:
+        return self._on_best_python({}, pythons.nearest_first(self._with_wheels(self._pythons)))
+
+    def entries(self, names: Sequence[str]) -> tuple[dict[str, Axes], list[str]]:
+        newest = self.newest()
+        python = newest.axes["python"]
+        with ThreadPoolExecutor() as pool:
+            keys = list(
+                pool.map(
+                    lambda name: describe_key_package(name, self._survey, self._trial, newest.locked, python), names
+                )
+            )
+            older = {name: pool.submit(self._older, name, axes, keys, newest) for name, axes in _starts(keys).items()}
+        cells = {name: future.result() for name, future in older.items()}
+        cells["latest"] = _Candidate({**newest.axes, **{key.name: key.latest for key in keys}}, newest.locked)
+        if "recent" in cells and not _adds_something(cells["recent"], [cells["oldest"], cells["latest"]], names):
+            del cells["recent"]
+        if not _adds_something(cells["oldest"], [cells["latest"]], names, by_python=True):
+            cells = self._on_two_pythons(cells["oldest"], cells["latest"])
+        entries = {name: cell.axes for name, cell in cells.items()}
+        return entries, _explain(entries, keys)
+
+    def _older(self, name: str, axes: Axes, keys: Sequence[KeyPackage], newest: _Candidate) -> _Candidate:
+        """Where old releases of several packages do not fit together, the least important is left to the resolver."""
+        candidates = self._with_wheels(self._pythons, axes)
+        if name == "oldest":
+            order = pythons.oldest_first(candidates)
+        else:
+            order = pythons.nearest_first(candidates, newest.axes["python"])
+        unvaried = {key.name: key.latest for key in keys if key.name in self.base and key.name not in axes}
+        attempts = [dict(list(axes.items())[:count]) for count in range(len(axes), 0, -1)] or [{}]
+        first = None
+        for attempt in attempts if newest.locked else attempts[:1]:
+            kept = {package: self.base[package] for package in axes if package in self.base}
+            candidate = self._on_best_python({**unvaried, **kept, **attempt}, order)
+            if candidate.locked:
+                return candidate
+            first = first or candidate
+        return first or newest
+
+    def _on_two_pythons(self, oldest: _Candidate, latest: _Candidate) -> dict[str, _Candidate]:
+        """The two cells would hold the same releases, so one of them moves to another Python that works."""
+        python = latest.axes["python"]
+        others = [one for one in self._with_wheels(pythons.supported_pythons(self._survey)) if one != python]
+        newer = [one for one in others if numbers(one) > numbers(python)]
+        for candidates in filter(None, (newer, pythons.nearest_first(others, python))):
+            axes = {key: value for key, value in latest.axes.items() if key != "python"}
+            other = self._on_best_python(axes, candidates[:2])
+            if not latest.locked or (other.locked and not self._trial.lacks_wheels(other.locked)):
+                if other.axes["python"] in newer:
+                    return {"oldest": oldest, "latest": other}
+                return {"oldest": _Candidate({**oldest.axes, "python": other.axes["python"]}, None), "latest": latest}
+        return {"latest": latest}
+
+    def _on_best_python(self, axes: Axes, candidates: Sequence[str]) -> _Candidate:
+        """Take the first Python on which the cell locks and has wheels, or else the one that comes closest."""
+        attempts: list[tuple[float, _Candidate]] = []
+        for python in candidates[:_MOST_PYTHONS_TRIED]:
+            own = {"python": python, **axes}
+            outcome = self._trial.lock_one(self._survey.settings, {**self.base, **own})
+            if not isinstance(outcome, LockedCell):
+                attempts.append((float("inf"), _Candidate(own, None)))
+            elif lacking := self._trial.lacks_wheels(outcome):
+                attempts.append((len(lacking), _Candidate(own, outcome)))
+            else:
+                return _Candidate(own, outcome)
+        return min(attempts, key=lambda attempt: attempt[0])[1]
+
+    def _with_wheels(self, candidates: list[str], axes: Axes | None = None) -> list[str]:
+        if not self._framework:
+            return candidates
+        value = wanted({**self.base, **(axes or {})}[self._framework])
+        needs = [one.requirement for one in self._survey.needs if one.requirement.name == self._framework]
+        specifier = join_specifiers([value.specifier, *(str(one.specifier) for one in needs if not one.marker)])
+        return pythons.with_wheels(candidates, self._framework, specifier, for_oldest=value.oldest)
+
+
+def _starts(keys: Sequence[KeyPackage]) -> dict[str, Axes]:
+    """Return the package versions of the cells that come before the latest."""
+    if not any(key.stated_long_ago for key in keys):
+        return {"oldest": {key.name: value for key in keys if (value := key.stated or key.guess)}}
+    # A guess from last year would not fit beside a lower bound from long ago.
+    return {
+        "oldest": {key.name: key.stated for key in keys if key.stated},
+        "recent": {key.name: value for key in keys if (value := key.guess or key.stated)},
+    }
+
+
+def _adds_something(
+    cell: _Candidate, others: Iterable[_Candidate], names: Sequence[str], *, by_python: bool = False
+) -> bool:
+    def contents(one: _Candidate) -> list[str | None]:
+        versions = one.locked.versions if one.locked else one.axes
+        return [one.axes["python"] if by_python else None, *(versions.get(name) for name in names)]
+
+    return all(contents(cell) != contents(other) for other in others)
+
+
+def _explain(entries: dict[str, Axes], keys: Sequence[KeyPackage]) -> list[str]:
+    comments = []
+    used = {(name, value) for axes in entries.values() for name, value in axes.items()}
+    if any(value == OLDEST for _, value in used):
+        comments.append('"oldest" and "latest" are the ends of what the project allows, and follow its bounds.')
+    if guessed := [f"{key.name} {key.recent}" for key in keys if not key.stated and (key.name, key.guess) in used]:
+        comments.append(
+            f"The project states no lower bound for these, so each is a guess from a year ago: {listed(guessed)}. "
+            'Once its dependencies state one, write "oldest" here.'
+        )
+    if "recent" in entries:
+        comments.append('"recent" is a guess at what users still run, since a lower bound is over two years old.')
+    return comments

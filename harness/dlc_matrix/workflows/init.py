@@ -1,20 +1,29 @@
 """The `init` command."""
 
+import dataclasses
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 
-from dlc_matrix.errors import UsageError
+from rich.filesize import decimal
+
+from dlc_matrix.errors import CellProblem, UsageError
 from dlc_matrix.host.network import Network
+from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.model import Undeclared
-from dlc_matrix.starting.files import matrix_text, tox_environment, tox_file
+from dlc_matrix.starting.code import read_code
 from dlc_matrix.starting.github import github_files
+from dlc_matrix.starting.origin import this_package
 from dlc_matrix.starting.survey import survey
-from dlc_matrix.starting.versions import axes_for
+from dlc_matrix.starting.tox import add_to_tox
+from dlc_matrix.starting.trial import Outcome, Trial
+from dlc_matrix.starting.versions import draft_matrix
 from dlc_matrix.support.cancellation import Cancellation
 from dlc_matrix.support.files import write_atomically
+from dlc_matrix.support.text import counted, first_line
 
 
 def init(file: Path, asked: Mapping[str, object], cancellation: Cancellation, *, github: bool = False) -> Iterator[str]:
@@ -22,45 +31,86 @@ def init(file: Path, asked: Mapping[str, object], cancellation: Cancellation, *,
     workflow = github_files(file) if github else {}
     for path in filter(Path.exists, workflow):
         raise UsageError(f"{path} exists, and init overwrites nothing; remove it to get this release's")
+    outcomes: dict[str, Outcome] = {}
     if not (github and file.exists() and not asked):
-        yield from _matrix(file, asked, cancellation)
+        text, warnings, outcomes = _draft(file, asked, cancellation)
+        yield from _write(file, text)
+        yield from _describe_cells(outcomes)
+        yield from (f"warning: {warning}" for warning in warnings)
     for path, text in workflow.items():
         write_atomically(path, text)
         yield f"wrote {os.path.relpath(path)}"
     if any("file://" in text for text in workflow.values()):
         yield "warning: the workflow's DLC_MATRIX is a folder of this machine; name dlc-matrix's git URL there"
-    yield "next: `dlc-matrix doctor` checks this host, and `dlc-matrix run` runs the matrix"
+    yield _next_step(file, outcomes)
 
 
-def _matrix(file: Path, asked: Mapping[str, object], cancellation: Cancellation) -> Iterator[str]:
+def _draft(
+    file: Path, asked: Mapping[str, object], cancellation: Cancellation
+) -> tuple[str, list[str], dict[str, Outcome]]:
     root = file.absolute().parent
-    if file.exists():
+    if os.path.lexists(file):
         raise UsageError(f"{file} exists, and init overwrites nothing; edit it, or name another with -f FILE")
     if not root.is_dir():
         raise UsageError(f"there is no folder {file.parent}; the matrix goes at the top of the code under test")
+    network = cache(lambda: Network.of_this_machine(root))
+    declarations = Declarations(root, network, cancellation)
+    trial = Trial(str(file), declarations, network, cancellation)
     try:
-        found = survey(root, Declarations(root, cache(lambda: Network.of_this_machine(root)), cancellation))
+        draft, warnings = draft_matrix(survey(root, read_code(root), declarations), trial)
     except Undeclared as problem:
         raise UsageError(problem.message) from None
-    axes, notes = axes_for(found.needs, found.python)
-    text = matrix_text({**found.settings, **asked}, axes, notes)
-    with file.open("x", encoding="utf-8") as stream:
-        stream.write(text)
+    draft = dataclasses.replace(draft, settings={**draft.settings, **asked})
+    return draft.render(), warnings, trial.lock_all(draft)
+
+
+def _write(file: Path, text: str) -> Iterator[str]:
+    try:
+        with file.open("x", encoding="utf-8") as stream:
+            stream.write(text)
+    except OSError as error:
+        raise UsageError(f"cannot write {file}: {error.strerror}; name another place with -f FILE") from None
     yield f"wrote {file}:\n\n{text}"
-    yield from (f"warning: {note}" for note in found.notes)
-    environment = tox_environment(file.name)
-    yield _add_to_tox(tox_file(root), environment)
-    if "file://" in environment:
+    try:
+        yield add_to_tox(file.absolute().parent, file.name)
+    except (Undeclared, OSError, ValueError) as error:
+        yield f"warning: no tox environment was added: {error}"
+        return
+    if "file://" in this_package():
         yield "warning: its deps name a folder of this machine; before you commit it, name dlc-matrix's git URL there"
 
 
-def _add_to_tox(path: Path, environment: str) -> str:
-    before = path.read_bytes() if path.exists() else b""
-    if b"testenv:matrix]" in before or b"env.matrix]" in before:
-        return f"{path.name} has a matrix environment already"
-    if path.suffix == ".toml":
-        return f"tox is set up in {path.name}, which init leaves alone; add the like of this to it:\n\n{environment}"
-    text = ("\n" * (1 + (not before.endswith(b"\n"))) if before else "") + environment
-    with path.open("a", encoding="utf-8", newline="\r\n" if b"\r\n" in before else "\n") as stream:
-        stream.write(text)
-    return f"{'added the environment `matrix` to' if before else 'wrote'} {path.name}"
+def _describe_cells(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
+    locked = {id: outcome for id, outcome in outcomes.items() if isinstance(outcome, LockedCell)}
+    if locked:
+        yield f"{len(locked)} of {counted(len(outcomes), 'cell')} lock today:"
+    varied = {name for one in locked.values() for name in one.cell.packages if name in one.cell.named}
+    for id, one in locked.items():
+        names = [name for name in one.versions if name in varied or name == one.cell.framework]
+        versions = [f"Python {one.cell.python}", *(f"{name} {one.versions[name]}" for name in names)]
+        yield f"  {one.cell.prefix or id}: {', '.join(versions)}"
+    yield from (f"warning: {text}" for text in dict.fromkeys(text for one in locked.values() for text in one.warnings))
+    cells_by_problem: dict[str, list[str]] = {}
+    for id, outcome in outcomes.items():
+        if isinstance(outcome, CellProblem):
+            cells_by_problem.setdefault(first_line(outcome.message), []).append(id)
+    for problem, ids in cells_by_problem.items():
+        cells = "no cell could be locked" if len(ids) == len(outcomes) else f"{', '.join(ids)} could not be locked"
+        yield f"warning: {cells}: {problem}"
+
+
+def _next_step(file: Path, outcomes: Mapping[str, Outcome]) -> str:
+    option = "" if file == Path("matrix.toml") else f" -f {shlex.quote(str(file))}"
+    locked = [outcome for outcome in outcomes.values() if isinstance(outcome, LockedCell)]
+    if len(locked) < len(outcomes):
+        return f"next: `dlc-matrix lock{option}` shows the whole error, and `dlc-matrix run{option}` runs the matrix"
+    # Cells share a download where they use the same file.
+    sizes = {(pin.name, pin.version, *pin.files.values()): pin.size for one in locked for pin in one.pins}
+    total, download = sum(filter(None, sizes.values())), ""
+    if total:
+        download = (
+            f", and first downloads {'about' if all(sizes.values()) else 'at least'} {decimal(total)} of packages"
+        )
+    elif sizes:
+        download = f", and first downloads {counted(len(sizes), 'package')}, whose sizes the index does not give"
+    return f"next: `dlc-matrix run{option}` runs the matrix{download}"

@@ -1,0 +1,100 @@
+"""Reads what one Python file imports and which pytest features it uses, without running it."""
+
+import ast
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+
+# Larger files are generated code or data.
+_LARGEST_FILE = 2 * 2**20
+# Decorators that never skip what they decorate.
+_PLAIN_DECORATORS = frozenset({"fixture", "parametrize", "expand", "classmethod", "staticmethod"})
+
+
+class Need(IntEnum):
+    OPTIONAL = 0  # behind a condition, a `try` or a skip
+    DEFERRED = 1  # in a function, so that only its callers fail without it
+    REQUIRED = 2  # the file cannot be imported without it
+
+
+@dataclass(frozen=True)
+class Import:
+    module: str  # dotted, with leading dots if it is relative
+    need: Need
+
+
+@dataclass
+class Scan:
+    imports: list[Import] = field(default_factory=list)
+    marks: set[str] = field(default_factory=set)
+    # The arguments of its tests and fixtures, and the names that could supply them.
+    arguments: set[str] = field(default_factory=set)
+    functions: set[str] = field(default_factory=set)
+
+
+def scan_file(path: Path) -> Scan:
+    """A file that cannot be read or parsed gives an empty result. pytest reports it when the tests run."""
+    scan = Scan()
+    try:
+        if path.stat().st_size <= _LARGEST_FILE:
+            with warnings.catch_warnings(action="ignore"):
+                _scan_block(ast.parse(path.read_bytes()).body, Need.REQUIRED, scan)
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return Scan()
+    return scan
+
+
+def _scan_block(statements: Iterable[ast.AST], need: Need, scan: Scan) -> None:
+    for node in statements:
+        if isinstance(node, ast.Import):
+            scan.imports += [Import(alias.name, need) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            # Each name may be a submodule.
+            base = "." * node.level + (f"{node.module}." if node.module else "")
+            scan.imports += [Import(base + alias.name, need) for alias in node.names]
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            _scan_definition(node, need, scan)
+        elif isinstance(node, ast.Expr | ast.Assign):
+            need = _scan_expression(node.value, need, scan)
+        else:
+            inner = [n for n in ast.iter_child_nodes(node) if isinstance(n, ast.stmt | ast.ExceptHandler)]
+            _scan_block(inner, Need.OPTIONAL, scan)
+            if isinstance(node, ast.If | ast.Try) and any(_name_called(n) == "skip" for n in ast.walk(node)):
+                need = Need.OPTIONAL
+
+
+def _scan_definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, need: Need, scan: Scan) -> None:
+    decorators = [one.func if isinstance(one, ast.Call) else one for one in node.decorator_list]
+    scan.marks.update(filter(None, map(_mark_name, decorators)))
+    scan.functions.add(node.name)
+    if not isinstance(node, ast.ClassDef) and node.name.startswith("test"):
+        parametrized = " ".join(map(ast.unparse, node.decorator_list))
+        scan.arguments.update(argument.arg for argument in node.args.args if argument.arg not in parametrized)
+    may_skip = any(_last_name(decorator) not in _PLAIN_DECORATORS for decorator in decorators)
+    _scan_block(node.body, min(need, Need.OPTIONAL if may_skip else Need.DEFERRED), scan)
+
+
+def _scan_expression(value: ast.expr, need: Need, scan: Scan) -> Need:
+    """Return the need of the statements that follow, which pytest may skip."""
+    for item in value.elts if isinstance(value, ast.List) else [value]:
+        if mark := _mark_name(item.func if isinstance(item, ast.Call) else item):
+            scan.marks.add(mark)
+    if not (isinstance(value, ast.Call) and _name_called(value) == "importorskip"):
+        return need
+    if value.args and isinstance(value.args[0], ast.Constant):
+        scan.imports.append(Import(str(value.args[0].value), Need.OPTIONAL))
+    return Need.OPTIONAL
+
+
+def _last_name(node: ast.AST) -> str | None:
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
+
+
+def _name_called(node: ast.AST) -> str | None:
+    return _last_name(node.func) if isinstance(node, ast.Call) else None
+
+
+def _mark_name(node: ast.AST) -> str | None:
+    return node.attr if isinstance(node, ast.Attribute) and _last_name(node.value) == "mark" else None

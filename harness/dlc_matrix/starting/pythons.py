@@ -1,0 +1,54 @@
+"""The Python versions that a first matrix tries, in the order of preference."""
+
+from packaging.specifiers import SpecifierSet
+
+from dlc_matrix.catalog.frameworks import DEFAULT_PYTHON, published
+from dlc_matrix.catalog.tables import numbers
+from dlc_matrix.locking.bounds import join_specifiers
+from dlc_matrix.matrix.versions import fits
+from dlc_matrix.starting.survey import Survey
+
+_PYTHONS = [f"3.{minor}" for minor in range(6, 16)]
+_OLDEST_MAINTAINED = "3.10"
+# Few of today's test tools still install on anything older.
+_OLDEST_PRACTICAL = "3.8"
+
+
+def supported_pythons(survey: Survey) -> list[str]:
+    """Return the versions that the project can be installed on."""
+    return _matching(survey.project.python if survey.project else "") or _PYTHONS
+
+
+def named_pythons(survey: Survey) -> list[str]:
+    """Return the supported versions that the chosen files also allow, such as a conda environment's."""
+    named = _matching(join_specifiers(group.info.python for group in survey.chosen))
+    supported = supported_pythons(survey)
+    return [python for python in supported if python in named] or supported
+
+
+def nearest_first(pythons: list[str], wanted: str = DEFAULT_PYTHON) -> list[str]:
+    """Of two that are equally near, the older comes first, since it has more wheels."""
+    return sorted(pythons, key=lambda python: (abs(numbers(python)[1] - numbers(wanted)[1]), numbers(python)))
+
+
+def oldest_first(pythons: list[str]) -> list[str]:
+    """Start from the oldest maintained version. Older ones come last."""
+    maintained = [python for python in pythons if numbers(python) >= numbers(_OLDEST_MAINTAINED)]
+    return [*maintained, *reversed([python for python in pythons if python not in maintained])]
+
+
+def with_wheels(pythons: list[str], framework: str, specifier: str, *, for_oldest: bool) -> list[str]:
+    """Keep the versions that the framework has wheels for. Where that is unknown or leaves none, keep them all."""
+    releases = [row["python"].split() for row in published(framework) if fits(row["version"], specifier)]
+    usable = [python for python in pythons if any(python in release for release in releases)]
+    if not for_oldest:
+        return usable or pythons
+    practical = [python for python in usable if numbers(python) >= numbers(_OLDEST_PRACTICAL)]
+    oldest = next((release for release in releases if set(release) & set(practical)), None)
+    return [python for python in practical if python in oldest] if oldest else usable or pythons
+
+
+def _matching(specifier: str) -> list[str]:
+    """A bound may name a patch release, as in ">=3.10.4" or "==3.11.5"."""
+    bounds = SpecifierSet(specifier)
+    return [python for python in _PYTHONS if any(bounds.contains(f"{python}.{patch}") for patch in range(1, 30))]

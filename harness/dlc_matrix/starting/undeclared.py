@@ -1,0 +1,83 @@
+"""Adds what the tests need and the chosen dependencies do not bring."""
+
+import dataclasses
+from collections.abc import Collection
+
+from dlc_matrix.catalog.modules import Role, find_provider, known_providers, packages_with_role, role_of
+from dlc_matrix.matrix.versions import LATEST
+from dlc_matrix.starting.code import Code
+from dlc_matrix.starting.imports import Need
+from dlc_matrix.starting.survey import Group, Survey
+from dlc_matrix.support.text import listed
+
+# An extra is worth taking if it brings at most this many other packages for each one that is needed.
+_MOST_UNNEEDED_PACKAGES = 4
+
+
+def add_groups(survey: Survey, installed: Collection[str]) -> Survey:
+    """Add the project's own extras and groups that have the missing packages, the best fitting first."""
+    missing = _missing_packages(survey, installed)
+    candidates = [group for group in survey.groups if not group.is_too_broad and "doc" not in group.name]
+
+    def unneeded(group: Group) -> int:
+        return len(group.packages.difference(missing, installed))
+
+    while useful := [
+        group
+        for group in candidates
+        if (count := len(group.packages & missing)) and unneeded(group) <= _MOST_UNNEEDED_PACKAGES * count
+    ]:
+        best = max(useful, key=lambda group: (len(group.packages & missing), -unneeded(group)))
+        survey, installed = survey.with_groups([best]), {*installed, *best.packages}
+        missing -= best.packages
+    return survey
+
+
+def add_packages(survey: Survey, installed: Collection[str]) -> Survey:
+    """Add single packages, within the bounds that the project gives them anywhere."""
+    packages = {name: _declared_value(survey, name) for name in sorted(_missing_packages(survey, installed))}
+    return dataclasses.replace(survey, packages={**survey.packages, **packages})
+
+
+def describe_unknown_imports(survey: Survey, installed: Collection[str]) -> list[str]:
+    """A package is never guessed from a module's name, since the index may have an unrelated one of that name."""
+    required = [module for module, need in sorted(survey.code.test_needs.items()) if need is Need.REQUIRED]
+    unknown = [module for module in required if not find_provider(module, installed)]
+    if not unknown:
+        return []
+    return [
+        f"the tests import {listed(unknown)}, and no package in the cells has such a name; "
+        "if one is missing, add it to the project's test dependencies or to `packages`"
+    ]
+
+
+def _missing_packages(survey: Survey, installed: Collection[str]) -> set[str]:
+    code = survey.code
+    declared = {name for group in survey.groups for name in group.packages}
+    installed = {*installed, *([survey.project.name] if survey.project else [])}
+    missing = set(code.plugins)
+    for module, need in code.test_needs.items():
+        if need is Need.OPTIONAL or find_provider(module, installed):
+            continue
+        package = find_provider(module, declared) or next(iter(known_providers(module)), None)
+        if package and (need is Need.REQUIRED or role_of(package) is Role.COMMON or package == "numpy"):
+            missing.add(package)
+    frameworks = packages_with_role(Role.FRAMEWORK)
+    if not {*installed, *missing}.intersection(frameworks) and (framework := _imported_framework(code, frameworks)):
+        missing.add(framework)
+    return missing.difference(installed)
+
+
+def _imported_framework(code: Code, frameworks: list[str]) -> str | None:
+    """Return the framework that the project leaves to its users to install."""
+    imported = [name for name in frameworks if name in code.test_needs or name in code.required]
+    return max(imported, key=lambda name: code.usage.get(name, 0), default=None)
+
+
+def _declared_value(survey: Survey, name: str) -> str:
+    groups = sorted(survey.groups, key=lambda group: not group.is_for_development)
+    declared = (one.requirement for group in groups for one in group.info.dependencies if one.requirement.name == name)
+    requirement = next((one for one in declared if not one.marker), None)
+    if requirement is None:
+        return LATEST
+    return requirement.url if requirement.url and "git+" in requirement.url else str(requirement.specifier) or LATEST
