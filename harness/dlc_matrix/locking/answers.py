@@ -52,6 +52,7 @@ class Answers:
         self._earlier = dict(lock.resolutions)
         self._choices: Once[str | Conflict] = Once()
         self._resolutions: Once[Resolution] = Once()
+        self._solutions: Once[Pins] = Once()
         self._listings: Once[Listing] = Once()
         self._silent_indexes: dict[str, HostProblem] = {}
 
@@ -173,8 +174,12 @@ class Answers:
         own = network.address_of(inputs.index) if inputs.index else None
         if own in self._silent_indexes:
             raise self._silent_indexes[own]  # uv would spend its retries on it again for every cell
+        # The last try of a search for a version often asks exactly what the cell's resolution then asks.
+        key = (inputs, tuple(preferred.items()), tuple(wheels_only), *cell.indexes.items())
         try:
-            return uv.resolve(inputs, network, self.cancellation, preferred, wheels_only)
+            return self._solutions.get(
+                key, lambda: uv.resolve(inputs, network, self.cancellation, preferred, wheels_only)
+            )
         except HostProblem as problem:
             if own and own.rpartition("@")[2] in problem.message:
                 self._silent_indexes[own] = problem

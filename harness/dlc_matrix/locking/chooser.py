@@ -252,7 +252,14 @@ class CellChooser:
         def resolve(specifier: str) -> Pins:
             exact = specifier.startswith("==")
             inputs = self._with_cell(name, alone, pinned, specifier if exact else join_specifiers([specifier, allowed]))
-            return answers.probe(inputs, cell, wheels_only=() if exact else (name,))
+            if not exact:
+                return answers.probe(inputs, cell, wheels_only=(name,))
+            # In the order of the cell's own resolution, which can then reuse this answer.
+            axes = {**pinned, name: inputs.requires[-1]}
+            first = [axes[package] for package in cell.packages if package in axes]
+            return answers.probe(
+                dataclasses.replace(inputs, requires=(*dict.fromkeys([*first, *inputs.requires]),)), cell
+            )
 
         def releases() -> list[Version]:
             index = dict(context.sources).get(name)

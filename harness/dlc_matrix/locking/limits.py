@@ -38,7 +38,7 @@ def resolve_within_limits(inputs: Inputs, resolve: Callable[[Inputs], Pins], tru
 
     A limit stays broken if the requirements allow no way around it, or if both packages are at `trusted` versions.
     """
-    pins = resolve(inputs)
+    inputs, pins = _within_foreseen_limits(inputs, resolve, trusted)
     handled: set[Limit] = set()
     while pending := [limit for limit in broken_limits(pins) if limit not in handled]:
         limit, versions = pending[0], released_versions(pins)
@@ -47,6 +47,24 @@ def resolve_within_limits(inputs: Inputs, resolve: Callable[[Inputs], Pins], tru
             keep_package = limit.package in inputs.lowest or trusted.get(limit.package) == versions[limit.package]
             inputs, pins = _meet(limit, inputs, pins, resolve, keep_package=keep_package)
     return pins
+
+
+def _within_foreseen_limits(
+    inputs: Inputs, resolve: Callable[[Inputs], Pins], trusted: Mapping[str, str]
+) -> tuple[Inputs, Pins]:
+    """The limits of exactly pinned packages are known in advance, and applying them at once saves several rounds."""
+    required = [Requirement(text) for text in inputs.requires]
+    pinned = {
+        one.name: str(one.specifier)[2:].partition("+")[0] for one in required if is_exact(one) and not one.marker
+    }
+    # A trusted version that no longer fits is left to the rounds that follow.
+    left_alone = {*pinned, *trusted, *(one.name for one in required if one.url)}
+    limits = limits_for({name: version for name, version in pinned.items() if ".dev" not in version})
+    if foreseen := [limit.requirement for limit in limits if limit.limited not in left_alone]:
+        narrowed = dataclasses.replace(inputs, constraints=(*inputs.constraints, *foreseen))
+        with contextlib.suppress(Unsatisfiable, BuildProblem):
+            return narrowed, resolve(narrowed)
+    return inputs, resolve(inputs)
 
 
 def _meet(

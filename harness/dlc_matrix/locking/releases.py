@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import tarfile
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -54,10 +55,10 @@ class Listing:
 
         return sorted(SpecifierSet(specifier).filter(v for v, files in self._files.items() if any(map(usable, files))))
 
-    def has_linux_wheels(self, version: str) -> bool:
-        """Return whether the release has a compiled wheel for any Python on Linux."""
-        files = self._files.get(Version(Version(version).public), ())
-        return any(file.package_type == "wheel" and "linux" in file.filename for file in files)
+    def pythons_with_wheels(self, version: str) -> set[str]:
+        """Return the Pythons that the release has a compiled Linux wheel for, such as "3.11"."""
+        names = (file.filename for file in self._files.get(Version(Version(version).public), ()))
+        return {f"3.{found[1]}" for name in names if (found := re.search(r"-cp3(\d+)-[^-]+-[^-]*linux", name))}
 
     def releases_equal_to(self, version: Version) -> list[Version]:
         """As the index spells it, and even if it is yanked."""

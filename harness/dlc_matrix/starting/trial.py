@@ -1,6 +1,6 @@
 """Locks drafts of a matrix in memory, to learn what their cells would hold. No lock file is written."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -41,38 +41,45 @@ class Trial:
         matrix = read_matrix(self._name, draft.render().encode())
         return expand(matrix, combinations(matrix, self._locker.chooser.pick), self._locker.chooser.choose).cells
 
-    def lock_one(self, settings: Mapping[str, object], axes: Axes) -> Outcome:
-        """Lock one cell. Any CUDA build will do, since they all allow the same packages."""
+    def lock_one(self, settings: Mapping[str, object], axes: Axes, chosen: Collection[str]) -> Outcome:
+        """Lock one cell. Any CUDA build will do, since they all allow the same packages.
+
+        Only the `chosen` packages get their versions one by one, as `lock` chooses them. That takes time.
+        """
         try:
             [cell] = self.cells(Draft({**settings, "substitutes": True}, axes))
         except MatrixError as error:
             return BuildProblem("no-cell", str(error))
-        outcome = self._lock(cell)
+        outcome = self._lock(cell, chosen)
         if isinstance(outcome, HostProblem):
             self.offline = outcome
         return outcome
 
     def lock_all(self, draft: Draft) -> dict[str, Outcome]:
         cells = self.cells(draft)
+        chosen = {name for axes in draft.entries.values() for name in axes}
         with ThreadPoolExecutor() as pool:
-            return dict(zip((cell.id for cell in cells), pool.map(self._lock, cells), strict=True))
+            outcomes = pool.map(lambda cell: self._lock(cell, {*chosen, cell.framework or ""}), cells)
+            return dict(zip((cell.id for cell in cells), outcomes, strict=True))
 
     def listing(self, package: str, locked: LockedCell) -> "Listing":
         return self._answers.listing(package, locked.cell, dict(locked.declared.sources).get(package))
 
-    def lacks_wheels(self, locked: LockedCell) -> list[str]:
-        """Return the packages that would be compiled only because they have no wheel for the cell's Python."""
+    def lacks_wheels(self, locked: LockedCell) -> list[set[str]]:
+        """For each package that has wheels only for other Pythons than the cell's, return those Pythons."""
         sources = [pin for pin in locked.pins if SOURCE in pin.files and not pin.url]
         try:
-            return [pin.name for pin in sources if self.listing(pin.name, locked).has_linux_wheels(pin.version)]
+            found = [self.listing(pin.name, locked).pythons_with_wheels(pin.version) for pin in sources]
         except HostProblem:
             return []
+        return [pythons for pythons in found if pythons and locked.cell.python not in pythons]
 
-    def _lock(self, cell: Cell) -> Outcome:
+    def _lock(self, cell: Cell, chosen: Collection[str]) -> Outcome:
         if self.offline:
             return self.offline
+        fixed = {*chosen, *(name for name, wanted in cell.packages.items() if wanted.git)}
         try:
-            return self._locker.lock(cell)
+            return self._locker.lock(cell, floating=[name for name in cell.packages if name not in fixed])
         except CellProblem as problem:
             self._cancellation.check()
             return problem

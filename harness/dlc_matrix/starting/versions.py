@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from dlc_matrix.catalog.frameworks import FRAMEWORKS
 from dlc_matrix.catalog.tables import numbers
 from dlc_matrix.locking.bounds import join_specifiers
 from dlc_matrix.locking.inputs import TOOLS
@@ -109,8 +110,8 @@ class _Planner:
                 )
             )
             older = {name: pool.submit(self._older, name, axes, keys, newest) for name, axes in _starts(keys).items()}
-        cells = {name: future.result() for name, future in older.items()}
-        cells["latest"] = _Candidate({**newest.axes, **{key.name: key.latest for key in keys}}, newest.locked)
+            latest = self._on_best_python({key.name: key.latest for key in keys}, [python])
+        cells = {**{name: future.result() for name, future in older.items()}, "latest": latest}
         if "recent" in cells and not _adds_something(cells["recent"], [cells["oldest"], cells["latest"]], names):
             del cells["recent"]
         if not _adds_something(cells["oldest"], [cells["latest"]], names, by_python=True):
@@ -119,18 +120,17 @@ class _Planner:
         return entries, _explain(entries, keys)
 
     def _older(self, name: str, axes: Axes, keys: Sequence[KeyPackage], newest: _Candidate) -> _Candidate:
-        """Where old releases of several packages do not fit together, the least important is left to the resolver."""
+        """Where old releases of several packages do not fit together, the least important gives way."""
         candidates = self._with_wheels(self._pythons, axes)
         if name == "oldest":
             order = pythons.oldest_first(candidates)
         else:
             order = pythons.nearest_first(candidates, newest.axes["python"])
-        unvaried = {key.name: key.latest for key in keys if key.name in self.base and key.name not in axes}
+        latest = {key.name: key.latest for key in keys}
         attempts = [dict(list(axes.items())[:count]) for count in range(len(axes), 0, -1)] or [{}]
         first = None
         for attempt in attempts if newest.locked else attempts[:1]:
-            kept = {package: self.base[package] for package in axes if package in self.base}
-            candidate = self._on_best_python({**unvaried, **kept, **attempt}, order)
+            candidate = self._on_best_python({**latest, **attempt}, order)
             if candidate.locked:
                 return candidate
             first = first or candidate
@@ -153,13 +153,16 @@ class _Planner:
     def _on_best_python(self, axes: Axes, candidates: Sequence[str]) -> _Candidate:
         """Take the first Python on which the cell locks and has wheels, or else the one that comes closest."""
         attempts: list[tuple[float, _Candidate]] = []
-        for python in candidates[:_MOST_PYTHONS_TRIED]:
-            own = {"python": python, **axes}
-            outcome = self._trial.lock_one(self._survey.settings, {**self.base, **own})
+        remaining = list(candidates)
+        while remaining and len(attempts) < _MOST_PYTHONS_TRIED:
+            own = {"python": remaining.pop(0), **axes}
+            chosen = [*axes, self._framework or ""] if axes else []
+            outcome = self._trial.lock_one(self._survey.settings, {**self.base, **own}, chosen)
             if not isinstance(outcome, LockedCell):
                 attempts.append((float("inf"), _Candidate(own, None)))
             elif lacking := self._trial.lacks_wheels(outcome):
                 attempts.append((len(lacking), _Candidate(own, outcome)))
+                remaining = [python for python in remaining if any(python in others for others in lacking)]
             else:
                 return _Candidate(own, outcome)
         return min(attempts, key=lambda attempt: attempt[0])[1]
@@ -177,9 +180,10 @@ def _starts(keys: Sequence[KeyPackage]) -> dict[str, Axes]:
     """Return the package versions of the cells that come before the latest."""
     if not any(key.stated_long_ago for key in keys):
         return {"oldest": {key.name: value for key in keys if (value := key.stated or key.guess)}}
-    # A guess from last year would not fit beside a lower bound from long ago.
+    # A library from last year may not fit beside a lower bound from long ago, so it is the latest that does fit.
+    oldest = {key.name: key.stated or (key.guess if key.name in FRAMEWORKS else None) for key in keys}
     return {
-        "oldest": {key.name: key.stated for key in keys if key.stated},
+        "oldest": {name: value for name, value in oldest.items() if value},
         "recent": {key.name: value for key in keys if (value := key.guess or key.stated)},
     }
 
