@@ -68,6 +68,8 @@ class Network:
     proxies: Mapping[str, str]
     tuning: Mapping[str, str]
     named: Mapping[str, str] = field(default_factory=dict)
+    # A separate cache for uv, in which the default index's pages stay valid for a while, whatever its headers say.
+    page_cache: Path | None = None
 
     @classmethod
     def of_this_machine(cls, project: Path) -> "Network":

@@ -34,6 +34,8 @@ OPTIONAL_FAMILY = frozenset({"torchcodec", "xformers"})
 # The harness needs these to be recent, whatever `as-of` says.
 _UNDATED = ("pytest", "pytest-xdist", "pluggy", "execnet", "iniconfig")
 _PROJECT = "the-cell"
+# As long as PyPI lets its pages be cached. Many mirrors send no such header, and uv then fetches every page each time.
+_LIFETIMES = {"api": "max-age=600", "files": "max-age=365000000, immutable"}
 # Looked for by one thread: the search starts sysconfig, which is not thread-safe before Python 3.12.
 _BINARY: Once[str] = Once()
 
@@ -118,7 +120,7 @@ class _Compiler:
         earlier = [{"name": name, "version": version, **own.get(name, {})} for name, version in preferred.items()]
         files = {
             "pyproject.toml": tomli_w.dumps(self._project(inputs, sources)),
-            "uv.toml": tomli_w.dumps({"dependency-metadata": self.stated_metadata}),
+            "uv.toml": tomli_w.dumps(self._settings(inputs)),
             "without.txt": "\n".join(inputs.without),
             "constraints.txt": "\n".join(inputs.constraints),
             "overrides.txt": "\n".join(inputs.overrides),
@@ -143,8 +145,17 @@ class _Compiler:
             "tool": {"uv": {"index": indexes, "sources": {name: {"index": names[i]} for name, i in sources.items()}}},
         }
 
+    def _settings(self, inputs: Inputs) -> dict[str, object]:
+        settings: dict[str, object] = {"dependency-metadata": self.stated_metadata}
+        if self.network.page_cache and not inputs.nightly:
+            settings["index"] = [{"url": self.network.default_index, "default": True, "cache-control": _LIFETIMES}]
+        return settings
+
     def _environment(self, inputs: Inputs) -> dict[str, str]:
         environment = {**self.network.host_environment(), "GIT_TERMINAL_PROMPT": "0"}
+        if self.network.page_cache and not inputs.nightly:
+            environment.pop("UV_DEFAULT_INDEX", None)  # it would hide the entry in uv.toml
+            return environment | {"UV_CACHE_DIR": str(self.network.page_cache)}
         if not (inputs.index and inputs.nightly):
             return environment
         # A nightly torch needs builds of triton that only its own index has. That index is the last resort.

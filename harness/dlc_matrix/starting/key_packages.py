@@ -51,7 +51,8 @@ def find_framework(survey: Survey, installed: Collection[str]) -> str | None:
 
 def choose_key_packages(survey: Survey, framework: str | None) -> list[str]:
     """Return the framework and the ML libraries that the project's users install. Pinned ones cannot vary."""
-    imported = {name for name in survey.packages if survey.code.required.intersection(modules_of(name))}
+    optional = set(survey.packages).union(*(one.packages for one in survey.chosen if not one.is_for_development))
+    imported = {name for name in optional if survey.code.required.intersection(modules_of(name))}
     runtime = survey.runtime_packages | imported
 
     def most_used(role: Role) -> list[str]:

@@ -70,9 +70,9 @@ class Survey:
 
     @property
     def runtime_packages(self) -> set[str]:
-        """The packages that the project's users install, as opposed to its developers."""
+        """The packages that all of the project's users install."""
         own = {one.requirement.name for one in self.project.needs([])} if self.project else set()
-        return own.union(*(group.packages for group in self.chosen if not group.is_for_development))
+        return own.union(*(group.packages for group in self.chosen if not group.name))
 
     @property
     def cuda(self) -> str | None:

@@ -1,5 +1,6 @@
 """Locks drafts of a matrix in memory, to learn what their cells would hold. No lock file is written."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from dlc_matrix.matrix.reading import read_matrix
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.starting.draft import Axes, Draft
 from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.support.files import cache_folder
 
 if TYPE_CHECKING:
     from dlc_matrix.locking.releases import Listing
@@ -32,7 +34,13 @@ class Trial:
     ) -> None:
         self._name = name
         self._cancellation = cancellation
-        self._answers = Answers(Lock(), Asking.WHAT_IS_MISSING, network, cancellation)
+        self._answers = Answers(
+            Lock(),
+            Asking.WHAT_IS_MISSING,
+            # `lock` does not use this cache, so it never misses a release because of it.
+            lambda: dataclasses.replace(network(), page_cache=cache_folder("init")),
+            cancellation,
+        )
         self._locker = Locker(self._answers, declarations)
         # Set once an index has not answered. Nothing more is asked after that.
         self.offline: HostProblem | None = None
