@@ -1,6 +1,5 @@
-"""init, the schema, completion and the examples."""
+"""The schema, completion and the examples."""
 
-import configparser
 import json
 import os
 import subprocess
@@ -13,66 +12,9 @@ import pytest
 
 from dlc_matrix.cli.completion import completions
 from dlc_matrix.matrix.schema import matrix_schema
-from support.matrices import cells
 from support.project import CHECKOUT
 
 EXAMPLES = sorted(CHECKOUT.glob("examples/*.toml"))
-
-
-def initialised(project, *flags):
-    project.cli("init", *flags)
-    text = (project.root / "matrix.toml").read_text()
-    assert cells(text)
-    return tomllib.loads(text)
-
-
-def test_init_takes_the_ends_of_what_the_project_allows_and_no_fallback(project):
-    project.write("tests/test_it.py", "import os, torch\nimport numpy as np\nfrom sklearn import metrics\nimport scipy")
-    project.write(
-        "pyproject.toml",
-        """
-        [project]
-        name = "mine"
-        requires-python = ">=3.9,<3.12"
-        dependencies = ["torch>=2.4,<2.9", "transformers>=4.45"]
-        optional-dependencies = { dev = ["ruff"], test = ["pytest", "SciPy"] }
-        """,
-    )
-    assert initialised(project) == {
-        "defaults": {
-            "project": ".[test]",
-            "tests": ["tests"],
-            "packages": {"numpy": "latest", "scikit-learn": "latest"},
-        },
-        "matrix": [{"python": "3.11", "torch": ["2.4.1", "2.8.0"], "transformers": ["4.45.2", "latest"]}],
-    }
-
-
-def test_init_reads_requirement_files_and_turns_on_what_is_asked(project):
-    project.write("requirements.txt", "torch==2.8.0")
-    project.write("requirements-test.txt", "pytest")
-    assert initialised(project, "--substitutes", "--without-gpu", "cpu") == {
-        "defaults": {
-            "requirements": ["requirements.txt", "requirements-test.txt"],
-            "without-gpu": "cpu",
-            "substitutes": True,
-        },
-        "matrix": [{"python": "3.12", "torch": ["2.8.0"]}],
-    }
-
-
-def test_init_overwrites_nothing(project):
-    tox = project.write("tox.ini", "[testenv]\ncommands = pytest")
-    initialised(project)
-    assert tox.read_text().startswith("[testenv]\ncommands = pytest\n")
-    parsed = configparser.ConfigParser(interpolation=None)
-    parsed.read(tox)
-    assert parsed["testenv:matrix"]["commands"] == "dlc-matrix run {posargs}"
-
-    before, matrix = tox.read_text(), project.matrix("# mine")
-    assert "overwrites nothing" in project.cli("init", exits=2).stderr
-    project.cli("init", "-f", "gpu.toml")
-    assert (tox.read_text(), matrix.read_text()) == (before, "# mine")
 
 
 @pytest.mark.parametrize(

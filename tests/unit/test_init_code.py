@@ -1,0 +1,69 @@
+"""How `init` finds a repository's tests and what they import."""
+
+import pytest
+
+from dlc_matrix.starting.code import read_code
+from dlc_matrix.starting.imports import Need
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (["tests/test_a.py", "examples/test_b.py", "pkg/test_utils/test_script.py"], ("tests",)),
+        (["pkg/tests/test_a.py", "pkg/tests/deep/b_test.py"], ("pkg/tests",)),
+        (["pkg/a_test.py", "pkg/sub/b_test.py", "docs/test_c.py"], ("pkg",)),
+        (["test_a.py"], ()),
+        ([".venv/lib/tests/test_a.py", "test/test_b.py"], ("test",)),
+    ],
+)
+def test_where_the_tests_are(project, files, expected):
+    for name in files:
+        project.write(name, "")
+    assert read_code(project.root).tests == expected
+
+
+def test_pytests_own_configuration_decides(project):
+    project.write(
+        "pytest.ini", "[pytest]\ntestpaths = checks\npython_files = check_*.py\naddopts = --ignore checks/gpu"
+    )
+    for name, module in {"checks/check_a": "a", "checks/gpu/check_b": "b", "tests/test_c": "c"}.items():
+        project.write(f"{name}.py", f"import {module}")
+    code = read_code(project.root)
+    assert (code.tests, code.test_needs) == ((), {"a": Need.REQUIRED})
+
+
+@pytest.mark.parametrize(
+    ("source", "need"),
+    [
+        ("import os, scipy.linalg", Need.REQUIRED),
+        ("from pkg import core", Need.REQUIRED),
+        ("from helpers import make", Need.REQUIRED),
+        ("def test_it():\n    import scipy", Need.DEFERRED),
+        ("@require_scipy\ndef test_it():\n    import scipy", Need.OPTIONAL),
+        ("try:\n    import scipy\nexcept ImportError:\n    pass", Need.OPTIONAL),
+        ("pytest.importorskip('scipy')\nimport scipy", Need.OPTIONAL),
+        ("if missing:\n    pytest.skip(allow_module_level=True)\nimport scipy", Need.OPTIONAL),
+        ("import pkg", None),
+        ('"""\nimport scipy\n"""', None),
+        ("import scipy\nprint 'Python 2'", None),
+    ],
+)
+def test_how_much_the_tests_need_a_module(project, source, need):
+    project.write("pkg/__init__.py", "def later():\n    import scipy")
+    project.write("pkg/core.py", "from . import scipy")
+    project.write("pkg/scipy.py", "import scipy")
+    project.write("tests/helpers.py", "import scipy")
+    project.write("tests/test_it.py", source)
+    assert read_code(project.root).test_needs == ({} if need is None else {"scipy": need})
+
+
+def test_plugins_come_from_options_settings_marks_and_fixtures(project):
+    project.write(
+        "pyproject.toml",
+        '[tool.pytest.ini_options]\naddopts = "--cov-report=xml"\nasyncio_mode = "auto"\nmarkers = ["order: ours"]',
+    )
+    project.write("tests/conftest.py", "def benchmark(): ...")
+    project.write(
+        "tests/test_it.py", "@pytest.mark.order\n@pytest.mark.timeout(5)\ndef test_it(mocker, benchmark): ..."
+    )
+    assert read_code(project.root).plugins == {"pytest-cov", "pytest-asyncio", "pytest-timeout", "pytest-mock"}
