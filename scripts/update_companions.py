@@ -110,7 +110,7 @@ def main() -> int:
     writer.writerows(["torch", when, "triton", allowed] for when, allowed in triton_rows())
     changed = path.read_text() != text.getvalue()
     print(f"{path.name}: {'changed' if changed else 'unchanged'}")
-    if parser.parse_args().check:
+    if parser.parse_known_args()[0].check:
         return int(changed)
     path.write_text(text.getvalue())
     return 0
