@@ -31,6 +31,7 @@ def months_ago(count):
 @pytest.fixture
 def releases(index, monkeypatch):
     monkeypatch.setattr(chooser, "newest_python", lambda target, *_: f"{target.python}.9")
+    monkeypatch.setenv("CONDA_CHANNEL_ALIAS", f"{index.root}/conda")
     monkeypatch.setattr(network, "PYTORCH_INDEX", f"http://127.0.0.1:{closed_port()}")
     index.add("six", "1.15.0", "1.16.0", "1.17.0")
     for version, age in {"1.24.0": 48, "1.26.4": 34, "2.0.0": 14, "2.3.0": 2}.items():
@@ -170,6 +171,11 @@ class TestDependencies:
         start = Start(project)
         assert "warning: the tests import helpers, and no package" in start.output
         assert set(start.versions("helpers")) == {None}
+
+    def test_code_that_imports_pkg_resources_gets_a_setuptools_that_has_it(self, project, index):
+        index.add("setuptools", "80.9.0", "84.0.0")
+        library(project, code="import pkg_resources", tests="import demo")
+        assert set(Start(project).versions("setuptools")) == {"80.9.0"}
 
     def test_an_unreadable_file_stops_init_before_it_writes(self, project):
         project.write("requirements.txt", "six >>= 1")

@@ -38,7 +38,7 @@ class Trial:
             Lock(),
             Asking.WHAT_IS_MISSING,
             # `lock` does not use this cache, so it never misses a release because of it.
-            lambda: dataclasses.replace(network(), page_cache=cache_folder("init")),
+            lambda: dataclasses.replace(network(), page_cache=cache_folder("init") / "uv"),
             cancellation,
         )
         self._locker = Locker(self._answers, declarations)

@@ -36,13 +36,15 @@ def add_groups(survey: Survey, installed: Collection[str]) -> Survey:
 def add_packages(survey: Survey, installed: Collection[str]) -> Survey:
     """Add single packages, within the bounds that the project gives them anywhere."""
     packages = {name: _declared_value(survey, name) for name in sorted(_missing_packages(survey, installed))}
+    if survey.code.test_needs.get("pkg_resources") is Need.REQUIRED:
+        packages["setuptools"] = "<81"  # later releases no longer have that module
     return dataclasses.replace(survey, packages={**survey.packages, **packages})
 
 
 def describe_unknown_imports(survey: Survey, installed: Collection[str]) -> list[str]:
     """A package is never guessed from a module's name, since the index may have an unrelated one of that name."""
     required = [module for module, need in sorted(survey.code.test_needs.items()) if need is Need.REQUIRED]
-    unknown = [module for module in required if not find_provider(module, installed)]
+    unknown = [module for module in required if module != "pkg_resources" and not find_provider(module, installed)]
     if not unknown:
         return []
     return [

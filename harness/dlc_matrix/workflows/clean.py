@@ -23,7 +23,12 @@ _OWN_TAG = re.compile(rf"{REPOSITORY}:([a-z]+-[0-9a-f]{{16}}|base-\w+-\w+)")
 _OWN_STEP = re.compile(r"/run/secrets/network|/opt/conda|mkdir -p \$\{FOLDERS\} && find /tmp /var/tmp")
 # The names that this tool gives within each cache folder. DLC_MATRIX_CACHE may be a folder that holds other things.
 _BUILT = {"venvs": r"[0-9a-f]{16}", "pythons": r"3\.\d+\.\d+\w*"}
-_SHARED = {"cells": "models|extensions", "by-hand": r"[0-9a-f]{16}", checkouts.CACHE: r"[0-9a-f]{16}\.git"}
+_SHARED = {
+    "init": "uv",
+    "cells": "models|extensions",
+    "by-hand": r"[0-9a-f]{16}",
+    checkouts.CACHE: r"[0-9a-f]{16}\.git",
+}
 
 
 @dataclass(frozen=True)
