@@ -24,7 +24,8 @@ def ids(text):
     [
         ('one-of = [{ pytest-args = "-k quick" }, { pytest-args = "-k long" }]', ["default-1", "default-2"]),
         ('one-of = [{ name = "a", tests = "a" }, { tests = "b" }]', ["a", "default"]),
-        ('one-of = [{ name = "old", python = "3.10" }, { name = "new" }]', ["old-py3.10", "new"]),
+        ('one-of = [{ name = "old", python = "3.10" }, { name = "new" }]', ["old", "new"]),
+        ('one-of = [{ name = "old", python = ["3.9", "3.10"], torch = "2.1" }]', ["old-py3.9", "old-py3.10"]),
         ('one-of = [{ tests = "a" }, { tests = "a" }]', ["default"]),
         ('one-of = [{ tests = "a" }, { tests = "b" }, { tests = "a" }]', ["default-1", "default-2"]),
         ('one-of = [{ python = "3.10", tests = "a" }, { python = "3.11", tests = "b" }]', ["py3.10", "py3.11"]),

@@ -118,7 +118,7 @@ class TestDependencies:
         project.write("tests/test_demo.py", "")
         start = Start(project, substitutes=True)
         assert {cell.cuda for cell in start.plan.cells} == {"12.1"}
-        assert "oldest: Python 3.11, torch 2.4.0\n  latest: Python 3.11, torch 2.4.1" in start.output
+        assert start.versions("python", "torch") == [("3.11", "2.4.0"), ("3.11", "2.4.1")]
         assert set(start.versions("numpy", "six")) == {("1.26.4", "1.16.0")}
 
     def test_a_bare_git_url(self, project, tmp_path):

@@ -78,11 +78,14 @@ def _product(matrix: Matrix, table: Table, entry: Section, blank: Cell, pick: Pi
         if not matrix.document.has_mistake(table.path):
             matrix.document.mistake(table.path, f"{size:,} cells is over the limit of {MOST_CELLS:,}; shorten a list")
         return
+    # An entry's name stands for the versions that it sets, unless it lists several.
+    stood_for = [axis for axis, found in entry.axes.items() if entry.name and len(found.values) == 1]
+    in_id = [axis for axis in named if axis not in stood_for or any(one.pick for one in merged[axis].values.values())]
     for combination in itertools.product(*lists):
         chosen = dict(zip(names, combination, strict=True))
         cell = dataclasses.replace(
             blank,
-            id=cell_id(blank.prefix, {axis: chosen[axis].text for axis in named}),
+            id=cell_id(blank.prefix, {axis: chosen[axis].text for axis in in_id}),
             axes={axis: value.text for axis, value in chosen.items()},
             options={axis: value.options for axis, value in chosen.items() if value.options is not PLAIN},
             problem=next((value.problem for value in combination if value.problem), None),

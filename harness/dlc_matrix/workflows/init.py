@@ -88,7 +88,7 @@ def _describe_cells(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
     for id, one in locked.items():
         names = [name for name in one.versions if name in varied or name == one.cell.framework]
         versions = [f"Python {one.cell.python}", *(f"{name} {one.versions[name]}" for name in names)]
-        yield f"  {one.cell.prefix or id}: {', '.join(versions)}"
+        yield f"  {id}: {', '.join(versions)}"
     yield from (f"warning: {text}" for text in dict.fromkeys(text for one in locked.values() for text in one.warnings))
     cells_by_problem: dict[str, list[str]] = {}
     for id, outcome in outcomes.items():
