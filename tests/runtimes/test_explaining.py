@@ -89,7 +89,7 @@ def test_the_printed_commands_repeat_a_failure_and_find_its_first_release(repo, 
     [culprit] = found["culprits"]
     assert (culprit["last_good"], culprit["first_bad"], culprit["untested"]) == ("1.3.0", "1.6.0", ["1.5.0"])
     assert culprit["constraint"] == "lib<=1.3.0"
-    assert found["steps"] <= 5
+    assert found["steps"] <= 7
     for trial in found["trials"]:
         [cell] = json.loads((repo.root / trial["reports"] / "results.json").read_text())["cells"]
         assert cell["versions"]["other"] == "1.0.0"
@@ -100,6 +100,56 @@ def test_the_printed_commands_repeat_a_failure_and_find_its_first_release(repo, 
     early = repo.cli(*everything, "--bad", "1.1", "--", "-k", "not never", exits=1)
     assert "the bad end, lib 1.1.0, passes" in early.stderr
     assert "the nearest are 1.9.0" in repo.cli(*everything, "--bad", "7.0.0", exits=2).stderr
+
+
+@in_a_venv
+def test_a_release_on_which_the_test_is_skipped_or_missing_is_not_called_good(repo, index):
+    index.add("lib", "1.0.0", "1.1.0", "1.2.0", "1.3.0")
+    repo.write(
+        "test_lib.py",
+        """
+        import lib, pytest
+        if lib.__version__ != "1.2.0":
+            @pytest.mark.skipif(lib.__version__ == "1.1.0", reason="not here")
+            def test_it(): assert lib.__version__ == "1.0.0"
+        """,
+    )
+    repo.tables(f"[[matrix]]\npackages = {{ {packages(index, 'lib')} }}")
+    bisect = ("bisect", "--runtime", "venv", "--package", "lib", "--json", "--good")
+    found = json.loads(repo.cli(*bisect, "1.0.0").stdout)
+    [culprit] = found["culprits"]
+    assert (culprit["last_good"], culprit["untested"], culprit["first_bad"]) == ("1.0.0", ["1.1.0", "1.2.0"], "1.3.0")
+    assert [trial["label"] for trial in found["trials"][-2:]] == ["lib 1.0.0 (repeated)", "lib 1.3.0 (repeated)"]
+    assert "the good end, lib 1.1.0, skips or lacks it" in repo.cli(*bisect, "1.1.0", exits=1).stderr
+
+
+@in_a_venv
+def test_no_release_is_blamed_for_a_failure_that_does_not_repeat(repo, index, tmp_path):
+    index.add("lib", "1.0.0", "1.1.0")
+    repo.write(
+        "test_it.py",
+        f"""
+        import lib, pathlib
+        def test_it():
+            marker = pathlib.Path({str(tmp_path / "failed")!r})
+            if lib.__version__ == "1.1.0" and not marker.exists():
+                marker.touch()
+                assert 0
+        """,
+    )
+    repo.tables(f"[[matrix]]\npackages = {{ {packages(index, 'lib')} }}")
+    finished = repo.cli("bisect", "--runtime", "venv", "--package", "lib", "--json", "--good", "1.0.0", exits=1)
+    assert json.loads(finished.stdout)["culprits"] == []
+    assert "lib 1.1.0 failed once and not when it was repeated" in finished.stderr
+
+
+@on_the_host
+def test_one_failure_with_a_random_name_is_told_once_in_every_report(repo):
+    name = "''.join(random.choices(string.ascii_lowercase, k=8))"
+    repo.write("test_it.py", f"import random, string\ndef test_job(): raise RuntimeError('job %s failed' % {name})")
+    printed = repo.run("[[matrix]]\nenv = { N = [1, 2] }", exits=1).stdout
+    for text in (printed, *((repo.root / "reports" / name).read_text() for name in ("summary.md", "results.json"))):
+        assert text.count("fails in") == text.count("fails in all 2 cells") == 1
 
 
 @pytest.mark.slow

@@ -187,3 +187,67 @@ def test_the_commands_repeat_the_run_and_bisect_the_gap():
         "bisect": "dlc-matrix bisect transformers5.0.0 --package transformers --good 4.9.0 --bad 5.0.0 "
         f"{options} -- -k test_it",
     }
+
+
+def unbuilt(axes, **rest):
+    return cell(axes, status=Status.BUILD_FAILED, reason=Reason("conflict", "no"), versions={}, **rest)
+
+
+SIX = {"python": "3.11", "six": "1.16.0"}
+RAN = {"installed": {"python": "3.11.7", "cuda": "12.8", "project": "1.0"}, "pins": {"six": "1.16.0"}}
+SUBSTITUTED = {**RAN, "deviations": (Deviation("base", "ubuntu:22.04", "debian:12"),)}
+
+
+@pytest.mark.parametrize(
+    ("shared", "six", "failing", "passing"),
+    [
+        ({"python": "3.11"}, "1.99.0", {}, RAN),
+        ({"python": "3.11"}, "1.99", {}, RAN),
+        ({}, "1.99.0", {"pins": {"six": "1.99.0"}}, RAN),
+        ({"cuda": "12.8.1"}, "1.99.0", {}, RAN),
+        ({"os": "ubuntu22.04"}, "1.99.0", {}, SUBSTITUTED),
+        ({}, "1.99.0", {}, SUBSTITUTED),
+        ({"lib": "==1.0"}, "1.99.0", {}, {"pins": {"six": "1.16.0", "lib": "1.0.0"}}),
+        ({"torch": "2.8.0+cpu"}, "1.99.0", {}, {"pins": {"six": "1.16.0", "torch": "2.8.0+cpu"}}),
+    ],
+)
+def test_a_cell_that_does_not_build_is_not_blamed_on_what_all_cells_ask_for(shared, six, failing, passing):
+    results = unbuilt({**shared, "six": six}, **failing), cell({**shared, "six": "1.16.0"}, passed(), **passing)
+    assert stated(*findings(*results)) == [[("six", "==", six)]]
+
+
+def test_what_only_an_installation_shows_does_not_explain_a_failed_build():
+    twin = unbuilt(SIX, id="twin", pins=RAN["pins"])
+    assert stated(*findings(twin, cell(SIX, passed(), **RAN))) == []
+
+
+def test_a_python_that_does_not_build_is_still_named():
+    results = unbuilt({**SIX, "python": "3.13"}), cell(SIX, passed(), **RAN)
+    assert stated(*findings(*results)) == [[("python", "==", "3.13")]]
+
+
+def test_a_default_and_the_same_value_typed_are_one_value():
+    results = cell({"x": "1"}, failed()), replace(cell({"x": "2"}, passed(TEST)), axes={"x": "2", "os": "ubuntu22.04"})
+    assert stated(*findings(*results)) == [[("x", "==", "1")]]
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "lines", "causes"),
+    [
+        ("RuntimeError: job qwertyui failed", "RuntimeError: job asdfghjk failed", (3, 3), 1),
+        ("RuntimeError: job a1b2c3 failed", "RuntimeError: job 9f8e7d failed", (None, None), 1),
+        ("assert 'qwerty' == 'a'", "AssertionError: assert 'asdfgh' == 'b'", (3, 3), 1),
+        ("assert 'qwerty' == 'a'", "assert 'asdfgh' == 'a'", (3, 4), 2),
+        ("RuntimeError: job qwertyui failed", "RuntimeError: job asdfghjk failed", (3, 4), 2),
+        ("RuntimeError: job qwertyui failed", "ValueError: job asdfghjk failed", (3, 3), 2),
+        ("RuntimeError: the job failed", "RuntimeError: no data was found", (3, 3), 2),
+    ],
+)
+def test_one_cause_is_one_failure_and_two_are_told_truly(one, other, lines, causes):
+    cases = [
+        failed(TEST, message, f"t.py:{line}: " * bool(line)) for message, line in zip((one, other), lines, strict=True)
+    ]
+    sentences = [sentence_of(found) for found in findings(*(cell({"x": str(n)}, case) for n, case in enumerate(cases)))]
+    once = "test_it fails in all 2 cells with a result for it"
+    twice = "test_it fails in this way in 1 of 2 cells, and in another way in the rest"
+    assert sentences == ([once] if causes == 1 else [twice, twice])

@@ -235,3 +235,96 @@ def test_no_test_vanishes_because_it_was_not_asked_for_or_not_reached():
     assert changes(before, cell({}, passed("a")), pytest_args=("-k", "a")) == []
     unbuilt = cell({}, status=Status.BUILD_FAILED, reason=Reason("build-failed", "no"))
     assert changes(before, unbuilt) == [{"status": "passed -> build-failed"}]
+
+
+FAILING = PASSING.replace("/>", '><failure message="no"/></testcase>')
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "in/junit.xml",
+        "in/results.xml",
+        "in/a/TEST-Other.xml",
+        "in/a/report.XML",
+        "in/a/integration/junit.xml",
+        "in/job/b/junit.xml",
+        "in/cells/b/junit.xml",
+        "in/run/junit-lint.xml",
+        "in/run/lint/deep/report.xml",
+        "in/run/cells/x1/junit-2.xml",
+    ],
+)
+def test_a_failure_counts_wherever_its_file_lies(project, report, path):
+    project.write("in/a/junit.xml", PASSING)
+    project.write("in/a/coverage.xml", "<coverage/>")
+    write_run(project.root / "in/run", GREEN)
+    project.write("in/run/cells/x1/artifacts/junit.xml", FAILING)
+    project.write("in/run/again/junit.xml", FAILING)
+    (project.root / "in/a/loop").symlink_to("..")
+    assert "2 cells: 2 passed" in report("in", exits=0)
+    project.write(path, FAILING)
+    report("in", exits=1)
+    assert sum(result["tests"]["failed"] for result in project.results.values()) == 1
+    assert {status for status, _ in project.verdicts.values()} == {"passed", "failed"}
+
+
+def test_a_run_at_any_depth_counts(project, report):
+    write_run(project.root / "in/a", OTHER)
+    write_run(project.root / "in/a/downloads/job/reports", RED)
+    assert "2 cells: 1 passed, 1 failed" in report("in", exits=1)
+
+
+def test_runs_that_were_copied_into_one_folder_are_refused(project, report):
+    write_run(project.root / "in", RED)
+    shutil.copytree(write_run(project.root / "other", OTHER), project.root / "in", dirs_exist_ok=True)
+    assert "several runs were copied into one folder" in report("in", exits=2)
+
+
+def test_the_junit_files_of_a_run_count_once_without_its_other_files(project, report):
+    for file in list(write_run(project.root / "in", RED, OTHER).rglob("*.json")):
+        file.unlink()
+    assert "2 cells: 1 passed, 1 failed" in report("in", exits=1)
+
+
+def test_the_files_of_a_cell_are_counted_together(project, report):
+    project.write("in/a/junit.xml", PASSING)
+    project.write("in/a/TEST-b.xml", PASSING.replace("test_it", "test_b"))
+    project.write("in/a/TEST-c.xml", PASSING.replace('"test_it"', '"test_c" status="disabled"'))
+    assert "2 passed, 1 skipped" in report("in", exits=0)
+    assert project.results["a"]["reason"]["message"] == "2 tests passed"
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        ({"pytest_args": ("-k", "quick")}, "no arguments in one and `-k quick` in the other"),
+        ({"planned": ("x2",)}, "only one of them planned the cell x1"),
+        ({"planned": ("x2", "x3"), "shard": "2/3"}, "only one of them planned the cell x1"),
+        ({"replacements": ("six=1.0",)}, "different --with arguments"),
+    ],
+)
+def test_shards_of_different_selections_are_refused(project, report, other, words):
+    write_run(project.root / "in/1", GREEN, planned=("x1", "x2"), shard="1/2")
+    write_run(project.root / "in/2", OTHER, **{"planned": ("x1", "x2"), "shard": "2/2", **other})
+    assert words in report("in", exits=2)
+
+
+@pytest.mark.parametrize("shard", [None, "1/1"])
+def test_separate_runs_may_choose_different_tests_and_the_report_says_so(project, report, shard):
+    write_run(project.root / "in/1", GREEN, shard=shard)
+    write_run(project.root / "in/2", OTHER, shard=shard, pytest_args=("-m", "not gpu"))
+    report("in", exits=0)
+    assert [result["notes"] for result in project.results.values()] == [
+        [],
+        ["ran with the pytest arguments -m 'not gpu'"],
+    ]
+
+
+def test_the_counts_are_the_same_in_every_report(project, report):
+    flaky = replace(passed("t.py::flaky"), flaky="failed once")
+    unreached = Case("t.py::late", Outcome.SKIPPED, message="not reached: stopped")
+    write_run(project.root / "in", cell({"x": "1"}, passed(), flaky, failed(), skipped("t.py::s"), unreached))
+    texts = [report("in", exits=1), *((project.root / "reports" / n).read_text() for n in ("summary.md", "index.html"))]
+    assert project.results["x1"]["tests"] == {"passed": 2, "failed": 1, "errors": 0, "skipped": 2}
+    assert all("2 passed (1 flaky), 1 failed, 2 skipped (1 not reached)" in text for text in texts)

@@ -1,6 +1,5 @@
 """Groups a run's failures by their cause."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,16 +7,13 @@ from functools import cache
 
 from dlc_matrix.analysis.diagnosis import diagnose, diagnose_reason
 from dlc_matrix.analysis.gates import baselines_for
+from dlc_matrix.analysis.likeness import Grouper, gist_of
 from dlc_matrix.analysis.rules import Rules
 from dlc_matrix.analysis.suspects import Suspects, suspects_of
-from dlc_matrix.analysis.traits import traits_of
+from dlc_matrix.analysis.traits import comparable, traits_of
 from dlc_matrix.results.diagnosis import Diagnosis
 from dlc_matrix.results.model import DID_NOT_FINISH, Case, CellResult, Outcome, Status
 from dlc_matrix.support.text import first_line
-
-# What differs between two instances of one error.
-_PARTICULARS = re.compile(r"0x[0-9a-f]+|(?<![\w.])/[\w./-]+|\d[\d.]*(?:e[-+]?\d+)?")
-_NAMELESS = re.compile(r"(in \w+: )?(assert\b|AssertionError|Failed\b|exited with|$)")
 
 
 @dataclass(frozen=True)
@@ -70,8 +66,13 @@ class Diagnostician:
 def causes_of(results: Sequence[CellResult], diagnostician: Diagnostician) -> list[Cause]:
     """Those that touch most first, and what did not run last."""
     traits, named = traits_of(results)
-    suspects = cache(lambda failing, passing: suspects_of(failing, passing, traits, named))
     by_id = {result.id: result for result in results}
+
+    @cache
+    def suspects(failing: tuple[str, ...], passing: tuple[str, ...]) -> Suspects:
+        compared = [by_id[cell] for cell in (*failing, *passing)]
+        return suspects_of(failing, passing, comparable(traits, compared) if passing else traits, named)
+
     grouped: dict[object, Cause] = {}
     findings: dict[object, dict[object, tuple[Finding, list[str]]]] = defaultdict(dict)
     for failure in (*_of_cells(results), *_of_tests(results, diagnostician)):
@@ -108,25 +109,14 @@ class _Failure:
     status: Status = Status.FAILED
 
 
-@cache
-def _gist(message: str) -> str:
-    return _PARTICULARS.sub("#", first_line(message)[:300])
-
-
-def _key(case: Case, diagnosis: Diagnosis | None) -> object:
-    if diagnosis:
-        return diagnosis.kind, _gist(diagnosis.cause)
-    # Two bare assertions have nothing in common.
-    return _gist(case.message), case.id.partition("[")[0] * bool(_NAMELESS.match(case.message))
-
-
 def _of_tests(results: Sequence[CellResult], diagnostician: Diagnostician) -> Iterator[_Failure]:
+    grouper = Grouper()
     failed: dict[str, dict[object, list[tuple[str, Case]]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
         for case in result.checks:
             # A test that was cut short with its cell is that cell's failure.
             if case.outcome.bad and (result.told_by_cases or not case.message.startswith(DID_NOT_FINISH)):
-                failed[case.id][_key(case, diagnostician.of_case(case))].append((result.id, case))
+                failed[case.id][grouper.key_of(case, diagnostician.of_case(case))].append((result.id, case))
     passed = _passes(results, failed.keys())
     for test, ways in failed.items():
         total = sum(map(len, ways.values()))
@@ -156,7 +146,7 @@ def _of_cells(results: Sequence[CellResult]) -> Iterator[_Failure]:
     for result in results:
         if not (result.status.green or result.told_by_cases):
             gist = result.diagnosis.cause if result.diagnosis else result.reason.message
-            ways[result.status, result.reason.code, _gist(gist)].append(result)
+            ways[result.status, result.reason.code, gist_of(gist)].append(result)
     for key, alike in ways.items():
         first = alike[0]
         # Those that got past the point at which these stopped.

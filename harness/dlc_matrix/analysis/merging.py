@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dlc_matrix.results.model import DID_NOT_FINISH, Case, CellResult, Outcome, Reason, Status
+from dlc_matrix.results.verdict import verdict_of_pass
 from dlc_matrix.support.text import counted
 
 _RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
@@ -32,6 +33,10 @@ def merged(results: Sequence[CellResult]) -> CellResult:
     if failed and (main.status.green or main.told_by_cases):
         reason = Reason("tests-failed", f"{counted(failed, 'test')} failed")
         return replace(result, status=Status.FAILED, reason=reason, allowed=main.allowed or main.allow_failure)
+    if main.status.green and result.counts != main.counts:
+        return replace(
+            result, reason=verdict_of_pass(result.counts["passed"], deviated=main.status is Status.PARTIAL)[1]
+        )
     return result
 
 

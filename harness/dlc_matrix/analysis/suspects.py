@@ -45,7 +45,7 @@ def suspects_of(
     if not rules:
         why = (
             "some have the same versions, so look at their settings, or for chance"
-            if any(one in green for one in red)
+            if any(one in green and None not in one.values() for one in red)
             else "no value, threshold or pair of them separates those from the rest"
         )
         return Suspects(f"in {counted(len(red), 'cell')} and not in {len(green)}: {why}", why_not=why)

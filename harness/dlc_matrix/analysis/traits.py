@@ -1,11 +1,12 @@
 """What tells cells apart: the versions that really ran, and the rest of their axes."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 from packaging.version import InvalidVersion, Version
 
+from dlc_matrix.catalog.bases import DEFAULT_OS
 from dlc_matrix.matrix.axes import ENV, ORIGINS, in_order, is_package
 from dlc_matrix.matrix.document import Invalid
 from dlc_matrix.matrix.versions import NONE, wanted
@@ -17,6 +18,7 @@ ABSENT = NONE
 _VERSIONS = ("python", "cuda")
 # These stand for other traits, which say more.
 _INDIRECT = (*ORIGINS, "resolution")
+_DEFAULTS = {"os": DEFAULT_OS, "resolution": "highest"}
 
 
 def traits_of(results: Sequence[CellResult]) -> tuple[dict[str, Traits], list[str]]:
@@ -26,6 +28,60 @@ def traits_of(results: Sequence[CellResult]) -> tuple[dict[str, Traits], list[st
     others = sorted({name for result in results for name in (*result.versions, *result.pins)} - set(named))
     names = [*named, *others, *(axis for axis in axes if axis in _INDIRECT)]
     return {result.id: {name: _value(result, name) for name in names} for result in results}, named
+
+
+def comparable(traits: Mapping[str, Traits], compared: Sequence[CellResult]) -> dict[str, Traits]:
+    """Return the traits in terms that hold for all of the compared cells, so that no shared value looks different.
+
+    Where one of them never had its packages installed, all are compared by what they asked for.
+    """
+    found = {**traits, **{result.id: dict(traits[result.id]) for result in compared}}
+    installed = all(result.versions for result in compared)
+    for name in traits[compared[0].id]:
+        values = [traits[result.id][name] for result in compared] if installed else _asked(compared, name)
+        if len(set(values)) > 1:
+            values = _in_one_spelling(name, values)
+        for result, value in zip(compared, values, strict=True):
+            found[result.id][name] = value
+    return found
+
+
+def _asked(results: Sequence[CellResult], name: str) -> list[str | None]:
+    typed = [result.axes.get(name) for result in results]
+    if name in (*_VERSIONS, "gpus"):
+        return [value or _value(result, name) for value, result in zip(typed, results, strict=True)]
+    if not is_package(name):
+        return [value or _default(name) for value in typed]
+    locked = [_locked(result, name) for result in results]
+    return typed if None in locked else locked
+
+
+def _locked(result: CellResult, name: str) -> str | None:
+    """What is installed includes more than what is locked, such as the project itself."""
+    if result.pins:
+        return result.pins.get(name, ABSENT).partition("+")[0]
+    return _version(result, name)
+
+
+def _in_one_spelling(name: str, values: list[str | None]) -> list[str | None]:
+    """Make Python 3.11 and 3.11.7 one value, and so too 1.0 and 1.0.0, or a default and the same value when typed."""
+    if not is_version(name):
+        return [
+            _default(name) if value == _DEFAULTS.get(name) and _default(name) in values else value for value in values
+        ]
+
+    def spelled(value: str) -> str:
+        place = rank(name, value)
+        same = [
+            other
+            for other in set(values)
+            if other
+            and ((place and rank(name, other) == place) or (name in _VERSIONS and value.startswith(f"{other}.")))
+        ]
+        return min(same, key=len, default=value)
+
+    spellings = {value: spelled(value) for value in set(values) if value}
+    return [spellings[value] if value else None for value in values]
 
 
 def is_version(name: str) -> bool:
@@ -47,7 +103,11 @@ def _value(result: CellResult, name: str) -> str | None:
         return str(len(result.gpus)) if result.cases else None
     if name in ("os", "toolkit-cuda") and any(deviation.kind in ("base", "runtime") for deviation in result.deviations):
         return "a substitute"
-    return result.axes.get(name, "unset" if name.startswith(ENV) else "the default")
+    return result.axes.get(name, _default(name))
+
+
+def _default(name: str) -> str:
+    return "unset" if name.startswith(ENV) else "the default"
 
 
 def _version(result: CellResult, name: str) -> str | None:
@@ -58,9 +118,9 @@ def _version(result: CellResult, name: str) -> str | None:
         return commit if "@" in commit else known[name].partition("+")[0]
     typed = result.axes.get(name)
     if name in _VERSIONS:
-        return typed if typed or not known else ABSENT
+        return typed if typed or not result.versions else ABSENT  # the lock's packages say nothing of these
     if known:
         return ABSENT
     with contextlib.suppress(Invalid):
-        return wanted(typed).exact if typed else None
+        return exact.partition("+")[0] if typed and (exact := wanted(typed).exact) else None
     return None

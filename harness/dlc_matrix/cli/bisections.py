@@ -39,7 +39,7 @@ def _lines(bisection: Bisection) -> Iterator[str]:
         first = "first bad release that could be tried" if culprit.untested else "first bad release"
         yield f"{culprit.package} {culprit.first_bad} is the {first}; {culprit.last_good} is the last good one"
         if culprit.untested:
-            yield f"    it could also be {', '.join(culprit.untested)}: not installable, or failing in another way"
+            yield f"    it could also be {', '.join(culprit.untested)}: not installable, or the tests gave no answer"
         if culprit.with_it:
             yield f"    it takes these along: {', '.join(culprit.with_it)}"
     if bisection.culprits and not bisection.problem:

@@ -4,15 +4,14 @@ import os
 import shlex
 import time
 from functools import partial
-from typing import Any, Callable, Dict, Iterator, List
-from xml.etree import ElementTree
+from typing import Any, Callable, Dict, List
 
 from .job import Events, Job
+from .junit import ERROR, BadReport, JunitCase, parse_report, read_cases
 from .processes import PACKAGE, Supervisor, ended_with
 from .versions import still_as_locked
 
 _METRIC = "metric:"
-_OUTCOMES = {"failure": ("call", "failed"), "error": ("setup", "failed"), "skipped": ("call", "skipped")}
 Reports = List[Dict[str, Any]]
 
 
@@ -22,6 +21,7 @@ def run_commands(job: Job, workdir: str, events: Events, supervisor: Supervisor)
     events.add("session")
     events.add("collected", tests=tests)
     failed = False
+    in_junit: List[str] = []
     for number, (test, command) in enumerate(zip(tests, job["commands"]), 1):
         junit = os.path.join(job["results"] if job["by_hand"] else job["scratch"], "junit-{}.xml".format(number))
         events.add("start", test=test)
@@ -32,7 +32,12 @@ def run_commands(job: Job, workdir: str, events: Events, supervisor: Supervisor)
             events.add("report", **report)
             events.add("report", **_report(report["test"], "teardown", "passed"))
             failed = failed or report["outcome"] == "failed"
+        in_junit += [report["outcome"] for report in reports if report["test"] != test]
         failed = not still_as_locked(job, events, "command {}".format(number)) or failed
+    # A command that only prepares something must not make up for reports in which no test ran.
+    if in_junit and not failed and "passed" not in in_junit:
+        events.add("problem", code="no-test-passed", message="every test was skipped")
+        failed = True
     events.add("finish", status=int(failed))
     events.add("exit", code=int(failed))
     return int(failed)
@@ -58,7 +63,7 @@ def _with_retries(job: Job, attempt: Callable[[], Reports]) -> Reports:
         again = attempt()
         passed = {report["test"] for report in again if report["outcome"] == "passed"}
         if passed.issuperset(failed) and all(report["outcome"] != "failed" for report in again):
-            return [dict(report, flaky=failed.get(report["test"], "")) for report in again]
+            return [dict(report, flaky=failed.get(report["test"]) or report.get("flaky", "")) for report in again]
     return reports
 
 
@@ -75,8 +80,10 @@ def _variables(job: Job, junit: str) -> Dict[str, str]:
 def _told_by(junit: str, own: Dict[str, Any], prefix: str) -> Reports:
     """The report's cases, and the command's own where the report would hide that it failed."""
     try:
-        cases = list(_cases(ElementTree.parse(junit).getroot(), prefix))
-    except (ElementTree.ParseError, OSError, ValueError) as error:
+        cases = [_report_of_case(case, prefix) for case in read_cases(parse_report(junit))]
+    except BadReport as error:
+        return [dict(own, outcome="failed", message="its JUnit report {}".format(error))]
+    except ValueError as error:  # a metric that is not a number
         return [dict(own, outcome="failed", message="its JUnit report cannot be read: {}".format(error))]
     if not cases:
         return [dict(own, outcome="failed", message="its JUnit report has no test")]
@@ -84,19 +91,12 @@ def _told_by(junit: str, own: Dict[str, Any], prefix: str) -> Reports:
     return cases + [own] * hidden
 
 
-def _cases(root: ElementTree.Element, prefix: str) -> Iterator[Dict[str, Any]]:
-    for case in root.iter("testcase"):
-        test = "{}::{}".format((prefix + case.get("classname", "")).rstrip("."), case.get("name", ""))
-        seconds = float((case.get("time") or "0").replace(",", ""))
-        worst = next((child for tag in _OUTCOMES for child in case.findall(tag)), None)
-        if worst is None:
-            report = _report(test, "call", "passed", seconds)
-        else:
-            phase, outcome = _OUTCOMES[worst.tag]
-            report = _report(test, phase, outcome, seconds, worst.get("message", ""), (worst.text or "")[-32000:])
-        properties = [(found.get("name", ""), found.get("value", "")) for found in case.iter("property")]
-        metrics = [(name[len(_METRIC) :], float(value)) for name, value in properties if name.startswith(_METRIC)]
-        yield dict(report, metrics=metrics)
+def _report_of_case(case: JunitCase, prefix: str) -> Dict[str, Any]:
+    test = "{}::{}".format((prefix + case.classname).rstrip("."), case.name)
+    phase, outcome = ("setup", "failed") if case.outcome == ERROR else ("call", case.outcome)
+    report = _report(test, phase, outcome, case.seconds, case.message, case.text)
+    metrics = [(name[len(_METRIC) :], float(value)) for name, value in case.properties if name.startswith(_METRIC)]
+    return dict(report, metrics=metrics, output=case.output, flaky=case.flaky)
 
 
 def _report(

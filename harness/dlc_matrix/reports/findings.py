@@ -32,6 +32,9 @@ def sentence_of(finding: Finding) -> str:
     else:
         subject = counted(len(finding.cells), "cell")
     suspects = finding.suspects
+    if finding.tests and finding.otherwise and not finding.passing:
+        total = len(finding.cells) + finding.otherwise
+        return f"{subject} {verb} in {len(finding.cells)} of {total} cells, and in another way in the rest"
     if suspects and (finding.tests or suspects.rule):
         return f"{subject} {verb} {suspects.when}"
     return f"{subject} {verb}" + (f": {suspects.why_not}" if suspects and suspects.why_not else "")

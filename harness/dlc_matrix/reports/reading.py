@@ -1,6 +1,5 @@
 """Reads folders of reports back: this tool's runs, and other tools' JUnit files."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,13 +10,14 @@ from dlc_matrix.errors import ExitCode, UsageError
 from dlc_matrix.reports import stored
 from dlc_matrix.reports.findings import AGAIN
 from dlc_matrix.reports.folder import SAFE_ID, ReportFolder
+from dlc_matrix.reports.foreign import JUNIT, junit_files, lost, read_cell, read_file
 from dlc_matrix.results import kept
-from dlc_matrix.results.foreign import BadReport, parse_report, read_foreign
-from dlc_matrix.results.model import CellResult, Reason, Status
+from dlc_matrix.results.foreign import BadReport, parse_report
+from dlc_matrix.results.model import OWN, CellResult
 from dlc_matrix.results.origin import Origin, read_origin
-from dlc_matrix.support.text import digest
 
-JUNIT = "junit.xml"
+# A run's cells are read through its results.json. The other folders hold later looks at single cells.
+_PARTS_OF_A_RUN = ("cells", AGAIN, "bisect", "by-hand")
 
 
 @dataclass(frozen=True)
@@ -30,22 +30,75 @@ class StoredRun:
 
 
 def read_runs(path: Path, *, but_for: Path | None = None) -> list[StoredRun]:
-    """A run's folder, a folder of those, or a folder of cells. An earlier merge in `but_for` is passed over."""
+    """Return every run and every JUnit file under a folder. An earlier merge in `but_for` is passed over."""
     if not path.is_dir():
         fix = f"name its folder, {path.parent}" if path.exists() else "check the path"
         raise UsageError(f"{path} is not a folder of reports; {fix}")
-    top = path / "cells" if (path / "cells").is_dir() and not _is_run(path) else path
-    inner = [one for one in _folders(top) if not (but_for and one.resolve() == but_for.resolve() and _is_spare(one))]
-    runs = [_own_run(path)] if _is_run(path) else []
-    if runs:  # shards inside it may be newer than it is
-        inner = [one for one in inner if one.name != AGAIN and (_is_run(one) or (one / JUNIT).exists())]
-    runs += [_own_run(one) for one in inner if _is_run(one)]
-    others = [one for one in inner if not _is_run(one)]
-    if not runs and not any((one / JUNIT).exists() for one in others):
-        if (path / JUNIT).exists():
-            return [StoredRun(path, (_foreign_cell(path),), foreign=True)]
+    spare = but_for.resolve() if but_for and but_for.is_dir() and _is_spare(but_for) else None
+    try:
+        runs, files = _search(path, spare)
+        cells = _foreign_cells(path, runs, files, spare) if runs or files else ()
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}; it may hold reports, so fix that") from None
+    if not (runs or cells):
         raise UsageError(f"{path} holds no reports; name the --out of a run, or a folder of <cell>/{JUNIT}")
-    return runs + [StoredRun(path, tuple(map(_foreign_cell, others)), foreign=True)] * bool(others)
+    return [*map(_own_run, runs), *([StoredRun(path, cells, foreign=True)] if cells else [])]
+
+
+def _search(top: Path, spare: Path | None) -> tuple[list[Path], dict[Path, list[Path]]]:
+    """Return the folders of this tool's runs, and the other JUnit files by their folder."""
+    runs, files, pending = [], {}, [top]
+    while pending:
+        folder = pending.pop(0)
+        found, inner = junit_files(folder), [one for one in _folders(folder) if one.resolve() != spare]
+        if _is_run(folder):
+            runs.append(folder)
+            found = [file for file in found if file.name != JUNIT]
+            inner = [one for one in inner if one.name not in _PARTS_OF_A_RUN]
+        elif folder / JUNIT in found and _is_from_this_tool(folder / JUNIT):
+            # The files that a cell's tests left are not reports, and a run's file only repeats those of its cells.
+            inner = [one for one in inner if one.name != "artifacts"]
+            found = [file for file in found if not _repeats_cells(file)]
+        if found:
+            files[folder] = found
+        ancestors = {one.resolve() for one in (folder, *folder.parents)}
+        pending += [one for one in inner if one.resolve() not in ancestors]  # a link may lead back up
+    return runs, files
+
+
+def _is_from_this_tool(file: Path) -> bool:
+    try:
+        return parse_report(str(file)).get("name") == OWN
+    except BadReport:
+        return False
+
+
+def _repeats_cells(file: Path) -> bool:
+    if file.name != JUNIT:
+        return False
+    names = [suite.get("name", "") for suite in parse_report(str(file))]
+    return all((file.parent / "cells" / name / JUNIT).is_file() for name in names)
+
+
+def _foreign_cells(
+    path: Path, runs: Sequence[Path], files: dict[Path, list[Path]], spare: Path | None
+) -> tuple[tuple[CellResult, Path], ...]:
+    """Each folder with JUnit files is a cell, and is named by its path from the top."""
+    top = path / "cells" if (path / "cells").is_dir() and path not in runs else path
+    files = dict(files)
+    # In a folder of cells or runs, one without its report stands for a job that did not finish.
+    expected = [] if path in runs else [one for one in _folders(top) if one.resolve() != spare]
+    if runs or any(one / JUNIT in files.get(one, ()) for one in expected):
+        holders = {parent for folder in (*runs, *files) for parent in folder.parents}
+        for folder in expected:
+            if folder not in holders and folder not in runs and folder / JUNIT not in files.get(folder, ()):
+                files[folder] = [folder / JUNIT, *files.get(folder, ())]
+
+    def name_of(folder: Path) -> str:
+        parts = [part for part in folder.relative_to(path).parts if part != "cells"]
+        return "-".join(parts) or folder.resolve().name
+
+    return tuple((read_cell(name_of(folder), found), folder) for folder, found in sorted(files.items()))
 
 
 def last_run(folder: ReportFolder) -> StoredRun | None:
@@ -67,7 +120,7 @@ def _is_run(path: Path) -> bool:
 def _is_spare(out: Path) -> bool:
     if document := stored.read_results(out / stored.NAME):
         return bool(document.get("merged"))
-    return not (_is_run(out) or (out / JUNIT).exists())
+    return not (_is_run(out) or any(junit_files(folder) for folder in (out, *out.rglob("*")) if folder.is_dir()))
 
 
 def _own_run(path: Path, *, checked: bool = True) -> StoredRun:
@@ -83,6 +136,11 @@ def _own_run(path: Path, *, checked: bool = True) -> StoredRun:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"cannot read {path / stored.NAME}: {error}; fetch that run again, or repeat it") from None
     folders = [path / "cells" / name for name in _ids(document["cells"])]
+    if checked and (unlisted := sorted({file.parent for file in path.glob(f"cells/*/{JUNIT}")} - set(folders))):
+        raise UsageError(
+            f"{unlisted[0]} is not in {path / stored.NAME}, as when several runs were copied into one folder; "
+            "give each run a folder of its own, or move that away"
+        )
     cells = [_own_cell(*pair, checked=checked) for pair in zip(document["cells"], folders, strict=True)]
     cancelled = document.get("exit_code") == ExitCode.CANCELLED
     return StoredRun(path, tuple(zip(cells, folders, strict=True)), origin, cancelled)
@@ -98,29 +156,16 @@ def _own_cell(listed: dict[str, Any], folder: Path, *, checked: bool) -> CellRes
     if result is None or result.id != listed["id"]:
         state = "cannot be read" if (folder / kept.NAME).exists() else "is missing"
         axes = listed["axes"] if isinstance(listed.get("axes"), dict) else {}
-        return CellResult(listed["id"], axes, *_lost(folder / kept.NAME, state))
+        return CellResult(listed["id"], axes, *lost(folder / kept.NAME, state))
     try:
-        root = parse_report(folder / JUNIT) if checked else None
+        root = parse_report(str(folder / JUNIT)) if checked else None
         if root is not None and result.status.green and any(one.tag in ("failure", "error") for one in root.iter()):
             raise BadReport(f"shows a failure that {kept.NAME} does not")
     except BadReport as error:
-        status, reason = _lost(folder / JUNIT, str(error))
+        status, reason = lost(folder / JUNIT, str(error))
         return replace(result, status=status, reason=reason, allowed=False, diagnosis=None)
-    return result
-
-
-def _foreign_cell(folder: Path) -> tuple[CellResult, Path]:
-    name = folder.resolve().name
-    safe = re.sub(r"[^\w.-]+", "_", name).lstrip(".-")
-    cell_id = name if safe == name else f"{safe}_{digest(name, length=6)}"
-    results = []
-    for path in dict.fromkeys([folder / JUNIT, *sorted(folder.glob("junit*.xml"))]):
-        try:
-            results.append(read_foreign(cell_id, path))
-        except BadReport as error:
-            results.append(CellResult(cell_id, {}, *_lost(path, str(error))))
-    return merged(results), folder
-
-
-def _lost(path: Path, state: str) -> tuple[Status, Reason]:
-    return Status.CRASHED, Reason("bad-report" if path.exists() else "no-report", f"{path} {state}")
+    others = [file for file in junit_files(folder) if file.name != JUNIT] if checked else []
+    # Another report may add failures, but its passes must not stand for a cell that did not run.
+    found = [read_file(result.id, file) for file in others]
+    red = [one for one in found if one.status.red and one.reason.code != "no-test-passed"]
+    return merged([result, *(replace(result, status=one.status, reason=one.reason, cases=one.cases) for one in red)])

@@ -32,9 +32,14 @@ def status_of(result: CellResult) -> str:
 
 def tests_of(result: CellResult) -> str:
     unreached = sum(case.outcome is Outcome.SKIPPED and case.message.startswith(NOT_REACHED) for case in result.cases)
-    counts = {**result.counts, "skipped": result.counts["skipped"] - unreached, NOT_REACHED: unreached}
-    counts = {**counts, "passed": counts["passed"] - len(result.flaky), "flaky": len(result.flaky)}
-    words = (counted(n, "error") if word == "errors" else f"{n} {word}" for word, n in counts.items() if n)
+    # The numbers are those of results.json, where a flaky test has passed and one that was not reached is skipped.
+    among = {"passed": (len(result.flaky), "flaky"), "skipped": (unreached, NOT_REACHED)}
+    words = []
+    for outcome, count in result.counts.items():
+        some, remark = among.get(outcome, (0, ""))
+        if count:
+            tally = counted(count, "error") if outcome == "errors" else f"{count} {outcome}"
+            words.append(f"{tally} ({some} {remark})" if some else tally)
     return ", ".join(words) or "none ran"
 
 
@@ -45,6 +50,8 @@ def notes_of(result: CellResult) -> list[str]:
     notes += [f"ignored the bound {bound}" for bound in result.ignored_bounds]
     notes += result.notes
     notes += [f"flaky: {test} passed on a retry" for test in result.flaky[:_MOST_FLAKY]]
+    if len(result.flaky) > _MOST_FLAKY:
+        notes.append(f"flaky: {len(result.flaky) - _MOST_FLAKY} more, which results.json lists")
     if result.skipped_for_gpus:
         notes.append(f"{counted(result.skipped_for_gpus, 'test')} skipped for want of GPUs")
     return [printable(note) for note in notes]

@@ -1,5 +1,6 @@
 """The search of `bisect`: which packages broke a cell, and at which release of each."""
 
+import dataclasses
 import datetime
 import re
 from collections.abc import Callable, Mapping
@@ -8,14 +9,14 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from dlc_matrix.analysis.searches import boundary, fewest
+from dlc_matrix.analysis.searches import Boundary, boundary, fewest
 from dlc_matrix.errors import BuildProblem, UsageError
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.releases import Listing
 from dlc_matrix.locking.variations import Variations
 from dlc_matrix.matrix.axes import is_package
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.support.text import first_line, listed
+from dlc_matrix.support.text import counted, first_line, listed
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Project
 from dlc_matrix.workflows.trials import Trial, Trials
@@ -26,7 +27,7 @@ class Culprit:
     package: str
     last_good: str
     first_bad: str
-    untested: tuple[str, ...] = ()  # between the two: they would not install, or failed in another way
+    untested: tuple[str, ...] = ()  # between the two: they would not install, or the tests gave no answer
     # Other packages that differ between the two, because one of the releases demands it.
     with_it: tuple[str, ...] = ()
 
@@ -77,7 +78,7 @@ class Search:
             )
 
         def suffices(names: frozenset[str]) -> bool:
-            return bool((trial := restored(names)) and trial.passed)
+            return bool((trial := restored(names)) and trial.passed and trial.is_free_of(failure))
 
         guilty = fewest(_likeliest_first(changed, failure, now.cell), suffices)
         if not (guilty and suffices(frozenset(guilty))):
@@ -92,8 +93,9 @@ class Search:
             without = restored(frozenset(guilty) - {package}) if len(guilty) > 1 else failure
             bad_end = without.result.pins.get(package, after[package]) if without else after[package]
             held = {name: changed[name] for name in guilty if name != package}
-            self._narrow(package, (changed[package], bad_end.partition("+")[0]), without or failure, now, held)
-        self._confirm(now)
+            bad_trial = without if without and not without.passed else failure
+            self._narrow(package, (changed[package], bad_end.partition("+")[0]), bad_trial, now, held)
+        self._confirm(now, failure)
 
     def _state(self, typed: str) -> tuple[str, LockedCell]:
         if Path(typed).is_file():
@@ -114,7 +116,7 @@ class Search:
             ) from None
 
     def _check_ends(self, good: tuple[str, LockedCell], bad: tuple[str, LockedCell]) -> Trial:
-        """The bad end's trial."""
+        """Return the bad end's trial, with only those failures that the good end has a pass for."""
         if not (first := self.trials.run(*good)).passed:
             why = (
                 f"{first.failures[0].id}: {first.failures[0].message}"
@@ -129,7 +131,17 @@ class Search:
         if last.passed or not last.built:
             state = "passes" if last.passed else f"does not build ({first_line(last.result.reason.message)})"
             raise NoAnswer(f"the bad end, {last.label}, {state}; give --bad one whose tests fail")
-        return last
+        if last.result.reason.code == "no-test-passed":
+            raise NoAnswer(
+                f"at the bad end, {last.label}, {last.result.reason.message}; give --bad one whose tests fail"
+            )
+        known = tuple(case for case in last.failures if first.has_passed(case.id))
+        if unknown := [case.id for case in last.failures if case not in known]:
+            gap = f"{unknown[0]} fails at the bad end, but the good end, {first.label}, skips or lacks it"
+            if not known:
+                raise NoAnswer(f"{gap}; give --good one on which it passes")
+            self._progress.warn(f"{gap}; the search leaves out {counted(len(unknown), 'such test')}")
+        return dataclasses.replace(last, failures=known)
 
     def _narrow(
         self, package: str, ends: tuple[str, str], bad: Trial, start: LockedCell, held: Mapping[str, str]
@@ -145,20 +157,44 @@ class Search:
 
         def passes(version: str) -> bool | None:
             trial = self._try(f"{package} {version}", start, {**held, package: version})
-            return trial.is_free_of(bad) if trial else None
+            verdict = trial.is_free_of(bad) if trial else None
+            if trial and trial.built and verdict is None:
+                self._progress.note(f"stepping over {trial.label}, on which the failing tests gave no answer")
+            return verdict
 
         found = boundary(steps, passes)
+        self._repeat_ends(package, found, bad, start, held)
         sides = [self._lock(start, {**held, package: version}) for version in (found.last_good, found.first_bad)]
         one, other = (side.versions if side else {} for side in sides)
         moved = (f"{n} {one[n]} -> {other[n]}" for n in one if n != package and other.get(n, one[n]) != one[n])
         self.culprits.append(Culprit(package, found.last_good, found.first_bad, found.untested, tuple(moved)))
 
-    def _confirm(self, start: LockedCell) -> None:
+    def _repeat_ends(
+        self, package: str, found: Boundary[str], bad: Trial, start: LockedCell, held: Mapping[str, str]
+    ) -> None:
+        """One flaky result is enough to lead the search to an innocent release."""
+        for version, expected in ((found.last_good, True), (found.first_bad, False)):
+            locked = self._lock(start, {**held, package: version})
+            # Packages that must move together leave no way to install the bad release beside the others' old ones.
+            trial = self.trials.run(f"{package} {version}", locked) if locked else bad
+            if trial.is_free_of(bad) is not expected:
+                raise NoAnswer(
+                    f"{package} {version} does not {'pass' if expected else 'fail'} as the search assumed, so no "
+                    f"release is blamed; its reports are in {trial.folder}"
+                )
+            again = self.trials.repeat(trial)
+            if again.is_free_of(bad) is not expected:
+                raise NoAnswer(
+                    f"{package} {version} {'passed' if expected else 'failed'} once and not when it was repeated, so "
+                    f"the failure is flaky and no release is blamed; compare {trial.folder} with {again.folder}"
+                )
+
+    def _confirm(self, start: LockedCell, failure: Trial) -> None:
         """Each was searched with the others at their old releases, which is not what the constraints will give."""
         if len(self.culprits) > 1:
             versions = {culprit.package: culprit.last_good for culprit in self.culprits}
             trial = self._try("the last good releases together", start, versions)
-            if not (trial and trial.passed):
+            if not (trial and trial.passed and trial.is_free_of(failure)):
                 raise NoAnswer("the last good releases do not pass together; pin the good end's releases instead")
 
     def _try(self, label: str, start: LockedCell, versions: Mapping[str, str]) -> Trial | None:

@@ -1,6 +1,5 @@
 """The `report` command: many folders, one verdict."""
 
-import itertools
 import json
 import shutil
 from collections import defaultdict
@@ -15,8 +14,8 @@ from dlc_matrix.errors import UsageError
 from dlc_matrix.reports.folder import SAFE_ID, ReportFolder
 from dlc_matrix.reports.reading import StoredRun, read_runs
 from dlc_matrix.results.model import CellResult, Reason, Status
-from dlc_matrix.results.origin import Origin
 from dlc_matrix.workflows.explain import Baseline, Explainer
+from dlc_matrix.workflows.shards import common_origin, with_arguments_noted
 
 Sources = list[tuple[CellResult, Path]]
 _MISSING = Reason("missing", "it was planned, and no report has it; look for the shard that did not finish")
@@ -37,7 +36,8 @@ def report(paths: Sequence[Path], options: ReportOptions) -> Explanation:
     present = [path for path in dict.fromkeys(paths) if not options.plan or (path.exists() and not _is_empty(path))]
     runs = [run for path in present for run in read_runs(path, but_for=folder.path)]
     _check_apart(runs, folder.path)
-    origin = _common_origin(runs)
+    origin = common_origin(runs)
+    runs = [with_arguments_noted(run, origin) for run in runs]
     if planned and origin and origin.runtime == "host":
         raise UsageError("the host runtime makes cells of its own, which no plan has; leave out --plan")
     sources: dict[str, Sources] = defaultdict(list)
@@ -97,22 +97,6 @@ def _check_apart(runs: Sequence[StoredRun], out: Path) -> None:
         inside = any(cell == out.resolve() or cell.is_relative_to(out.resolve() / "cells") for cell in folders)
         if (run.foreign and in_place) or (inside and (run.foreign or not in_place)):
             raise UsageError(f"{out} holds reports that would be written over; choose another folder with --out")
-
-
-def _common_origin(runs: Sequence[StoredRun]) -> Origin | None:
-    known = [(run.path, run.origin) for run in runs if run.origin]
-    for (first, one), (second, other) in itertools.combinations(known, 2):
-        if difference := one.differs_from(other):
-            raise UsageError(
-                f"{first} and {second} ran on different {difference}, so they make no one verdict; "
-                "run every shard on one commit and one matrix.lock, or compare the two with --baseline"
-            )
-    if not known:
-        return None
-    origins = [origin for _, origin in known]
-    planned = tuple(dict.fromkeys(cell for origin in origins for cell in origin.planned))
-    lock = {question: answer for origin in origins for question, answer in origin.lock.items()}
-    return replace(max(origins, key=lambda origin: bool(origin.code)), shard=None, planned=planned, lock=lock)
 
 
 def _source_to_copy(sources: Sources, destination: Path) -> Path | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,7 @@ class Trial:
     result: CellResult
     failures: tuple[Case, ...]
     folder: Path
+    locked: LockedCell
 
     @property
     def passed(self) -> bool:
@@ -39,19 +41,33 @@ class Trial:
     def built(self) -> bool:
         return self.result.status is not Status.BUILD_FAILED
 
-    def is_free_of(self, bad: "Trial") -> bool | None:
-        """Whether it lacks the failure that `bad` has. None if it failed before it could show."""
-        if self.passed or not self.built:
-            return self.passed or None
-        if not bad.result.told_by_cases:
-            return False if self.result.status is bad.result.status else None
+    def has_passed(self, test: str) -> bool:
+        """Whether the test ran and passed. A file that another trial could not collect passes if a test in it did."""
         outcomes = {case.id: case.outcome for case in self.result.checks}
-        same = [outcomes.get(case.id, Outcome.SKIPPED) for case in bad.failures]
-        return False if any(one.bad for one in same) else all(one is Outcome.PASSED for one in same) or None
+        if test in outcomes:
+            return outcomes[test] is Outcome.PASSED
+        if command := re.match(r"command::(\d+)\[", test):  # its JUnit cases took its place
+            inside: tuple[str, ...] = (f"command{command[1]}.", f"command{command[1]}::")
+        else:
+            inside = ("",) if test in ("", ".") else (f"{test}::", f"{test}/")
+        return any(name.startswith(inside) and outcome is Outcome.PASSED for name, outcome in outcomes.items())
+
+    def is_free_of(self, bad: "Trial") -> bool | None:
+        """Whether it lacks the failure that `bad` has. None if those tests were skipped, missing or never reached."""
+        if not self.built:
+            return None
+        answered = all(self.has_passed(case.id) for case in bad.failures)
+        if bad.result.told_by_cases:
+            failed = {case.id for case in self.failures}
+            return False if any(case.id in failed for case in bad.failures) else answered or None
+        if self.passed:
+            return answered or None
+        same = (self.result.status, self.result.reason.code) == (bad.result.status, bad.result.reason.code)
+        return False if same else None
 
 
 class Trials:
-    """No set of pins is run twice."""
+    """A set of pins is run once, unless it is repeated on purpose."""
 
     def __init__(self, project: Project, options: TrialOptions, progress: Progress) -> None:
         self._project = project
@@ -66,7 +82,12 @@ class Trials:
         return list(self._done.values())
 
     def run(self, label: str, locked: LockedCell) -> Trial:
-        key = frozenset(locked.identities.items())
+        return self._run_once(frozenset(locked.identities.items()), label, locked)
+
+    def repeat(self, trial: Trial) -> Trial:
+        return self._run_once(("again", trial.folder), f"{trial.label} (repeated)", trial.locked)
+
+    def _run_once(self, key: object, label: str, locked: LockedCell) -> Trial:
         if key not in self._done:
             self._done[key] = trial = self._run(label, locked)
             outcome = "passes" if trial.passed else f"fails ({trial.result.reason.message.splitlines()[0]})"
@@ -96,7 +117,7 @@ class Trials:
         self._code = code
         # Arguments that choose some tests leave out the others' metrics.
         gates = [case for case in result.gate_cases if not (options.pytest_args and case.message.startswith(MISSING))]
-        return Trial(label, result, tuple(case for case in (*result.cases, *gates) if case.outcome.bad), folder)
+        return Trial(label, result, tuple(case for case in (*result.cases, *gates) if case.outcome.bad), folder, locked)
 
 
 @dataclasses.dataclass

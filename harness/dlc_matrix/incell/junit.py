@@ -1,0 +1,137 @@
+"""Reads another tool's JUnit report. A cell's commands and the `report` command both use these rules."""
+
+import math
+import re
+from collections import Counter
+from typing import Dict, List, NamedTuple, Optional, Tuple
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+PASSED, FAILED, ERROR, SKIPPED = "passed", "failed", "error", "skipped"
+INTERRUPTED = "did not finish: the run was interrupted"
+
+# The worst comes first, because a case with several results gets the first.
+_RESULTS = (("error", ERROR), ("failure", FAILED), ("skipped", SKIPPED))
+_STATUSES = {
+    **dict.fromkeys(["disabled", "skipped", "skip", "notrun", "ignored", "pending", "untested", "undefined"], SKIPPED),
+    **dict.fromkeys(["failed", "failure", "fail"], FAILED),
+    **dict.fromkeys(["errored", "error", "aborted", "cancelled", "canceled", "interrupted", "timeout"], ERROR),
+}
+_LONGEST_MESSAGE, _LONGEST_TEXT = 2000, 32000
+# An escape character may be written as itself, as a character reference, or as pytest's "#x1B".
+_COLOURS = r"(?:\x1b|&#0*27;|&#x0*1[bB];|#x1B)\[[0-9;?]*[A-Za-z]"
+_CONTROLS = rb"[\x00-\x08\x0b\x0c\x0e-\x1f]|&#0*(?:[0-8]|1[124-9]|2[0-9]|3[01]);|&#x0*(?i:[0-8bcef]|1[0-9a-f]);"
+
+
+class BadReport(Exception):
+    """The message completes a sentence that starts with the file's name."""
+
+
+class JunitCase(NamedTuple):
+    classname: str
+    name: str
+    outcome: str
+    seconds: float
+    message: str
+    text: str
+    output: str
+    flaky: str  # how it failed, before it passed on a retry
+    properties: List[Tuple[str, str]]
+
+
+def parse_report(path: str) -> Element:
+    try:
+        with open(path, "rb") as file:
+            root = _parse(file.read())
+    except FileNotFoundError:
+        raise BadReport("is missing") from None
+    except (OSError, ElementTree.ParseError, ValueError, LookupError) as error:
+        raise BadReport("cannot be read: {}".format(getattr(error, "strerror", error))) from None
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2]  # without any namespace
+    if root.tag not in ("testsuites", "testsuite"):
+        raise BadReport("is not JUnit: its root is <{}>, not <testsuites> or <testsuite>".format(root.tag))
+    return root
+
+
+def _parse(content: bytes) -> Element:
+    try:
+        return ElementTree.fromstring(content)
+    except ElementTree.ParseError:
+        # XML forbids control characters, but many tools copy a test's output into the report as it is.
+        return ElementTree.fromstring(re.sub(_CONTROLS, b"?", re.sub(_COLOURS.encode(), b"", content)))
+
+
+def read_cases(root: Element) -> List[JunitCase]:
+    elements = list(root.iter("testcase"))
+    cases = [_case(element) for element in elements]
+    # pytest writes a case with no name for the test that was running when it was interrupted.
+    named = any(one.get("name") for one in elements) or any(s.get("name") == "pytest" for s in root.iter("testsuite"))
+    for position, element in enumerate(elements):
+        if named and cases[position].outcome == PASSED and not (element.get("name") or element.get("classname")):
+            cases[position] = cases[position]._replace(outcome=ERROR, message=INTERRUPTED)
+    # A suite can fail as a whole, as in its setup.
+    for suite in (*root.iter("testsuite"), *root.iter("testsuites")):
+        if suite.find("error") is not None or suite.find("failure") is not None:
+            cases.append(_case(suite)._replace(seconds=0))
+    _check_totals(root, cases)
+    return _numbered(cases)
+
+
+def _case(element: Element) -> JunitCase:
+    results = [(child, outcome) for tag, outcome in _RESULTS for child in element.findall(tag)]
+    earlier = [child for child in element if child.tag in ("flakyFailure", "flakyError")]
+    shown = [child for child, _ in results] or earlier
+    text = _plain("\n\n".join("".join(child.itertext()).strip() for child in shown))[-_LONGEST_TEXT:]
+    status = element.get("status", "")
+    outcome = _STATUSES.get(re.sub(r"[\s_-]", "", status.lower()), PASSED)
+    message = "" if outcome == PASSED else 'its status is "{}"'.format(status)
+    if results and (results[0][1] != SKIPPED or outcome not in (FAILED, ERROR)):
+        worst, outcome = results[0]
+        message = worst.get("message") or text.partition("\n")[0] or worst.get("type", "")
+    printed = [child.text or "" for child in element if child.tag in ("system-out", "system-err")]
+    return JunitCase(
+        element.get("classname", ""),
+        element.get("name") or "unnamed",
+        outcome,
+        _number(element.get("time")),
+        _plain(message)[:_LONGEST_MESSAGE],
+        text,
+        _plain("\n".join(printed)).strip()[-_LONGEST_TEXT:] if outcome in (FAILED, ERROR) else "",
+        _plain(earlier[0].get("message") or "failed") if earlier else "",
+        [(found.get("name", ""), found.get("value", "")) for found in element.iter("property")],
+    )
+
+
+def _plain(text: str) -> str:
+    return re.sub(_COLOURS, "", text)
+
+
+def _numbered(cases: List[JunitCase]) -> List[JunitCase]:
+    """Cases of one name stay apart, so that a later pass cannot stand for an earlier failure."""
+    seen: Dict[object, int] = Counter()
+    numbered = []
+    for case in cases:
+        key = (case.classname, case.name)
+        seen[key] += 1
+        numbered.append(case if seen[key] == 1 else case._replace(name="{} (#{})".format(case.name, seen[key])))
+    return numbered
+
+
+def _check_totals(root: Element, cases: List[JunitCase]) -> None:
+    """Writers count in many ways, so only totals that would hide a failure are checked against the cases."""
+    suites = [root, *root.iter("testsuite")]
+    tests = int(max(_number(suite.get("tests")) for suite in suites))
+    bad = int(max(_number(suite.get("failures")) + _number(suite.get("errors")) for suite in suites))
+    if tests and not cases:
+        raise BadReport("declares {} test{} and holds none".format(tests, "" if tests == 1 else "s"))
+    if bad and not any(case.outcome in (FAILED, ERROR) or case.flaky for case in cases):
+        raise BadReport("declares {} failure{} and shows none".format(bad, "" if bad == 1 else "s"))
+
+
+def _number(text: Optional[str]) -> float:
+    try:
+        number = float((text or "0").replace(",", "" if "." in (text or "") else "."))
+    except ValueError:
+        return 0
+    return number if math.isfinite(number) and number > 0 else 0

@@ -1,0 +1,59 @@
+"""Finds other tools' JUnit files in a folder, and reads them as one cell."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from dlc_matrix.analysis.merging import merged
+from dlc_matrix.results.foreign import BadReport, read_foreign
+from dlc_matrix.results.model import CellResult, Reason, Status
+from dlc_matrix.support.text import digest
+
+JUNIT = "junit.xml"
+_ROOT_ELEMENT = re.compile(rb"<(?:\w+:)?testsuites?[\s/>]")
+_HEAD_BYTES = 4096
+
+
+def junit_files(folder: Path) -> list[Path]:
+    """Return the XML files that are named or begin as JUnit reports. Others, such as coverage.xml, are left out."""
+    candidates = (path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".xml" and not path.is_dir())
+    return [path for path in candidates if not path.name.startswith("._") and _is_junit(path)]
+
+
+def _is_junit(path: Path) -> bool:
+    if re.match(r"(?i:junit)|TEST-", path.name):
+        return True
+    try:
+        with path.open("rb") as file:
+            return bool(_ROOT_ELEMENT.search(file.read(_HEAD_BYTES).replace(b"\0", b"")))  # the zeros are UTF-16's
+    except OSError:
+        return True  # reading it gives the error
+
+
+def read_cell(name: str, files: Sequence[Path]) -> CellResult:
+    safe = re.sub(r"[^\w.-]+", "_", name).lstrip(".-")
+    cell_id = name if safe == name else f"{safe}_{digest(name, length=6)}"
+    return combined([read_file(cell_id, path) for path in files])
+
+
+def read_file(cell_id: str, path: Path) -> CellResult:
+    try:
+        return read_foreign(cell_id, path)
+    except BadReport as error:
+        return CellResult(cell_id, {}, *lost(path, str(error)))
+
+
+def combined(results: Sequence[CellResult]) -> CellResult:
+    """Combine the files of one cell. One whose tests were all skipped is no failure if a test passed in another."""
+    green = next((result for result in results if result.status.green), None)
+
+    def judged(result: CellResult) -> CellResult:
+        skipped = result.reason.code == "no-test-passed" and result.cases
+        return replace(green, cases=result.cases) if green and skipped else result
+
+    return merged(list(map(judged, results)))
+
+
+def lost(path: Path, state: str) -> tuple[Status, Reason]:
+    return Status.CRASHED, Reason("bad-report" if path.exists() else "no-report", f"{path} {state}")
