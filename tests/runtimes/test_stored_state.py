@@ -65,3 +65,12 @@ def test_a_killed_run_keeps_the_outcomes_that_it_had_received(repo, runtime, tmp
         [result] = json.loads((repo.root / folder / "results.json").read_text())["cells"]
         assert (result["status"], result["reason"]["code"]) == ("not-run", "unfinished")
         assert result["tests"] == {"passed": 1, "failed": 1, "errors": 1, "skipped": 1}
+
+
+def test_a_configuration_above_the_temporary_folder_cannot_hide_a_test(repo, tmp_path):
+    (tmp_path / "temp").mkdir()
+    (tmp_path / "temp/pytest.ini").write_text("[pytest]\naddopts = --ignore=test_b.py")
+    repo.write("test_b.py", FAILING)
+    assert "temp/pytest.ini" in repo.run("[[matrix]]", exits=3, TMPDIR=str(tmp_path / "temp")).stdout
+    repo.write("pytest.ini", "")
+    repo.run("[[matrix]]", exits=1, TMPDIR=str(tmp_path / "temp"))

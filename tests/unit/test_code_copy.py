@@ -180,3 +180,15 @@ def test_the_same_conftest_files_are_found_as_pytest_loads(project, files):
     env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     output = subprocess.check_output(command, cwd=project.root / "pkg", text=True, env=env)
     assert (project.root / "conftest.py" in find_configuration(project.root / "pkg")) is ("loaded the top" in output)
+
+
+def test_a_project_deep_in_another_repositorys_ignored_folder_is_copied_whole(project, copy_of):
+    project.write(".gitignore", "build/")
+    project.commit()
+    root = project.write("build/pkg/test_a.py", "").parent
+    assert (files_in(copy_of(root)), contents_of(root, []).git_error) == (["test_a.py"], None)
+
+
+def test_a_link_to_the_reports_stays_behind(project, copy_of, tmp_path):
+    (project.root / "reports").symlink_to(write_run(tmp_path / "elsewhere", cell({}, passed())))
+    assert list(copy_of(project.root).iterdir()) == []

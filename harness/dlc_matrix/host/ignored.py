@@ -70,9 +70,16 @@ def _ask_git(root: Path, top: Path) -> Ignored | None:
 
 def _list_files(root: Path, variables: dict[str, str], *options: str) -> tuple[list[str], list[str]]:
     """Return the ignored paths and the entries of the index."""
-    ignored = _git(
-        root, variables, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory", *options
-    )
+    try:
+        options += ("--others", "--ignored", "--exclude-standard", "--directory")
+        ignored = _git(root, variables, "ls-files", "-z", *options)
+    except _GitFailed as failure:
+        # That command also fails deep inside an ignored folder.
+        try:
+            _git(root, variables, "check-ignore", "--quiet", ".")
+        except _GitFailed:
+            raise failure from None
+        return ["."], []
     return ignored, _git(root, variables, "ls-files", "-z", "--stage")
 
 

@@ -35,7 +35,9 @@ def contents_of(root: Path, outputs: Sequence[Path]) -> Contents:
     # tox writes this pointer to its environment after a run (PEP 832), and the usual `.venv/` rule misses a file.
     if (root / ".venv").is_file():
         ignored.append(".venv")
-    inside = [path.resolve() for path in outputs if path.resolve().is_relative_to(root.resolve())]
+    # An output may be a link, and then both the link and its target stay behind.
+    real = [real for path in outputs for real in (path.resolve(), path.absolute().parent.resolve() / path.name)]
+    inside = [path for path in real if path.is_relative_to(root.resolve())]
     ignored += [path.relative_to(root.resolve()).as_posix() for path in inside]
     return Contents(tuple(sorted(set(ignored))), git_error=found.git_error)
 

@@ -13,12 +13,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from dlc_matrix.errors import HostProblem
 from dlc_matrix.host.presence import this_run
+from dlc_matrix.host.pytest_files import find_configuration
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.archives import unpack_results
-from dlc_matrix.runtimes.orders import Folders, Stage, harness_files, variables_of
+from dlc_matrix.runtimes.orders import CODE, Folders, Stage, harness_files, variables_of
 from dlc_matrix.runtimes.protocol import Job, Output, Session
 from dlc_matrix.runtimes.relay import GRACE_SECONDS, Relay
 from dlc_matrix.support.cancellation import Cancellation
@@ -82,6 +84,8 @@ class _Session:
         return self._run(job, "test" if self.installed else "all")
 
     def _run(self, job: Job, stage: Stage) -> Ending:
+        if not job.cell.settings.command:
+            _refuse_stray_configuration(Path(self.folders.top), job.cell.settings.workdir)
         if self.environment is None:
             self.environment = self.resources.enter_context(self.ground.environment(job))
         for name, content in harness_files(job, self.folders, stage).items():
@@ -142,6 +146,17 @@ class _Session:
                 spool.seek(0)
                 unpack_results(iter(lambda: spool.read(2**20), b""), events_given, self.output, self.artifacts)
             shutil.rmtree(self.folders.results, ignore_errors=True)
+
+
+def _refuse_stray_configuration(top: Path, workdir: str) -> None:
+    """If the code has no pytest configuration, pytest goes on to search the folders above the temporary copy."""
+    for path in find_configuration(top / CODE / workdir):
+        if not path.is_relative_to(top):
+            raise HostProblem(
+                "unsupported",
+                f"pytest would use {path}, which is above the cell's temporary folder and is not part of the code; "
+                "set TMPDIR to another folder, or add a pytest.ini to the code",
+            )
 
 
 def _end_strays(session: int, mark: str) -> None:
