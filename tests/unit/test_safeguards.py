@@ -107,6 +107,7 @@ def test_a_run_by_hand_masks_its_junit_and_keeps_its_numbers(cell, project, tmp_
     folders = {"source": str(project.root), "workspace": str(tmp_path / "copy"), "ignored": [], "copied": []}
     cell(tests, by_hand=True, deviations=[], passed=["HF_TOKEN", "MAX_TOKENS"], **folders)
     assert not [path for path in (tmp_path / "out").glob("*.*") if "hush" in path.read_text()]
+    assert (tmp_path / "out/events.jsonl").read_text() == ""
     report = ElementTree.parse(tmp_path / "out/junit.xml")
     assert report.find(".//failure").get("message") == "OSError: ****HF_TOKEN"
     assert report.find(".//property").get("value") == "1024.0"

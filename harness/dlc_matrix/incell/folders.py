@@ -1,6 +1,5 @@
 """The cell's folders, for a run by hand: there they are mounted from the host."""
 
-import contextlib
 import glob
 import os
 import re
@@ -44,6 +43,8 @@ def forget_last_run(job: Job) -> None:
 
 def mask_results(job: Job) -> None:
     """Takes the values of `pass-env` out of the reports, which no harness reads on their way out."""
+    # The events may hold secrets too, and nothing reads them. The empty file marks the folder as the harness's.
+    open(events_path(job), "w").close()
     passed = {name: os.environ.get(name, "") for name in job.get("passed", ())}
     forms = {form: name for name, value in passed.items() for form in forms_of_variable(name, value)}
     if not forms:
@@ -53,8 +54,6 @@ def mask_results(job: Job) -> None:
     def mask(text: str) -> str:
         return pattern.sub(lambda found: MASK + forms[found.group()], text)
 
-    with contextlib.suppress(FileNotFoundError):
-        os.remove(events_path(job))
     for path in _reports(job):
         try:
             report = ElementTree.parse(path)
