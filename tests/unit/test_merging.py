@@ -269,6 +269,15 @@ def test_a_failure_counts_wherever_its_file_lies(project, report, path):
     assert {status for status, _ in project.verdicts.values()} == {"passed", "failed"}
 
 
+@pytest.mark.parametrize("dead", ["in/other-job", "in/job/b"])
+def test_a_job_that_left_no_report_fails_at_any_depth(project, report, dead):
+    project.write("in/job/a/junit.xml", PASSING)
+    project.write("in/job/a/htmlcov/index.html", "")
+    report("in", exits=0)
+    project.write(f"{dead}/log.txt", "killed")
+    assert f"{dead}/junit.xml is missing" in report("in", exits=1)
+
+
 def test_a_run_at_any_depth_counts(project, report):
     write_run(project.root / "in/a", OTHER)
     write_run(project.root / "in/a/downloads/job/reports", RED)

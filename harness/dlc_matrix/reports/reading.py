@@ -84,21 +84,30 @@ def _foreign_cells(
     path: Path, runs: Sequence[Path], files: dict[Path, list[Path]], spare: Path | None
 ) -> tuple[tuple[CellResult, Path], ...]:
     """Each folder with JUnit files is a cell, and is named by its path from the top."""
-    top = path / "cells" if (path / "cells").is_dir() and path not in runs else path
     files = dict(files)
-    # In a folder of cells or runs, one without its report stands for a job that did not finish.
-    expected = [] if path in runs else [one for one in _folders(top) if one.resolve() != spare]
-    if runs or any(one / JUNIT in files.get(one, ()) for one in expected):
-        holders = {parent for folder in (*runs, *files) for parent in folder.parents}
-        for folder in expected:
-            if folder not in holders and folder not in runs and folder / JUNIT not in files.get(folder, ()):
-                files[folder] = [folder / JUNIT, *files.get(folder, ())]
+    for folder in list(_unfinished(path, runs, files, spare)):
+        files[folder] = [folder / JUNIT, *files.get(folder, ())]
 
     def name_of(folder: Path) -> str:
         parts = [part for part in folder.relative_to(path).parts if part != "cells"]
         return "-".join(parts) or folder.resolve().name
 
     return tuple((read_cell(name_of(folder), found), folder) for folder, found in sorted(files.items()))
+
+
+def _unfinished(path: Path, runs: Sequence[Path], files: dict[Path, list[Path]], spare: Path | None) -> Iterator[Path]:
+    """Yield the folders that lack a report although those beside them have one, as a job that died leaves them."""
+    top = path / "cells" if (path / "cells").is_dir() else path
+    holders = {parent for folder in (*runs, *files) for parent in folder.parents}
+    standard = {*runs, *(folder for folder, found in files.items() if folder / JUNIT in found)}
+    lists = {folder.parent for folder in standard if folder != path}
+    # The folders inside a run or a cell are its own, such as one with coverage data.
+    for parent in (lists | {top}) - (files.keys() - (lists & {top})):
+        if not any(map(parent.is_relative_to, runs)):
+            for folder in _folders(parent):
+                has_reports = folder in holders or folder in standard or (folder in files and parent not in lists)
+                if not has_reports and folder.resolve() != spare:
+                    yield folder
 
 
 def last_run(folder: ReportFolder) -> StoredRun | None:
