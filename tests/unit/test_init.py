@@ -177,6 +177,11 @@ class TestDependencies:
         library(project, code="import pkg_resources", tests="import demo")
         assert set(Start(project).versions("setuptools")) == {"80.9.0"}
 
+    def test_an_address_out_of_reach_in_an_unused_file_does_not_matter(self, project):
+        project.write("requirements.txt", "six==1.16.0")
+        project.write("requirements-extras.txt", f"git+http://127.0.0.1:{closed_port()}/tools")
+        assert set(Start(project).versions("six")) == {"1.16.0"}
+
     def test_an_unreadable_file_stops_init_before_it_writes(self, project):
         project.write("requirements.txt", "six >>= 1")
         with pytest.raises(UsageError, match=r"requirements\.txt"):

@@ -33,8 +33,11 @@ def nearest_first(pythons: list[str], wanted: str = DEFAULT_PYTHON) -> list[str]
 
 def oldest_first(pythons: list[str]) -> list[str]:
     """Start from the oldest maintained version. Older ones come last."""
-    maintained = [python for python in pythons if numbers(python) >= numbers(_OLDEST_MAINTAINED)]
-    return [*maintained, *reversed([python for python in pythons if python not in maintained])]
+    return list(dict.fromkeys([*maintained(pythons), *reversed(pythons)]))
+
+
+def maintained(pythons: list[str]) -> list[str]:
+    return [python for python in pythons if numbers(python) >= numbers(_OLDEST_MAINTAINED)]
 
 
 def with_wheels(pythons: list[str], framework: str, specifier: str, *, for_oldest: bool) -> list[str]:

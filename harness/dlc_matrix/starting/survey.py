@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dlc_matrix.errors import BuildProblem, CellProblem, HostProblem
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.discovery import find_sources, is_installable
 from dlc_matrix.projects.files import has_build_files
 from dlc_matrix.projects.model import Dependency, Metadata, ProjectInfo, Undeclared
 from dlc_matrix.starting.code import Code
-from dlc_matrix.support.text import listed
+from dlc_matrix.support.text import first_line, listed
 
 # In the order of preference.
 _TEST_NAMES = ("test", "tests", "testing", "pytest", "unit", "unittest", "unit-tests", "test-core", "dev-test", "ci")
@@ -54,6 +55,8 @@ class Survey:
     chosen: tuple[Group, ...] = ()
     # Packages that no chosen group brings, each with its value in the matrix.
     packages: dict[str, str] = field(default_factory=dict)
+    # Groups that cannot be locked as a whole. Single packages may still be taken from them.
+    rejected: tuple[Group, ...] = ()
     warnings: tuple[str, ...] = ()
 
     def with_groups(self, groups: Iterable[Group]) -> "Survey":
@@ -107,7 +110,9 @@ def survey(root: Path, code: Code, declarations: Declarations) -> Survey:
     needed += [] if any(group.name for group in chosen) else _TEST_NAMES
     if blocking := [error for name, error in unreadable if name in needed]:
         raise blocking[0]
-    warnings += [error.message for name, error in unreadable if name in ("", *_TEST_NAMES, *_DEVELOPMENT_NAMES)]
+    warnings += [
+        first_line(error.message) for name, error in unreadable if name in ("", *_TEST_NAMES, *_DEVELOPMENT_NAMES)
+    ]
     if not (project or chosen) and (inner := [path.name for path in sorted(root.iterdir()) if has_build_files(path)]):
         warnings.append(
             f"this folder declares no dependencies, but there are projects in {listed(inner)}; "
@@ -118,8 +123,9 @@ def survey(root: Path, code: Code, declarations: Declarations) -> Survey:
 
 def _read_groups(
     root: Path, project: Metadata | None, declarations: Declarations
-) -> tuple[list[Group], list[tuple[str, Undeclared]]]:
-    groups, unreadable = [], []
+) -> tuple[list[Group], list[tuple[str, CellProblem]]]:
+    groups: list[Group] = []
+    unreadable: list[tuple[str, CellProblem]] = []
     for extra in filter(None, project.requires if project else ()):
         try:
             needs = project.needs([extra])[len(project.needs([])) :] if project else []
@@ -134,7 +140,7 @@ def _read_groups(
             if project:
                 project.check_extras(info.extras)
             groups.append(Group(source.name, source.entry, info))
-        except Undeclared as problem:
+        except (BuildProblem, HostProblem) as problem:  # an address in it may be out of reach
             unreadable.append((source.name, problem))
     return groups, unreadable
 

@@ -17,7 +17,8 @@ _MOST_UNNEEDED_PACKAGES = 4
 def add_groups(survey: Survey, installed: Collection[str]) -> Survey:
     """Add the project's own extras and groups that have the missing packages, the best fitting first."""
     missing = _missing_packages(survey, installed)
-    candidates = [group for group in survey.groups if not group.is_too_broad and "doc" not in group.name]
+    usable = (group for group in survey.groups if group not in survey.rejected)
+    candidates = [group for group in usable if not group.is_too_broad and "doc" not in group.name]
 
     def unneeded(group: Group) -> int:
         return len(group.packages.difference(missing, installed))

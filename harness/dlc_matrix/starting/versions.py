@@ -14,13 +14,20 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.versions import LATEST, OLDEST, wanted
 from dlc_matrix.starting import pythons
 from dlc_matrix.starting.draft import Axes, Draft
-from dlc_matrix.starting.key_packages import KeyPackage, choose_key_packages, describe_key_package, find_framework
+from dlc_matrix.starting.key_packages import (
+    KeyPackage,
+    choose_key_packages,
+    describe_key_package,
+    find_framework,
+    is_pinned,
+)
 from dlc_matrix.starting.survey import Survey
 from dlc_matrix.starting.trial import Trial
 from dlc_matrix.starting.undeclared import add_groups, add_packages, describe_unknown_imports
-from dlc_matrix.support.text import listed
+from dlc_matrix.support.text import first_line, listed
 
 _MOST_PYTHONS_TRIED = 4
+_MOST_GROUPS_LISTED = 6
 # So that the tests can download models through the same mirror, and with the same login, as outside the cell.
 _HUB_VARIABLES = ["HF_HUB_*", "HF_ENDPOINT", "HF_TOKEN"]
 # These bring torch with them. This is used only when the index cannot be asked.
@@ -31,6 +38,7 @@ _BRINGS_TORCH = re.compile(r"accelerate|deepspeed|lightning|peft|sentence-transf
 class _Candidate:
     axes: Axes
     locked: LockedCell | None
+    problem: str = ""
 
 
 def draft_matrix(survey: Survey, trial: Trial) -> tuple[Draft, list[str]]:
@@ -46,7 +54,9 @@ def draft_matrix(survey: Survey, trial: Trial) -> tuple[Draft, list[str]]:
     if len(entries) < 2:
         warnings.append("the project allows only one set of versions, so the matrix has one cell")
     if unused := [group.label for group in survey.groups if group not in survey.chosen and group.name]:
-        comments.append(f"Also declared, and not installed in the cells: {', '.join(unused)}.")
+        more = len(unused) - _MOST_GROUPS_LISTED
+        shown = listed([*unused[:_MOST_GROUPS_LISTED], *([f"{more} more"] if more > 0 else [])])
+        comments.append(f"Also declared, and not installed in the cells: {shown}.")
     return Draft(settings, shared, entries, tuple(comments)), warnings
 
 
@@ -58,9 +68,8 @@ def _complete(survey: Survey, trial: Trial) -> tuple[Survey, set[str]]:
         for group in reversed([group for group in survey.chosen if group.name]):
             fewer = dataclasses.replace(survey, chosen=tuple(one for one in survey.chosen if one != group))
             if (candidate := _Planner(fewer, trial).newest()).locked:
-                warning = f"{group.label} is left out, since it cannot be locked with the project's other dependencies"
-                groups = tuple(one for one in survey.groups if one != group)
-                survey = dataclasses.replace(fewer, groups=groups, warnings=(*survey.warnings, warning))
+                warning = f"{group.label} is left out, since no cell can be locked with it: {newest.problem}"
+                survey = dataclasses.replace(fewer, rejected=(group,), warnings=(*survey.warnings, warning))
                 newest = candidate
                 break
     for add in (add_groups, add_packages):
@@ -123,7 +132,8 @@ class _Planner:
         """Where old releases of several packages do not fit together, the least important gives way."""
         candidates = self._with_wheels(self._pythons, axes)
         if name == "oldest":
-            order = pythons.oldest_first(candidates)
+            earlier = [python for python in candidates if numbers(python) <= numbers(newest.axes["python"])]
+            order = pythons.oldest_first(earlier or candidates)
         else:
             order = pythons.nearest_first(candidates, newest.axes["python"])
         latest = {key.name: key.latest for key in keys}
@@ -159,10 +169,13 @@ class _Planner:
             chosen = [*axes, self._framework or ""] if axes else []
             outcome = self._trial.lock_one(self._survey.settings, {**self.base, **own}, chosen)
             if not isinstance(outcome, LockedCell):
-                attempts.append((float("inf"), _Candidate(own, None)))
+                attempts.append((float("inf"), _Candidate(own, None, first_line(outcome.message))))
             elif lacking := self._trial.lacks_wheels(outcome):
                 attempts.append((len(lacking), _Candidate(own, outcome)))
                 remaining = [python for python in remaining if any(python in others for others in lacking)]
+                # Compiling one package is better than holding the framework back on an unmaintained Python.
+                if self._framework and not is_pinned(self._survey, self._framework):
+                    remaining = pythons.maintained(remaining)
             else:
                 return _Candidate(own, outcome)
         return min(attempts, key=lambda attempt: attempt[0])[1]
