@@ -165,3 +165,10 @@ def test_a_project_with_a_c_extension_and_a_version_from_git_tags(repo):
 
     repo.write("test_it.py", "import importlib.util\ndef test_gone(): assert not importlib.util.find_spec('speedy')")
     repo.run('[[matrix]]\nname = "c"\ncopy = ".git"')
+
+
+def test_a_command_that_sets_pythonpath_can_run_pytest_with_the_marks(repo):
+    repo.write("src/own.py", "")
+    repo.write("test_it.py", "import own, pytest\ndef test_a(): pass\n@pytest.mark.gpus(1)\ndef test_b(): assert 0")
+    repo.run('[[matrix]]\nname = "a"\ncommand = ["PYTHONPATH=src python -m pytest"]')
+    assert "1 passed, 1 skipped" in repo.log(repo.cell("a"))

@@ -10,13 +10,14 @@ import pytest
 from dlc_matrix.results.model import Ending
 from dlc_matrix.results.record import Record
 from dlc_matrix.results.verdict import verdict_of_run
-
-ENTRY = "from dlc_matrix.incell.entry import main; raise SystemExit(main())"
+from dlc_matrix.runtimes.orders import entry_files
 
 
 class Ran:
     def __init__(self, finished, orders):
         self.record = Record()
+        self.exit_code = finished.returncode
+        self.log = finished.stdout.decode(errors="replace")
         assert all(map(self.record.read, finished.stderr.splitlines())), finished.stderr
         ending = Ending(finished.returncode)
         status, self.reason = verdict_of_run(self.record, ending, had_gpus=bool(orders["gpus"]), deviated=False)
@@ -25,42 +26,53 @@ class Ran:
         self.outcomes = {name: case.outcome for name, case in self.cases.items()}
 
 
+def run_process(command, cwd, env):
+    return subprocess.run(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+
+
+def run_cell(python, root, folder, env, arguments, run=run_process, **changes):
+    """Run the tests in `root` as a runtime would, with the cell's own files in `folder`."""
+    orders = {
+        "workspace": str(root),
+        "results": str(folder / "out"),
+        "scratch": str(folder / "tmp"),
+        "stage": "all",
+        "by_hand": False,
+        "install": [],
+        "before": [],
+        "commands": [],
+        "workdir": ".",
+        "pytest": list(arguments),
+        "selection": {"tests": [], "command_line": []},
+        "workers": "0",
+        "timeout": 120,
+        "test_timeout": 0,
+        "retries": 0,
+        "own_extensions": False,
+        "framework": None,
+        "packages": [],
+        "expected": {},
+        "gpus": [],
+        **changes,
+    }
+    for name, content in {**entry_files(), "job.json": json.dumps(orders).encode()}.items():
+        path = folder / "harness" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    env = {**env, "DLC_MATRIX_JOB": str(folder / "harness/job.json"), "DLC_MATRIX_GPUS": str(len(orders["gpus"]))}
+    return Ran(run([python, folder / "harness"], folder, env), orders)
+
+
 @pytest.fixture
 def cell(project, tmp_path):
     def run(tests, *arguments, **changes):
         project.write("test_it.py", f"import os, signal, time, pytest\n{tests}")
-        orders = {
-            "workspace": str(project.root),
-            "results": str(tmp_path / "out"),
-            "scratch": str(tmp_path / "tmp"),
-            "stage": "all",
-            "by_hand": False,
-            "install": [],
-            "before": [],
-            "commands": [],
-            "workdir": ".",
-            "pytest": list(arguments),
-            "selection": {"tests": [], "command_line": []},
-            "workers": "0",
-            "timeout": 120,
-            "test_timeout": 0,
-            "retries": 0,
-            "own_extensions": False,
-            "framework": None,
-            "packages": [],
-            "expected": {},
-            "gpus": [],
-            **changes,
-        }
-        job = project.write("job.json", json.dumps(orders))
         env = {
             **os.environ,
-            "DLC_MATRIX_JOB": str(job),
-            "DLC_MATRIX_GPUS": str(len(orders["gpus"])),
             "PYTHONPATH": str(project.root / "site"),
             "PYTEST_XDIST_WORKER": "gw9",
             "PYTEST_ADDOPTS": "-p no:hypothesispytest",
         }
-        return Ran(subprocess.run([sys.executable, "-c", ENTRY], env=env, capture_output=True, check=False), orders)
+        return run_cell(sys.executable, project.root, tmp_path, env, arguments, **changes)
 
     return run

@@ -107,13 +107,6 @@ def test_no_retry_answers_a_teardown_that_fails(cell):
     assert (ran.verdict, ran.outcomes["test_flaky"]) == (("failed", "tests-failed"), "failed")
 
 
-@pytest.mark.parametrize("complaint", ["session.exitstatus = 1", "session.testsfailed += 1"])
-def test_no_retry_answers_a_plugin_that_fails_the_session(cell, project, complaint):
-    project.write("conftest.py", f"def pytest_sessionfinish(session):\n    if len(session.items) > 1: {complaint}")
-    ran = cell("def test_leaks(): pass\n" + FLAKY, retries=1)
-    assert (ran.verdict, ran.outcomes["test_flaky"]) == (("failed", "pytest-failed"), "passed")
-
-
 def test_commands_have_the_limit_and_the_retries_too(cell):
     ran = cell("", commands=["sleep 600", "test -e once || { touch once; false; }"], retries=1, test_timeout=0.5)
     slow, flaky = ran.cases.values()

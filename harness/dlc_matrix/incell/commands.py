@@ -8,7 +8,8 @@ from typing import Any, Callable, Dict, List
 
 from .job import Events, Job
 from .junit import ERROR, BadReport, JunitCase, parse_report, read_cases
-from .processes import PACKAGE, Supervisor, ended_with
+from .plugins import PACKAGE
+from .processes import Supervisor, ended_with
 from .versions import still_as_locked
 
 _METRIC = "metric:"

@@ -5,13 +5,13 @@ import shutil
 import signal
 import subprocess
 import sys
-from typing import List
 
-from . import extensions, folders, preparation, versions
+from . import extensions, folders, plugins, preparation, versions
 from .commands import run_commands
-from .job import MANY_GPUS, ONE_GPU, PASS_VARIABLE, Events, Job, load_job, scratch_path
-from .launches import FAILED, NO_TESTS, run_pytest
-from .processes import PACKAGE, Stop, Supervisor, python_path
+from .job import MANY_GPUS, ONE_GPU, Events, Job, load_job, scratch_path
+from .launches import FAILED, NO_TESTS, PytestRun
+from .plugins import PACKAGE
+from .processes import Stop, Supervisor
 
 _NOT_RUN = 3
 
@@ -58,6 +58,7 @@ class _Cell:
             preparation.install(job, self._supervisor)
             if job["stage"] == "install":
                 return 0  # with no event: the cell is not at its end
+            plugins.compile_plugins(job)
             preparation.before(job, self._supervisor)
             code = 0 if job["stage"] == "shell" else self._test()
         except Stop as stop:
@@ -83,29 +84,27 @@ class _Cell:
             if not job["commands"]:
                 code = self._all_passes(workdir)
                 return code if versions.still_as_locked(job, self._events, "the tests") else FAILED
+        plugins.add_to_site_packages(job)
         return run_commands(job, workdir, self._events, self._supervisor)
 
     def _all_passes(self, workdir: str) -> int:
         job = self._job
+        run = PytestRun(job, self._events, self._supervisor, workdir, "junit")
         if job["workers"] != "per-gpu" or len(job["gpus"]) < 2:
             workers = 0 if job["workers"] == "per-gpu" else int(job["workers"])
-            return self._pytest(["-n", str(workers)] if workers else [], workdir, "junit")
+            return run.run(["-n", str(workers)] if workers else [])
         plugin = ["-p", PACKAGE + ".per_gpu"]
-        os.environ[PASS_VARIABLE] = ONE_GPU
-        first = self._pytest([*plugin, "-n", str(len(job["gpus"]))], workdir, "junit")
+        first = run.run([*plugin, "-n", str(len(job["gpus"]))], ONE_GPU)
         if not os.path.exists(scratch_path(job, MANY_GPUS)):
             return first
-        os.environ[PASS_VARIABLE] = MANY_GPUS
-        second = self._pytest([*plugin, "-n", "0"], workdir, "junit-many-gpus")
+        options = [*plugin, "-n", "0", *["--cov-append"] * run.measured_coverage]
+        second = PytestRun(job, self._events, self._supervisor, workdir, "junit-many-gpus").run(options, MANY_GPUS)
         return second if first in (0, NO_TESTS) else first
-
-    def _pytest(self, options: List[str], workdir: str, report: str) -> int:
-        return run_pytest(self._job, self._events, self._supervisor, options, workdir, report)
 
     def _shell(self) -> int:
         job = self._job
         workdir = os.path.join(job["workspace"], job["workdir"])
-        env = dict(os.environ, PYTHONPATH=python_path(), PYTEST_PLUGINS=PACKAGE + ".marks")
+        env = dict(os.environ, PYTHONPATH=plugins.source_path(), PYTEST_PLUGINS=PACKAGE + ".marks")
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the shell's
         folder = workdir if os.path.isdir(workdir) else job["workspace"]
         return subprocess.call([shutil.which("bash") or "sh"], cwd=folder, env=env)

@@ -5,19 +5,42 @@ import os
 from typing import Any, Dict
 
 JOB_VARIABLE = "DLC_MATRIX_JOB"
+JOB_FILE = "job.json"
 # Which tests a pytest process takes when each worker has a GPU of its own.
-PASS_VARIABLE = "DLC_MATRIX_PASS"
 ONE_GPU, MANY_GPUS = "one-gpu", "many-gpus"
-# The file of tests that an earlier pytest process of this cell has dealt with.
-SETTLED = "settled.json"
+_LAUNCH_FILE = "launch.json"
 
 Job = Dict[str, Any]
+# What the entry script tells the pytest process that it is about to start.
+Launch = Dict[str, Any]
 
 
 def load_job() -> Job:
-    with open(os.environ[JOB_VARIABLE], encoding="utf-8") as file:
-        job: Job = json.load(file)
-    return job
+    return _load(os.environ[JOB_VARIABLE])
+
+
+def plugin_job_path() -> str:
+    """The plugins find the job beside their package, since a conftest.py may change or clear the environment."""
+    return os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), JOB_FILE)
+
+
+def load_plugin_job() -> Job:
+    return _load(plugin_job_path()) if os.path.exists(plugin_job_path()) else load_job()
+
+
+def save_launch(job: Job, launch: Launch) -> None:
+    with open(scratch_path(job, _LAUNCH_FILE), "w", encoding="utf-8") as file:
+        json.dump(launch, file)
+
+
+def load_launch(job: Job) -> Launch:
+    return _load(scratch_path(job, _LAUNCH_FILE))
+
+
+def _load(path: str) -> Dict[str, Any]:
+    with open(path, encoding="utf-8") as file:
+        content: Dict[str, Any] = json.load(file)
+    return content
 
 
 def events_path(job: Job) -> str:

@@ -1,113 +1,124 @@
 """Starts pytest, and again after a crash or for a retry, until every test has an outcome."""
 
-import json
 import os
-from typing import Any, Dict, List, Set
+from typing import List, Optional, Set
 
 from . import extensions, stacks
-from .job import SETTLED, Events, Job, events_path, relative_to_code, scratch_path
-from .processes import PACKAGE, Supervisor
+from .job import Events, Job, relative_to_code, save_launch
+from .plugins import PACKAGE
+from .processes import Supervisor
+from .retries import Retries
+from .tally import Tally
 
-FAILED, INTERRUPTED, NO_TESTS = 1, 2, 5
+FAILED, INTERRUPTED, INTERNAL_ERROR, USAGE_ERROR, NO_TESTS = 1, 2, 3, 4, 5
 # A broken fixture may crash every test, and each start-up takes seconds.
 MOST_CRASHES = 10
 
 
-class _Tally:
-    """What the events say, from the moment that this is made."""
+class PytestRun:
+    """One pass over the tests. `report` names its JUnit files, in a run by hand."""
 
-    def __init__(self, job: Job) -> None:
-        self._path = events_path(job)
-        self._offset = os.path.getsize(self._path)
-        self.collected: Set[str] = set()
-        self.running: Set[str] = set()
-        self.done: Set[str] = set()
-        self.failed: Set[str] = set()
-        # A wider fixture's teardown is charged to whichever test came last, and that test alone would not repeat it.
-        self.unrepeatable: Set[str] = set()
-        self.coverage = False
-        self.crashed = False
-        self.complaint = False
-        self.finished = False
+    def __init__(self, job: Job, events: Events, supervisor: Supervisor, workdir: str, report: str) -> None:
+        self._job = job
+        self._events = events
+        self._supervisor = supervisor
+        self._workdir = workdir
+        self._report = report
+        self._tally = Tally(job)
+        self._retries = Retries(job["retries"], self._tally)
+        self._launches = 0
+        self._deaths = 0
+        # The tests that failed and have not passed since.
+        self._failing: Set[str] = set()
 
-    def read(self) -> None:
-        with open(self._path, "rb") as file:
-            file.seek(self._offset)
-            for line in file:
-                try:
-                    self._apply(json.loads(line.decode()))
-                except (ValueError, KeyError, TypeError):
-                    continue
-            self._offset = file.tell()
+    @property
+    def measured_coverage(self) -> bool:
+        return self._tally.coverage
 
-    def _apply(self, event: Dict[str, Any]) -> None:
-        kind = event["event"]
-        if kind in ("launch", "finish"):
-            self.finished = kind == "finish"
-            self.complaint = self.complaint or event.get("complaint", False)
-        elif kind == "session":
-            self.coverage = event.get("coverage", False)
-        elif kind == "collected":
-            self.collected.update(event["tests"])
-        elif kind == "start":
-            self.running.add(event["test"])
-        elif kind == "died" or (kind == "report" and event["phase"] != "collect"):
-            if event.get("outcome") == "failed" or event.get("timed_out"):
-                (self.unrepeatable if event.get("phase") == "teardown" else self.failed).add(event["test"])
-                self.failed -= self.unrepeatable
-            if kind == "died" or event["phase"] == "teardown":
-                self.running.discard(event["test"])
-                self.done.add(event["test"])
-            self.crashed = self.crashed or (kind == "died" and not event["timed_out"])
+    def run(self, options: List[str], gpu_pass: Optional[str] = None) -> int:
+        tally = self._tally
+        tests: Optional[Set[str]] = None
+        error = 0
+        while tests is None or tests:
+            code = self._launch(options + ["--cov-append"] * tally.coverage, tests, gpu_pass)
+            tally.read()
+            died = not tally.process.finished and bool(tally.running)
+            if died:
+                self._record_death()
+            self._retries.note_process()
+            self._update_failing()
+            tests = self._next_tests(code, died)
+            if not (died and tests) and (self._launches == 1 or code != NO_TESTS):
+                error = error or code
+        red = self._failing or tally.red or (self._launches > 1 and tally.unreached)
+        return FAILED if red and error in (0, NO_TESTS) else error
 
+    def _update_failing(self) -> None:
+        attempts = self._tally.attempts
+        passed = {test for test, attempt in attempts.items() if attempt.passed}
+        self._failing = (self._failing - passed) | self._tally.failed
 
-def run_pytest(job: Job, events: Events, supervisor: Supervisor, options: List[str], workdir: str, report: str) -> int:
-    tally, retries, launches, deaths = _Tally(job), job["retries"], 0, 0
-    while True:
-        with open(scratch_path(job, SETTLED), "w", encoding="utf-8") as file:
-            json.dump(sorted(tally.done), file)
-        launches += 1
-        name = "{}{}.xml".format(report, "-{}".format(launches) * (launches > 1))
-        code = _launch(job, events, supervisor, options + ["--cov-append"] * tally.coverage, workdir, name)
-        tally.read()
-        died = not tally.finished and bool(tally.running)
-        if died:
-            deaths += 1
-            _tell_of_the_dead(job, events, tally)
-        stops_at_first = {"-x", "--exitfirst"} & set(job["pytest"])
-        if died and tally.collected - tally.done and deaths <= MOST_CRASHES and not stops_at_first:
+    def _next_tests(self, code: int, died: bool) -> Set[str]:
+        tally, process = self._tally, self._tally.process
+        limit = process.failure_limit
+        if self._deaths > MOST_CRASHES or (tally.running and not process.at_failure_limit):
+            return set()
+        if died and tally.unreached and not (limit and len(tally.failed) >= limit):
             print("\ndlc-matrix: the remaining tests go on in a new process", flush=True)
-        elif tally.failed and retries and not tally.running and (died or code in (0, FAILED, INTERRUPTED, NO_TESTS)):
-            retries -= 1
+            return tally.unreached
+        stopped_short = died or process.at_failure_limit
+        if not stopped_short and (not process.finished or code in (INTERRUPTED, INTERNAL_ERROR, USAGE_ERROR)):
+            return set()
+        failed = self._retries.pending
+        if limit and len(tally.failed - failed) >= limit:
+            return set()
+        again = self._retries.take()
+        if not again:
+            return set()
+        unreached = tally.unreached if stopped_short else set()
+        if failed:
             print("\ndlc-matrix: trying the failed tests again, in a new process", flush=True)
-            events.add("retry", tests=sorted(tally.failed))
-            tally.done -= tally.failed
-            tally.failed.clear()
         else:
-            red = tally.failed or tally.unrepeatable or tally.crashed or tally.complaint
-            return FAILED if red and code in (0, NO_TESTS) else code
+            print(
+                "\ndlc-matrix: a skipped test may need tests that the retry left out, so all of them run again",
+                flush=True,
+            )
+        self._events.add("retry", tests=sorted(failed), repeated=sorted(again - failed))
+        tally.forget(again)
+        return again | unreached
 
+    def _record_death(self) -> None:
+        self._deaths += 1
+        timed_out, stack = stacks.of_the_dead(self._job, "main")
+        print("\n" + stack, flush=True)
+        limit = timed_out and self._job["test_timeout"]
+        for test in sorted(self._tally.running):
+            self._events.add("died", test=test, timed_out=limit, text=stack, alone=True)
+        self._tally.read()
 
-def _tell_of_the_dead(job: Job, events: Events, tally: _Tally) -> None:
-    timed_out, stack = stacks.of_the_dead(job, "main")
-    print("\n" + stack, flush=True)
-    for test in sorted(tally.running):
-        events.add("died", test=test, timed_out=timed_out and job["test_timeout"], text=stack, alone=True)
-    tally.read()
-
-
-def _launch(job: Job, events: Events, supervisor: Supervisor, options: List[str], workdir: str, junit: str) -> int:
-    # The first plugin is this same code, where the cell has dlc-matrix installed.
-    command = ["-m", "pytest", "-p", "no:dlc_matrix", "-p", PACKAGE + ".marks", "-p", PACKAGE + ".recorder"]
-    if job["selection"]["tests"] and job["selection"]["command_line"]:
-        command += ["-p", PACKAGE + ".selection"]
-    if job.get("metrics"):
-        command += ["-p", PACKAGE + ".printing"]
-    if job["by_hand"]:
-        command.append("--junitxml=" + os.path.join(job["results"], junit))
-    stacks.forget(job)
-    extensions.break_locks(job)
-    events.add("launch")
-    code, printed = supervisor.python(command + options + job["pytest"], workdir)
-    events.add("exit", code=code, output=relative_to_code(job, printed))
-    return code if code >= 0 else 128 - code
+    def _launch(self, options: List[str], tests: Optional[Set[str]], gpu_pass: Optional[str]) -> int:
+        job = self._job
+        self._launches += 1
+        launch = {
+            "tests": None if tests is None else sorted(tests),
+            "gpu_pass": gpu_pass,
+            "earlier_failures": len(self._tally.failed),
+            "retry_pending": bool(self._retries.pending),
+            "no_retries_left": sorted(self._retries.exhausted),
+        }
+        save_launch(job, launch)
+        # The first plugin is this same code, where the cell has dlc-matrix installed.
+        command = ["-m", "pytest", "-p", "no:dlc_matrix", "-p", PACKAGE + ".marks", "-p", PACKAGE + ".recorder"]
+        if job["selection"]["tests"] and job["selection"]["command_line"]:
+            command += ["-p", PACKAGE + ".selection"]
+        if job.get("metrics"):
+            command += ["-p", PACKAGE + ".printing"]
+        if job["by_hand"]:
+            junit = "{}{}.xml".format(self._report, "-{}".format(self._launches) * (self._launches > 1))
+            command.append("--junitxml=" + os.path.join(job["results"], junit))
+        stacks.forget(job)
+        extensions.break_locks(job)
+        self._events.add("launch")
+        code, printed = self._supervisor.python(command + options + job["pytest"], self._workdir)
+        self._events.add("exit", code=code, output=relative_to_code(job, printed))
+        return code if code >= 0 else 128 - code

@@ -3,39 +3,74 @@
 import os
 import subprocess
 from functools import lru_cache
-from typing import Any, Callable, List, Optional
+from typing import Any, Callable, Dict, List, Optional
 
 import pytest
 
+from .job import load_plugin_job, plugin_job_path
+
 METRIC = "metric:"
+_DISABLE_VARIABLE = "DLC_MATRIX_DISABLE_MARKS"
+_DESCRIPTIONS = {
+    "gpus": "gpus(n): skip unless n GPUs are there",
+    "requires": "requires(*requirements): skip unless these are installed, as in 'torch>=2'",
+}
+# Read now, since a conftest.py may clear the environment. In a cell, that may have happened before this process began.
+_JOB = load_plugin_job() if os.path.exists(plugin_job_path()) else {}
+_DISABLED = (os.environ.get(_DISABLE_VARIABLE) or _JOB.get("disabled_marks", "")).replace(",", " ").split()
 
 
 def pytest_configure(config: "pytest.Config") -> None:
-    config.addinivalue_line("markers", "gpus(n): skip unless n GPUs are there")
-    config.addinivalue_line("markers", "requires(*requirements): skip unless these are installed, as in 'torch>=2'")
+    for name, description in _DESCRIPTIONS.items():
+        if name not in _DISABLED:
+            config.addinivalue_line("markers", description)
 
 
-def pytest_collection_modifyitems(items: List["pytest.Item"]) -> None:
+def pytest_collection_modifyitems(config: "pytest.Config", items: List["pytest.Item"]) -> None:
+    checks: Dict[str, Callable[["pytest.Item"], Optional[str]]] = {"gpus": _missing_gpus, "requires": _missing_package}
+    shared = {name for name in checks if _is_the_projects_too(config, name)}
     for item in items:
-        reason = _missing_gpus(item) or _missing_package(item)
-        if reason:
-            item.add_marker(pytest.mark.skip(reason=reason))
+        for name, check in checks.items():
+            reason = None if name in _DISABLED else check(item)
+            if reason:
+                notice = " (dlc-matrix took over the project's own {} mark)".format(name) if name in shared else ""
+                item.add_marker(pytest.mark.skip(reason=reason + notice))
+                break
+
+
+def _is_the_projects_too(config: "pytest.Config", name: str) -> bool:
+    """Whether the project or another plugin registers the name, other than as a stand-in for this plugin's mark."""
+    return any(
+        line.partition(":")[0].partition("(")[0].strip() == name
+        and line != _DESCRIPTIONS[name]
+        and "dlc-matrix" not in line.lower().replace("_", "-")
+        for line in config.getini("markers")
+    )
 
 
 @pytest.fixture
 def record_metric(request: Any) -> Callable[[str, float], None]:
     """Record a number under a name, for this cell's results."""
+    try:  # another plugin's fixture of this name wins, whichever plugin was loaded first
+        other: Callable[[str, float], None] = request.getfixturevalue("record_metric")
+    except pytest.FixtureLookupError:
+        pass
+    else:
+        return other
 
     def record(name: str, value: float) -> None:
+        __tracebackhide__ = True
         request.node.user_properties.append((METRIC + name, float(value)))
 
     return record
 
 
 def gpus_needed(item: "pytest.Item") -> int:
-    mark = item.get_closest_marker("gpus")
+    mark = None if "gpus" in _DISABLED else item.get_closest_marker("gpus")
     count = 0 if mark is None else mark.args[0] if mark.args else mark.kwargs.get("n", 1)
     if not isinstance(count, int) or count < 0:
+        if _is_the_projects_too(item.config, "gpus"):
+            return 0
         raise pytest.UsageError("{}: gpus() takes a number of GPUs, not {!r}".format(item.nodeid, count))
     return count
 
@@ -51,6 +86,8 @@ def _missing_gpus(item: "pytest.Item") -> Optional[str]:
 def _gpus_here() -> int:
     if "DLC_MATRIX_GPUS" in os.environ:
         return int(os.environ["DLC_MATRIX_GPUS"])
+    if _JOB:
+        return len(_JOB["gpus"])
     try:
         listing = subprocess.check_output(["nvidia-smi", "-L"], stderr=subprocess.DEVNULL, timeout=60)
     except (OSError, subprocess.SubprocessError):
@@ -73,6 +110,8 @@ def _missing_package(item: "pytest.Item") -> Optional[str]:
         try:
             reason = _unmet(text)
         except ValueError:
+            if _is_the_projects_too(item.config, "requires"):
+                continue
             message = "{}: requires() takes a requirement such as 'transformers>=4.20', not {!r}"
             raise pytest.UsageError(message.format(item.nodeid, text)) from None
         if reason:

@@ -7,7 +7,7 @@ from typing import List
 
 import pytest
 
-from .job import MANY_GPUS, PASS_VARIABLE, Events, Job, load_job, scratch_path
+from .job import MANY_GPUS, Events, Job, load_launch, load_plugin_job, scratch_path
 from .marks import gpus_needed
 
 
@@ -31,18 +31,18 @@ def _claim_a_card(job: Job) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: List["pytest.Item"]) -> None:
-    job = load_job()
+    job = load_plugin_job()
     several = [item for item in items if 1 < gpus_needed(item) <= len(job["gpus"])]
-    if os.environ[PASS_VARIABLE] == MANY_GPUS:
+    if load_launch(job)["gpu_pass"] == MANY_GPUS:
         items[:] = several
     elif several:
         # Counted as collected now, so that they are missed if the second pass never comes.
-        Events(job).add("collected", tests=[item.nodeid for item in several])
+        Events(job).add("collected", tests=[item.nodeid for item in several], later=True)
         open(scratch_path(job, MANY_GPUS), "w").close()
         later = set(several)
         items[:] = [item for item in items if item not in later]
 
 
 # At import, which is before any conftest.py can touch CUDA.
-if "PYTEST_XDIST_WORKER" in os.environ and os.environ[PASS_VARIABLE] != MANY_GPUS:
-    _claim_a_card(load_job())
+if "PYTEST_XDIST_WORKER" in os.environ and load_launch(load_plugin_job())["gpu_pass"] != MANY_GPUS:
+    _claim_a_card(load_plugin_job())

@@ -14,9 +14,7 @@ from typing import Any, Dict, Iterator, List, Optional, Tuple
 from . import stacks
 from .job import Events, Job, events_path, scratch_path
 from .output import Printed, Reader
-
-PACKAGE = __name__.rpartition(".")[0]
-_HOME = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+from .plugins import PACKAGE, compiled_path, source_path
 
 
 class Stop(Exception):
@@ -38,7 +36,7 @@ class Supervisor:
         """The exit code, and the end of what it printed."""
         if self._printed:
             self._printed.begin_pytest()
-        code, printed = self._run([sys.executable, *arguments], folder, {}, 0)
+        code, printed = self._run([sys.executable, *arguments], folder, {"PYTHONPATH": compiled_path(self._job)}, 0)
         return code or 0, printed
 
     def shell(
@@ -123,11 +121,6 @@ class Supervisor:
         open(proof, "w").close()
 
 
-def python_path() -> str:
-    """With this package, for pytest to load its plugins from."""
-    return os.pathsep.join(filter(None, [_HOME, os.environ.get("PYTHONPATH")]))
-
-
 def ended_with(code: Optional[int]) -> str:
     if code is None:
         return "ran past its test-timeout"
@@ -143,7 +136,7 @@ def _process(
     process = subprocess.Popen(
         command,
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": python_path(), **env},
+        env={**os.environ, "PYTHONPATH": source_path(), **env},
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=subprocess.STDOUT,

@@ -1,27 +1,35 @@
 """The plugin that streams results. pytest writes its own report only at a clean exit."""
 
-import json
 import os
 import time
-from typing import Any, Iterator, List, Optional
+from typing import Any, Dict, Iterator, List, Optional, Set
 
 import pytest
 
-from . import stacks, versions
-from .job import SETTLED, Events, Job, load_job, relative_to_code, scratch_path
+from . import continuation, stacks, versions
+from .job import Events, Job, Launch, load_launch, load_plugin_job, relative_to_code, scratch_path
 from .marks import METRIC
 
 _LONGEST_TEXT = 32_000
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: "pytest.Config") -> None:
+    continuation.resume(config, load_launch(load_plugin_job()))
+
+
 def pytest_configure(config: "pytest.Config") -> None:
-    job = load_job()
+    job = load_plugin_job()
+    launch = load_launch(job)
+    config.pluginmanager.register(continuation.Remainder(job, launch), "dlc-matrix-remainder")
     config.pluginmanager.register(
         _Witness(job, getattr(config, "workerinput", {}).get("workerid", "main")), "dlc-matrix-witness"
     )
     # xdist's controller gets every worker's reports, and outlives a worker that crashes.
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Recorder(job), "dlc-matrix-recorder")
+        failures = continuation.Failures(job, launch)
+        config.pluginmanager.register(failures, "dlc-matrix-failures")
+        config.pluginmanager.register(_Recorder(job, launch, failures), "dlc-matrix-recorder")
 
 
 class _Witness:
@@ -32,12 +40,6 @@ class _Witness:
         self._events = Events(job)
         self._stack = stacks.OwnStack(job, worker)
         self._told: object = None
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: List["pytest.Item"]) -> None:
-        with open(scratch_path(self._job, SETTLED), encoding="utf-8") as file:
-            settled = set(json.load(file))
-        items[:] = [item for item in items if item.nodeid not in settled]
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self) -> Iterator[None]:
@@ -65,22 +67,26 @@ class _Witness:
                 self._events.add("problem", code="wrong-version", message="; ".join(shadowed))
 
 
-class _Untouched(int):
-    """An exit status that can be told from an equal one."""
-
-
 class _Recorder:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, launch: Launch, failures: continuation.Failures) -> None:
         self._job = job
+        self._launch = launch
         self._events = Events(job)
-        self._failures = 0
+        self._failures = failures
         self._collected: Optional[List[str]] = None
+        self._dead_workers: Set[str] = set()
+        # The tests that pytest-rerunfailures is about to start again.
+        self._reruns: Set[str] = set()
 
     def pytest_sessionstart(self, session: "pytest.Session") -> None:
-        self._events.add("session", coverage=session.config.pluginmanager.hasplugin("_cov"))
+        limit = session.config.option.maxfail
+        self._events.add(
+            "session",
+            coverage=session.config.pluginmanager.hasplugin("_cov"),
+            failure_limit=limit + self._launch["earlier_failures"] if limit else 0,
+        )
 
     def pytest_collectreport(self, report: Any) -> None:
-        self._failures += report.failed
         if not report.passed:
             self._report(report, "collect")
 
@@ -92,36 +98,41 @@ class _Recorder:
         self._collect(list(ids))
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self._events.add("start", test=nodeid)
+        rerun = nodeid in self._reruns and not self._failures.still_counts(nodeid)
+        self._reruns.discard(nodeid)
+        self._events.add("start", test=nodeid, rerun=rerun)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        self._failures += report.failed
+        if report.outcome == "rerun":
+            self._reruns.add(report.nodeid)
         if report.when != "???":
-            self._report(report, report.when)
+            self._report(report, "subtest" if hasattr(report, "context") else report.when)
             return
-        timed_out, stack = stacks.of_the_dead(self._job, report.node.gateway.id)  # xdist's word that a worker died
-        report.longrepr = "{}\n{}".format(report.longrepr, stack)
-        self._events.add("died", test=report.nodeid, timed_out=timed_out and self._job["test_timeout"], text=stack)
+        # This is how xdist reports the death of a worker, and pytest-forked that of its child process.
+        worker = report.node.gateway.id if hasattr(report, "node") else "main"
+        if worker in self._dead_workers:
+            timed_out, stack = stacks.of_the_dead(self._job, worker)
+            report.longrepr = "{}\n{}".format(report.longrepr, stack)
+            limit = timed_out and self._job["test_timeout"]
+            self._events.add("died", test=report.nodeid, timed_out=limit, text=stack)
+        else:
+            report.longrepr = "{}\n{}".format(report.longrepr, stacks.of_a_child(self._job, worker))
+            self._report(report, "call")
+            self._events.add("report", **_empty_teardown(report.nodeid))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
-        if error and not stacks.of_the_dead(self._job, node.gateway.id)[0]:
+        if not error:
+            return
+        self._dead_workers.add(node.gateway.id)
+        if not stacks.of_the_dead(self._job, node.gateway.id)[0]:
+            self._failures.worker_crashed()
             self._events.add("worker-died", message=str(error))
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_sessionfinish(self, session: "pytest.Session", exitstatus: int) -> Iterator[None]:
-        """A plugin that fails the whole session gives the code that a failed test gives, and no retry answers it."""
-        before = session.exitstatus
-        if self._failures and self._job["retries"]:
-            session.exitstatus = _Untouched(before)
-        watched = session.exitstatus
+    def pytest_sessionfinish(self, exitstatus: int) -> Iterator[None]:
         yield
-        complaint = session.testsfailed > self._failures or bool(
-            session.exitstatus and session.exitstatus is not watched
-        )
-        if session.exitstatus is watched:
-            session.exitstatus = before
-        self._events.add("finish", status=int(exitstatus), complaint=complaint and bool(self._failures))
+        self._events.add("finish", status=int(exitstatus), at_failure_limit=self._failures.at_failure_limit)
 
     def _collect(self, ids: List[str]) -> None:
         if ids != self._collected:  # every worker sends the same list
@@ -137,12 +148,17 @@ class _Recorder:
             test=report.nodeid,
             phase=phase,
             outcome=report.outcome,
-            seconds=0 if hasattr(report, "context") else getattr(report, "duration", 0),  # a subtest's is in its test's
+            seconds=0 if phase == "subtest" else getattr(report, "duration", 0),  # a subtest's is in its test's
             message=_clipped(_message(report), 2000),
             text=_clipped(relative_to_code(self._job, text) if phase == "collect" else text),
             output=_clipped("".join("--- {} ---\n{}\n".format(*s) for s in report.sections)) if failed else "",
             metrics=[(name[len(METRIC) :], value) for name, value in properties],
         )
+
+
+def _empty_teardown(test: str) -> Dict[str, Any]:
+    texts = dict.fromkeys(("message", "text", "output"), "")
+    return {"test": test, "phase": "teardown", "outcome": "passed", "seconds": 0, "metrics": [], **texts}
 
 
 def _message(report: Any) -> str:

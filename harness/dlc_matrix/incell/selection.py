@@ -5,7 +5,7 @@ from typing import List, Sequence
 
 import pytest
 
-from .job import load_job
+from .job import load_plugin_job
 
 
 class _Selection:
@@ -15,7 +15,7 @@ class _Selection:
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: "pytest.Config") -> None:
         """By now the parser knows the options of every plugin and conftest.py, so it can tell a value from a path."""
-        selection = load_job()["selection"]
+        selection = load_plugin_job()["selection"]
         entries, chosen = self._positional(selection["tests"]), self._positional(selection["command_line"])
         # The command line comes last. If pytest read it differently in context, its reading stands.
         if not chosen or config.args[-len(chosen) :] != chosen:

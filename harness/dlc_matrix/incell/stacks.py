@@ -45,7 +45,9 @@ def end_overdue_tests(job: Job, session: int) -> None:
                 _dump([path], session)
                 with open(path, "a", encoding="utf-8") as file:
                     file.write(_TIMED_OUT)
-                _signal(path, session, signal.SIGKILL)
+                # A forked child would keep an xdist worker's pipes open, and xdist would wait for it.
+                for pid in _with_descendants(_pid_of(path)):
+                    _signal(pid, session, signal.SIGKILL)
 
 
 def of_the_living(job: Job, session: int) -> str:
@@ -60,6 +62,14 @@ def of_the_dead(job: Job, worker: str) -> Tuple[bool, str]:
     return text.endswith(_TIMED_OUT), text.replace(_TIMED_OUT, "").strip()
 
 
+def of_a_child(job: Job, worker: str) -> str:
+    """A forked child writes to its parent's file, which is emptied for the next crash."""
+    text = of_the_dead(job, worker)[1]
+    for path in _files(job, worker):
+        os.truncate(path, 0)
+    return text
+
+
 def forget(job: Job) -> None:
     for path in _files(job):
         os.remove(path)
@@ -71,13 +81,27 @@ def _files(job: Job, worker: str = "*") -> List[str]:
 
 def _dump(paths: List[str], session: int) -> None:
     for path in paths:
-        _signal(path, session, _DUMP)
+        _signal(_pid_of(path), session, _DUMP)
     time.sleep(0.3 * bool(paths))
 
 
-def _signal(path: str, session: int, number: int) -> None:
+def _pid_of(path: str) -> int:
+    return int(path.rpartition("-")[2])
+
+
+def _with_descendants(pid: int) -> List[int]:
+    parents = {}
+    for path in glob.glob("/proc/[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            parents[int(path.split("/")[2])] = int(_read(path).rpartition(")")[2].split()[1])
+    family = [pid]
+    for member in family:
+        family += [child for child, parent in parents.items() if parent == member and child not in family]
+    return family
+
+
+def _signal(pid: int, session: int, number: int) -> None:
     with contextlib.suppress(OSError):
-        pid = int(path.rpartition("-")[2])
         if os.getsid(pid) == session:  # or the number is someone else's by now
             os.kill(pid, number)
 

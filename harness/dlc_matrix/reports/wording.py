@@ -54,4 +54,11 @@ def notes_of(result: CellResult) -> list[str]:
         notes.append(f"flaky: {len(result.flaky) - _MOST_FLAKY} more, which results.json lists")
     if result.skipped_for_gpus:
         notes.append(f"{counted(result.skipped_for_gpus, 'test')} skipped for want of GPUs")
+    if result.skipped_for_packages:
+        notes.append(f"{counted(result.skipped_for_packages, 'test')} skipped by dlc-matrix's requires mark")
+    notes += [
+        f"dlc-matrix took over the project's own {mark} mark, and skipped {counted(count, 'test')}; "
+        f'to leave the mark to the project, set env.DLC_MATRIX_DISABLE_MARKS = "{mark}"'
+        for mark, count in result.skipped_by_shared_marks.items()
+    ]
     return [printable(note) for note in notes]

@@ -16,6 +16,8 @@ DID_NOT_FINISH = "did not finish"
 # Starts the ids of the cases that the harness adds.
 OWN = "dlc-matrix"
 _NEEDS_GPUS = re.compile(r"needs (\d+|a) GPU")
+_BY_REQUIRES = re.compile(r"needs [\w.-]+(\s*[\[(<>=!~;@].*)?, has (none|\d\S*)")
+_BY_A_SHARED_MARK = re.compile(r"needs .+ \(dlc-matrix took over the project's own (\w+) mark\)")
 
 
 class Status(StrEnum):
@@ -139,6 +141,17 @@ class CellResult:
     @property
     def skipped_for_gpus(self) -> int:
         return sum(c.outcome is Outcome.SKIPPED and bool(_NEEDS_GPUS.match(c.message)) for c in self.cases)
+
+    @property
+    def skipped_for_packages(self) -> int:
+        messages = (case.message for case in self.cases if case.outcome is Outcome.SKIPPED)
+        return sum(bool(_BY_REQUIRES.fullmatch(message)) for message in messages)
+
+    @property
+    def skipped_by_shared_marks(self) -> Counter[str]:
+        """How many tests were skipped by each of our marks whose name the project also registers."""
+        found = (_BY_A_SHARED_MARK.fullmatch(case.message) for case in self.cases if case.outcome is Outcome.SKIPPED)
+        return Counter(match[1] for match in found if match)
 
     @property
     def counts(self) -> dict[str, int]:

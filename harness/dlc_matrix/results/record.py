@@ -19,9 +19,8 @@ class Launch:
     session_began: bool = False
     session_status: int | None = None
     exit_code: int | None = None
-    # How it ended says nothing more than its tests do: it was ended for a test's time limit, or a retry followed.
+    # It was ended for a test's time limit, so how it ended says nothing more than its tests do.
     excused: bool = False
-    complaint: bool = False  # by a plugin, about the session as a whole
     output: str = ""  # the end of it
 
 
@@ -42,7 +41,9 @@ class Record:
     victims: list[str] = field(default_factory=list)
     # Of the tests that were running when the cell's time ran out.
     stack: str = ""
+    # The first failure of each test that was tried again, and the tests whose next attempt has not begun.
     retried: dict[str, Case] = field(default_factory=dict)
+    awaiting_retry: set[str] = field(default_factory=set)
     # The exception of each file or directory that pytest could not collect.
     collection_errors: dict[str, str] = field(default_factory=dict)
     on_host: bool = False  # whether the cell runs outside a container
@@ -79,14 +80,13 @@ class Record:
             self._report(event)
         elif kind == "start":
             self.running[event["test"]] = None
-            if event["test"] in self.retried:
+            if event.get("rerun") or event["test"] in self.awaiting_retry:
                 self.reported.pop(event["test"], None)
+                self.awaiting_retry.discard(event["test"])
         elif kind == "died":
             self._died(event)
         elif kind == "retry":
-            self.retried = {test: self.reported[test] for test in event["tests"]} | self.retried
-            last = self.launches[-1]
-            last.excused |= last.session_status is not None and not last.complaint
+            self._retry(event["tests"], event["repeated"])
         elif kind == "printed":
             self.printed(event["part"], event["lines"], event["replaces"])
         elif kind == "stack":
@@ -110,7 +110,6 @@ class Record:
             self.launches[-1].session_began = True
         elif kind == "finish":
             self.launches[-1].session_status = event["status"]
-            self.launches[-1].complaint = event.get("complaint", False)
         elif kind == "exit":
             self.launches[-1].exit_code = event["code"]
             self.launches[-1].output = event.get("output", "")
@@ -120,8 +119,16 @@ class Record:
             self.gpus_work = True
         elif kind == "end":
             self.ended = True
-        else:
+        elif kind not in ("always-skipped", "session-checks"):  # these are for the entry script
             raise KeyError(kind)
+
+    def _retry(self, failed: list[str], repeated: list[str]) -> None:
+        self.retried = {test: self.reported[test] for test in failed} | self.retried
+        self.awaiting_retry.update(failed, repeated)
+        for test in repeated:
+            # A failure may have caused the skip, so the test counts as not reached until it has run again.
+            if test in self.reported and self.reported[test].outcome is Outcome.SKIPPED:
+                del self.reported[test]
 
     def _died(self, event: dict[str, Any]) -> None:
         test, limit = event["test"], event["timed_out"]
@@ -134,8 +141,10 @@ class Record:
 
     def _report(self, event: dict[str, Any]) -> None:
         test, phase, said = event["test"], event["phase"], event["outcome"]
+        if phase == "subtest" and said != "failed":
+            return  # the test's own report says whether it passed or was skipped
         if said == "failed":
-            outcome = Outcome.FAILED if phase == "call" else Outcome.ERROR
+            outcome = Outcome.FAILED if phase in ("call", "subtest") else Outcome.ERROR
         else:
             # A setup or teardown that went well proves nothing, so it ranks lowest. So does a rerun plugin's retry.
             outcome = Outcome.PASSED if (said, phase) == ("passed", "call") else Outcome.SKIPPED

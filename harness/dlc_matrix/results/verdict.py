@@ -104,8 +104,8 @@ def _death(launch: Launch) -> str | None:
     if launch.session_status is None:
         refused = code == _USAGE or (code == 1 and not launch.session_began)
         return None if refused else f"pytest {_ended_with(code)} before its session was over"
-    # A plugin may raise the status after ours has seen it, but only within pytest's own codes.
-    return None if 0 <= code <= _NO_TESTS + 1 else f"pytest {_ended_with(code)} after its last test"
+    # A plugin may set any exit status, but those above 128 stand for signals.
+    return None if 0 <= code <= 128 else f"pytest {_ended_with(code)} after its last test"
 
 
 def _tests_fell_short(record: Record) -> Verdict | None:

@@ -118,13 +118,19 @@ def _pip_install(package: LocalInstall) -> str:
     return shlex.join([*argv, "." if package.path == "." else f"./{package.path}"])
 
 
+def entry_files() -> dict[str, bytes]:
+    """The code that runs in a cell, as a folder that Python can run."""
+    incell = Path(__file__).parents[1] / "incell"
+    files = {f"{INCELL}/{path.name}": path.read_bytes() for path in incell.glob("*.py")}
+    files["__main__.py"] = f"from {INCELL}.entry import main\n\nraise SystemExit(main())\n".encode()
+    return files
+
+
 def harness_files(
     job: Job, folders: Folders, stage: Stage, *, by_hand: Contents | None = None, more: Mapping[str, str] = {}
 ) -> dict[str, bytes]:
     """A run `by_hand` copies its own code from the source folder. `more` is for the install's variables."""
-    incell = Path(__file__).parents[1] / "incell"
-    files = {f"{INCELL}/{path.name}": path.read_bytes() for path in incell.glob("*.py")}
-    files["__main__.py"] = f"from {INCELL}.entry import main\n\nraise SystemExit(main())\n".encode()
+    files = entry_files()
     files["job.json"] = json.dumps(_orders(job, folders, stage, by_hand), indent=2).encode()
     if job.network.certificates:
         files["certificates.pem"] = job.network.certificates.read_bytes()
@@ -178,9 +184,12 @@ def _orders(job: Job, folders: Folders, stage: Stage, by_hand: Contents | None) 
         "install": install_commands(locked) if stage != "test" else [],
         "before": settings.before,
         "commands": settings.command,
+        # Every runtime gives a cell with commands an environment of its own.
+        "disposable_python": bool(settings.command),
         "workdir": settings.workdir,
         "pytest": [*(() if settings.command else (*settings.tests, *settings.pytest_args)), *job.pytest_args],
         "selection": {"tests": settings.tests, "command_line": job.pytest_args},
+        "disabled_marks": cell.env.get("DLC_MATRIX_DISABLE_MARKS", ""),
         "workers": settings.workers,
         "timeout": settings.timeout,
         "test_timeout": settings.test_timeout,

@@ -1,0 +1,160 @@
+"""The part of the plugin that makes a cell's several pytest processes behave as one session."""
+
+import contextlib
+import os
+import re
+from typing import Any, Dict, Iterator, List, Optional, Set
+
+import pytest
+
+from .job import MANY_GPUS, ONE_GPU, Events, Job, Launch, scratch_path
+
+# The words of -x and --maxfail, with or without xdist, and of --stepwise.
+_FAILURE_LIMIT = re.compile(r"stopping after \d+ failures|Test failed, continuing from this test")
+_WITHOUT_SESSION_CHECKS = ("_pytest", "xdist", __name__.partition(".")[0])
+
+
+def resume(config: "pytest.Config", launch: Launch) -> None:
+    """Adjust the options of a process that is not the first. This must come before other plugins read them."""
+    if launch["tests"] is None:
+        return
+    # These would choose tests by what the previous process left in pytest's cache.
+    for name in ("lf", "stepwise", "stepwise_skip", "stepwise_reset"):
+        if getattr(config.option, name, False):
+            setattr(config.option, name, False)
+    if config.option.maxfail and not hasattr(config, "workerinput"):
+        config.option.maxfail = max(1, config.option.maxfail - launch["earlier_failures"])
+
+
+class Remainder:
+    """In each process that runs tests: keeps those that are still to run, and reports what a retry must know."""
+
+    def __init__(self, job: Job, launch: Launch) -> None:
+        self._retries = job["retries"]
+        self._tests = launch["tests"]
+        self._events = Events(job)
+        self._reported_checks = False
+        self._started: Set[str] = set()
+        self._failed: Set[str] = set()
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: List["pytest.Item"]) -> None:
+        if self._tests is not None:
+            wanted = set(self._tests)
+            items[:] = [item for item in items if item.nodeid in wanted]
+
+    def pytest_collection_finish(self, session: "pytest.Session") -> None:
+        if not self._retries:
+            return
+        self._events.add("always-skipped", tests=[item.nodeid for item in session.items if _always_skipped(item)])
+        hooks = session.config.hook
+        for hook in (hooks.pytest_runtestloop, hooks.pytest_sessionfinish, hooks.pytest_unconfigure):
+            modules = [getattr(each.function, "__module__", None) or "" for each in hook.get_hookimpls()]
+            if any(module.partition(".")[0] not in _WITHOUT_SESSION_CHECKS for module in modules):
+                self._report_checks()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> None:
+        if self._retries and fixturedef.scope != "function":  # its teardown may fail
+            self._report_checks()
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        self._started.add(report.nodeid)
+        if report.failed:
+            self._failed.add(report.nodeid)
+        elif report.outcome == "rerun":
+            self._failed.discard(report.nodeid)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_sessionfinish(self, session: "pytest.Session") -> Iterator[None]:
+        """syrupy fails a session for unused snapshots, except those of skipped tests. The retry checks the rest."""
+        snapshots = getattr(session.config, "_syrupy", None)
+        if self._retries and self._failed and snapshots is not None:
+            postponed = set(self._failed)
+            if not hasattr(session.config, "workerinput"):  # a worker cannot tell what the others ran
+                postponed.update({item.nodeid for item in getattr(session, "items", ())} - self._started)
+            # Before syrupy 4, the method takes no outcome.
+            with contextlib.suppress(AttributeError, TypeError):
+                for test in postponed:
+                    snapshots.ran_item(test, "skipped")
+        yield
+
+    def _report_checks(self) -> None:
+        if not self._reported_checks:
+            self._reported_checks = True
+            self._events.add("session-checks")
+
+
+def _always_skipped(item: "pytest.Item") -> bool:
+    """Whether it was known at collection that the test would be skipped."""
+    conditions = [condition for mark in item.iter_markers("skipif") for condition in mark.args]
+    owners = (getattr(item, "function", None), getattr(item, "cls", None))
+    return (
+        item.get_closest_marker("skip") is not None
+        or any(condition is True for condition in conditions)
+        or any(getattr(owner, "__unittest_skip__", False) is True for owner in owners)
+    )
+
+
+class Failures:
+    """In the main process: keeps the failures that will be retried out of pytest's exit status.
+
+    Any other status than 0 is then a failure of the whole session, which no retry excuses.
+    """
+
+    def __init__(self, job: Job, launch: Launch) -> None:
+        self._job = job
+        self._launch = launch
+        self._session: Optional["pytest.Session"] = None
+        # What each test has added to pytest's count of failures.
+        self._counts: Dict[str, int] = {}
+        self._final = False
+        self.at_failure_limit = False
+
+    def pytest_sessionstart(self, session: "pytest.Session") -> None:
+        self._session = session
+
+    def pytest_collectreport(self, report: Any) -> None:
+        self._final = self._final or report.failed
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_logreport(self, report: Any) -> Iterator[None]:
+        before = self._total()
+        yield
+        if self._total() > before:
+            self._counts[report.nodeid] = self._counts.get(report.nodeid, 0) + self._total() - before
+        self._final = self._final or (report.failed and report.when == "teardown")
+
+    def still_counts(self, test: str) -> bool:
+        """Whether a failure stands when a plugin reruns the test. pytest-rerunfailures takes back those of subtests."""
+        if test in self._counts and self._total() < sum(self._counts.values()):
+            del self._counts[test]
+        return test in self._counts
+
+    def worker_crashed(self) -> None:
+        self._final = True
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: "pytest.Session") -> Any:
+        """This is the innermost wrapper, so the others see its changes."""
+        outcome = yield
+        error = outcome.excinfo[1] if outcome.excinfo else None
+        self.at_failure_limit = error is not None and bool(_FAILURE_LIMIT.match(str(error)))
+        exhausted = set(self._launch["no_retries_left"]).intersection(self._counts)
+        retry = self._job["retries"] and self._counts and not (self._final or exhausted)
+        if retry and (error is None or self.at_failure_limit):
+            session.testsfailed = max(0, session.testsfailed - sum(self._counts.values()))
+            outcome.force_result(True)
+        gpu_pass = self._launch["gpu_pass"] == ONE_GPU and os.path.exists(scratch_path(self._job, MANY_GPUS))
+        if retry or gpu_pass or self._launch["retry_pending"]:
+            _postpone_coverage_check(session.config)
+
+    def _total(self) -> int:
+        return self._session.testsfailed if self._session else 0
+
+
+def _postpone_coverage_check(config: "pytest.Config") -> None:
+    """The next process adds to this one's coverage, and checks the total."""
+    plugin: Any = config.pluginmanager.get_plugin("_cov")
+    if plugin is not None:
+        plugin.options.cov_fail_under = None

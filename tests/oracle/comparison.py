@@ -1,0 +1,66 @@
+"""Compares a cell with plain pytest. Each allowance here is a row of the table in docs/pytest.md."""
+
+import re
+
+BAD = ("failed", "error")
+
+
+def compare(suite, plain, cell):
+    """The disagreements, and the names of the documented differences that explain the rest."""
+    problems, used = [], set()
+    green = plain.exit_code == 0
+    if green and (stricter := _why_red(plain)):
+        green = False
+        used.add(stricter)
+    if cell.green != green:
+        if green and (name := _why_red_after_retry(suite, plain, cell)):
+            used.add(name)
+        else:
+            problems.append(f"plain pytest exited with {plain.exit_code}, and the cell says {cell.reason}")
+    for test in sorted({*plain.outcomes, *cell.outcomes}):
+        expected, found = plain.outcomes.get(test), cell.outcomes.get(test)
+        if expected == found:
+            continue
+        if name := _why_different(suite, plain, cell, test):
+            used.add(name)
+        else:
+            problems.append(f"{test} is {expected} under plain pytest, and {found} in the cell")
+    return problems, used
+
+
+def _why_red(plain):
+    if plain.died or plain.dead_workers:
+        return "crash"
+    if plain.unfinished or set(plain.collected) - set(plain.outcomes):
+        return "left-early"
+    if any(outcome in BAD for outcome in plain.outcomes.values()):
+        return "status-reset"
+    return None if "passed" in plain.outcomes.values() else "nothing-passed"
+
+
+def _why_red_after_retry(suite, plain, cell):
+    bad = [test for test, outcome in cell.outcomes.items() if outcome in BAD]
+    if bad and all(_skipped_in_retry(suite, plain, cell, test) for test in bad):
+        return "retry-needs-pass"
+    old_or_stopped = suite.version == "oldest" or (suite.workers and "limit" in suite.traits)
+    if not bad and cell.flaky and old_or_stopped and re.search(r"snapshots? unused", cell.log):
+        return "retry-and-session"
+    return None
+
+
+def _skipped_in_retry(suite, plain, cell, test):
+    """The only flaky tests that end in a skip are those with a flaky subtest."""
+    name = test.rpartition("::test_")[2]
+    flaky = suite.retries and f"{name}.marker" in suite.flaky and "subtests" in suite.plugins
+    return flaky and (plain.outcomes.get(test), cell.outcomes.get(test)) == ("skipped", "failed")
+
+
+def _why_different(suite, plain, cell, test):
+    expected, found = plain.outcomes.get(test), cell.outcomes.get(test)
+    if test in plain.unfinished and found in BAD:
+        return "crash" if plain.died or plain.dead_workers else "left-early"
+    if plain.died and expected is None:
+        return "crash"
+    if _skipped_in_retry(suite, plain, cell, test):
+        return "retry-needs-pass"
+    return None
