@@ -8,7 +8,7 @@ from benchmarks.engine import Bench, locked_cells
 from benchmarks.measures import Folder, Row, Words, call, faster, medians, program, timed, within
 from dlc_matrix.images.pythons import host_python
 from dlc_matrix.locking.model import LockedCell, Pin
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 
 _TABLE = 'as-of = 2023-07-01\ntorch = ["1.11.0", "1.12.1"]\ntransformers = ["4.26.1", "4.28.1", "4.30.2"{}]'
 _SUITE = """

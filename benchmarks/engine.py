@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from benchmarks.measures import Folder, call
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import Engine
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.bases import pull
@@ -22,7 +22,7 @@ from dlc_matrix.locking.answers import Asking
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.scheduling.order import building_order
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.build import builders
 from dlc_matrix.workflows.project import Project
 
@@ -49,7 +49,7 @@ class Bench:
             try:
                 pull(self.engine, "debian:12-slim", Cancellation(), _ignore)
                 debian = "debian:12-slim"
-            except HostProblem:
+            except HostError:
                 bootstrap(self.engine, Cancellation(), _ignore)
         return self._extend(debian, "base", f"echo {self._unique} > /benchmark")
 

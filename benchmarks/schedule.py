@@ -13,7 +13,7 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.scheduling.order import starting_order
 from dlc_matrix.scheduling.pool import Pool
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 
 _GPUS, _CELLS, _SEEDS = 8, 40, 20
 _WIDTHS = {1: 60, 2: 25, 4: 10, 8: 5}  # in 100 cells

@@ -18,7 +18,7 @@ class UsageError(Exception):
     """The command, the matrix or the lock is wrong, so nothing runs."""
 
 
-class NothingSelected(UsageError):
+class NothingSelectedError(UsageError):
     """The command names no cell, and the matrix has none by default."""
 
 
@@ -30,7 +30,7 @@ class MatrixError(UsageError):
         self.mistakes = tuple(mistakes)
 
 
-class CellProblem(Exception):
+class CellError(Exception):
     """Stops one cell and no other. `code` is the stable `reason.code` of results.json."""
 
     exit_code = ExitCode.NOT_RUN
@@ -41,17 +41,17 @@ class CellProblem(Exception):
         self.message = message
 
 
-class HostProblem(CellProblem):
+class HostError(CellError):
     """This machine could not do it; another might."""
 
 
-class BuildProblem(CellProblem):
+class BuildError(CellError):
     """The cell's packages or image are at fault, on any machine."""
 
     exit_code = ExitCode.FAILED
 
 
-class Cancelled(CellProblem):
+class CancelledError(CellError):
     exit_code = ExitCode.CANCELLED
 
     def __init__(self) -> None:

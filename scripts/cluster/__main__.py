@@ -18,21 +18,21 @@ import sys
 import time
 from pathlib import Path
 
-from dlc_matrix.errors import CellProblem, HostProblem
+from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.engine import Engine
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.bases import pull
 from dlc_matrix.images.bootstrap import bootstrap, bootstrap_tag
 from dlc_matrix.images.buildkit import build_layer
 from dlc_matrix.images.layers import Layer
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.files import cache_directory
 
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
 NODE, NAMESPACE = "dlc-matrix-cluster", "cells"
 GPUS, PRODUCT = 2, "NVIDIA-H100-80GB-HBM3"
-FOLDER = cache_folder("cluster")
+FOLDER = cache_directory("cluster")
 PROGRAMS, ADMIN, RUNNER = FOLDER / "programs", FOLDER / "admin.yaml", FOLDER / "runner.yaml"
 DEBIAN = "busybox-static containerd containernetworking-plugins docker-registry iptables mount openssl runc"
 # What containers within a container take. With --privileged the kubelet would change the machine's kernel settings.
@@ -61,7 +61,7 @@ def node_image(network: Network) -> str:
     else:
         try:
             pull(engine, base, Cancellation(), lambda line: None)
-        except HostProblem:
+        except HostError:
             bootstrap(engine, Cancellation(), lambda line: None)
             base = bootstrap_tag(engine)
     layer = Layer("cluster", "the cluster's node", "system", {"PACKAGES": DEBIAN})
@@ -165,7 +165,7 @@ def main(words: list[str]) -> int:
 if __name__ == "__main__":
     try:
         sys.exit(main(sys.argv[1:]))
-    except CellProblem as problem:
+    except CellError as problem:
         sys.exit(f"error: {problem.message}")
     except subprocess.CalledProcessError as error:
         sys.exit(f"error: {Path(error.cmd[0]).name} failed\n{error.stderr}")

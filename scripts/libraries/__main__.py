@@ -6,7 +6,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.text import pluralize
 
 from .sources import TrialError, listed_libraries, parse_library
 from .trial import CellReport, Trial
@@ -61,7 +61,7 @@ def _print_cell(trial: Trial, cell: CellReport) -> None:
     if cell.differences is None:
         agreement = "not compared"
     else:
-        agreement = counted(len(cell.differences), "difference") if cell.differences else "agrees"
+        agreement = pluralize(len(cell.differences), "difference") if cell.differences else "agrees"
     print(f"{trial.library!s:20} {cell.id:44} {cell.status:12} {cell.counts or 'no tests':28} {agreement}")
     details = [] if cell.green else [cell.reason]
     details += (cell.differences or [])[:_MOST_DIFFERENCES]

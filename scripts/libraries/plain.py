@@ -12,7 +12,7 @@ from dlc_matrix.host.network import CERTIFICATE_VARIABLES, Network
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.settings import Settings
 from dlc_matrix.runtimes.orders import install_commands
-from dlc_matrix.support.files import cache_folder
+from dlc_matrix.util.files import cache_directory
 
 from .sources import TrialError, git
 
@@ -38,7 +38,7 @@ def run_plain(locked: LockedCell, venv: Path, repository: Path, directory: Path,
     git(directory, "clone", str(repository), str(code))
     network = Network.of_this_machine(repository).with_indexes(locked.cell.indexes)
     with (
-        tempfile.TemporaryDirectory(dir=cache_folder("libraries")) as scratch,
+        tempfile.TemporaryDirectory(dir=cache_directory("libraries")) as scratch,
         (directory / "log.txt").open("wb") as log,
     ):
         # Installers replace files instead of rewriting them, so hard links leave the shared environment unchanged.

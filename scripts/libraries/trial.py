@@ -12,8 +12,8 @@ from typing import Any
 
 from dlc_matrix.locking.answers import Asking
 from dlc_matrix.matrix.selection import Selection
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.text import first_line
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.text import first_line
 from dlc_matrix.workflows.project import Project
 
 from .comparison import differences, read_outcomes

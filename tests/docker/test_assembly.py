@@ -12,7 +12,7 @@ from dlc_matrix.images.layers import Layer, layers_of
 from dlc_matrix.images.loading import can_load
 from dlc_matrix.locking.answers import Asking
 from dlc_matrix.matrix.selection import Selection
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.project import Project
 
 # Bytecode holds its source's time and path, so it counts by its name and by whether Python would use it.

@@ -8,7 +8,7 @@ from dlc_matrix.runtimes.docker import created
 from dlc_matrix.runtimes.orders import Variables
 from dlc_matrix.runtimes.protocol import CardTaken
 from dlc_matrix.scheduling.gpus import discover
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 from support.index import Index
 
 

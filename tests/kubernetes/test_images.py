@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.images.registry_api import RegistryApi
 from support.cluster import REGISTRY
 from support.index import closed_port
@@ -68,7 +68,7 @@ def test_a_registry_is_read_with_the_login_of_docker(tmp_path, monkeypatch, unav
         unavailable("needs the docker-registry program")
     with Registry(tmp_path / "registry") as registry:
         monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
-        with pytest.raises(HostProblem, match="401"):
+        with pytest.raises(HostError, match="401"):
             RegistryApi(f"{registry.address}/cells", None).has("tag")
         monkeypatch.setenv("DOCKER_CONFIG", registry.login["DOCKER_CONFIG"])
         assert not RegistryApi(f"{registry.address}/cells", None).has("tag")

@@ -3,13 +3,13 @@
 import pytest
 from filelock import FileLock
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import Engine
 from dlc_matrix.images.bases import pull
 from dlc_matrix.images.bootstrap import bootstrap, bootstrap_tag
 from dlc_matrix.images.buildkit import buildkit_client
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.files import cache_directory
 from support.project import Project
 
 
@@ -26,7 +26,7 @@ def engine(unavailable):
     try:
         found = Engine()
         buildkit_client()
-    except HostProblem as problem:
+    except HostError as problem:
         unavailable(f"needs Docker: {problem.message.splitlines()[0]}")
     return found
 
@@ -34,11 +34,11 @@ def engine(unavailable):
 @pytest.fixture(scope="session")
 def base(engine):
     """A small image that the engine has, so that cells pass without substitutes."""
-    with FileLock(cache_folder("locks") / "tests"):  # against the other xdist workers
+    with FileLock(cache_directory("locks") / "tests"):  # against the other xdist workers
         if not engine.image_id(bootstrap_tag(engine)):
             try:
                 pull(engine, "debian:12-slim", Cancellation(), print)
-            except HostProblem:
+            except HostError:
                 bootstrap(engine, Cancellation(), print)
             else:
                 return "debian:12-slim"

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.matrix.expansion import expand
 from dlc_matrix.matrix.product import combinations
 from dlc_matrix.matrix.reading import read_matrix
@@ -13,7 +13,7 @@ def expanded(text, **chosen):
 
     def choose(cell, name):
         if name not in chosen:
-            raise HostProblem("no-index", f"asked for {name}")
+            raise HostError("no-index", f"asked for {name}")
         return chosen[name]
 
     matrix = read_matrix("matrix.toml", text if isinstance(text, bytes) else textwrap.dedent(text).lstrip().encode())

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.host_needs import starting_images
 from dlc_matrix.workflows.project import Project
 from support.index import closed_port

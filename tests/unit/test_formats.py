@@ -12,7 +12,7 @@ import pytest
 
 from dlc_matrix.locking.lockfile import answer_hashes, read_lock, render_lock
 from dlc_matrix.scheduling.durations import shared_seconds
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.project import Project
 from support.index import closed_port
 from support.released_index import add_released_packages

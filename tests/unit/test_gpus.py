@@ -2,12 +2,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import Engine
 from dlc_matrix.runtimes import gpu_probe
 from dlc_matrix.scheduling import gpus as discovery
 from dlc_matrix.scheduling.pool import share_of
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 from support.matrices import only_cell
 
 
@@ -30,7 +30,7 @@ def test_discovery_keeps_within_cuda_visible_devices(gpus, monkeypatch, visible,
 def test_a_visible_device_that_is_no_card_is_not_passed_over(gpus, monkeypatch):
     gpus(1)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    with pytest.raises(HostProblem, match='"3" in CUDA_VISIBLE_DEVICES'):
+    with pytest.raises(HostError, match='"3" in CUDA_VISIBLE_DEVICES'):
         discovery.discover()
 
 
@@ -45,7 +45,7 @@ def test_a_card_that_the_driver_does_not_show_is_unusable_not_absent(gpus, bus):
     (bus / "0000:01:00.0").mkdir(parents=True)
     (bus / "0000:01:00.0/vendor").write_text("0x10de\n")
     (bus / "0000:01:00.0/class").write_text("0x030200\n")
-    with pytest.raises(HostProblem, match="install NVIDIA's driver"):
+    with pytest.raises(HostError, match="install NVIDIA's driver"):
         discovery.discover()
 
 
@@ -71,5 +71,5 @@ def test_a_probe_with_no_image_to_be_had_is_a_fault_only_on_an_engine_that_knows
     api = SimpleNamespace(images=lambda *_, **__: [], pull=pull)
     engine = object.__new__(Engine)
     vars(engine).update(api=api, image_id=lambda name: None, info={"Runtimes": runtimes})
-    with pytest.raises(HostProblem if "nvidia" in runtimes else FileNotFoundError):
+    with pytest.raises(HostError if "nvidia" in runtimes else FileNotFoundError):
         gpu_probe._any_image(engine, Cancellation())

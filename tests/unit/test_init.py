@@ -13,7 +13,7 @@ from dlc_matrix.host import network
 from dlc_matrix.locking import chooser
 from dlc_matrix.locking.answers import Asking
 from dlc_matrix.matrix.selection import Selection
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.init import init
 from dlc_matrix.workflows.project import Project as Matrix
 from support.index import closed_port

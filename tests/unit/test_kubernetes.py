@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dlc_matrix.errors import HostProblem, MatrixError
+from dlc_matrix.errors import HostError, MatrixError
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.pushed import plain_image
 from dlc_matrix.locking.model import LockedCell, Target
@@ -112,7 +112,7 @@ def test_placement(text, look, placement):
     ],
 )
 def test_a_cell_that_cannot_be_placed(text, look, code):
-    with pytest.raises(HostProblem) as raised:
+    with pytest.raises(HostError) as raised:
         placement_of(only_cell(text), look)
     assert raised.value.code == code
 
@@ -135,7 +135,7 @@ def sight_of(state, **status):
     ],
 )
 def test_a_pod_that_will_never_start_is_not_waited_for(state, code):
-    with pytest.raises(HostProblem) as raised:
+    with pytest.raises(HostError) as raised:
         wait_of(job_of(gpus=1), sight_of(state), lambda subject: "")
     assert raised.value.code == code
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.bootstrap import tag_for
 from dlc_matrix.images.image import built_image
@@ -60,7 +60,7 @@ def test_a_substitute_is_taken_only_where_it_is_allowed_and_nothing_better_is_th
     on_debian = built_image(locked("true"), tag_for("x86_64"), tag_for("x86_64"), ())
     registry.tags.add(name_to_pull(on_debian).rpartition(":")[2])
     assert (found("true").tag, [deviation.kind for deviation in found("true").deviations]) == (on_debian.tag, ["base"])
-    with pytest.raises(HostProblem, match="run `dlc-matrix build"):
+    with pytest.raises(HostError, match="run `dlc-matrix build"):
         found("false")
 
     exact = plain_image(locked("true"))

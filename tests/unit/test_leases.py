@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dlc_matrix.errors import Cancelled
+from dlc_matrix.errors import CancelledError
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.scheduling.pool import Pool
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 
 CARDS = A, B, C, D = [Gpu(str(n), f"GPU-{n}", "H100", "580") for n in range(4)]
 
@@ -54,7 +54,7 @@ def test_waiting_for_a_card_ends_on_cancel():
     pool = Pool(cancellation)
     with pool.lease(1, [A]):
         cancellation.request()
-        with pytest.raises(Cancelled), pool.lease(1, [A]):
+        with pytest.raises(CancelledError), pool.lease(1, [A]):
             pass
 
 

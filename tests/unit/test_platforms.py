@@ -7,7 +7,7 @@ import tomllib
 
 import pytest
 
-from dlc_matrix.errors import HostProblem, MatrixError
+from dlc_matrix.errors import HostError, MatrixError
 from dlc_matrix.images.layers import wanted_base
 from dlc_matrix.locking.builds import cuda_of
 from dlc_matrix.locking.model import LockedCell, Pin, Target
@@ -15,7 +15,7 @@ from dlc_matrix.matrix.systems import os_of
 from dlc_matrix.runtimes.venv import VenvRuntime
 from dlc_matrix.scheduling.gpus import discover
 from dlc_matrix.scheduling.suitability import suitable
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 from support.matrices import cells, expanded, only_cell
 
 BOTH = '[[matrix]]\nplatform = ["x86_64", "arm64"]\n'
@@ -158,7 +158,7 @@ def test_toolkit_cuda_mistakes(axes, message):
 def test_the_driver_must_run_the_toolkit(gpus):
     gpus(1, driver_version="535.104.05")
     cell = only_cell('torch = "2.8.0"\ntoolkit-cuda = "13.0"')
-    with pytest.raises(HostProblem, match=r"CUDA 13\.0 needs NVIDIA driver .* choose an older toolkit-cuda"):
+    with pytest.raises(HostError, match=r"CUDA 13\.0 needs NVIDIA driver .* choose an older toolkit-cuda"):
         suitable(cell, None, discover(None), 1)
 
 

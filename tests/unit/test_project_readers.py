@@ -11,7 +11,7 @@ from dlc_matrix.matrix.settings import Settings
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.discovery import find_sources, is_installable
 from dlc_matrix.projects.model import Undeclared
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 
 PROJECT = '[project]\nname = "mine"\nversion = "1"\n'
 POETRY = '[tool.poetry]\nname = "mine"\nversion = "1"\n'

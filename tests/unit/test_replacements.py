@@ -9,7 +9,7 @@ from dlc_matrix.host.checkouts import commit_folder
 from dlc_matrix.locking.answers import Asking
 from dlc_matrix.matrix.replacements import parse_replacements
 from dlc_matrix.matrix.selection import Selection
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.project import Project as Loaded
 from support.project import Project
 

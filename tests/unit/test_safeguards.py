@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dlc_matrix.errors import BuildProblem, HostProblem
+from dlc_matrix.errors import BuildError, HostError
 from dlc_matrix.host.disk import require_room
 from dlc_matrix.host.presence import folder_prefix, this_run
 from dlc_matrix.host.secrets import Masker
@@ -20,8 +20,8 @@ from dlc_matrix.incell.secret_forms import forms_of_variable
 from dlc_matrix.results.kept import read_kept, render_kept
 from dlc_matrix.results.masking import masked
 from dlc_matrix.runtimes import archives
-from dlc_matrix.support.files import cache_folder
-from dlc_matrix.support.retrying import with_retries
+from dlc_matrix.util.concurrency import with_retries
+from dlc_matrix.util.files import cache_directory
 from support import results
 
 
@@ -36,9 +36,9 @@ def test_a_secret_is_masked_however_the_stream_is_cut(secrets, pieces):
 @pytest.mark.parametrize(
     ("problem", "pauses"),
     [
-        (HostProblem("no-index", "503 Service Unavailable"), [1, 4, 12]),
-        (HostProblem("no-registry", "no such host"), []),
-        (BuildProblem("build-failed", "connection reset"), []),
+        (HostError("no-index", "503 Service Unavailable"), [1, 4, 12]),
+        (HostError("no-registry", "no such host"), []),
+        (BuildError("build-failed", "connection reset"), []),
     ],
 )
 def test_only_a_passing_fault_of_the_host_is_tried_again(problem, pauses):
@@ -53,7 +53,7 @@ def test_only_a_passing_fault_of_the_host_is_tried_again(problem, pauses):
 
 def test_a_build_that_cannot_fit_is_refused(tmp_path):
     too_many = int(shutil.disk_usage(tmp_path).free / 1e9) + 1
-    with pytest.raises(HostProblem, match="dlc-matrix clean"):
+    with pytest.raises(HostError, match="dlc-matrix clean"):
         require_room(tmp_path, ["nvidia"] * too_many)
     require_room(tmp_path / "on-another-machine", ["nvidia"] * too_many)
 
@@ -78,7 +78,7 @@ def test_format_1_of_a_cells_result_opens_whole():
 
 
 def test_clean_takes_a_dead_runs_folders_and_spares_a_live_ones_and_a_strangers(project, tmp_path):
-    used, unused = cache_folder("venvs") / ("a" * 16), cache_folder("venvs") / ("b" * 16)
+    used, unused = cache_directory("venvs") / ("a" * 16), cache_directory("venvs") / ("b" * 16)
     live, dead = tmp_path / f"{this_run().prefix}x", tmp_path / f"{folder_prefix()}0123-x"
     strangers = tmp_path / "dlc-matrix-89abcdef-0123-x"
     for folder in (used, unused, live, dead, strangers):

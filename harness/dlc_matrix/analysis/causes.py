@@ -13,7 +13,7 @@ from dlc_matrix.analysis.suspects import Suspects, suspects_of
 from dlc_matrix.analysis.traits import comparable, traits_of
 from dlc_matrix.results.diagnosis import Diagnosis
 from dlc_matrix.results.model import DID_NOT_FINISH, Case, CellResult, Outcome, Status
-from dlc_matrix.support.text import first_line
+from dlc_matrix.util.text import first_line
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dlc_matrix.analysis.logs import Passage, passages
 from dlc_matrix.analysis.patterns import Pattern
 from dlc_matrix.analysis.rules import PLACEHOLDER, Rule, Rules
 from dlc_matrix.results.diagnosis import Diagnosis
-from dlc_matrix.support.text import first_line
+from dlc_matrix.util.text import first_line
 
 _EVIDENCE_LINES, _EVIDENCE_WIDTH = 3, 300
 _NEARBY_LINES = 40

@@ -8,7 +8,7 @@ from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.matrix.measures import Gate, Margin
 from dlc_matrix.results.model import NOT_REACHED, OWN, Case, CellResult, Outcome, Reason, Status
 from dlc_matrix.results.verdict import verdict_of_pass
-from dlc_matrix.support.text import counted, nearest
+from dlc_matrix.util.text import find_nearest, pluralize
 
 MISSING = "missing"
 _UNCOMPARED = "gate"
@@ -31,7 +31,7 @@ def gated(result: CellResult, cells: Mapping[str, CellResult]) -> CellResult:
     if result.reason.code == "tests-failed":
         return result
     if failed := sum(case.outcome.bad for case in cases.values()):
-        status, reason = Status.FAILED, Reason("gates-failed", f"{counted(failed, 'gate')} failed")
+        status, reason = Status.FAILED, Reason("gates-failed", f"{pluralize(failed, 'gate')} failed")
     else:
         status, reason = verdict_of_pass(result.counts["passed"], deviated=bool(deviations))
     return replace(result, status=status, reason=reason, allowed=status.red and result.allow_failure)
@@ -79,7 +79,7 @@ def _missing(gate: Gate, result: CellResult) -> str:
     names = {name for _, name in result.final_metrics}
     if gate.metric in names:
         hint = f'only tests other than "{gate.test}" recorded it'
-    elif near := nearest(gate.metric, names):
+    elif near := find_nearest(gate.metric, names):
         hint = f'did you mean "{near}"?'
     else:
         hint = "no test that ran recorded it, and no regex found it in the tests' output (pytest shows that under -s)"

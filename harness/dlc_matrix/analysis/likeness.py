@@ -7,7 +7,7 @@ from functools import cache
 
 from dlc_matrix.results.diagnosis import Diagnosis
 from dlc_matrix.results.model import Case
-from dlc_matrix.support.text import first_line
+from dlc_matrix.util.text import first_line
 
 # Addresses, paths and numbers differ between two instances of one error.
 _PARTICULARS = re.compile(r"0x[0-9a-f]+|(?<![\w.])/[\w./-]+|\d[\d.]*(?:e[-+]?\d+)?")

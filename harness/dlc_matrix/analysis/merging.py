@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dlc_matrix.results.model import DID_NOT_FINISH, Case, CellResult, Outcome, Reason, Status
 from dlc_matrix.results.verdict import verdict_of_pass
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.text import pluralize
 
 _RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 
@@ -31,7 +31,7 @@ def merged(results: Sequence[CellResult]) -> CellResult:
     result = replace(main, cases=tuple(cases.values()), masked_matches=matches) if len(results) > 1 else main
     failed = sum(case.outcome.bad for case in result.cases)
     if failed and (main.status.green or main.told_by_cases):
-        reason = Reason("tests-failed", f"{counted(failed, 'test')} failed")
+        reason = Reason("tests-failed", f"{pluralize(failed, 'test')} failed")
         return replace(result, status=Status.FAILED, reason=reason, allowed=main.allowed or main.allow_failure)
     if main.status.green and result.counts != main.counts:
         return replace(

@@ -12,7 +12,7 @@ from dlc_matrix.errors import MatrixError, UsageError
 from dlc_matrix.matrix.document import LARGEST, Document, Invalid
 from dlc_matrix.matrix.positions import KeyPath
 from dlc_matrix.results.diagnosis import BLAMES, Diagnosis
-from dlc_matrix.support.text import suggestion
+from dlc_matrix.util.text import suggest_choice
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("data") / "rules.toml"
@@ -100,7 +100,7 @@ def _check_top(document: Document) -> None:
     known = ("format", "rule", "reason")
     for key in document.values:
         if key not in known:
-            raise UsageError(f'{document.place((key,))}: unknown key "{key}"; {suggestion(key, known)}')
+            raise UsageError(f'{document.place((key,))}: unknown key "{key}"; {suggest_choice(key, known)}')
 
 
 def _tables(document: Document, key: str) -> list[tuple[KeyPath, dict[str, Any]]]:
@@ -135,13 +135,13 @@ def _without_group(name: str, patterns: tuple[Pattern, ...]) -> list[Pattern]:
 def _check_keys(table: dict[str, Any], known: tuple[str, ...]) -> None:
     for key in table:
         if key not in known:
-            raise Invalid(f'unknown key "{key}"; {suggestion(key, known)}')
+            raise Invalid(f'unknown key "{key}"; {suggest_choice(key, known)}')
 
 
 def _advice(table: dict[str, Any]) -> Diagnosis:
     kind, blame, cause, fix = (_text(table, key) for key in _TEXTS)
     if blame.lower() not in BLAMES:
-        raise Invalid(f'blame cannot be "{blame}"; {suggestion(blame, BLAMES)}')
+        raise Invalid(f'blame cannot be "{blame}"; {suggest_choice(blame, BLAMES)}')
     return Diagnosis(kind, blame.lower(), cause, fix)
 
 

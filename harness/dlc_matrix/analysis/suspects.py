@@ -10,7 +10,7 @@ from dlc_matrix.catalog.frameworks import FRAMEWORKS
 from dlc_matrix.matrix.axes import ENV, is_package
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.feasibility import why_dropped
-from dlc_matrix.support.text import counted, listed
+from dlc_matrix.util.text import join_names, pluralize
 
 _MOST_RIVALS = 3
 
@@ -48,7 +48,7 @@ def suspects_of(
             if any(one in green and None not in one.values() for one in red)
             else "no value, threshold or pair of them separates those from the rest"
         )
-        return Suspects(f"in {counted(len(red), 'cell')} and not in {len(green)}: {why}", why_not=why)
+        return Suspects(f"in {pluralize(len(red), 'cell')} and not in {len(green)}: {why}", why_not=why)
     rule, *rivals = rules
     untried = {cell: found for cell, found in traits.items() if cell not in failing and cell not in passing}
     doubt = _doubt(rule, rivals, red, green, untried) if rivals else ""
@@ -67,11 +67,11 @@ def _doubt(rule: Rule, rivals: list[Rule], red: list[Traits], green: list[Traits
     more = [f"{len(rivals) - _MOST_RIVALS} more"] * (len(rivals) > _MOST_RIVALS)
     deciders = [found for rival in rivals[:_MOST_RIVALS] if (found := _decider(rule, rival, red, green, untried))]
     way_out = (
-        f"{listed(dict.fromkeys(deciders))} would decide"
+        f"{join_names(dict.fromkeys(deciders))} would decide"
         if deciders
         else "no published build has one without the other"
     )
-    return f"These cells cannot tell that from {listed([*shown, *more])}; {way_out}."
+    return f"These cells cannot tell that from {join_names([*shown, *more])}; {way_out}."
 
 
 def _decider(rule: Rule, rival: Rule, red: list[Traits], green: list[Traits], untried: dict[str, Traits]) -> str | None:

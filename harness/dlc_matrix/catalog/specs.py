@@ -12,7 +12,7 @@ from dlc_matrix.catalog.bases import GLIBC
 from dlc_matrix.catalog.frameworks import CPU, candidates
 from dlc_matrix.catalog.tables import numbers, rows
 from dlc_matrix.catalog.uris import NotADlc, Uri, parse_uri
-from dlc_matrix.support.text import nearest
+from dlc_matrix.util.text import find_nearest
 
 OLDEST_PYTHON = (3, 6)
 # A rebuild installs these. The image's other pins bind only what the matrix asks for.
@@ -115,7 +115,7 @@ def matching(pattern: str) -> list[str]:
     for table in _TABLES:
         if found := [f"{registry}{slash}{name}" for name in _names(table) if fnmatchcase(name, glob)]:
             return found
-    near = nearest(glob, [name for table in _TABLES for name in _names(table)], cutoff=0)
+    near = find_nearest(glob, [name for table in _TABLES for name in _names(table)], cutoff=0)
     raise NotADlc(f'no released image matches "{glob}"; the nearest is "{near}"')
 
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from dlc_matrix import __version__
 from dlc_matrix.errors import UsageError
-from dlc_matrix.support.text import nearest
+from dlc_matrix.util.text import find_nearest
 
 COMMANDS = {
     "init": "write a first matrix.toml, and a tox environment, for this repository",
@@ -48,7 +48,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     if not own or own[0] not in COMMANDS:
         top = _top_parser()
         if own and not own[0].startswith("-"):
-            near = nearest(own[0], COMMANDS)
+            near = find_nearest(own[0], COMMANDS)
             fix = f'did you mean "{near}"?' if near else f"choose from {', '.join(COMMANDS)}"
             top.error(f'there is no command "{own[0]}"; {fix}')
         top.parse_known_args(own)  # --help and --version end here
@@ -75,7 +75,7 @@ def out_of_refused_run(words: Sequence[str]) -> Path | None:
 
 def _unknown_option(command: str, word: str, parser: _Parser) -> str:
     option = word.partition("=")[0]
-    near = nearest(option, re.findall(r"--[a-z][a-z-]*", parser.format_help()), cutoff=0.8)
+    near = find_nearest(option, re.findall(r"--[a-z][a-z-]*", parser.format_help()), cutoff=0.8)
     fix = f"; did you mean {near}?" if near else "; pytest's options go after --" * (command in TAKE_PYTEST_ARGS)
     if option in ("--without-gpu", "--substitutes"):
         fix = f"; set {option[2:]} under [defaults] in the matrix"

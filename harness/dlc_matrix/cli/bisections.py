@@ -13,7 +13,7 @@ from dlc_matrix.matrix.axes import AXES
 from dlc_matrix.reports.github import command
 from dlc_matrix.reports.markdown import block
 from dlc_matrix.reports.wording import printable
-from dlc_matrix.support.text import counted, listed
+from dlc_matrix.util.text import join_names, pluralize
 from dlc_matrix.workflows.bisect import Bisection
 from dlc_matrix.workflows.culprits import Culprit
 
@@ -48,10 +48,10 @@ def _lines(bisection: Bisection) -> Iterator[str]:
         yield "or in the cell's table of the matrix, in place of any version that it has now:"
         yield from (f"    {line}" for line in matrix_lines(bisection.culprits))
     if bisection.trials:
-        runs, folder = counted(len(bisection.trials), "run"), bisection.trials[0].folder.parent
+        runs, folder = pluralize(len(bisection.trials), "run"), bisection.trials[0].folder.parent
         yield f"\n{runs} of {bisection.cell}; their reports are in {folder}"
     if deviations := _deviations(bisection):
-        yield f"They ran with deviations: {listed(deviations)}"
+        yield f"They ran with deviations: {join_names(deviations)}"
 
 
 def matrix_lines(culprits: Sequence[Culprit]) -> list[str]:

@@ -11,13 +11,13 @@ from dlc_matrix.cli.github import print_jobs
 from dlc_matrix.cli.problems import report_problems, warn, warn_of_plan
 from dlc_matrix.cli.standalone import STANDALONE
 from dlc_matrix.cli.tables import print_json, print_plan
-from dlc_matrix.errors import CellProblem, ExitCode, NothingSelected, UsageError
+from dlc_matrix.errors import CellError, ExitCode, NothingSelectedError, UsageError
 from dlc_matrix.locking.answers import Asking
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.scheduling.durations import shared_seconds
 from dlc_matrix.scheduling.shards import runner_jobs
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.text import pluralize
 from dlc_matrix.workflows.project import Project
 
 PLAN_FORMAT = 1
@@ -31,7 +31,7 @@ def _plan(project: Project, arguments: Namespace) -> ExitCode:
     try:
         plan = project.plan(selection_of(arguments), Asking.WHAT_IS_MISSING, replacements=replacements_of(arguments))
         plan = own_part(project, plan, arguments)
-    except NothingSelected as error:
+    except NothingSelectedError as error:
         if not arguments.github:
             raise
         warn([str(error)])
@@ -62,10 +62,10 @@ def _lock(project: Project, arguments: Namespace) -> ExitCode:
             strict=arguments.strict,
         )
     warn_of_plan(plan)
-    good = [found for found in locked.values() if not isinstance(found, CellProblem)]
+    good = [found for found in locked.values() if not isinstance(found, CellError)]
     warn(f"{found.cell.id}: {deviation}" for found in good for deviation in found.deviations)
     code = report_problems(locked)
-    print(f"{len(good)} of {counted(len(locked), 'cell')} locked")
+    print(f"{len(good)} of {pluralize(len(locked), 'cell')} locked")
     return code
 
 
@@ -78,7 +78,7 @@ def _build(project: Project, arguments: Namespace) -> ExitCode:
     with showing_progress() as progress:
         built = build(project, plan, Host(project, arguments.runtime), progress, push=True)
     for cell_id, found in built.items():
-        if not isinstance(found, CellProblem):
+        if not isinstance(found, CellError):
             print(cell_id, found.tag)
             warn(f"{cell_id}: {deviation}" for deviation in found.deviations)
     return report_problems(built)
@@ -93,7 +93,7 @@ def _verify(project: Project, arguments: Namespace) -> ExitCode:
     plan = own_part(project, plan_to_build(project, arguments), arguments)
     with showing_progress() as progress:
         built = build(project, plan, Host(project, "docker"), progress, verify=True)
-    images = {cell_id: found for cell_id, found in built.items() if not isinstance(found, CellProblem)}
+    images = {cell_id: found for cell_id, found in built.items() if not isinstance(found, CellError)}
     for cell_id, image in images.items():
         print_checks(cell_id, image)
     off = sum(not all(check.ok or image.is_forced(check) for check in image.checks) for image in images.values())
@@ -101,7 +101,7 @@ def _verify(project: Project, arguments: Namespace) -> ExitCode:
     tally = {"to spec": exact, "to spec but for substitutes": len(images) - exact - off, "not to spec": off}
     tally["not checked"] = len(built) - len(images)
     code = report_problems(built)
-    print(f"{counted(len(built), 'cell')}: " + ", ".join(f"{count} {word}" for word, count in tally.items() if count))
+    print(f"{pluralize(len(built), 'cell')}: " + ", ".join(f"{count} {word}" for word, count in tally.items() if count))
     return ExitCode.FAILED if off and code is not ExitCode.CANCELLED else code
 
 
@@ -168,7 +168,7 @@ def _manifests(project: Project, arguments: Namespace) -> ExitCode:
     plan = plan_to_build(project, arguments)
     with showing_progress() as progress:
         found = manifests(project, plan, progress)
-    print_manifests(job for job in found.values() if not isinstance(job, CellProblem))
+    print_manifests(job for job in found.values() if not isinstance(job, CellError))
     return report_problems(found)
 
 

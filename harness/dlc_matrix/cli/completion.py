@@ -56,7 +56,7 @@ def _candidates(before: list[str], current: str) -> list[str]:
 def _cells(file: Path) -> list[str]:
     from dlc_matrix.locking.answers import Asking
     from dlc_matrix.matrix.selection import Selection
-    from dlc_matrix.support.cancellation import Cancellation
+    from dlc_matrix.util.concurrency import Cancellation
     from dlc_matrix.workflows.project import Project
 
     with contextlib.suppress(UsageError):

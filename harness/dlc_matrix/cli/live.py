@@ -10,7 +10,7 @@ from rich.text import Text
 
 from dlc_matrix.cli.progress import PlainProgress
 from dlc_matrix.reports.wording import printable
-from dlc_matrix.support.text import first_line
+from dlc_matrix.util.text import first_line
 
 
 class LiveProgress(PlainProgress):

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 
 from dlc_matrix.cli.arguments import out_of_refused_run, parse
 from dlc_matrix.cli.inert import inert_output
-from dlc_matrix.errors import CellProblem, ExitCode, MatrixError, UsageError
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.errors import CellError, ExitCode, MatrixError, UsageError
+from dlc_matrix.util.concurrency import Cancellation
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -46,7 +46,7 @@ def _dispatch(words: Sequence[str], cancellation: Cancellation) -> int:
         sys.stdout.flush()
     except UsageError as error:
         return _fail(error.mistakes if isinstance(error, MatrixError) else [str(error)], ExitCode.USAGE)
-    except CellProblem as problem:
+    except CellError as problem:
         return _fail([problem.message], problem.exit_code)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again

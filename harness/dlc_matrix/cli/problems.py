@@ -4,9 +4,9 @@ import sys
 import textwrap
 from collections.abc import Iterable, Mapping
 
-from dlc_matrix.errors import CellProblem, ExitCode
+from dlc_matrix.errors import CellError, ExitCode
 from dlc_matrix.reports.wording import printable
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.text import pluralize
 from dlc_matrix.workflows.project import Plan
 
 
@@ -14,7 +14,7 @@ def warn_of_plan(plan: Plan) -> None:
     warn(plan.warnings)
     if plan.dropped:
         print(
-            f"dropped {counted(len(plan.dropped), 'combination')}; `dlc-matrix plan` says why",
+            f"dropped {pluralize(len(plan.dropped), 'combination')}; `dlc-matrix plan` says why",
             file=sys.stderr,
         )
 
@@ -25,7 +25,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 def report_problems(outcomes: Mapping[str, object]) -> ExitCode:
-    problems = {cell_id: found for cell_id, found in outcomes.items() if isinstance(found, CellProblem)}
+    problems = {cell_id: found for cell_id, found in outcomes.items() if isinstance(found, CellError)}
     for cell_id, problem in problems.items():
         summary, _, detail = printable(problem.message).partition("\n")
         print(f"error: {cell_id}: {summary}\n{textwrap.indent(detail, '    ')}".rstrip(), file=sys.stderr)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dlc_matrix.cli.tables import STYLES
 from dlc_matrix.reports.wording import printable, status_of, tests_of
 from dlc_matrix.results.model import CellResult
-from dlc_matrix.support.text import duration, first_line
+from dlc_matrix.util.text import first_line, format_duration
 
 
 class PlainProgress:
@@ -23,7 +23,7 @@ class PlainProgress:
         with self._showing(title) as update:
             yield update
         if done:
-            self.note(f"{done} in {duration(time.monotonic() - started)}")
+            self.note(f"{done} in {format_duration(time.monotonic() - started)}")
 
     def note(self, text: str) -> None:
         self._say(text, "")
@@ -33,7 +33,9 @@ class PlainProgress:
 
     def finished(self, result: CellResult) -> None:
         detail = (
-            f"{tests_of(result)} in {duration(result.seconds)}" if result.cases else first_line(result.reason.message)
+            f"{tests_of(result)} in {format_duration(result.seconds)}"
+            if result.cases
+            else first_line(result.reason.message)
         )
         self._say(f"{status_of(result)} {result.id}: {detail}", STYLES[result.status])
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from dlc_matrix.cli.tables import print_json, print_styled
 from dlc_matrix.errors import ExitCode
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.text import pluralize
 
 
 def _spec(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
@@ -52,7 +52,7 @@ def _doctor(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     if arguments.json:
         print_json({"format": 1, "checks": list(map(dataclasses.asdict, findings))})
     else:
-        print(f"\n{counted(faults, 'fault')}" + " would stop a run" * bool(faults))
+        print(f"\n{pluralize(faults, 'fault')}" + " would stop a run" * bool(faults))
     return ExitCode.NOT_RUN if faults else ExitCode.OK
 
 
@@ -73,7 +73,7 @@ def _clean(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
         else:
             print(done, item.kind, item.name)
             count += 1
-    print(done, counted(count, "item"))
+    print(done, pluralize(count, "item"))
     return ExitCode.OK
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.expansion import Dropped
 from dlc_matrix.results.model import Status
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.text import pluralize
 
 STYLES = {status: "green" if status is Status.PASSED else "red" if status.red else "yellow" for status in Status}
 
@@ -18,7 +18,7 @@ def print_plan(cells: Sequence[Cell], dropped: Sequence[Dropped]) -> None:
         print(cell.id, *(f"    {note}" for note in cell.notes), sep="\n")
     for entry in dropped:
         print(f"dropped {entry.cell.id}: {entry.reason}")
-    print(counted(len(cells), "cell") + (f", {len(dropped)} dropped" if dropped else ""))
+    print(pluralize(len(cells), "cell") + (f", {len(dropped)} dropped" if dropped else ""))
 
 
 def print_json(document: object) -> None:

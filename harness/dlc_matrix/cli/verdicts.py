@@ -18,7 +18,7 @@ from dlc_matrix.reports.markdown import render_summary
 from dlc_matrix.reports.wording import headline, notes_of, printable, status_of, tests_of
 from dlc_matrix.results.diagnosis import Diagnosis
 from dlc_matrix.results.model import CellResult
-from dlc_matrix.support.text import duration
+from dlc_matrix.util.text import format_duration
 
 _MOST_CAUSES, _MOST_FINDINGS, _MOST_CELLS, _MOST_ITEMS = 10, 3, 10, 4
 
@@ -52,7 +52,7 @@ def diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
 
 def _print_cells(results: Sequence[CellResult]) -> None:
     rows = [("cell", "status", "tests", "time")]
-    rows += [(r.id, status_of(r), tests_of(r), duration(r.seconds) if r.seconds else "") for r in results]
+    rows += [(r.id, status_of(r), tests_of(r), format_duration(r.seconds) if r.seconds else "") for r in results]
     lines = aligned(rows)
     print()
     print_styled(lines[0], "bold")

@@ -5,8 +5,8 @@ import re
 import textwrap
 
 from dlc_matrix.host.system_packages import likely_packages
-from dlc_matrix.support.text import listed
-from dlc_matrix.support.tracebacks import last_exception
+from dlc_matrix.util.text import join_names
+from dlc_matrix.util.tracebacks import find_last_exception
 
 # Reports shorten the line to 300 characters, and the fix comes last.
 _LONGEST_ERROR = 170
@@ -76,7 +76,7 @@ def describe_failure(output: str, *, on_host: bool, isolated: bool = False) -> s
 
 def _own_error(output: list[str]) -> str:
     lines = [line.strip() for line in output if not _INSTALLER.match(line.strip())]
-    raised = last_exception("\n".join(output))
+    raised = find_last_exception("\n".join(output))
     if raised and not _CHILD_FAILED.search(raised.exception) and "Error compiling objects" not in raised.exception:
         return raised.exception
     if compiler := next(filter(_COMPILER_ERROR.match, lines), None):
@@ -115,7 +115,9 @@ def _system_fix(error: str, evidence: str, on_host: bool) -> str | None:
         return "install the CUDA toolkit on this machine" if on_host else 'try toolkit = "devel"'
     if packages := likely_packages(evidence):
         setting = f"apt = {json.dumps(packages)}"
-        return f"install {listed(packages)} on this machine (for Docker, {setting})" if on_host else f"try {setting}"
+        return (
+            f"install {join_names(packages)} on this machine (for Docker, {setting})" if on_host else f"try {setting}"
+        )
     if header := re.search(r"fatal error: (\S+\.h\w*): No such file", error):
         where = "install it on this machine" if on_host else "add it to apt"
         return f"if a system package provides {header[1]}, {where}"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from dlc_matrix.errors import UsageError
 from dlc_matrix.host.snapshot import contents_of, snapshot_paths
-from dlc_matrix.support.files import cache_folder
-from dlc_matrix.support.git_source import GitSource
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.files import cache_directory
+from dlc_matrix.util.git_source import GitSource
+from dlc_matrix.util.text import digest
 
 CACHE = "checkouts"
 # With a fixed author and date, the same files give the same commit, and so the same image.
@@ -27,7 +27,7 @@ def commit_folder(folder: Path) -> GitSource:
     """
     folder = folder.resolve()
     top = _top_of_checkout(folder) or folder
-    repository = cache_folder(CACHE) / f"{digest(str(top), length=16)}.git"
+    repository = cache_directory(CACHE) / f"{digest(str(top), length=16)}.git"
     _git(repository, top, "init", "--quiet", "--template=")
     parent = []
     if tag := _latest_tag(top):

@@ -4,7 +4,7 @@ import math
 import shutil
 from pathlib import Path
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 
 # Below what each kind of layer takes in a recent release, so that no build that would fit is refused.
 _LEAST_GB = {"nvidia": 2.5, "framework": 1.0}
@@ -18,7 +18,7 @@ def has_room(folder: Path, kinds: list[str]) -> bool:
 def require_room(folder: Path, kinds: list[str]) -> None:
     """For the layers that are still to be built."""
     if not has_room(folder, kinds):
-        raise HostProblem(
+        raise HostError(
             "no-disk",
             f"the build needs at least {_needed_gb(kinds):.1f} GB, and {folder} has {_free_gb(folder):.1f}; "
             "free some space, as with `dlc-matrix clean`",

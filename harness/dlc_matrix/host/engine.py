@@ -5,7 +5,7 @@ import platform
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.matrix.cell import Cell
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def processor(name: str | None = None) -> str:
 def require_processor(cell: Cell, here: str) -> None:
     if (wanted := cell.settings.platform or processor()) != here:
         other = "choose a DLC for this one" if cell.spec else f'set platform = "{here}"'
-        raise HostProblem(
+        raise HostError(
             "wrong-processor", f"the cell is for {wanted}, and would run on {here}; use another host, or {other}"
         )
 
@@ -45,9 +45,9 @@ class Engine:
                 if denied
                 else "start Docker, set DOCKER_HOST, or use --runtime venv"
             )
-            raise HostProblem("no-engine", f"no Docker engine answers; {fix}\n{error}") from None
+            raise HostError("no-engine", f"no Docker engine answers; {fix}\n{error}") from None
         if info["OSType"] != "linux":
-            raise HostProblem("no-engine", "the engine runs Windows containers; switch it to Linux containers")
+            raise HostError("no-engine", "the engine runs Windows containers; switch it to Linux containers")
         self.info: dict[str, Any] = info
         self.processor = processor(info["Architecture"])
 
@@ -100,6 +100,6 @@ def engine_faults() -> Iterator[None]:
         yield
     except APIError as error:
         code = "no-disk" if "no space left" in str(error).lower() else "engine-error"
-        raise HostProblem(code, f"the Docker engine refused: {error.explanation or error}") from None
+        raise HostError(code, f"the Docker engine refused: {error.explanation or error}") from None
     except (DockerException, RequestException, ConnectionError) as error:
-        raise HostProblem("no-engine", f"the Docker engine stopped answering; check that it runs\n{error}") from None
+        raise HostError("no-engine", f"the Docker engine stopped answering; check that it runs\n{error}") from None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dlc_matrix.support.text import first_line
+from dlc_matrix.util.text import first_line
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 
 _PROBE = Path(__file__).parents[1] / "incell/facts.py"
 
@@ -30,7 +30,7 @@ def installed_python(framework: str | None) -> Installed:
     for executable in dict.fromkeys(filter(None, [*candidates, sys.executable])):
         if (found := _described(executable)) and all(name in found.packages for name in needed):
             return found
-    raise HostProblem(
+    raise HostError(
         "not-installed",
         f"no Python on PATH has {' and '.join(needed)}; install what is missing, or use another --runtime",
     )

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.indexes import Indexes, pip_options, user_conda_forge, user_indexes
-from dlc_matrix.support.files import cache_folder, write_atomically
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.files import cache_directory, write_atomically
+from dlc_matrix.util.text import digest
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl"
 # The name of the default index. In place of an address, it stands for PyPI or this machine's mirror of it.
@@ -157,9 +157,9 @@ def apt_options() -> list[str]:
     return _APT_OPTIONS.findall(dump)
 
 
-def undated(package: str) -> HostProblem:
+def undated(package: str) -> HostError:
     fix = 'use a mirror that does, or set as-of = "now"'
-    return HostProblem("no-index", f"as-of needs upload times, and the index gives none for {package}; {fix}")
+    return HostError("no-index", f"as-of needs upload times, and the index gives none for {package}; {fix}")
 
 
 def without_logins(text: str) -> str:
@@ -184,7 +184,7 @@ def _certificates(environ: Mapping[str, str]) -> Path | None:
     if not found:
         return None
     content = b"\n".join(found) + b"\n"
-    bundle = cache_folder("certificates") / f"{digest(content.hex())}.pem"
+    bundle = cache_directory("certificates") / f"{digest(content.hex())}.pem"
     if not bundle.exists():
         write_atomically(bundle, content)
     return bundle

@@ -8,8 +8,8 @@ import socket
 import uuid
 from pathlib import Path
 
-from dlc_matrix.support.once import Once
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.concurrency import Once
+from dlc_matrix.util.text import digest
 
 _THIS_RUN: Once["Run"] = Once()
 

@@ -14,7 +14,7 @@ from dlc_matrix.locking.uv import as_of_options
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.origins import implying
 from dlc_matrix.matrix.versions import fits
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.text import pluralize
 
 # The oldest that conda-forge's uv is built for.
 _INSTALLER_GLIBC = "2.17"
@@ -52,7 +52,7 @@ def additions(locked: LockedCell, facts: Facts) -> list[Layer]:
     unisolated = [f"--no-build-isolation-package={name}" for name in named if not cell.options_of(name).isolated]
     layer = Layer(
         "additions",
-        f"{counted(len(missing), 'package')} on the image",
+        f"{pluralize(len(missing), 'package')} on the image",
         "additions",
         arguments={"PYTHON": facts.executable, "OPTIONS": " ".join([*as_of_options(cell.as_of, missing), *unisolated])},
         files={

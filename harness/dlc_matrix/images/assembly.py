@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from dlc_matrix.catalog.tables import numbers
-from dlc_matrix.errors import CellProblem
+from dlc_matrix.errors import CellError
 from dlc_matrix.host.disk import has_room
 from dlc_matrix.host.engine import Engine, processor
 from dlc_matrix.host.network import Network
@@ -24,10 +24,9 @@ from dlc_matrix.images.pythons import host_glibc, host_python
 from dlc_matrix.images.staging import compile_bytecode, install_wheels
 from dlc_matrix.locking.conda import PREFIX
 from dlc_matrix.locking.model import Target
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder
-from dlc_matrix.support.once import Once
-from dlc_matrix.support.text import first_line
+from dlc_matrix.util.concurrency import Cancellation, Once
+from dlc_matrix.util.files import cache_directory
+from dlc_matrix.util.text import first_line
 
 # All of a cell's layers may be on the disk twice at once, as may another cell's, and `has_room` estimates low.
 _ROOM = 6
@@ -64,7 +63,7 @@ class Assembler:
     def suits(self, layers: list[Layer], own_base: str | None) -> bool:
         """For the layers that a cell lacks. The bases that the harness chooses are known to do."""
         engine, targets = self._engine, [layer.wheels_for for layer in layers if layer.wheels_for]
-        folders = (cache_folder("sessions"), Path(engine.info["DockerRootDir"]))
+        folders = (cache_directory("sessions"), Path(engine.info["DockerRootDir"]))
         return bool(
             targets
             and sys.platform == "linux"
@@ -97,7 +96,7 @@ class Assembler:
         try:
             with (
                 self._cancellation.stopping(stop.request),
-                tempfile.TemporaryDirectory(prefix=this_run().prefix, dir=cache_folder("sessions")) as scratch,
+                tempfile.TemporaryDirectory(prefix=this_run().prefix, dir=cache_directory("sessions")) as scratch,
             ):
                 python, root = host_python(target, network, stop), Path(scratch, "root")
                 install_wheels(layer, target, python, root, network, stop)
@@ -106,7 +105,7 @@ class Assembler:
                 done("compiled")
                 load_layer(self._engine, layer, root, parent, tag, stop)
                 done("stored")
-        except (CellProblem, OSError) as problem:
+        except (CellError, OSError) as problem:
             below.result()
             self._cancellation.check()
             log(f"{layer.title}: using the Dockerfile, since on the host {first_line(str(problem))}")
@@ -117,7 +116,7 @@ class Assembler:
         def look() -> tuple[int, ...]:
             try:
                 said, _ = shell_output(self._engine, base, base, [_PLAIN_BASE], self._cancellation)
-            except CellProblem:
+            except CellError:
                 return ()
             return numbers(said.split()[1]) if said.startswith("glibc ") else ()
 

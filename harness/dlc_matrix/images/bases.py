@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable
 
-from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildProblem, CellProblem, HostProblem
+from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError, CellError, HostError
 from dlc_matrix.host.engine import Engine, engine_faults
 from dlc_matrix.host.network import UNREACHABLE
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 
 
-class NoRegistry(HostProblem):
+class NoRegistry(HostError):
     """The one failure that allows a substitute: a mistyped or forbidden image must not quietly become Debian."""
 
     def __init__(self, reference: str, detail: str) -> None:
@@ -39,21 +39,21 @@ def pull(engine: Engine, reference: str, cancellation: Cancellation, log: Callab
             raise _refused(reference, str(error)) from None
 
 
-def pull_failure(reference: str, detail: str) -> CellProblem:
+def pull_failure(reference: str, detail: str) -> CellError:
     if "no space left" in detail.lower():
-        return HostProblem("no-disk", f"the disk filled up while pulling {reference}; free some space\n{detail}")
+        return HostError("no-disk", f"the disk filled up while pulling {reference}; free some space\n{detail}")
     if UNREACHABLE.search(detail):
         return NoRegistry(reference, detail)
     if re.search("manifest unknown|not found|invalid reference|no matching manifest", detail):
-        return BuildProblem(
+        return BuildError(
             "no-such-base", f"there is no image {reference}; check its name, or the cuda and os that chose it\n{detail}"
         )
     return _refused(reference, detail)
 
 
-def _refused(reference: str, detail: str) -> HostProblem:
+def _refused(reference: str, detail: str) -> HostError:
     fix = f"check its name, and `{login_for(reference)}`"
-    return HostProblem("no-registry", f"could not pull {reference}; {fix}\n{detail}")
+    return HostError("no-registry", f"could not pull {reference}; {fix}\n{detail}")
 
 
 def login_for(reference: str) -> str:

@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import LABEL, Engine, engine_faults
 from dlc_matrix.host.network import apt_options, without_logins
 from dlc_matrix.images.layers import REPOSITORY
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.processes import run_process
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.processes import run_process
 
 DESCRIPTION = "debian12, bootstrapped"
 _SUITE = "bookworm"
@@ -86,8 +86,8 @@ def _mmdebstrap(folder: Path, run: Run) -> list[str]:
     ]
 
 
-def _cannot(cause: str, detail: str) -> HostProblem:
-    return HostProblem(
+def _cannot(cause: str, detail: str) -> HostError:
+    return HostError(
         "no-registry",
         f"no registry answers, and a Debian base could not be made: {cause}; "
         f"or set base to an image that this engine has\n{detail}".strip(),

@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 
 from filelock import FileLock
 
-from dlc_matrix.errors import Cancelled, CellProblem, HostProblem
+from dlc_matrix.errors import CancelledError, CellError, HostError
 from dlc_matrix.host.disk import require_room
 from dlc_matrix.host.engine import Engine, processor
 from dlc_matrix.host.network import Network
@@ -25,11 +25,9 @@ from dlc_matrix.images.registry import Registry
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder
-from dlc_matrix.support.once import Once
-from dlc_matrix.support.retrying import with_retries
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.concurrency import Cancellation, Once, with_retries
+from dlc_matrix.util.files import cache_directory
+from dlc_matrix.util.text import digest
 
 Log = Callable[[str], None]
 Action = Literal["build", "install", "pull", "push"]
@@ -72,10 +70,10 @@ class Builder:
             self._pull(reference, step)
         except NoRegistry as problem:
             message = f"no registry answers for {reference}; load or mirror that image\n{problem.detail}"
-            raise HostProblem(problem.code, message) from None
+            raise HostError(problem.code, message) from None
         built_for = processor((self._engine.inspect(reference) or {}).get("Architecture"))
         if built_for != self._engine.processor:
-            raise HostProblem("wrong-processor", f"{reference} is for {built_for}; use a host of that kind")
+            raise HostError("wrong-processor", f"{reference} is for {built_for}; use a host of that kind")
         before = self._facts(reference)
         locked = adoption.adopted(unseen, before)
         layers = adoption.additions(locked, before)
@@ -150,9 +148,9 @@ class Builder:
                     require_room(Path(self._engine.info["DockerRootDir"]), [layer.kind for layer in layers[:count]])
                     self._make(tag, registry.name_of(tag), step, partial(registry.pull, tag), "pull")
                     return count
-            except Cancelled:
+            except CancelledError:
                 raise
-            except CellProblem:
+            except CellError:
                 registry = None  # what cannot be pulled can be built; `share` tells the user of the registry
         return 0
 
@@ -175,7 +173,7 @@ class Builder:
     ) -> None:
         def make() -> None:
             # The file lock keeps another run on this machine from building the same gigabytes at once.
-            with FileLock(cache_folder("locks") / digest(tag)):
+            with FileLock(cache_directory("locks") / digest(tag)):
                 self._cancellation.check()
                 if not self._engine.image_id(tag):
                     with step(title, action, waited) as log:

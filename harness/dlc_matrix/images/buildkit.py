@@ -9,14 +9,14 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import LABEL, NO_TELEMETRY
 from dlc_matrix.host.network import CERTIFICATE_VARIABLES, Network, apt_options
 from dlc_matrix.images.context import index_variables, write_context
 from dlc_matrix.images.failures import BuildOutput, failure_of
 from dlc_matrix.images.layers import Layer, dockerfile_path
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.processes import run_process
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.processes import run_process
 
 _SECRETS = "/run/secrets"
 
@@ -70,7 +70,7 @@ def buildkit_client() -> str:
         if b"--secret" in usage.stdout:
             return client
     cause = f"{clients[0]} cannot use BuildKit" if clients else "there is no docker command on PATH"
-    raise HostProblem(
+    raise HostError(
         "no-builder",
         f"{cause}; install Docker's client and its buildx plugin (docker-buildx-plugin or docker-buildx)",
     )

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from dlc_matrix.errors import BuildProblem, HostProblem
+from dlc_matrix.errors import BuildError, HostError
 from dlc_matrix.host.network import UNREACHABLE, Network, without_logins
 from dlc_matrix.images.layers import CHECKOUT, Layer
 from dlc_matrix.locking.conda import unpack_python
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.git_source import GitSource
-from dlc_matrix.support.processes import run_process
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.git_source import GitSource
+from dlc_matrix.util.processes import run_process
 
 
 def write_context(
@@ -46,7 +46,5 @@ def _clone(
         if finished.code:
             said = without_logins(finished.output)
             if UNREACHABLE.search(said):
-                raise HostProblem("no-index", f"{source.repository} does not answer; check the network\n{said}")
-            raise BuildProblem(
-                "build-failed", f"git could not fetch {source}; if it is gone, run lock --upgrade\n{said}"
-            )
+                raise HostError("no-index", f"{source.repository} does not answer; check the network\n{said}")
+            raise BuildError("build-failed", f"git could not fetch {source}; if it is gone, run lock --upgrade\n{said}")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from dlc_matrix.errors import BuildProblem, CellProblem, HostProblem
+from dlc_matrix.errors import BuildError, CellError, HostError
 from dlc_matrix.host.build_errors import summarize_build_failure
 from dlc_matrix.host.network import REFUSED, UNREACHABLE, Network, without_logins
 from dlc_matrix.host.secrets import build_masker
@@ -29,18 +29,18 @@ class BuildOutput:
         return "\n".join(self._lines)
 
 
-def failure_of(layer: Layer, output: str, *, on_host: bool = False) -> CellProblem:
+def failure_of(layer: Layer, output: str, *, on_host: bool = False) -> CellError:
     # What the step itself printed: BuildKit's own lines repeat the Dockerfile.
     printed = re.findall(r"^#\d+ \d+\.\d+ (.*\S)", output, re.M) or output.strip().splitlines()
     detail = "\n".join(printed[-_SHOWN_LINES:])
     if "no space left on device" in output.lower():
-        return HostProblem("no-disk", f"the disk filled up while building {layer.title}; free some space\n{detail}")
+        return HostError("no-disk", f"the disk filled up while building {layer.title}; free some space\n{detail}")
     if re.search("Cannot connect to the Docker daemon|error during connect|code = Unavailable", output):
-        return HostProblem("no-engine", f"the Docker engine went away while building {layer.title}\n{detail}")
+        return HostError("no-engine", f"the Docker engine went away while building {layer.title}\n{detail}")
     # `setup` may fetch from anywhere, and an address that is wrong there is the matrix's fault.
     if layer.kind != "setup" and (UNREACHABLE.search(detail) or REFUSED.search(detail)):
-        return HostProblem("no-index", f"could not download {layer.title}; check the network and login\n{detail}")
-    return BuildProblem("build-failed", f"{_summary(layer, printed, on_host)}\n{detail}")
+        return HostError("no-index", f"could not download {layer.title}; check the network and login\n{detail}")
+    return BuildError("build-failed", f"{_summary(layer, printed, on_host)}\n{detail}")
 
 
 def _summary(layer: Layer, printed: list[str], on_host: bool) -> str:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
-from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildProblem
+from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError
 from dlc_matrix.images import adoption, bootstrap
 from dlc_matrix.images.inspection import Facts
 from dlc_matrix.images.layers import Layer, layers_of
@@ -46,7 +46,7 @@ class Image:
 
     def require_spec(self) -> None:
         if self.deviations and not self.locked.cell.settings.substitutes:
-            raise BuildProblem(
+            raise BuildError(
                 "off-spec",
                 f"the image is not to spec ({'; '.join(map(str, self.deviations))}); "
                 f"see `dlc-matrix verify`, or {ALLOW_SUBSTITUTES} to run it as it is",

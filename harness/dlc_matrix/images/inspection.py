@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dlc_matrix.errors import BuildProblem
+from dlc_matrix.errors import BuildError
 from dlc_matrix.host.engine import LABEL, NO_TELEMETRY, Engine, engine_faults
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder, write_atomically
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.files import cache_directory, write_atomically
+from dlc_matrix.util.text import digest
 
 _PROBE = Path(__file__).parents[1] / "incell/facts.py"
 _SHELL = (
@@ -44,9 +44,9 @@ def facts_of(engine: Engine, reference: str, cancellation: Cancellation) -> Fact
     """An image's id is a hash of its content, so each is probed once."""
     image = engine.inspect(reference)
     if image is None:
-        raise BuildProblem("no-such-base", f"the image {reference} was removed during the run; run again")
+        raise BuildError("no-such-base", f"the image {reference} was removed during the run; run again")
     source = _PROBE.read_text(encoding="utf-8")
-    cached = cache_folder("facts") / f"{digest(image['Id'], source)}.json"
+    cached = cache_directory("facts") / f"{digest(image['Id'], source)}.json"
     if not cached.exists():
         write_atomically(cached, json.dumps(_probe(engine, reference, image["Id"], source, cancellation)))
     config = image.get("Config") or {}
@@ -94,7 +94,5 @@ def shell_output(
         return api.logs(name, stderr=False).decode(errors="replace"), api.logs(name, tail=10).decode(errors="replace")
 
 
-def _unusable(reference: str, cause: str) -> BuildProblem:
-    return BuildProblem(
-        "unusable-image", f"cannot test in {reference}; to put a Python on it, make it the base: {cause}"
-    )
+def _unusable(reference: str, cause: str) -> BuildError:
+    return BuildError("unusable-image", f"cannot test in {reference}; to put a Python on it, make it the base: {cause}")

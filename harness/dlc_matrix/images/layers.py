@@ -13,8 +13,8 @@ from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.catalog.specs import Spec
 from dlc_matrix.locking.model import SOURCE, LockedCell, Pin, Target
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.support.git_source import GitSource
-from dlc_matrix.support.text import counted, digest
+from dlc_matrix.util.git_source import GitSource
+from dlc_matrix.util.text import digest, pluralize
 
 REPOSITORY = "dlc-matrix"
 CHECKOUT = "source"
@@ -123,11 +123,11 @@ def layers_of(locked: LockedCell) -> list[Layer]:
             _packages("framework", f"{cell.framework} {locked.versions[cell.framework]}", groups["framework"], target)
         )
     if groups["common"]:
-        layers.append(_packages("common", counted(len(groups["common"]), "common package"), groups["common"], target))
+        layers.append(_packages("common", pluralize(len(groups["common"]), "common package"), groups["common"], target))
     layers += apt_layers(locked)
     plain = {pin.name for pin in groups["packages"]}
     named = [f"{name} {locked.versions[name]}" for name in cell.packages if name in plain][:1]
-    rest = counted(len(groups["packages"]) - len(named), "package")
+    rest = pluralize(len(groups["packages"]) - len(named), "package")
     layers.append(_packages("packages", " and ".join([*named, rest]), groups["packages"], target))
     layers += [_source(pin, isolated=cell.options_of(pin.name).isolated) for pin in groups["source"]]
     return [*layers, *([_dlc(cell.spec)] if cell.spec else []), *setup_layers(cell)]
@@ -137,14 +137,14 @@ def apt_layers(locked: LockedCell) -> list[Layer]:
     cell = locked.cell
     from_git = any(pin.git for pin in locked.pins) or any(wanted.git for wanted in cell.packages.values())
     packages = tuple({*cell.settings.apt, *["git"] * (from_git or locked.declared.installation.history)})
-    return [_system("apt", counted(len(packages), "system package"), packages)] if packages else []
+    return [_system("apt", pluralize(len(packages), "system package"), packages)] if packages else []
 
 
 def setup_layers(cell: Cell) -> list[Layer]:
     commands = cell.settings.setup
     # A shell for each command: under `-e` alone, `false && true` in the middle would not fail the build.
     script = "".join(f"bash -e -o pipefail -c {shlex.quote(command)}\n" for command in commands)
-    layer = Layer("setup", counted(len(commands), "setup command"), "setup", files={"setup.sh": script})
+    layer = Layer("setup", pluralize(len(commands), "setup command"), "setup", files={"setup.sh": script})
     return [layer] if commands else []
 
 

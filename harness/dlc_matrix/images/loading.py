@@ -11,10 +11,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import LABEL, Engine, engine_faults
 from dlc_matrix.images.layers import Layer
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 
 _CHUNK = 1 << 20
 _END = bytes(2 * tarfile.BLOCKSIZE)
@@ -42,7 +42,7 @@ def load_layer(
             yield chunk
         below = engine.inspect(parent())
         if below is None:
-            raise HostProblem("engine-error", "the image below was removed during the build")
+            raise HostError("engine-error", "the image below was removed during the build")
         # The engine never opens the file of a layer that it has.
         files = [""] * len(below["RootFS"]["Layers"]) + ["layer.tar"]
         yield _json_member("config.json", _config(below, layer, f"sha256:{content_hash.hexdigest()}"))
@@ -52,9 +52,9 @@ def load_layer(
         for reply in engine.api.load_image(archive(), quiet=False):  # type: ignore[no-untyped-call]
             cancellation.check()
             if "error" in reply:
-                raise HostProblem("engine-error", f"the Docker engine refused the layer: {reply['error']}")
+                raise HostError("engine-error", f"the Docker engine refused the layer: {reply['error']}")
     if not engine.image_id(tag):
-        raise HostProblem("engine-error", "the Docker engine took the layer, and made no image of it")
+        raise HostError("engine-error", "the Docker engine took the layer, and made no image of it")
 
 
 def _config(below: dict[str, Any], layer: Layer, content_hash: str) -> dict[str, object]:

@@ -10,7 +10,7 @@ from dlc_matrix.host.engine import LABEL, Engine, engine_faults
 from dlc_matrix.images.inspection import Facts
 from dlc_matrix.images.layers import REPOSITORY
 from dlc_matrix.images.registry import Registry
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.text import digest
 
 _FILE = "note.json"
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import Network
 from dlc_matrix.images import adoption, notes
 from dlc_matrix.images.bootstrap import DESCRIPTION, tag_for
@@ -20,7 +20,7 @@ def name_to_pull(image: Image) -> str:
         return remote_name(str(image.locked.cell.settings.registry), image.tag, image.locked.target.platform)
     # An existing image, to which nothing was added. A name alone may mean another image to the node.
     if not image.published:
-        raise HostProblem("no-image", f"only this engine has {image.base}; push it, and name it with its registry")
+        raise HostError("no-image", f"only this engine has {image.base}; push it, and name it with its registry")
     return f"{image.base.partition('@')[0]}@{image.digest}"
 
 
@@ -40,7 +40,7 @@ class Pushed:
         self._api = RegistryApi(self._registry, network.certificates)
 
     def image(self) -> Image:
-        """Raises HostProblem if it is not there, or the registry cannot be read."""
+        """Raises HostError if it is not there, or the registry cannot be read."""
         locked, cell = self._locked, self._locked.cell
         if cell.image:
             before = self._facts(cell.image)
@@ -78,8 +78,8 @@ class Pushed:
     def _remote(self, tag: str) -> str:
         return remote_name(self._registry, tag, self._locked.target.platform).rpartition(":")[2]
 
-    def _absent(self) -> HostProblem:
-        return HostProblem("no-image", f"{self._registry} does not have the cell's image; {how_to_push(self._locked)}")
+    def _absent(self) -> HostError:
+        return HostError("no-image", f"{self._registry} does not have the cell's image; {how_to_push(self._locked)}")
 
 
 def how_to_push(locked: LockedCell) -> str:

@@ -13,9 +13,9 @@ from dlc_matrix.host.network import Network
 from dlc_matrix.host.presence import this_run
 from dlc_matrix.locking.conda import unpack_python
 from dlc_matrix.locking.model import Target
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.files import cache_directory
+from dlc_matrix.util.text import digest
 
 COMPLETE = ".complete"
 
@@ -27,7 +27,7 @@ def host_python(
     shown: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> Path:
     """The target's release of Python, to run on this machine. `shown` is open while it is fetched."""
-    folder = cache_folder("pythons") / target.python
+    folder = cache_directory("pythons") / target.python
 
     def fetch() -> None:
         with shown():
@@ -51,7 +51,7 @@ def make_once(
 
 
 def folder_lock(folder: Path) -> BaseFileLock:
-    return FileLock(cache_folder("locks") / digest(str(folder)))
+    return FileLock(cache_directory("locks") / digest(str(folder)))
 
 
 def host_glibc() -> str:

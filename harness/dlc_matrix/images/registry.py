@@ -4,10 +4,10 @@ import contextlib
 import re
 from collections.abc import Callable
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import Engine, engine_faults
 from dlc_matrix.images.bases import login_for, pull
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 
 _ABSENT = re.compile(r"manifest unknown|name unknown|not found|does not exist in the registry", re.I)
 
@@ -74,6 +74,6 @@ class Registry:
         with contextlib.suppress(DockerException, OSError):
             self._engine.api.remove_image(self.name_of(tag), noprune=True)
 
-    def _failure(self, verb: str, detail: str) -> HostProblem:
+    def _failure(self, verb: str, detail: str) -> HostError:
         fix = f"check its name, and `{login_for(self._repository)}`"
-        return HostProblem("no-registry", f"could not {verb} the registry {self._repository}; {fix}\n{detail}")
+        return HostError("no-registry", f"could not {verb} the registry {self._repository}; {fix}\n{detail}")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.images.bases import login_for
 
 if TYPE_CHECKING:
@@ -106,6 +106,6 @@ class RegistryApi:
             method, url, auth=auth or (lambda request: request), verify=self._verify, timeout=_SECONDS, **options
         )
 
-    def _unreadable(self, detail: str) -> HostProblem:
+    def _unreadable(self, detail: str) -> HostError:
         fix = f"check its name, and give this machine the config.json that `{login_for(self._repository)}` writes"
-        return HostProblem("no-registry", f"could not read the registry {self._repository}; {fix}\n{detail}")
+        return HostError("no-registry", f"could not read the registry {self._repository}; {fix}\n{detail}")

@@ -5,7 +5,7 @@ from functools import partial
 
 from filelock import FileLock
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import Engine
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Step
@@ -13,11 +13,9 @@ from dlc_matrix.images.image import Image
 from dlc_matrix.images.notes import push_note
 from dlc_matrix.images.pushed import Pushed
 from dlc_matrix.images.registry import Registry
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder
-from dlc_matrix.support.once import Once
-from dlc_matrix.support.retrying import with_retries
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.concurrency import Cancellation, Once, with_retries
+from dlc_matrix.util.files import cache_directory
+from dlc_matrix.util.text import digest
 
 
 class Sharer:
@@ -53,10 +51,10 @@ class Sharer:
         registry, pushed = Registry(repository, self._engine, self._cancellation), Pushed(image.locked, self._network)
 
         def push(tag: str) -> None:
-            with contextlib.suppress(HostProblem):  # the engine may reach a registry that this process cannot
+            with contextlib.suppress(HostError):  # the engine may reach a registry that this process cannot
                 if pushed.note(tag) == image.notes[tag]:
                     return
-            with FileLock(cache_folder("locks") / digest(tag)):
+            with FileLock(cache_directory("locks") / digest(tag)):
                 work = partial(push_note, self._engine, registry, tag, image.notes[tag])
                 with_retries(work, self._cancellation, lambda text: None)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from dlc_matrix.errors import BuildProblem
+from dlc_matrix.errors import BuildError
 from dlc_matrix.host.network import Network, without_logins
 from dlc_matrix.images.context import index_variables
 from dlc_matrix.images.failures import failure_of
@@ -18,8 +18,8 @@ from dlc_matrix.locking.conda import PREFIX
 from dlc_matrix.locking.model import Target
 from dlc_matrix.locking.uv import uv_binary
 from dlc_matrix.locking.wheels import uv_platform
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.processes import run_process
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.processes import run_process
 
 _SITE = "lib/python3*/site-packages"
 _UNCOMPILED = re.compile(r"(.*/)?tests|(.*/)?transformers/models/(?!auto).*")
@@ -87,7 +87,7 @@ def _require_no_clash(prefix: Path, python_home: Path) -> None:
         if (python_home / inside).is_symlink() or inside == Path("include/site"):
             clashes.add(str(inside))
     if clashes:
-        raise BuildProblem("build-failed", f"{', '.join(sorted(clashes))} can only be installed in the image")
+        raise BuildError("build-failed", f"{', '.join(sorted(clashes))} can only be installed in the image")
 
 
 def _relocate_scripts(prefix: Path, python: Path) -> None:

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.presence import this_run, try_lock
 from dlc_matrix.images.pythons import COMPLETE, folder_lock
-from dlc_matrix.support.files import cache_folder, write_atomically
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.files import cache_directory, write_atomically
+from dlc_matrix.util.text import digest
 
 _MANIFEST = ".manifest.json"
 # Python checks bytecode against its source, so it can stay, and saves seconds on each import of a framework.
@@ -64,7 +64,7 @@ def private_copy(venv: Path) -> Iterator[tuple[Path, int]]:
             wanted = _contents(venv)
             if wanted != _manifest(venv)[0]:
                 message = f"the environment in {venv} was changed after it was built; run again to rebuild it"
-                raise HostProblem("environment-changed", message)
+                raise HostError("environment-changed", message)
             _reset(copy, venv, wanted)
         yield copy, lock
     finally:
@@ -73,7 +73,7 @@ def private_copy(venv: Path) -> Iterator[tuple[Path, int]]:
 
 def _reserve(venv: Path) -> tuple[Path, int]:
     copies = (venv.with_name(f"{venv.name}-{number}") for number in itertools.count(1))
-    locks = ((copy, try_lock(cache_folder("locks") / digest(str(copy)))) for copy in copies)
+    locks = ((copy, try_lock(cache_directory("locks") / digest(str(copy)))) for copy in copies)
     return next((copy, lock) for copy, lock in locks if lock is not None)
 
 

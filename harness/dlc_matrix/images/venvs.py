@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from dlc_matrix.catalog.tables import numbers
-from dlc_matrix.errors import CellProblem, HostProblem
+from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.disk import require_room
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Log, Step
@@ -22,11 +22,10 @@ from dlc_matrix.images.pythons import host_glibc, host_python, make_once
 from dlc_matrix.images.venv_copies import is_unchanged, record_contents, was_edited_in_place
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.uv import uv_binary
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder
-from dlc_matrix.support.processes import run_process
-from dlc_matrix.support.retrying import with_retries
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.concurrency import Cancellation, with_retries
+from dlc_matrix.util.files import cache_directory
+from dlc_matrix.util.processes import run_process
+from dlc_matrix.util.text import digest
 
 # A Python without its headers cannot compile an extension, nor run Triton.
 _DESCRIBE = (
@@ -44,7 +43,7 @@ class VenvBuilder:
         network = self._network.with_indexes(locked.cell.indexes)
         python, version = find_python(locked.cell.python) or self._conda_python(locked, network, step)
         layers = [layer for layer in layers_of(locked) if layer.dockerfile in ("packages", "source")]
-        folder = cache_folder("venvs") / digest(python, version, [layer.tag_on("") for layer in layers])
+        folder = cache_directory("venvs") / digest(python, version, [layer.tag_on("") for layer in layers])
 
         options: list[str] = []
 
@@ -60,7 +59,7 @@ class VenvBuilder:
             uv_venv(python, folder, self._cancellation)
             for layer in layers:
                 # Two uv processes would each download the same gigabytes, and keep a copy each.
-                with FileLock(cache_folder("locks") / digest(layer.tag_on(""))), step(layer.title, "install") as log:
+                with FileLock(cache_directory("locks") / digest(layer.tag_on(""))), step(layer.title, "install") as log:
                     install = partial(self._install, layer, folder, locked, network, options, log)
                     with_retries(install, self._cancellation, log)
             record_contents(folder)
@@ -107,15 +106,15 @@ def uv_venv(python: str, folder: Path, cancellation: Cancellation) -> None:
     command = [uv_binary(), "venv", "--relocatable", "--no-config", "--no-project", "--python", python, str(folder)]
     finished = run_process(command, cancellation)
     if finished.code:
-        raise HostProblem("no-python", f"cannot make a virtual environment from {python}; repair it\n{finished.output}")
+        raise HostError("no-python", f"cannot make a virtual environment from {python}; repair it\n{finished.output}")
 
 
-def _failure(layer: Layer, locked: LockedCell, output: str) -> CellProblem:
+def _failure(layer: Layer, locked: LockedCell, output: str) -> CellError:
     if (
         "manylinux" in output
         and "Failed to build" not in output
         and numbers(host_glibc()) < numbers(locked.target.glibc)
     ):
         cause = f"the lock is for glibc {locked.target.glibc}, and this machine has {host_glibc()}"
-        return HostProblem("unsupported", f"{cause}; use Docker, or set an older os\n{output}")
+        return HostError("unsupported", f"{cause}; use Docker, or set an older os\n{output}")
     return failure_of(layer, output, on_host=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from dlc_matrix.errors import CellProblem, HostProblem
+from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.network import Network
 from dlc_matrix.locking import uv
 from dlc_matrix.locking.conflicts import narrow
@@ -13,8 +13,7 @@ from dlc_matrix.locking.limits import resolve_within_limits
 from dlc_matrix.locking.lockfile import FIRST_RULES, Lock, Resolution
 from dlc_matrix.locking.model import Conflict, Inputs, Pins
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.once import Once
+from dlc_matrix.util.concurrency import Cancellation, Once
 
 if TYPE_CHECKING:
     from dlc_matrix.locking.releases import Listing
@@ -26,7 +25,7 @@ class Asking(Enum):
     EVERYTHING = auto()
 
 
-class NotLocked(CellProblem):
+class NotLocked(CellError):
     def __init__(self, question: str) -> None:
         super().__init__("not-locked", f"it has no {question}")
 
@@ -35,7 +34,7 @@ class Contradicted(NotLocked):
     """The lock has an answer, but not one that could have been given."""
 
     def __init__(self, message: str) -> None:
-        CellProblem.__init__(self, "not-locked", message)
+        CellError.__init__(self, "not-locked", message)
 
 
 class Answers:
@@ -54,7 +53,7 @@ class Answers:
         self._resolutions: Once[Resolution] = Once()
         self._solutions: Once[Pins] = Once()
         self._listings: Once[Listing] = Once()
-        self._silent_indexes: dict[str, HostProblem] = {}
+        self._silent_indexes: dict[str, HostError] = {}
 
     def network(self, cell: Cell) -> Network:
         return self._network().with_indexes(cell.indexes)
@@ -135,7 +134,7 @@ class Answers:
         def ask() -> Resolution:
             try:
                 return Resolution((cell.id,), within_limits(inputs))
-            except HostProblem:
+            except HostError:
                 if not inputs.may_fall_back:
                     raise
                 answer = within_limits(dataclasses.replace(inputs, index=None))
@@ -162,7 +161,7 @@ class Answers:
         def solve(asked: Inputs) -> Pins:
             try:
                 return self._solve(asked, cell, {}, wheels_only)
-            except HostProblem:
+            except HostError:
                 if not asked.may_fall_back:
                     raise
                 return self._solve(dataclasses.replace(asked, index=None), cell, {}, wheels_only)
@@ -180,7 +179,7 @@ class Answers:
             return self._solutions.get(
                 key, lambda: uv.resolve(inputs, network, self.cancellation, preferred, wheels_only)
             )
-        except HostProblem as problem:
+        except HostError as problem:
             if own and own.rpartition("@")[2] in problem.message:
                 self._silent_indexes[own] = problem
             raise

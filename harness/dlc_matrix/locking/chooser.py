@@ -14,7 +14,7 @@ from packaging.version import Version
 from dlc_matrix.catalog.bases import GLIBC
 from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.catalog.limits import limits_for, packages_that_limit
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.locking import builds
 from dlc_matrix.locking.answers import Answers, NotLocked
 from dlc_matrix.locking.bounds import Bounds, find_bounds, ignored_floor, join_specifiers, require_lower_bounds
@@ -29,7 +29,7 @@ from dlc_matrix.matrix.systems import os_of
 from dlc_matrix.matrix.versions import OLDEST, fits
 from dlc_matrix.matrix.versions import wanted as typed
 from dlc_matrix.projects.declarations import Declarations
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.text import digest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -275,7 +275,7 @@ class CellChooser:
         if inputs.index:
             try:
                 return _version_in(self._answers.resolve(inputs, cell), name, with_commit=True)
-            except HostProblem:
+            except HostError:
                 if not inputs.may_fall_back:
                     raise
                 inputs = dataclasses.replace(inputs, index=None)

@@ -4,11 +4,11 @@ import shutil
 import sys
 from pathlib import Path
 
-from dlc_matrix.errors import BuildProblem, HostProblem
+from dlc_matrix.errors import BuildError, HostError
 from dlc_matrix.host.network import Network, without_logins
 from dlc_matrix.locking.model import Target
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.processes import run_process
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.processes import run_process
 
 PREFIX = "/opt/conda"
 _SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
@@ -29,7 +29,7 @@ def unpack_python(
 
 def _ask(target: Target, network: Network, cancellation: Cancellation, *destination: str) -> str:
     if target.platform not in _SUBDIRS:
-        raise HostProblem("wrong-processor", f"cells run on x86_64 or aarch64, and this is {target.platform}")
+        raise HostError("wrong-processor", f"cells run on x86_64 or aarch64, and this is {target.platform}")
     helper = [sys.executable, "-P", str(Path(__file__).with_name("conda_helper.py"))]
     finished = run_process(
         [*helper, _SUBDIRS[target.platform], target.glibc, target.python, *destination],
@@ -38,9 +38,9 @@ def _ask(target: Target, network: Network, cancellation: Cancellation, *destinat
     )
     output = without_logins(finished.output.strip())
     if finished.code == _NO_SUCH_PYTHON:
-        raise BuildProblem("no-such-python", f"conda-forge has no {target}; choose another python\n{output}")
+        raise BuildError("no-such-python", f"conda-forge has no {target}; choose another python\n{output}")
     if finished.code:
-        raise HostProblem(
+        raise HostError(
             "no-index",
             f"could not get Python from conda-forge; check the network, or set indexes.conda-forge\n{output}",
         )

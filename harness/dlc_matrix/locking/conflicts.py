@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 
 from packaging.requirements import Requirement
 
-from dlc_matrix.errors import BuildProblem
+from dlc_matrix.errors import BuildError
 from dlc_matrix.locking.model import Conflict, Inputs, Target
 from dlc_matrix.locking.uv import Unsatisfiable
 from dlc_matrix.matrix.axes import AXES
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.text import join_names
 
 
 def narrow(inputs: Inputs, detail: str, resolve: Callable[[Inputs], object]) -> Conflict:
@@ -28,15 +28,15 @@ def narrow(inputs: Inputs, detail: str, resolve: Callable[[Inputs], object]) -> 
                 resolve(dataclasses.replace(inputs, requires=requires, constraints=constraints))
         except Unsatisfiable as error:
             culprits, detail = others, str(error)
-        except BuildProblem:
+        except BuildError:
             continue  # unpinned, some other release could not be read: that says nothing of the conflict
     return Conflict(culprits, detail)
 
 
-def problem_of(conflict: Conflict, cell: Cell, target: Target, origins: Mapping[str, str]) -> BuildProblem:
+def problem_of(conflict: Conflict, cell: Cell, target: Target, origins: Mapping[str, str]) -> BuildError:
     """`origins` says where the code under test states each of its requirements."""
     culprits = conflict.culprits
-    terms = listed(
+    terms = join_names(
         f"{text} ({origins[text]})" if text in origins else _term(Requirement(text), cell) for text in culprits
     )
     capped = [name for text in culprits if text in origins and (name := Requirement(text).name) in cell.packages]
@@ -45,7 +45,7 @@ def problem_of(conflict: Conflict, cell: Cell, target: Target, origins: Mapping[
         summary = f"{terms} cannot be installed on {target}; check the name and version, or exclude this cell"
     else:
         summary = f"{terms} cannot be installed together on {target}; change one, {waiver}or exclude this cell"
-    return BuildProblem("conflict", f"{summary}\n{conflict.detail}")
+    return BuildError("conflict", f"{summary}\n{conflict.detail}")
 
 
 def _term(requirement: Requirement, cell: Cell) -> str:

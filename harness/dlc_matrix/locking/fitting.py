@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from dlc_matrix.errors import BuildProblem
+from dlc_matrix.errors import BuildError
 from dlc_matrix.locking.limits import broken_limits
 from dlc_matrix.locking.model import Pins
 from dlc_matrix.locking.uv import Unsatisfiable
@@ -69,7 +69,7 @@ class Search:
             pins = self.resolve(specifier)
         except Unsatisfiable as error:
             return None, str(error)
-        except BuildProblem:  # uv went back to a release of another package that is too old to build
+        except BuildError:  # uv went back to a release of another package that is too old to build
             return None, ""
         if any(self.name in (limit.package, limit.limited) for limit in broken_limits(pins)):
             return None, ""

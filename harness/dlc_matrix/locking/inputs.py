@@ -8,7 +8,7 @@ from dlc_matrix.locking import builds
 from dlc_matrix.locking.model import Inputs, Target
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.projects.model import Declared
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.text import digest
 
 # In every cell. pip and setuptools are there because training code assumes them, as it may in a DLC.
 TOOLS = ("pip", "pytest", "pytest-xdist", "setuptools")

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from dlc_matrix.catalog.limits import Limit, limits_for
-from dlc_matrix.errors import BuildProblem
+from dlc_matrix.errors import BuildError
 from dlc_matrix.locking.model import Inputs, Pins
 from dlc_matrix.locking.uv import Unsatisfiable, is_exact
 
@@ -62,7 +62,7 @@ def _within_foreseen_limits(
     limits = limits_for({name: version for name, version in pinned.items() if ".dev" not in version})
     if foreseen := [limit.requirement for limit in limits if limit.limited not in left_alone]:
         narrowed = dataclasses.replace(inputs, constraints=(*inputs.constraints, *foreseen))
-        with contextlib.suppress(Unsatisfiable, BuildProblem):
+        with contextlib.suppress(Unsatisfiable, BuildError):
             return narrowed, resolve(narrowed)
     return inputs, resolve(inputs)
 
@@ -75,7 +75,7 @@ def _meet(
 
     def with_constraint(name: str, constraint: str) -> tuple[Inputs, Pins] | None:
         narrowed = dataclasses.replace(inputs, constraints=(*inputs.constraints, constraint))
-        with contextlib.suppress(Unsatisfiable, BuildProblem):
+        with contextlib.suppress(Unsatisfiable, BuildError):
             return None if name in pinned else (narrowed, resolve(narrowed))
         return None
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from dlc_matrix.catalog.frameworks import CPU, release_of
 from dlc_matrix.catalog.specs import axes_of
-from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildProblem, CellProblem, HostProblem
+from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError, CellError, HostError
 from dlc_matrix.host.engine import processor
 from dlc_matrix.host.network import without_logins
 from dlc_matrix.locking import builds
@@ -101,17 +101,17 @@ class Locker:
         locked = LockedCell(cell, target, os, cuda, resolution.answer, deviations, declared)
         return dataclasses.replace(locked, notes=notes_on(locked, chooser.choices), warnings=warnings_on(locked))
 
-    def _wrong_build(self, cell: Cell, inputs: Inputs, got: str) -> CellProblem:
+    def _wrong_build(self, cell: Cell, inputs: Inputs, got: str) -> CellError:
         release = release_of(cell.framework, cell.packages[str(cell.framework)].minor)
         if release and release.lacks(cell.cuda):
-            return BuildProblem(
+            return BuildError(
                 "no-such-build",
                 f"only AWS's image has {cell.framework} {release.minor} for CUDA {cell.cuda}; run in it with "
                 f'image = "…", or {ALLOW_SUBSTITUTES} to use the public build for CUDA {got}',
             )
         where = without_logins(self._answers.network(cell).address_of(inputs.index)) if inputs.index else None
         cause = f"{where} does not answer, and the" if where else "the"
-        return HostProblem(
+        return HostError(
             "no-index",
             f'{cause} default index has {cell.framework} for cuda = "{got}", not "{cell.cuda}"; '
             f"point indexes.pytorch at a mirror, or {ALLOW_SUBSTITUTES} to use that build",
@@ -135,7 +135,7 @@ def _check_against_spec(cell: Cell, chosen: Mapping[str, str]) -> None:
     stated = {name: typed(text).specifier for name, text in axes_of(cell.spec.uri).items() if name in chosen}
     for name, specifier in {**cell.spec.pins, **stated}.items():
         if name in chosen and not fits(chosen[name], specifier):
-            raise BuildProblem(
+            raise BuildError(
                 "off-spec",
                 f"{cell.spec.name} has {name}{specifier}, and {cell.places[name]} asks for {chosen[name]}; "
                 f"remove that, or {ALLOW_SUBSTITUTES} to run it as a deviation",
@@ -144,7 +144,7 @@ def _check_against_spec(cell: Cell, chosen: Mapping[str, str]) -> None:
 
 def _check_python(declared: Declared, target: Target) -> None:
     if declared.project and not fits(target.python, declared.project.python):
-        raise BuildProblem(
+        raise BuildError(
             "conflict",
             f"{declared.project.origin} needs Python {declared.project.python}, and the cell has {target.python}; "
             "change python, or exclude this cell",

@@ -13,8 +13,8 @@ from dlc_matrix.errors import UsageError
 from dlc_matrix.locking.consistency import find_contradiction
 from dlc_matrix.locking.model import Conflict, Inputs, Pin, Pins, Target
 from dlc_matrix.locking.wheels import usable_files
-from dlc_matrix.support.git_source import GitSource
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.git_source import GitSource
+from dlc_matrix.util.text import digest
 
 FORMAT = 1
 # Counts changes in how a project is read. Release 0.1.0 wrote no such key, and ignored uv's settings and bounds.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.projects.model import Declared
-from dlc_matrix.support.git_source import GitSource
+from dlc_matrix.util.git_source import GitSource
 
 SOURCE = "source"
 

@@ -13,7 +13,7 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.uv import OPTIONAL_FAMILY
 from dlc_matrix.matrix.versions import fits
 from dlc_matrix.projects.model import Declared
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.text import join_names
 
 _UPGRADE = "`dlc-matrix lock --upgrade`"
 
@@ -60,7 +60,7 @@ def _held_back(locked: LockedCell, choices: Mapping[str, Choice]) -> Iterator[st
         if not (choice.obstacles or (choice.unbounded and name not in limited)):
             continue
         causes = [f"{text} ({origins[text]})" if text in origins else text for text in choice.obstacles]
-        cause = listed(causes or ["the other dependencies"])
+        cause = join_names(causes or ["the other dependencies"])
         instead = f", not {choice.unbounded}" if choice.unbounded else ""
         if locked.cell.packages[name].oldest:
             yield f"{name} is {choice.version}{instead}: the oldest release that fits {cause}"
@@ -79,7 +79,7 @@ def _applied_limits(locked: LockedCell) -> Iterator[str]:
     for _, limit in sorted(applied.items()):
         by_requirement.setdefault(limit.requirement, []).append(limit)
     for requirement, limits in by_requirement.items():
-        packages = listed(f"{limit.package} {versions[limit.package]}" for limit in limits)
+        packages = join_names(f"{limit.package} {versions[limit.package]}" for limit in limits)
         yield f"applied the known limit {requirement} for {packages}: {limits[0].reason}"
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from dlc_matrix.errors import BuildProblem
+from dlc_matrix.errors import BuildError
 from dlc_matrix.locking.answers import Answers
 from dlc_matrix.locking.bounds import find_bounds, join_specifiers
 from dlc_matrix.locking.model import Conflict
@@ -52,5 +52,5 @@ def pick_versions(cell: Cell, name: str, declared: Declared, answers: Answers, e
     texts = [] if isinstance(answer, Conflict) else answer.split()
     values = [typed(f"=={text}").text if options.pick == "all" else text for text in texts if allows(text, bounds)]
     if not values:
-        raise BuildProblem("conflict", f"{name} has no release in {allowed} ({cell.places[name]}); check both")
+        raise BuildError("conflict", f"{name} has no release in {allowed} ({cell.places[name]}); check both")
     return values

@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 from pypi_simple import DistributionPackage, NoSuchProjectError, ProjectPage, PyPISimple
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import Network, undated, without_logins
 
 _TIMEOUT = 60
@@ -111,7 +111,7 @@ def _asking(address: str) -> Iterator[None]:
         yield
     except (requests.RequestException, ValueError) as error:
         message = f"{address} does not answer; check the network and login, or set indexes\n{error}"
-        raise HostProblem("no-index", without_logins(message)) from None
+        raise HostError("no-index", without_logins(message)) from None
 
 
 def _metadata_files(archive: bytes) -> dict[str, bytes]:

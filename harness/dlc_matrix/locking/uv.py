@@ -16,16 +16,15 @@ import tomli_w
 from packaging.requirements import Requirement
 from uv import find_uv_bin
 
-from dlc_matrix.errors import BuildProblem, HostProblem
+from dlc_matrix.errors import BuildError, HostError
 from dlc_matrix.host.build_errors import summarize_build_failure
 from dlc_matrix.host.network import REFUSED, UNREACHABLE, Network, undated, without_logins
 from dlc_matrix.host.secrets import build_masker
 from dlc_matrix.locking.model import SOURCE, Inputs, Pin, Pins
 from dlc_matrix.locking.wheels import usable_files, uv_platform, wheel_label
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.git_source import GitSource
-from dlc_matrix.support.once import Once
-from dlc_matrix.support.processes import run_process
+from dlc_matrix.util.concurrency import Cancellation, Once
+from dlc_matrix.util.git_source import GitSource
+from dlc_matrix.util.processes import run_process
 
 # Compiled against one build of torch, so they come from the same index.
 TORCH_FAMILY = frozenset({"torch", "torchvision", "torchaudio"})
@@ -206,7 +205,7 @@ def _pin(entry: dict[str, Any], inputs: Inputs, index: str | None) -> Pin:
         files[label] = archive.get("hashes", {}).get("sha256")
     usable = usable_files({label: sha for label, sha in files.items() if sha}, inputs.target)
     if not usable:
-        raise BuildProblem(
+        raise BuildError(
             "no-hash",
             f"{name} {version} cannot be locked: it comes without a SHA-256; serve it from a package index",
         )
@@ -224,14 +223,14 @@ def _failure(output: str) -> Exception:
         return undated(file[1])
     text = without_logins(re.sub(r"^warning: .*\n", "", output, flags=re.M).strip())
     if "Git operation failed" in text and not UNREACHABLE.search(text):
-        return BuildProblem("resolve-failed", f"git could not fetch a package; check its address and revision\n{text}")
+        return BuildError("resolve-failed", f"git could not fetch a package; check its address and revision\n{text}")
     if REFUSED.search(text):
-        return HostProblem("no-index", f"a package index refused this machine; check its login\n{text}")
+        return HostError("no-index", f"a package index refused this machine; check its login\n{text}")
     if UNREACHABLE.search(text) or "Failed to fetch" in text or "network was disabled" in text:
-        return HostProblem("no-index", f"a package index does not answer; check the network, or set indexes\n{text}")
+        return HostError("no-index", f"a package index does not answer; check the network, or set indexes\n{text}")
     if "No solution found" not in text:
         summary = summarize_build_failure(text, on_host=True) or "uv could not read what the packages need"
-        return BuildProblem("resolve-failed", f"{summary}\n{text}")
+        return BuildError("resolve-failed", f"{summary}\n{text}")
     reasoning = " ".join(text.partition("cause:")[2].split() or text.split())
     reasoning = reasoning.replace(f"{_PROJECT} depends on", "the cell asks for").replace(_PROJECT, "the cell")
     reasoning = reasoning.replace("your requirements", "the cell's requirements")

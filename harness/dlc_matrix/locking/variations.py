@@ -15,7 +15,7 @@ from dlc_matrix.matrix.axes import in_order
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.versions import wanted
 from dlc_matrix.projects.declarations import Declarations
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 
 
 class Variations:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from dlc_matrix.errors import MatrixError
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.measures import Gate
-from dlc_matrix.support.text import listed, suggestion
+from dlc_matrix.util.text import join_names, suggest_choice
 
 
 def with_baselines(cells: Sequence[Cell], everything: Sequence[Cell], file: str) -> tuple[Cell, ...]:
@@ -51,8 +51,8 @@ def _candidates(cell: Cell, gate: Gate, everything: Sequence[Cell]) -> list[Cell
 
 def _mistake(cell: Cell, gate: Gate, found: list[str], everything: Sequence[Cell]) -> str:
     if found:
-        return f"the baseline of {cell.id} could be {listed(found[:3])}; name more of its axes, or its id"
+        return f"the baseline of {cell.id} could be {join_names(found[:3])}; name more of its axes, or its id"
     if isinstance(gate.baseline, str):
-        return f'no cell is "{gate.baseline}"; {suggestion(gate.baseline, [c.id for c in everything], most=8)}'
+        return f'no cell is "{gate.baseline}"; {suggest_choice(gate.baseline, [c.id for c in everything], most=8)}'
     axes = ", ".join(f'{axis} = "{value}"' for axis, value in gate.baseline or ())
     return f"no cell has {axes}; write the values as the matrix has them"

@@ -7,7 +7,7 @@ from functools import cached_property
 from dlc_matrix.catalog.frameworks import CPU, DEFAULT_PYTHON, FRAMEWORKS, X86_64, default_python, defaults_to_cpu
 from dlc_matrix.catalog.specs import Spec, spec_of
 from dlc_matrix.catalog.tables import minor_of
-from dlc_matrix.errors import CellProblem
+from dlc_matrix.errors import CellError
 from dlc_matrix.matrix.axes import ENTRY, ENV, is_package
 from dlc_matrix.matrix.long_form import PLAIN, Options
 from dlc_matrix.matrix.settings import Settings
@@ -47,7 +47,7 @@ class Cell:
     # Where each axis was typed, as "file:line".
     places: Mapping[str, str] = field(default_factory=dict, compare=False)
     # Set when a rule needed a version that could not be had, so the settings may be incomplete.
-    problem: CellProblem | None = field(default=None, compare=False)
+    problem: CellError | None = field(default=None, compare=False)
     # Sentences that every report shows with the cell, such as the one that names a --with override.
     notes: tuple[str, ...] = ()
     entry: Entry | None = None
@@ -156,7 +156,7 @@ class Cell:
         return self.axes.get("gpus", "0" if self.cpu_build and "gpu-model" not in self.axes else "1")
 
 
-# The release that a cell's package comes to. Raises CellProblem when there is none, or no index to ask.
+# The release that a cell's package comes to. Raises CellError when there is none, or no index to ask.
 Choose = Callable[[Cell, str], str]
 # The values that a package's `pick` comes to. It raises likewise.
 Pick = Callable[[Cell, str], Sequence[str]]

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from dlc_matrix.errors import CellProblem
+from dlc_matrix.errors import CellError
 from dlc_matrix.matrix.axes import in_order
 from dlc_matrix.matrix.cell import Cell, Choose
 from dlc_matrix.matrix.conditions import Condition
@@ -89,12 +89,12 @@ class _Rules:
         self._matched: set[KeyPath] = set()
 
     def apply(self, table: Table, original: Cell) -> Cell | None:
-        problems: list[CellProblem] = []
+        problems: list[CellError] = []
         if self._holding(table.excludes, original, problems):
             return None
         return self.override(original, problems)
 
-    def override(self, original: Cell, problems: list[CellProblem]) -> Cell:
+    def override(self, original: Cell, problems: list[CellError]) -> Cell:
         cell = original
         # Every condition sees the cell as the table made it, never an earlier override's work.
         for override in self._matrix.overrides:
@@ -111,14 +111,14 @@ class _Rules:
             if condition.path not in self._matched
         )
 
-    def _holding(self, conditions: Sequence[Condition], cell: Cell, problems: list[CellProblem]) -> bool:
+    def _holding(self, conditions: Sequence[Condition], cell: Cell, problems: list[CellError]) -> bool:
         holds = False
         for condition in conditions:
             try:
                 if not condition.holds(cell, self._choose):
                     continue
                 holds = True
-            except CellProblem as problem:
+            except CellError as problem:
                 problems.append(problem)
             self._matched.add(condition.path)  # one that may match is no cause for a warning
         return holds

@@ -5,14 +5,14 @@ from dlc_matrix.catalog.compatibility import why_no_framework, why_no_transforme
 from dlc_matrix.catalog.frameworks import CPU, FRAMEWORKS
 from dlc_matrix.matrix.axes import ORIGINS
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.text import join_names
 
 
 def contradiction(cell: Cell) -> str | None:
     """A mistake in the matrix."""
     frameworks = [name for name in FRAMEWORKS if name in cell.packages]
     if len(frameworks) > 1:
-        return f'a cell has one framework, and these have {listed(frameworks)}; set the others to "none"'
+        return f'a cell has one framework, and these have {join_names(frameworks)}; set the others to "none"'
     if cell.framework == "paddlepaddle" and cell.cuda != CPU:
         return 'paddlepaddle for CUDA is not supported by this release; set cuda = "cpu"'
     if cell.framework and cell.packages[cell.framework].git:
@@ -80,5 +80,5 @@ def _why_no_base(cell: Cell) -> str | None:
         return f"NVIDIA has no image of CUDA {toolkit}; the nearest is CUDA {nearest}"
     cuda, os = toolkit or cell.axes.get("cuda", CPU), cell.axes.get("os")
     if cuda != CPU and os and not cell.settings.base and (systems := systems_for(cuda)) and os not in systems:
-        return f"NVIDIA has no CUDA {cuda} image for {os}; it has {listed(systems)}"
+        return f"NVIDIA has no CUDA {cuda} image for {os}; it has {join_names(systems)}"
     return None

@@ -7,7 +7,7 @@ from functools import cache
 from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.matrix.axes import ENV, ORIGINS, in_order, is_package
 from dlc_matrix.matrix.versions import OLDEST, wanted
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.text import digest
 
 LONGEST = 128  # Docker's limit for a tag
 _OPERATORS = {">=": "ge", "<=": "le", "==": "eq", "!=": "ne", "~=": "like", ">": "gt", "<": "lt", ",": "-"}

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from dlc_matrix.matrix import values
 from dlc_matrix.matrix.document import Invalid
 from dlc_matrix.matrix.versions import LATEST, NONE, OLDEST, Wanted, wanted
-from dlc_matrix.support.text import digest, suggestion
+from dlc_matrix.util.text import digest, suggest_choice
 
 KEYS = ("version", "range", "pick", "extras", "index", "build-isolation")
 PICKS = ("all", "minors", "ends")
@@ -32,7 +32,7 @@ PLAIN = Options()
 
 def read_long_form(raw: dict[str, Any]) -> list[tuple[str, Options]]:
     for key in raw.keys() - KEYS:
-        raise Invalid(f'"{key}" is not a key of a package; {suggestion(key, KEYS)}')
+        raise Invalid(f'"{key}" is not a key of a package; {suggest_choice(key, KEYS)}')
     options = Options(
         tuple(sorted({canonicalize_name(_read_extra(item)) for item in values.several(raw.get("extras", []))})),
         *_index(raw.get("index")),

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from dlc_matrix.errors import CellProblem
+from dlc_matrix.errors import CellError
 from dlc_matrix.matrix.axes import in_order
 from dlc_matrix.matrix.cell import Cell, Entry, Pick
 from dlc_matrix.matrix.entries import overridden_by_name, tell_apart, varied_settings
@@ -22,7 +22,7 @@ MOST_CELLS = 20_000
 class _Value(NamedTuple):
     text: str
     options: Options
-    problem: CellProblem | None = None
+    problem: CellError | None = None
 
 
 def combinations(matrix: Matrix, pick: Pick) -> list[tuple[Table, Cell]]:
@@ -102,6 +102,6 @@ def _values(blank: Cell, axis: str, typed: Mapping[str, Options], pick: Pick) ->
         try:
             picked = pick(dataclasses.replace(blank, axes={axis: text}, options={axis: options}), axis)
             found |= {one: _Value(one, options) for one in picked}
-        except CellProblem as problem:  # one cell stands for those that cannot be named
+        except CellError as problem:  # one cell stands for those that cannot be named
             found[text] = _Value(text, options, problem)
     return list(found.values())

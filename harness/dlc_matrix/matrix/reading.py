@@ -13,7 +13,7 @@ from dlc_matrix.matrix.long_form import Options
 from dlc_matrix.matrix.positions import KeyPath
 from dlc_matrix.matrix.sections import AxisValues, Matrix, Override, Section, Table
 from dlc_matrix.matrix.settings import INDEXES, LISTS, SINGLE
-from dlc_matrix.support.text import nearest, suggestion
+from dlc_matrix.util.text import find_nearest, suggest_choice
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class _Reader:
         top = self._document.values
         for key in top.keys() - _SECTIONS:
             misplaced = key in _SECTION_KEYS
-            fix = "put it under [defaults] or [[matrix]]" if misplaced else suggestion(key, _SECTIONS)
+            fix = "put it under [defaults] or [[matrix]]" if misplaced else suggest_choice(key, _SECTIONS)
             self._document.mistake((key,), f"unknown at the top of the file; {fix}")
         if not top.get("matrix"):
             self._document.mistake(("matrix",), 'there is no table; add [[matrix]] and an axis, as in python = "3.12"')
@@ -65,7 +65,7 @@ class _Reader:
         named, used = self._indexes_named, self._indexes_used
         for path, name in named.items():
             if name not in (*INDEXES, *used.values()):
-                choices = suggestion(name, [*INDEXES, *used.values()])
+                choices = suggest_choice(name, [*INDEXES, *used.values()])
                 self._document.mistake(path, f'no package has index = "{name}"; {choices}')
         for path, name in used.items():
             if name not in ("pytorch", *named.values()):
@@ -172,7 +172,7 @@ class _Reader:
         for key, value in values.table(raw, '{ namespace = "ci" }').items():
             with self._at((*path, key)):
                 if key not in kubernetes.READERS:
-                    raise Invalid(f"unknown key; {suggestion(key, kubernetes.READERS)}")
+                    raise Invalid(f"unknown key; {suggest_choice(key, kubernetes.READERS)}")
                 section.kubernetes[key.replace("-", "_")] = kubernetes.READERS[key](value)
 
     def _group(self, group: str, raw: object, path: KeyPath) -> Iterator[tuple[str, object, KeyPath]]:
@@ -215,7 +215,7 @@ class _Reader:
             return list(self._group(key, value, path))
         known = [*AXES, TABLE_NAME, *sorted(self._packages - AXES.keys())]
         if key not in known:
-            raise Invalid(f"not an axis of this matrix; {suggestion(key, [*known, *_GROUPS])}")
+            raise Invalid(f"not an axis of this matrix; {suggest_choice(key, [*known, *_GROUPS])}")
         return [(key, value, path)]
 
     def _patterns(self, axis: str, raw: object, path: KeyPath) -> tuple[str, ...]:
@@ -226,9 +226,9 @@ def _unknown_key(key: str, own_keys: Collection[str]) -> Invalid:
     if key in (*_TABLE_KEYS, "when"):
         return Invalid(f"it belongs in {'an [[override]]' if key == 'when' else 'a [[matrix]] table'}; move it there")
     choices = [*_SECTION_KEYS, *own_keys, *(f"extend-{name}" for name in LISTS)]
-    if match := nearest(key, choices):
+    if match := find_nearest(key, choices):
         return Invalid(f'unknown key; did you mean "{match}"?')
     return Invalid(
         f'unknown key; a package goes in packages = {{ {key} = "…" }}, '
-        f'and the nearest key is "{nearest(key, choices, cutoff=0)}"'
+        f'and the nearest key is "{find_nearest(key, choices, cutoff=0)}"'
     )

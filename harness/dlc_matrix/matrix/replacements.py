@@ -15,7 +15,7 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.document import Invalid
 from dlc_matrix.matrix.long_form import PLAIN
 from dlc_matrix.matrix.versions import NONE, wanted
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.text import join_names
 
 # The axes that hold a version and are not packages.
 _SYSTEM_AXES = ("python", "cuda", "toolkit-cuda")
@@ -66,7 +66,7 @@ def _parse(argument: str) -> Replacement:
     extras = tuple(sorted({canonicalize_name(extra) for extra in re.findall(r"[\w.-]+", form["extras"] or "")}))
     if not is_package(axis):
         if axis not in _SYSTEM_AXES or extras:
-            raise Invalid(f"only a package, {listed(_SYSTEM_AXES)} can be replaced; change this in the matrix")
+            raise Invalid(f"only a package, {join_names(_SYSTEM_AXES)} can be replaced; change this in the matrix")
         return Replacement(axis, read_axis(axis, value.removeprefix("==")))
     if re.match(r"(https?|ssh)://|git@", value):
         raise Invalid('write a git address as pip takes it, such as "git+https://host/owner/name@main"')

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from dlc_matrix.errors import NothingSelected, UsageError
+from dlc_matrix.errors import NothingSelectedError, UsageError
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.expansion import Expansion
-from dlc_matrix.support.text import suggestion
+from dlc_matrix.util.text import suggest_choice
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Selection:
         names = list(dict.fromkeys([*(name for c in candidates for name in c.names), *(c.id for c in candidates)]))
         unknown = [pattern for pattern in self.patterns if not any(_names(pattern, c) for c in candidates)]
         if unknown:
-            fixes = {name: suggestion(name, names, most=8) for name in unknown}
+            fixes = {name: suggest_choice(name, names, most=8) for name in unknown}
             fixes |= {name: "a path for pytest goes after --" for name in unknown if "/" in name or ".py" in name[-3:]}
             raise UsageError("\n".join(f'no table or cell matches "{name}"; {fix}' for name, fix in fixes.items()))
 
@@ -43,7 +43,7 @@ class Selection:
         for cell in filter(self.takes, expansion.cells):
             chosen.setdefault(cell.id, cell)
         if not chosen:
-            raise NothingSelected("every table has default = false; name one, or pass --all")
+            raise NothingSelectedError("every table has default = false; name one, or pass --all")
         return tuple(chosen.values())
 
 

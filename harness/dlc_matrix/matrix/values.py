@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from packaging.utils import canonicalize_name
 
 from dlc_matrix.matrix.document import Decimal, Invalid
-from dlc_matrix.support.text import suggestion
+from dlc_matrix.util.text import suggest_choice
 
 NOW = "now"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -51,7 +51,7 @@ def table(value: object, example: str, keys: Collection[str] = (), *, required: 
         raise expected(f"a table, as in {example}", value)
     for key in value:
         if keys and key not in keys:
-            raise Invalid(f'"{key}" is not a key here; {suggestion(key, keys)}')
+            raise Invalid(f'"{key}" is not a key here; {suggest_choice(key, keys)}')
     for key in required:
         if key not in value:
             raise Invalid(f"{key} is missing; write it as in {example}")
@@ -69,7 +69,7 @@ def one_of(*choices: str, **aliases: str) -> Callable[[object], str]:
         typed = scalar(value, "one of " + ", ".join(choices))
         found = aliases.get(typed.strip().lower(), typed.strip().lower())
         if found not in choices:
-            raise Invalid(f'"{typed}" is not a choice; {suggestion(typed, choices)}')
+            raise Invalid(f'"{typed}" is not a choice; {suggest_choice(typed, choices)}')
         return found
 
     return read

@@ -9,8 +9,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from dlc_matrix.matrix.document import Invalid
-from dlc_matrix.support.git_source import GitSource
-from dlc_matrix.support.text import nearest
+from dlc_matrix.util.git_source import GitSource
+from dlc_matrix.util.text import find_nearest
 
 LATEST = "latest"
 NONE = "none"
@@ -78,7 +78,7 @@ def _range(typed: str, text: str) -> Wanted:
             return Wanted(text.strip(","), text.strip(","))
     except InvalidSpecifier:
         pass
-    word = nearest(text, (LATEST, OLDEST, NIGHTLY, NONE))
+    word = find_nearest(text, (LATEST, OLDEST, NIGHTLY, NONE))
     raise Invalid(f'"{typed}" is not a version; ' + (f'did you mean "{word}"?' if word else _FORMS))
 
 

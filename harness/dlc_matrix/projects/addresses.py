@@ -6,13 +6,13 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import UNREACHABLE, Network, without_logins
 from dlc_matrix.projects.model import Undeclared, parse_dependency
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder, write_atomically
-from dlc_matrix.support.processes import run_process
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.files import cache_directory, write_atomically
+from dlc_matrix.util.processes import run_process
+from dlc_matrix.util.text import digest
 
 
 def find_package_name(
@@ -23,7 +23,7 @@ def find_package_name(
     for text in locked:
         if (found := re.match(r"([\w.-]+)(?:\[.*\])? ?@ (\S+)", text)) and found[2] == url:
             return found[1]
-    cached = cache_folder("names") / digest(url)
+    cached = cache_directory("names") / digest(url)
     if cached.exists():
         return cached.read_text(encoding="utf-8")
     command = [sys.executable, "-P", "-m", "uv", "pip", "compile", "requirements.in", "--no-deps", "--no-config"]
@@ -37,7 +37,7 @@ def find_package_name(
         return found[1]
     output = without_logins(finished.output).strip()
     if UNREACHABLE.search(output):
-        raise HostProblem("no-index", f"{origin}: cannot reach {url}; check the network\n{output}")
+        raise HostError("no-index", f"{origin}: cannot reach {url}; check the network\n{output}")
     raise Undeclared(
         f"{origin}: cannot tell which package is at {url}; check the address, or write it as NAME @ ADDRESS\n{output}"
     )

@@ -23,8 +23,8 @@ from dlc_matrix.projects.model import (
     Undeclared,
     parse_dependency,
 )
-from dlc_matrix.support.git_source import GitSource
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.git_source import GitSource
+from dlc_matrix.util.text import join_names
 
 
 def split_project(project: str | None) -> tuple[str | None, list[str]]:
@@ -87,7 +87,7 @@ def declare(cell: Cell, collected: Collector, lock: ProjectLock | None) -> Decla
         history = history or metadata.build.version_from_git
         installs[package.path] = LocalInstall(package.path, isolated, package.editable)
     if installs and INSTALL_PROJECT not in cell.settings.install:
-        warnings.append(f"install replaces the command that installs {listed(installs)}; extend-install keeps it")
+        warnings.append(f"install replaces the command that installs {join_names(installs)}; extend-install keeps it")
     excluded = [name for name in excluded if name not in cell.axes]
     needs = [_at_locked_commit(one, lock) for one in dict.fromkeys(needs) if one.requirement.name not in excluded]
     overrides = [_at_locked_commit(one, lock) for one in collected.overrides if one.requirement.name not in excluded]
@@ -142,7 +142,7 @@ def _at_locked_commit(dependency: Dependency, lock: ProjectLock | None) -> Depen
 def _left_to_the_matrix(cell: Cell, collected: Collector) -> Iterator[str]:
     """Warn about what the project asks for and only the matrix can set."""
     if unset := [name for name in collected.env if name not in cell.env]:
-        yield f"the project sets {listed(unset)} for its tests, but the matrix does not; add that to env"
+        yield f"the project sets {join_names(unset)} for its tests, but the matrix does not; add that to env"
     torch = [one.requirement for one in collected.dependencies if one.requirement.name == "torch"]
     if collected.cuda and torch and "cuda" not in cell.axes:
         pins = [bound.version for requirement in torch for bound in requirement.specifier if bound.operator == "=="]

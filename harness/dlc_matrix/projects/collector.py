@@ -16,7 +16,7 @@ from dlc_matrix.projects import pytorch
 from dlc_matrix.projects.files import has_build_files, relative_name
 from dlc_matrix.projects.markers import Interpreter
 from dlc_matrix.projects.model import Dependency, LocalPackage, Metadata, Undeclared, parse_dependency
-from dlc_matrix.support.text import digest, listed
+from dlc_matrix.util.text import digest, join_names
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _EXTRAS = r"(?:\[(?P<extras>[\w\s,.-]*)\])?"
@@ -70,8 +70,8 @@ class Collector:
         warnings = list(self.warnings)
         if self.from_conda_builds:
             warnings.append(
-                f"the addresses of {listed(dict.fromkeys(self.from_conda_builds))} are conda's build folders, so these "
-                "come from the index, at any version; write the file with `pip list --format=freeze` to pin them"
+                f"the addresses of {join_names(dict.fromkeys(self.from_conda_builds))} are conda's build folders, so "
+                "these come from the index, at any version; write the file with `pip list --format=freeze` to pin them"
             )
         return tuple(dict.fromkeys(warnings))
 
@@ -163,7 +163,7 @@ class Collector:
         """Return None for PyPI and for PyTorch's indexes, which this machine may reach through a mirror."""
         address = expand_variables(written)
         if unset := _VARIABLE.findall(address):
-            self.warn(origin, f"the address of an index needs {listed(unset)}; set that in the environment")
+            self.warn(origin, f"the address of an index needs {join_names(unset)}; set that in the environment")
             address = re.sub(r"(?<=://)[^/]*\$\{[^/]*@", "", address)
         elif urlsplit(address).scheme not in ("http", "https") or re.search(r"\s", address):
             raise Undeclared(f"{origin}: the index {without_logins(written)} is not an http or https address")

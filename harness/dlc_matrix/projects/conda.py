@@ -15,7 +15,7 @@ from dlc_matrix.projects import requirement_files
 from dlc_matrix.projects.collector import Collector
 from dlc_matrix.projects.files import read_text, relative_name
 from dlc_matrix.projects.model import Source, Undeclared
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.text import join_names
 
 _PATTERNS = ("*env*.y*ml", "conda*.y*ml", "requirements*.y*ml", "conda/*.y*ml", "envs/*.y*ml", "environments/*.y*ml")
 _SPEC = re.compile(r"(?:\S+::)?(?P<name>\w[\w.+-]*)\s*(?P<rest>[^\[\]]*)(?:\[(?P<options>.*)\])?")
@@ -111,7 +111,7 @@ def add_specs(into: Collector, specs: Iterable[str], origin: str, replaced: Iter
     if skipped:
         into.warn(
             origin,
-            f"the cells do not get conda's {listed(dict.fromkeys(skipped))}; "
+            f"the cells do not get conda's {join_names(dict.fromkeys(skipped))}; "
             "if the tests need one of these, add its system package to apt",
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from dlc_matrix.catalog.frameworks import DEFAULT_PYTHON
-from dlc_matrix.errors import CellProblem
+from dlc_matrix.errors import CellError
 from dlc_matrix.host.engine import processor
 from dlc_matrix.host.network import Network
 from dlc_matrix.matrix.cell import Cell
@@ -18,8 +18,7 @@ from dlc_matrix.projects.markers import Interpreter
 from dlc_matrix.projects.metadata import load_metadata, load_standard_metadata
 from dlc_matrix.projects.model import Declared, Metadata, ProjectInfo, ProjectLock, Undeclared
 from dlc_matrix.projects.readers import read_entry, split_entry
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.once import Once
+from dlc_matrix.util.concurrency import Cancellation, Once
 
 
 class Declarations:
@@ -57,7 +56,7 @@ class Declarations:
     def of(self, cell: Cell) -> Declared:
         try:
             return self._declared.get(_cache_key(cell), lambda: self._declare(cell))
-        except CellProblem as problem:
+        except CellError as problem:
             if self._has_first_release_lock() and (earlier := self.as_first_released(cell)):
                 return dataclasses.replace(earlier, problem=problem)
             raise
@@ -81,7 +80,7 @@ class Declarations:
             return None
         try:
             return self._declared.get(("first release", _cache_key(cell)), declare)
-        except CellProblem:
+        except CellError:
             return None
 
     def with_project_indexes(self, cell: Cell) -> Cell:

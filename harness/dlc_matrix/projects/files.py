@@ -12,7 +12,7 @@ import webencodings
 
 from dlc_matrix.host.network import without_logins
 from dlc_matrix.projects.model import Undeclared
-from dlc_matrix.support.text import first_line, suggestion
+from dlc_matrix.util.text import first_line, suggest_choice
 
 Table = dict[str, Any]
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
@@ -34,7 +34,7 @@ def read_text(root: Path, path: Path) -> str:
     except OSError as error:
         name = relative_name(root, path)
         nearby = [relative_name(root, other) for other in path.parent.glob("*") if other.suffix in _SUFFIXES]
-        fix = suggestion(name, sorted(nearby)) if nearby else "check its path"
+        fix = suggest_choice(name, sorted(nearby)) if nearby else "check its path"
         raise Undeclared(f"cannot read {name}: {error.strerror}; {fix}") from None
     return webencodings.decode(content, "utf-8")[0]
 

@@ -11,7 +11,7 @@ from packaging.version import Version
 from dlc_matrix.projects.files import Table, read_toml, relative_name, reporting_malformed, table_at
 from dlc_matrix.projects.model import LockedPackage, ProjectLock, Undeclared
 from dlc_matrix.projects.poetry_tables import to_specifier
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.text import join_names
 
 
 def _package(entry: Table, markers: Iterable[str | None], python: str = "", commit: str | None = None) -> LockedPackage:
@@ -79,6 +79,6 @@ def read_project_lock(root: Path, folders: Iterable[Path]) -> ProjectLock:
                 selections = frozenset(str(item) for key in keys for item in document.get(key, ()))
                 return ProjectLock(name, tuple(_FORMATS[path.name](document)), selections)
     raise Undeclared(
-        f'resolution = "locked" needs the project\'s own lock, but it has none of {listed(_FORMATS)}; '
+        f'resolution = "locked" needs the project\'s own lock, but it has none of {join_names(_FORMATS)}; '
         "commit one, or remove that setting"
     )

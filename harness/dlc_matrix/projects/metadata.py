@@ -13,7 +13,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import UNREACHABLE, Network, without_logins
 from dlc_matrix.host.snapshot import Contents, contents_of, snapshot_paths, write_snapshot
 from dlc_matrix.projects import poetry_tables
@@ -27,10 +27,10 @@ from dlc_matrix.projects.files import (
     table_at,
 )
 from dlc_matrix.projects.model import BuildSystem, Metadata, Undeclared
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder, write_atomically
-from dlc_matrix.support.processes import run_process
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.files import cache_directory, write_atomically
+from dlc_matrix.util.processes import run_process
+from dlc_matrix.util.text import digest
 
 # A larger file is data, so its size and time stand for its content.
 _LARGEST_HASHED = 2**20
@@ -178,7 +178,7 @@ def _hash_sources(root: Path, contents: Contents) -> str:
 
 def _built_metadata(root: Path, folder: str, network: Callable[[], Network], cancellation: Cancellation) -> str:
     contents = contents_of(root, [])
-    cached = cache_folder("metadata") / digest(folder, _hash_sources(root, contents))
+    cached = cache_directory("metadata") / digest(folder, _hash_sources(root, contents))
     if cached.exists():
         return cached.read_text(encoding="utf-8")
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
@@ -200,7 +200,7 @@ def _built_metadata(root: Path, folder: str, network: Callable[[], Network], can
             return cached.read_text(encoding="utf-8")
     said = without_logins(finished.output)
     if UNREACHABLE.search(said):
-        raise HostProblem("no-index", f"could not fetch the project's build backend; check the network\n{said}")
+        raise HostError("no-index", f"could not fetch the project's build backend; check the network\n{said}")
     errors = re.findall(r"^\w*Error: .*", said, re.M)
     raise Undeclared(
         f"the project's build backend would not say what it needs ({errors[0] if errors else 'it failed'}); name its "

@@ -11,14 +11,14 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from dlc_matrix.errors import BuildProblem, CellProblem
+from dlc_matrix.errors import BuildError, CellError
 from dlc_matrix.host.network import without_logins
 from dlc_matrix.projects.markers import Interpreter
-from dlc_matrix.support.git_source import GitSource
-from dlc_matrix.support.text import suggestion
+from dlc_matrix.util.git_source import GitSource
+from dlc_matrix.util.text import suggest_choice
 
 
-class Undeclared(BuildProblem):
+class Undeclared(BuildError):
     """The matrix names something that the code does not have, or that cannot be read."""
 
     def __init__(self, message: str) -> None:
@@ -108,7 +108,7 @@ class Metadata:
         for extra in extras:
             if extra not in self.requires:
                 known = sorted(filter(None, self.requires))
-                fix = suggestion(extra, known) if known else "it has none"
+                fix = suggest_choice(extra, known) if known else "it has none"
                 raise Undeclared(f'{self.origin} has no extra "{extra}"; {fix}')
 
     def is_itself(self, requirement: str) -> bool:
@@ -206,7 +206,7 @@ class Declared:
     locked: ProjectLock | None = None
     cuda: str | None = None  # the build of torch that the project asks for
     # Set if the project can only be read as release 0.1.0 read it. Only a lock from that release can then be used.
-    problem: CellProblem | None = None
+    problem: CellError | None = None
 
     @property
     def origins(self) -> dict[str, str]:

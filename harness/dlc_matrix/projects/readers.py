@@ -10,7 +10,7 @@ from dlc_matrix.projects import conda, hatch, pdm, pipenv, pixi, poetry, pyproje
 from dlc_matrix.projects.collector import Collector
 from dlc_matrix.projects.files import read_text, reporting_malformed
 from dlc_matrix.projects.model import Source, Undeclared
-from dlc_matrix.support.text import suggestion
+from dlc_matrix.util.text import suggest_choice
 
 
 class Reader(Protocol):
@@ -70,5 +70,5 @@ def read_entry(into: Collector, entry: str) -> None:
         str(Path(file).with_name(source.entry)) for source in list_sources(path.parent) if "/" not in source.entry
     )
     known = [other for other in entries if split_entry(other)[0] == file]
-    fix = suggestion(entry, known) if known else f"{file} declares none"
+    fix = suggest_choice(entry, known) if known else f"{file} declares none"
     raise Undeclared(f'requirements names "{entry}", which is no dependency group or environment; {fix}')

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from dlc_matrix.analysis.changes import CellChange, Comparison, MetricChange
 from dlc_matrix.reports.findings import short_name
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.text import pluralize
 
 
 def summary_of(comparison: Comparison) -> str:
-    new = f"; {counted(len(comparison.new_cells), 'cell')} new" * bool(comparison.new_cells)
+    new = f"; {pluralize(len(comparison.new_cells), 'cell')} new" * bool(comparison.new_cells)
     other = "; pytest had other arguments, so no test counts as vanished" * (not comparison.same_tests)
-    changed = f"{len(comparison.cells)} of {counted(comparison.compared, 'cell')} changed"
+    changed = f"{len(comparison.cells)} of {pluralize(comparison.compared, 'cell')} changed"
     return f"Against {comparison.baseline}: {changed}{new}{other}"
 
 

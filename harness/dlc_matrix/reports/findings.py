@@ -8,7 +8,7 @@ from dlc_matrix.analysis.explanation import Explanation
 from dlc_matrix.results.diagnosis import Diagnosis
 from dlc_matrix.results.model import OWN, Status
 from dlc_matrix.results.origin import Origin
-from dlc_matrix.support.text import counted, listed
+from dlc_matrix.util.text import join_names, pluralize
 
 _MOST_NAMES = 2
 # Apart from `reports`, so that a look at one failure leaves the whole run to compare with.
@@ -28,9 +28,9 @@ def sentence_of(finding: Finding) -> str:
     if finding.tests:
         names = list(dict.fromkeys(map(short_name, finding.tests)))
         rest = len(finding.tests) - len(names[:_MOST_NAMES])
-        subject = listed([*names[:_MOST_NAMES], *[f"{rest} more"] * bool(rest)])
+        subject = join_names([*names[:_MOST_NAMES], *[f"{rest} more"] * bool(rest)])
     else:
-        subject = counted(len(finding.cells), "cell")
+        subject = pluralize(len(finding.cells), "cell")
     suspects = finding.suspects
     if finding.tests and finding.otherwise and not finding.passing:
         total = len(finding.cells) + finding.otherwise
@@ -45,7 +45,7 @@ def evidence_of(finding: Finding) -> str:
     if not (finding.suspects and finding.suspects.rule):
         return ""
     otherwise = f"; another cause hides it in {finding.otherwise}" * bool(finding.otherwise)
-    tally = f"Seen in {counted(len(finding.cells), 'cell')}, and absent from {finding.passing}{otherwise}."
+    tally = f"Seen in {pluralize(len(finding.cells), 'cell')}, and absent from {finding.passing}{otherwise}."
     return f"{tally} {finding.suspects.doubt}".strip()
 
 

@@ -20,8 +20,8 @@ from dlc_matrix.results.kept import read_artifacts, read_kept, render_kept
 from dlc_matrix.results.model import CellResult, Reason, Status, seconds_of
 from dlc_matrix.results.origin import Origin
 from dlc_matrix.scheduling import durations
-from dlc_matrix.support.files import write_atomically
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.files import write_atomically
+from dlc_matrix.util.text import pluralize
 
 _RESERVE_BYTES = 4 * 2**20
 SAFE_ID = re.compile(r"\w[\w.-]*")
@@ -76,7 +76,7 @@ class ReportFolder:
         """Refuse if writing the reports of these cells would replace or remove a file that we did not write."""
         found = ownership.foreign_files(self.path, cell_ids)
         if foreign := [path for path in found if not any(map(path.is_relative_to, untouched))]:
-            others = f" and {counted(len(foreign) - 1, 'other file')}" * (len(foreign) > 1)
+            others = f" and {pluralize(len(foreign) - 1, 'other file')}" * (len(foreign) > 1)
             raise UsageError(
                 f"the reports would replace {foreign[0]}{others}, which dlc-matrix did not write; "
                 "choose another folder with --out, or move that away"

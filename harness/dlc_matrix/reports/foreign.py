@@ -8,7 +8,7 @@ from pathlib import Path
 from dlc_matrix.analysis.merging import merged
 from dlc_matrix.results.foreign import BadReport, read_foreign
 from dlc_matrix.results.model import CellResult, Reason, Status
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.text import digest
 
 JUNIT = "junit.xml"
 _ROOT_ELEMENT = re.compile(rb"<(?:\w+:)?testsuites?[\s/>]")

@@ -19,7 +19,7 @@ from dlc_matrix.reports.findings import blame_of, commands_of, evidence_of, lead
 from dlc_matrix.reports.stored import number
 from dlc_matrix.reports.wording import MARKS, headline, notes_of, printable, status_of, tests_of
 from dlc_matrix.results.model import Case, CellResult, Outcome
-from dlc_matrix.support.text import duration, first_line
+from dlc_matrix.util.text import first_line, format_duration
 
 _SCRIPTS = ("elements.js", "overview.js", "tests.js", "plots.js", "main.js")
 _LETTERS = {Outcome.PASSED: "p", Outcome.FAILED: "f", Outcome.ERROR: "e", Outcome.SKIPPED: "s"}
@@ -76,7 +76,7 @@ def _cell(result: CellResult) -> dict[str, object]:
         "mark": MARKS[result.status],
         "label": status_of(result),
         "tests": tests_of(result),
-        "time": duration(result.seconds) if result.seconds else "",
+        "time": format_duration(result.seconds) if result.seconds else "",
         "deviations": [deviation.kind for deviation in result.deviations],
         "notes": notes_of(result),
         "versions": result.key_versions,

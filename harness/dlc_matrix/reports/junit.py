@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from dlc_matrix.reports.wording import printable
 from dlc_matrix.results.model import OWN, Case, CellResult, Outcome, Status
-from dlc_matrix.support.text import first_line
+from dlc_matrix.util.text import first_line
 
 _ELEMENTS = {Outcome.FAILED: "failure", Outcome.ERROR: "error", Outcome.SKIPPED: "skipped"}
 

@@ -11,7 +11,7 @@ from dlc_matrix.reports import differences
 from dlc_matrix.reports.findings import blame_of, commands_of, evidence_of, sentence_of, title_of
 from dlc_matrix.reports.wording import MARKS, headline, notes_of, printable, status_of, tests_of
 from dlc_matrix.results.model import CellResult
-from dlc_matrix.support.text import duration
+from dlc_matrix.util.text import format_duration
 
 # GitHub drops a step's summary whole if it is over 1 MiB.
 MOST_BYTES = 1000 * 1024
@@ -68,7 +68,7 @@ def _changes(comparison: Comparison) -> Iterator[str]:
 def _row(result: CellResult) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in result.key_versions.items())
     return _table_row(
-        [f"`{result.id}`", status_of(result), tests_of(result), duration(result.seconds), _text(versions)]
+        [f"`{result.id}`", status_of(result), tests_of(result), format_duration(result.seconds), _text(versions)]
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.results.model import NOT_REACHED, CellResult, Outcome, Status
-from dlc_matrix.support.text import counted, first_line
+from dlc_matrix.util.text import first_line, pluralize
 
 # So that no report relies on colour.
 MARKS = dict.fromkeys(Status, "✗") | {Status.PASSED: "✓", Status.PARTIAL: "◐", Status.NOT_RUN: "○"}
@@ -23,7 +23,7 @@ def printable(text: str) -> str:
 def headline(results: Sequence[CellResult], code: ExitCode) -> str:
     tally = Counter(result.status for result in results)
     parts = ", ".join(f"{tally[status]} {status}" for status in Status if tally[status])
-    return f"{counted(len(results), 'cell')}: {parts} ({'cancelled, ' * (code is ExitCode.CANCELLED)}exit {code})"
+    return f"{pluralize(len(results), 'cell')}: {parts} ({'cancelled, ' * (code is ExitCode.CANCELLED)}exit {code})"
 
 
 def status_of(result: CellResult) -> str:
@@ -38,7 +38,7 @@ def tests_of(result: CellResult) -> str:
     for outcome, count in result.counts.items():
         some, remark = among.get(outcome, (0, ""))
         if count:
-            tally = counted(count, "error") if outcome == "errors" else f"{count} {outcome}"
+            tally = pluralize(count, "error") if outcome == "errors" else f"{count} {outcome}"
             words.append(f"{tally} ({some} {remark})" if some else tally)
     return ", ".join(words) or "none ran"
 
@@ -53,11 +53,11 @@ def notes_of(result: CellResult) -> list[str]:
     if len(result.flaky) > _MOST_FLAKY:
         notes.append(f"flaky: {len(result.flaky) - _MOST_FLAKY} more, which results.json lists")
     if result.skipped_for_gpus:
-        notes.append(f"{counted(result.skipped_for_gpus, 'test')} skipped for want of GPUs")
+        notes.append(f"{pluralize(result.skipped_for_gpus, 'test')} skipped for want of GPUs")
     if result.skipped_for_packages:
-        notes.append(f"{counted(result.skipped_for_packages, 'test')} skipped by dlc-matrix's requires mark")
+        notes.append(f"{pluralize(result.skipped_for_packages, 'test')} skipped by dlc-matrix's requires mark")
     notes += [
-        f"dlc-matrix took over the project's own {mark} mark, and skipped {counted(count, 'test')}; "
+        f"dlc-matrix took over the project's own {mark} mark, and skipped {pluralize(count, 'test')}; "
         f'to leave the mark to the project, set env.DLC_MATRIX_DISABLE_MARKS = "{mark}"'
         for mark, count in result.skipped_by_shared_marks.items()
     ]

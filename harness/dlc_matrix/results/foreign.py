@@ -10,7 +10,7 @@ from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.matrix.document import Invalid
 from dlc_matrix.results.model import OWN, Case, CellResult, Outcome, Reason, Status
 from dlc_matrix.results.verdict import Verdict, verdict_of_pass
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.text import pluralize
 
 __all__ = ["BadReport", "parse_report", "read_foreign"]
 
@@ -42,7 +42,7 @@ def _verdict(cases: list[Case], *, deviated: bool) -> Verdict:
     if any(case.message == INTERRUPTED for case in cases):
         return Status.CRASHED, Reason("left-early", "the run was interrupted: its report has a test with no result")
     if bad := sum(case.outcome.bad for case in cases):
-        return Status.FAILED, Reason("tests-failed", f"{counted(bad, 'test')} failed")
+        return Status.FAILED, Reason("tests-failed", f"{pluralize(bad, 'test')} failed")
     if passed := sum(case.outcome is Outcome.PASSED for case in cases):
         return verdict_of_pass(passed, deviated=deviated)
     return Status.FAILED, Reason("no-test-passed", "every test was skipped" if cases else "its report has no test")

@@ -3,7 +3,7 @@
 import re
 
 from dlc_matrix.results.record import Launch
-from dlc_matrix.support.tracebacks import last_exception
+from dlc_matrix.util.tracebacks import find_last_exception
 
 _USAGE_ERROR, _UNCAUGHT = 4, 1
 _INTERNAL = "INTERNALERROR> "
@@ -31,7 +31,7 @@ def error_of(launch: Launch) -> str | None:
 
 
 def _exception(lines: list[str]) -> str | None:
-    raised = last_exception("\n".join(lines))
+    raised = find_last_exception("\n".join(lines))
     return str(raised) if raised else None
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dlc_matrix.results.model import DID_NOT_FINISH, NOT_REACHED, Case, Outcome, Reason
-from dlc_matrix.support.text import first_line
-from dlc_matrix.support.tracebacks import last_exception
+from dlc_matrix.util.text import first_line
+from dlc_matrix.util.tracebacks import find_last_exception
 
 _RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 
@@ -150,7 +150,7 @@ class Record:
             outcome = Outcome.PASSED if (said, phase) == ("passed", "call") else Outcome.SKIPPED
         message = event["message"] if said in ("failed", "skipped") else ""
         if said == "failed" and phase == "collect":
-            raised = last_exception(event["text"])
+            raised = find_last_exception(event["text"])
             self.collection_errors[test] = str(raised) if raised else first_line(message)
             message = raised.exception if raised else message
         if said == "failed" and phase in ("collect", "setup", "teardown"):

@@ -2,13 +2,13 @@
 
 import signal
 
-from dlc_matrix.errors import BuildProblem, CellProblem
+from dlc_matrix.errors import BuildError, CellError
 from dlc_matrix.host.build_errors import describe_failure, summarize_build_failure
 from dlc_matrix.host.network import UNREACHABLE
 from dlc_matrix.results.model import Ending, Outcome, Reason, Status
 from dlc_matrix.results.pytest_errors import error_of
 from dlc_matrix.results.record import Launch, Record
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.text import pluralize
 
 Verdict = tuple[Status, Reason]
 
@@ -21,8 +21,8 @@ _STATUS_OF_PROBLEM = {
 }
 
 
-def verdict_of_problem(problem: CellProblem) -> Verdict:
-    status = Status.BUILD_FAILED if isinstance(problem, BuildProblem) else Status.NOT_RUN
+def verdict_of_problem(problem: CellError) -> Verdict:
+    status = Status.BUILD_FAILED if isinstance(problem, BuildError) else Status.NOT_RUN
     return status, Reason(problem.code, problem.message)
 
 
@@ -39,7 +39,7 @@ def verdict_of_run(record: Record, ending: Ending, *, had_gpus: bool, deviated: 
 
 
 def verdict_of_pass(tests: int, *, deviated: bool) -> Verdict:
-    passed = counted(tests, "test")
+    passed = pluralize(tests, "test")
     if deviated:
         return Status.PARTIAL, Reason("deviations", f"{passed} passed, but not on what the matrix asks for")
     return Status.PASSED, Reason("passed", f"{passed} passed")
@@ -84,7 +84,7 @@ def _died(record: Record, ending: Ending) -> Verdict | None:
     if not record.ended or not record.launches:
         deaths.insert(0, f"the cell {_ended_with(ending.exit_code)} before it was done")
     if record.dead_workers:
-        deaths.append(f"{counted(record.dead_workers, 'pytest worker')} died")
+        deaths.append(f"{pluralize(record.dead_workers, 'pytest worker')} died")
     if not deaths:
         return None
     during = "".join(f", during {test}" for test in [*record.victims, *record.running][:1])
@@ -119,10 +119,10 @@ def _tests_fell_short(record: Record) -> Verdict | None:
         advice = "check the arguments after --, tests, pytest-args and conftest.py; log.txt has pytest's output"
         return Status.FAILED, Reason("pytest-refused", f"pytest would not start; {advice}")
     if record.collected and not (cases or record.running or codes):
-        why = f"pytest collected {counted(len(record.collected), 'test')} and ran none, as with --collect-only"
+        why = f"pytest collected {pluralize(len(record.collected), 'test')} and ran none, as with --collect-only"
         return Status.FAILED, Reason("no-test-passed", why)
     if (missing := len(record.unreached) + len(record.running)) or _INTERRUPTED in codes:
-        return Status.CRASHED, Reason("left-early", f"pytest stopped early, with {counted(missing, 'test')} to go")
+        return Status.CRASHED, Reason("left-early", f"pytest stopped early, with {pluralize(missing, 'test')} to go")
     if not any(case.outcome is Outcome.PASSED for case in cases):
         why = "every test was skipped" if cases else "no test was collected"
         return Status.FAILED, Reason("no-test-passed", why)
@@ -133,11 +133,11 @@ def _tests_fell_short(record: Record) -> Verdict | None:
 
 def _failed_tests(count: int, collection_errors: dict[str, str]) -> str:
     if not collection_errors:
-        return f"{counted(count, 'test')} failed"
+        return f"{pluralize(count, 'test')} failed"
     (path, error), *more = collection_errors.items()
-    others = f" and {counted(len(more), 'more path')}" if more else ""
+    others = f" and {pluralize(len(more), 'more path')}" if more else ""
     failed = count - len(collection_errors)
-    prefix = f"{counted(failed, 'test')} failed, and " if failed else ""
+    prefix = f"{pluralize(failed, 'test')} failed, and " if failed else ""
     return f"{prefix}pytest could not collect {path or 'the tests'}{others}: {error}"
 
 

@@ -10,8 +10,8 @@ from dlc_matrix.runtimes import neighbours
 from dlc_matrix.runtimes.container import FOLDERS, Mount, container_of
 from dlc_matrix.runtimes.orders import harness_files
 from dlc_matrix.runtimes.protocol import Job
-from dlc_matrix.support.files import cache_folder, write_atomically
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.files import cache_directory, write_atomically
+from dlc_matrix.util.text import digest
 
 
 def docker_run_words(job: Job, contents: Contents, results: Path, *, shell: bool) -> list[str]:
@@ -43,8 +43,8 @@ def docker_run_words(job: Job, contents: Contents, results: Path, *, shell: bool
 def _harness_folder(job: Job, contents: Contents, *, shell: bool) -> Path:
     """Named by its content, so that a later `command` never changes what an earlier line does."""
     files = harness_files(job, FOLDERS, "shell" if shell else "all", by_hand=contents)
-    cache_folder("by-hand").chmod(0o700)  # the install's index may have a password
-    folder = cache_folder("by-hand") / digest({name: content.hex() for name, content in files.items()})
+    cache_directory("by-hand").chmod(0o700)  # the install's index may have a password
+    folder = cache_directory("by-hand") / digest({name: content.hex() for name, content in files.items()})
     for name, content in files.items():
         write_atomically(folder / name, content)
     return folder

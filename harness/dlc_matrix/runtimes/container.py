@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.runtimes.orders import Folders, Variables, variables_of
 from dlc_matrix.runtimes.protocol import Job
@@ -59,6 +59,6 @@ def host_mounts(cell: Cell, root: Path) -> list[Mount]:
         source, target, *mode = text.split(":")
         path = (root / os.path.expanduser(source)).resolve()  # noqa: PTH111, as Path's raises for an unknown user
         if not path.exists():
-            raise HostProblem("no-mount", f"mounts names {path}, which this host does not have; create it")
+            raise HostError("no-mount", f"mounts names {path}, which this host does not have; create it")
         mounts.append(Mount("bind", str(path), target.rstrip("/"), mode == ["ro"]))
     return mounts

@@ -13,7 +13,7 @@ from typing import Any
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest, LogConfig, Mount
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import LABEL, Engine, engine_faults, require_processor
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Builder, Step
@@ -30,8 +30,7 @@ from dlc_matrix.runtimes.orders import Variables, harness_files
 from dlc_matrix.runtimes.protocol import CardTaken, Job, Output, Session
 from dlc_matrix.runtimes.relay import GRACE_SECONDS, Relay
 from dlc_matrix.scheduling.gpus import NvidiaSmi
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.once import Once
+from dlc_matrix.util.concurrency import Cancellation, Once
 
 _GPU_REFUSED = re.compile(r"device driver|CDI|nvidia|prestart hook", re.I)
 
@@ -53,7 +52,7 @@ class DockerRuntime:
     def held_cards(self) -> set[str]:
         try:
             engine = self.engine
-        except HostProblem:
+        except HostError:
             return set()  # another runtime is at work, on a machine with no engine
         neighbours.remove_abandoned(engine)
         return neighbours.held_cards(engine)
@@ -133,10 +132,10 @@ def created(engine: Engine, container: Container, cell_id: str) -> Iterator[str]
 def _require_all_kept(kept: dict[str, Any], container: Container) -> None:
     """An engine drops what it cannot honour, with a warning at most."""
     if container.gpus and not kept.get("DeviceRequests"):
-        raise HostProblem("gpu-unusable", "the engine dropped the request for GPUs; use Docker 19.03 or later")
+        raise HostError("gpu-unusable", "the engine dropped the request for GPUs; use Docker 19.03 or later")
     if container.memory and kept.get("Memory") != container.memory:
         fix = "turn on the kernel's memory cgroup, or remove memory"
-        raise HostProblem("unsupported", f"the engine dropped the cell's memory limit; {fix}")
+        raise HostError("unsupported", f"the engine dropped the cell's memory limit; {fix}")
 
 
 @dataclass
@@ -199,7 +198,7 @@ class _Session:
         except APIError as error:
             if not (job.gpus and _GPU_REFUSED.search(str(error.explanation))):
                 raise
-            raise HostProblem(
+            raise HostError(
                 "gpu-unusable",
                 "the engine could not give the cell its GPU; install the NVIDIA Container Toolkit and restart Docker, "
                 f"and check that the driver is new enough for {job.image.base}\n{error.explanation}",

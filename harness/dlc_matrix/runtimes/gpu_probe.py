@@ -11,13 +11,13 @@ from pathlib import Path
 from docker.errors import APIError
 from docker.types import DeviceRequest, LogConfig
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import LABEL, Engine, engine_faults
 from dlc_matrix.images.bases import pull
 from dlc_matrix.images.layers import REPOSITORY
 from dlc_matrix.runtimes.neighbours import labels_for
 from dlc_matrix.scheduling.gpus import NvidiaSmi
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 
 # Any image with glibc will do: NVIDIA's toolkit brings the program.
 _SMALL_IMAGE = "debian:12-slim"
@@ -27,7 +27,7 @@ def remote_nvidia_smi(engine: Callable[[], Engine], cancellation: Cancellation) 
     """None where this machine's own will do, or there is no engine."""
     try:
         return partial(nvidia_smi, engine(), cancellation) if is_needed(engine()) else None
-    except HostProblem:
+    except HostError:
         return None
 
 
@@ -57,7 +57,7 @@ def nvidia_smi(engine: Engine, cancellation: Cancellation, words: list[str]) -> 
             if "could not select device driver" in str(error.explanation):
                 raise FileNotFoundError(words[0]) from None
             message = f"the engine could not show its GPUs; check its driver and toolkit\n{error.explanation}"
-            raise HostProblem("gpu-unusable", message) from None
+            raise HostError("gpu-unusable", message) from None
         code = api.wait(name, timeout=60)["StatusCode"]
         return subprocess.CompletedProcess(words, code, api.logs(name).decode(errors="replace"), "")
 
@@ -68,7 +68,7 @@ def _any_image(engine: Engine, cancellation: Cancellation) -> str:
     if not engine.image_id(_SMALL_IMAGE):
         try:
             pull(engine, _SMALL_IMAGE, cancellation, lambda line: None)
-        except HostProblem:
+        except HostError:
             if engine.knows_nvidia:
                 raise
             raise FileNotFoundError("nvidia-smi") from None  # nothing to probe with, and no sign of a card

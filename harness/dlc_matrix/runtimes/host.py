@@ -18,8 +18,8 @@ from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.runtimes.local import Environment, Ground, limits_of, local_session
 from dlc_matrix.runtimes.orders import install_commands
 from dlc_matrix.runtimes.protocol import Job, Output, Session
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.files import cache_directory
 
 
 class HostRuntime:
@@ -45,7 +45,7 @@ class HostRuntime:
             yield Environment(job.image.python)
             return
         with tempfile.TemporaryDirectory(
-            prefix=this_run().prefix, dir=cache_folder("sessions"), ignore_cleanup_errors=True
+            prefix=this_run().prefix, dir=cache_directory("sessions"), ignore_cleanup_errors=True
         ) as folder:
             yield Environment(self._overlay(job, Path(folder, "env")))
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.presence import this_run
 from dlc_matrix.host.pytest_files import find_configuration
 from dlc_matrix.matrix.cell import Cell
@@ -23,8 +23,8 @@ from dlc_matrix.runtimes.archives import unpack_results
 from dlc_matrix.runtimes.orders import CODE, Folders, Stage, harness_files, variables_of
 from dlc_matrix.runtimes.protocol import Job, Output, Session
 from dlc_matrix.runtimes.relay import GRACE_SECONDS, Relay
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import write_atomically
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.files import write_atomically
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def _refuse_stray_configuration(top: Path, workdir: str) -> None:
     """If the code has no pytest configuration, pytest goes on to search the folders above the temporary copy."""
     for path in find_configuration(top / CODE / workdir):
         if not path.is_relative_to(top):
-            raise HostProblem(
+            raise HostError(
                 "unsupported",
                 f"pytest would use {path}, which is above the cell's temporary folder and is not part of the code; "
                 "set TMPDIR to another folder, or add a pytest.ini to the code",

@@ -18,7 +18,7 @@ from dlc_matrix.matrix.settings import INSTALL_PROJECT
 from dlc_matrix.projects.model import LocalInstall
 from dlc_matrix.runtimes.protocol import Job
 from dlc_matrix.scheduling.suitability import WAIVER
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.text import digest
 
 # "install" stops after that step, and "test" leaves it out.
 Stage = Literal["all", "install", "test", "shell"]

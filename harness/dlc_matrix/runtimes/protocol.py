@@ -70,7 +70,7 @@ class Output(Protocol):
 
 
 class Session(Protocol):
-    """One cell's copy of the code. Both steps raise CellProblem if this host could not."""
+    """One cell's copy of the code. Both steps raise CellError if this host could not."""
 
     def install(self, job: Job) -> Ending:
         """Run the cell's `install` alone, while it holds no GPU."""
@@ -85,7 +85,7 @@ class Runtime(Protocol):
     name: str
 
     def admit(self, cell: Cell) -> tuple[Deviation, ...]:
-        """What it cannot honour of the cell. Raises HostProblem if it cannot run the cell at all."""
+        """What it cannot honour of the cell. Raises HostError if it cannot run the cell at all."""
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
         """Build what the cell runs in, unless that is there."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dlc_matrix.catalog import conventions
 from dlc_matrix.catalog.tables import minor_of
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import processor, require_processor
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Step
@@ -24,8 +24,8 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.runtimes.local import Environment, Ground, limits_of, local_session
 from dlc_matrix.runtimes.protocol import Job, Output, Session
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.files import cache_directory
 
 # What a process needs to find this machine's tools and CUDA. A cell gets nothing else that `pass-env` does not name.
 _KEPT = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH")
@@ -41,9 +41,9 @@ class VenvRuntime:
 
     def admit(self, cell: Cell) -> tuple[Deviation, ...]:
         if cell.image:
-            raise HostProblem("unsupported", "an image needs Docker; or use --runtime host from inside it")
+            raise HostError("unsupported", "an image needs Docker; or use --runtime host from inside it")
         if sys.platform != "linux" or platform.libc_ver()[0] != "glibc":
-            raise HostProblem("unsupported", "cells are locked for Linux with glibc; use Docker")
+            raise HostError("unsupported", "cells are locked for Linux with glibc; use Docker")
         require_processor(cell, processor())
         settings, system = cell.settings, _system()
         # These commands are written for root in a container, and must not run on someone's own machine.
@@ -62,7 +62,7 @@ class VenvRuntime:
         return VenvBuilder(self._network(), self._cancellation).image_for(locked, step)
 
     def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
-        ground = Ground(str(cache_folder("cells")), _inherited, _environment)
+        ground = Ground(str(cache_directory("cells")), _inherited, _environment)
         return local_session(ground, source, output, artifacts, self._cancellation)
 
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dlc_matrix.errors import UsageError
-from dlc_matrix.support.files import cache_folder, write_atomically
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.files import cache_directory, write_atomically
+from dlc_matrix.util.text import digest
 
 FORMAT = 1
 NAME = "durations.json"
@@ -52,4 +52,4 @@ def _read(path: Path) -> dict[str, float]:
 
 
 def _file(matrix: Path) -> Path:
-    return cache_folder("durations") / f"{digest(str(matrix.absolute()))}.json"
+    return cache_directory("durations") / f"{digest(str(matrix.absolute()))}.json"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
@@ -25,7 +25,7 @@ class Gpu:
 NvidiaSmi = Callable[[list[str]], subprocess.CompletedProcess[str]]
 
 
-class _Unanswered(HostProblem):
+class _Unanswered(HostError):
     """By nvidia-smi itself, and not by whatever runs it."""
 
 
@@ -95,5 +95,5 @@ def _card_on_the_bus() -> bool:
         return False
 
 
-def _unusable(message: str) -> HostProblem:
-    return HostProblem("gpu-unusable", f'{message}, or set CUDA_VISIBLE_DEVICES="" to run as a host without GPUs')
+def _unusable(message: str) -> HostError:
+    return HostError("gpu-unusable", f'{message}, or set CUDA_VISIBLE_DEVICES="" to run as a host without GPUs')

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.presence import shared_folder, try_lock
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.scheduling.gpus import Gpu
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.text import pluralize
 
 SKIPPED = "skipped-without-gpu"
 _POLL_SECONDS, _ENGINE_POLL_SECONDS = 0.02, 0.5
@@ -26,10 +26,10 @@ def share_of(cell: Cell, available: int, where: str = "this host") -> tuple[int,
     model = f"{cell.axes['gpu-model']} " if "gpu-model" in cell.axes else ""
     if cell.settings.without_gpu == "cpu":
         return available, (Deviation("gpus", f"{cell.gpus} {model}".strip(), str(available)),)
-    shortage = f"it needs {counted(wanted, model + 'GPU')} and {where} has {available or 'none'}"
+    shortage = f"it needs {pluralize(wanted, model + 'GPU')} and {where} has {available or 'none'}"
     if cell.settings.without_gpu == "skip":
-        raise HostProblem(SKIPPED, f'{shortage}; skipped, as without-gpu = "skip" asks')
-    raise HostProblem("no-gpu", f'{shortage}; use a GPU host, or without-gpu = "cpu" (which --strict turns off)')
+        raise HostError(SKIPPED, f'{shortage}; skipped, as without-gpu = "skip" asks')
+    raise HostError("no-gpu", f'{shortage}; use a GPU host, or without-gpu = "cpu" (which --strict turns off)')
 
 
 @dataclass(frozen=True)

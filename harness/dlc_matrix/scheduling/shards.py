@@ -10,7 +10,7 @@ from dlc_matrix.errors import UsageError
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.runners import Runners, default_runners
 from dlc_matrix.scheduling.families import families, family_of
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.text import pluralize
 
 MOST_JOBS = 256  # GitHub's limit for a matrix
 # Rough, and only to weigh a second copy of a framework against a better balance.
@@ -34,7 +34,7 @@ class Shard:
 
 def shard_of(cells: Sequence[Cell], number: int, count: int, past: Mapping[str, float]) -> Shard:
     if count > len(cells):
-        raise UsageError(f"{count} shards are too many for {counted(len(cells), 'cell')}; use at most {len(cells)}")
+        raise UsageError(f"{count} shards are too many for {pluralize(len(cells), 'cell')}; use at most {len(cells)}")
     return Shard(f"{number}/{count}", tuple(split(cells, count, past)[number - 1]))
 
 

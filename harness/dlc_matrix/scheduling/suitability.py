@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dlc_matrix.catalog.frameworks import CPU, X86_64, release_of
 from dlc_matrix.catalog.hardware import capability_of, oldest_driver, why_no_code
 from dlc_matrix.catalog.tables import numbers
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.scheduling.gpus import Gpu
@@ -41,7 +41,7 @@ def suitable(cell: Cell, locked: LockedCell | None, gpus: Sequence[Gpu], count: 
     faults = {gpu: _why_unsuitable(version, str(cuda), gpu) for gpu in gpus}
     fitting = tuple(gpu for gpu, fault in faults.items() if not fault)
     if len(fitting) < count:
-        raise HostProblem("gpu-unsupported", next(filter(None, faults.values())))
+        raise HostError("gpu-unsupported", next(filter(None, faults.values())))
     return fitting
 
 
@@ -59,7 +59,7 @@ def _check_driver(cell: Cell, cuda: str, driver: str, axis: str) -> None:
     oldest = oldest_driver(cuda)
     waived = cell.env.get(WAIVER, os.environ.get(WAIVER, "")).lower() in ("1", "t", "true")
     if oldest and not waived and driver.replace(".", "").isdigit() and numbers(driver) < numbers(oldest):
-        raise HostProblem(
+        raise HostError(
             "driver-too-old",
             f"CUDA {cuda} needs NVIDIA driver {oldest} or later, and this host has {driver}; upgrade the driver, "
             f"choose an older {axis}, or set {WAIVER}=1 if the image has forward-compatibility libraries",

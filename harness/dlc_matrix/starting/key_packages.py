@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from dlc_matrix.catalog.frameworks import published
 from dlc_matrix.catalog.modules import Role, modules_of, packages_with_role
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.locking.bounds import Bounds, applies_to, join_specifiers
 from dlc_matrix.locking.model import LockedCell, Target
 from dlc_matrix.matrix.versions import LATEST, OLDEST, fits, floor_of, wanted
@@ -111,7 +111,7 @@ class _Releases:
         rows = [row for row in published(self.name) if fits(row["version"], specifier)]
         versions = [Version(row["version"]) for row in rows if not day or row["day"] <= day]
         if self.cell:
-            with contextlib.suppress(HostProblem):
+            with contextlib.suppress(HostError):
                 versions = self.trial.listing(self.name, self.cell).versions(specifier, as_of=day)
         return sorted({(version.major, version.minor) for version in versions})
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dlc_matrix.errors import BuildProblem, CellProblem, HostProblem
+from dlc_matrix.errors import BuildError, CellError, HostError
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.discovery import find_sources, is_installable
 from dlc_matrix.projects.files import has_build_files
 from dlc_matrix.projects.model import Dependency, Metadata, ProjectInfo, Undeclared
 from dlc_matrix.starting.code import Code
-from dlc_matrix.support.text import first_line, listed
+from dlc_matrix.util.text import first_line, join_names
 
 # In the order of preference.
 _TEST_NAMES = ("test", "tests", "testing", "pytest", "unit", "unittest", "unit-tests", "test-core", "dev-test", "ci")
@@ -115,7 +115,7 @@ def survey(root: Path, code: Code, declarations: Declarations) -> Survey:
     ]
     if not (project or chosen) and (inner := [path.name for path in sorted(root.iterdir()) if has_build_files(path)]):
         warnings.append(
-            f"this folder declares no dependencies, but there are projects in {listed(inner)}; "
+            f"this folder declares no dependencies, but there are projects in {join_names(inner)}; "
             f"to test one, run `dlc-matrix init -f {inner[0]}/matrix.toml`"
         )
     return Survey(code, project, tuple(groups), tuple(chosen), warnings=tuple(warnings))
@@ -123,9 +123,9 @@ def survey(root: Path, code: Code, declarations: Declarations) -> Survey:
 
 def _read_groups(
     root: Path, project: Metadata | None, declarations: Declarations
-) -> tuple[list[Group], list[tuple[str, CellProblem]]]:
+) -> tuple[list[Group], list[tuple[str, CellError]]]:
     groups: list[Group] = []
-    unreadable: list[tuple[str, CellProblem]] = []
+    unreadable: list[tuple[str, CellError]] = []
     for extra in filter(None, project.requires if project else ()):
         try:
             needs = project.needs([extra])[len(project.needs([])) :] if project else []
@@ -140,7 +140,7 @@ def _read_groups(
             if project:
                 project.check_extras(info.extras)
             groups.append(Group(source.name, source.entry, info))
-        except (BuildProblem, HostProblem) as problem:  # an address in it may be out of reach
+        except (BuildError, HostError) as problem:  # an address in it may be out of reach
             unreadable.append((source.name, problem))
     return groups, unreadable
 

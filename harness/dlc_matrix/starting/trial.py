@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from dlc_matrix.errors import BuildProblem, CellProblem, HostProblem, MatrixError
+from dlc_matrix.errors import BuildError, CellError, HostError, MatrixError
 from dlc_matrix.host.network import Network
 from dlc_matrix.locking.answers import Answers, Asking
 from dlc_matrix.locking.locker import Locker
@@ -17,13 +17,13 @@ from dlc_matrix.matrix.product import combinations
 from dlc_matrix.matrix.reading import read_matrix
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.starting.draft import Axes, Draft
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.files import cache_directory
 
 if TYPE_CHECKING:
     from dlc_matrix.locking.releases import Listing
 
-Outcome = LockedCell | CellProblem
+Outcome = LockedCell | CellError
 
 
 class Trial:
@@ -38,12 +38,12 @@ class Trial:
             Lock(),
             Asking.WHAT_IS_MISSING,
             # `lock` does not use this cache, so it never misses a release because of it.
-            lambda: dataclasses.replace(network(), page_cache=cache_folder("init") / "uv"),
+            lambda: dataclasses.replace(network(), page_cache=cache_directory("init") / "uv"),
             cancellation,
         )
         self._locker = Locker(self._answers, declarations)
         # Set once an index has not answered. Nothing more is asked after that.
-        self.offline: HostProblem | None = None
+        self.offline: HostError | None = None
 
     def cells(self, draft: Draft) -> tuple[Cell, ...]:
         matrix = read_matrix(self._name, draft.render().encode())
@@ -57,9 +57,9 @@ class Trial:
         try:
             [cell] = self.cells(Draft({**settings, "substitutes": True}, axes))
         except MatrixError as error:
-            return BuildProblem("no-cell", str(error))
+            return BuildError("no-cell", str(error))
         outcome = self._lock(cell, chosen)
-        if isinstance(outcome, HostProblem):
+        if isinstance(outcome, HostError):
             self.offline = outcome
         return outcome
 
@@ -78,7 +78,7 @@ class Trial:
         sources = [pin for pin in locked.pins if SOURCE in pin.files and not pin.url]
         try:
             found = [self.listing(pin.name, locked).pythons_with_wheels(pin.version) for pin in sources]
-        except HostProblem:
+        except HostError:
             return []
         return [pythons for pythons in found if pythons and locked.cell.python not in pythons]
 
@@ -88,6 +88,6 @@ class Trial:
         fixed = {*chosen, *(name for name, wanted in cell.packages.items() if wanted.git)}
         try:
             return self._locker.lock(cell, floating=[name for name in cell.packages if name not in fixed])
-        except CellProblem as problem:
+        except CellError as problem:
             self._cancellation.check()
             return problem

@@ -8,7 +8,7 @@ from dlc_matrix.matrix.versions import LATEST
 from dlc_matrix.starting.code import Code
 from dlc_matrix.starting.imports import Need
 from dlc_matrix.starting.survey import Group, Survey
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.text import join_names
 
 # An extra is worth taking if it brings at most this many other packages for each one that is needed.
 _MOST_UNNEEDED_PACKAGES = 4
@@ -49,7 +49,7 @@ def describe_unknown_imports(survey: Survey, installed: Collection[str]) -> list
     if not unknown:
         return []
     return [
-        f"the tests import {listed(unknown)}, and no package in the cells has such a name; "
+        f"the tests import {join_names(unknown)}, and no package in the cells has such a name; "
         "if one is missing, add it to the project's test dependencies or to `packages`"
     ]
 

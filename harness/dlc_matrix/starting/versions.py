@@ -24,7 +24,7 @@ from dlc_matrix.starting.key_packages import (
 from dlc_matrix.starting.survey import Survey
 from dlc_matrix.starting.trial import Trial
 from dlc_matrix.starting.undeclared import add_groups, add_packages, describe_unknown_imports
-from dlc_matrix.support.text import first_line, listed
+from dlc_matrix.util.text import first_line, join_names
 
 _MOST_PYTHONS_TRIED = 4
 _MOST_GROUPS_LISTED = 6
@@ -55,7 +55,7 @@ def draft_matrix(survey: Survey, trial: Trial) -> tuple[Draft, list[str]]:
         warnings.append("the project allows only one set of versions, so the matrix has one cell")
     if unused := [group.label for group in survey.groups if group not in survey.chosen and group.name]:
         more = len(unused) - _MOST_GROUPS_LISTED
-        shown = listed([*unused[:_MOST_GROUPS_LISTED], *([f"{more} more"] if more > 0 else [])])
+        shown = join_names([*unused[:_MOST_GROUPS_LISTED], *([f"{more} more"] if more > 0 else [])])
         comments.append(f"Also declared, and not installed in the cells: {shown}.")
     return Draft(settings, shared, entries, tuple(comments)), warnings
 
@@ -218,7 +218,7 @@ def _explain(entries: dict[str, Axes], keys: Sequence[KeyPackage]) -> list[str]:
         comments.append('"oldest" and "latest" are the ends of what the project allows, and follow its bounds.')
     if guessed := [f"{key.name} {key.recent}" for key in keys if not key.stated and (key.name, key.guess) in used]:
         comments.append(
-            f"The project states no lower bound for these, so each is a guess from a year ago: {listed(guessed)}. "
+            f"The project states no lower bound for these, so each is a guess from a year ago: {join_names(guessed)}. "
             'Once its dependencies state one, write "oldest" here.'
         )
     if "recent" in entries:

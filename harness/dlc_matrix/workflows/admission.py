@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from dlc_matrix.errors import ALLOW_SUBSTITUTES, HostProblem
+from dlc_matrix.errors import ALLOW_SUBSTITUTES, HostError
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
@@ -18,7 +18,7 @@ from dlc_matrix.runtimes.venv import VenvRuntime
 from dlc_matrix.scheduling.gpus import Gpu, discover
 from dlc_matrix.scheduling.pool import share_of
 from dlc_matrix.scheduling.suitability import of_model, suitable
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.text import join_names
 from dlc_matrix.workflows.project import Project
 
 
@@ -44,7 +44,7 @@ class Host:
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
-        return () if isinstance(self._discovery, HostProblem) else self._discovery
+        return () if isinstance(self._discovery, HostError) else self._discovery
 
     def default_jobs(self, cells: Iterable[Cell]) -> int:
         if self._chosen is self.cluster:
@@ -58,7 +58,7 @@ class Host:
             return self._admit_to_cluster(cell)
         count, shortage, eligible = 0, tuple[Deviation, ...](), tuple[Gpu, ...]()
         if cell.gpus != "0":
-            if isinstance(self._discovery, HostProblem):
+            if isinstance(self._discovery, HostError):
                 raise self._discovery
             cards = of_model(cell, self.gpus)
             count, shortage = share_of(cell, len(cards))
@@ -72,14 +72,14 @@ class Host:
         runtime = self._chosen or self.docker
         try:
             unmet = runtime.admit(cell)
-        except HostProblem as problem:
+        except HostError as problem:
             if self._chosen or problem.code != "no-engine" or not cell.settings.substitutes or cell.image:
                 raise
             return Admission(self._venv, (Deviation("runtime", "docker", "venv"), *self._venv.admit(cell)))
         if unmet and not cell.settings.substitutes:
-            raise HostProblem(
+            raise HostError(
                 "unsupported",
-                f"the {runtime.name} runtime cannot give the cell its {listed(one.kind for one in unmet)}; "
+                f"the {runtime.name} runtime cannot give the cell its {join_names(one.kind for one in unmet)}; "
                 f"use Docker, or {ALLOW_SUBSTITUTES} to run without",
             )
         return Admission(runtime, unmet)
@@ -91,8 +91,8 @@ class Host:
         return Admission(self.cluster, (*unmet, *shortage), placement=placement)
 
     @cached_property
-    def _discovery(self) -> tuple[Gpu, ...] | HostProblem:
+    def _discovery(self) -> tuple[Gpu, ...] | HostError:
         try:
             return discover(self.docker.remote_nvidia_smi() if self._chosen in (None, self.docker) else None)
-        except HostProblem as problem:
+        except HostError as problem:
             return problem

@@ -16,7 +16,7 @@ from packaging.specifiers import SpecifierSet
 
 from dlc_matrix import __version__
 from dlc_matrix.analysis.metrics import PrintedMetrics
-from dlc_matrix.errors import CellProblem, HostProblem
+from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
@@ -31,9 +31,8 @@ from dlc_matrix.runtimes.orders import install_commands
 from dlc_matrix.runtimes.protocol import CardTaken, Job, PodLost, Session
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.scheduling.pool import SKIPPED, Pool
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.retrying import with_retries
-from dlc_matrix.support.text import counted, digest, first_line
+from dlc_matrix.util.concurrency import Cancellation, with_retries
+from dlc_matrix.util.text import digest, first_line, pluralize
 from dlc_matrix.workflows.admission import Admission
 from dlc_matrix.workflows.progress import Progress
 
@@ -77,7 +76,7 @@ class Attempt:
                 how = self.record.mask(str(lost))
             failed = sum(case.outcome.bad for case in self.record.reported.values())
             if failed and not self.cell.settings.retries:  # a second start could hide it
-                return Status.FAILED, Reason("tests-failed", f"{counted(failed, 'test')} failed, and then {how}")
+                return Status.FAILED, Reason("tests-failed", f"{pluralize(failed, 'test')} failed, and then {how}")
             if pods == MOST_PODS:
                 break
             notice = f"{how}; starting again, in pod {pods + 1} of at most {MOST_PODS}"
@@ -86,7 +85,7 @@ class Attempt:
                 file.write(f"\ndlc-matrix: {notice}\n")
             self.record, self.gpus, self.seconds = Record(), (), 0.0
             around.cancellation.sleep(2 * pods)
-        raise HostProblem(POD_LOST, f"the cell lost {MOST_PODS} pods, so check the cluster; the last time, {how}")
+        raise HostError(POD_LOST, f"the cell lost {MOST_PODS} pods, so check the cluster; the last time, {how}")
 
     def _run(self, admission: Admission, job: Job, source: Path, log: Path, around: Surroundings) -> Verdict:
         masker = Masker(self.secrets)
@@ -200,14 +199,14 @@ def fingerprint_of(job: Job, admission: Admission, code: str) -> str:
     return digest(__version__, code, repr(inputs), admission.runtime.name, gpus, cards, *job.cell.notes, length=32)
 
 
-def as_problem(error: Exception) -> CellProblem:
+def as_problem(error: Exception) -> CellError:
     """Even a bug in the harness costs only the cell that met it."""
-    if isinstance(error, CellProblem):
+    if isinstance(error, CellError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return HostProblem("no-disk", f"this machine's disk is full; free some space\n{error}")
+        return HostError("no-disk", f"this machine's disk is full; free some space\n{error}")
     trace = "".join(traceback.format_exception(error))
-    return HostProblem("internal-error", f"dlc-matrix itself failed ({error!r}); please report this\n{trace}")
+    return HostError("internal-error", f"dlc-matrix itself failed ({error!r}); please report this\n{trace}")
 
 
 class _Output:

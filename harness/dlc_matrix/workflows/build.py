@@ -9,21 +9,21 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from dlc_matrix.errors import CellProblem, HostProblem
+from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.images.bases import NoRegistry
 from dlc_matrix.images.builder import Action, Log, Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.scheduling.order import building_order
-from dlc_matrix.support.files import BUILD_LOGS, cache_folder
-from dlc_matrix.support.text import duration
+from dlc_matrix.util.files import BUILD_LOGS, cache_directory
+from dlc_matrix.util.text import format_duration
 from dlc_matrix.workflows.admission import Host
 from dlc_matrix.workflows.lock import lock_missing
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 
-Built = dict[str, Image | CellProblem]
+Built = dict[str, Image | CellError]
 
 
 def builders() -> int:
@@ -40,15 +40,15 @@ def build(
     for cell in plan.cells:
         try:
             admitted[cell.id] = host.admit_to_build(cell)
-        except CellProblem as problem:
+        except CellError as problem:
             built[cell.id] = problem
     locked = lock_missing(project, plan, [cell for cell in plan.cells if cell.id in admitted], progress)
 
-    def attempt(found: LockedCell | CellProblem) -> Image | CellProblem:
-        if isinstance(found, CellProblem):
+    def attempt(found: LockedCell | CellError) -> Image | CellError:
+        if isinstance(found, CellError):
             return found
         try:
-            admission, log = admitted[found.cell.id], cache_folder(BUILD_LOGS) / f"{found.cell.id}.txt"
+            admission, log = admitted[found.cell.id], cache_directory(BUILD_LOGS) / f"{found.cell.id}.txt"
             log.write_bytes(b"")
             if verify:  # which shows the differences itself
                 return host.docker.prepare(found, steps(found.cell, log, progress), verify=True)
@@ -58,7 +58,7 @@ def build(
                 host.docker.share(image, steps(found.cell, log, progress))
                 _leave_notes(host, image, progress)
             return dataclasses.replace(image, substitutions=(*admission.deviations, *image.substitutions))
-        except CellProblem as problem:
+        except CellError as problem:
             return problem
 
     with ThreadPoolExecutor(builders()) as pool:
@@ -71,7 +71,7 @@ def _leave_notes(host: Host, image: Image, progress: Progress) -> None:
     """Only a cluster's runner needs them, and a registry may refuse to move a tag."""
     try:
         host.docker.share_notes(image)
-    except HostProblem as problem:
+    except HostError as problem:
         progress.warn(f"{image.locked.cell.id}: a runner without Docker will not find the image: {problem}")
 
 
@@ -100,6 +100,6 @@ def steps(cell: Cell, log: Path, progress: Progress) -> Step:
                     progress.note(f"no registry answers for {title}, so {cell.id} uses the substitute Debian base")
                 raise
         done = "built" if action == "build" else f"{action}ed"
-        progress.note(f"{done} {subject} in {duration(time.monotonic() - started - waited())}")
+        progress.note(f"{done} {subject} in {format_duration(time.monotonic() - started - waited())}")
 
     return step

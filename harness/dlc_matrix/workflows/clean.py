@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host import checkouts
 from dlc_matrix.host.engine import Engine, engine_faults
 from dlc_matrix.host.presence import folder_prefix, live_runs
 from dlc_matrix.images.layers import REPOSITORY
 from dlc_matrix.runtimes import neighbours
 from dlc_matrix.runtimes.container import VOLUMES
-from dlc_matrix.support.files import BUILD_LOGS, cache_folder
+from dlc_matrix.util.files import BUILD_LOGS, cache_directory
 
 _OWN_TAG = re.compile(rf"{REPOSITORY}:([a-z]+-[0-9a-f]{{16}}|base-\w+-\w+)")
 # How BuildKit describes the steps of this tool's Dockerfiles.
@@ -42,29 +42,29 @@ def removable(*, leftovers_only: bool, warn: Callable[[str], None]) -> Iterator[
     """Each is judged as it is given, so remove it before asking for the next."""
     try:
         engine = Engine()
-    except HostProblem:
+    except HostError:
         warn("no Docker engine answers, so only files are cleaned")
     else:
         with engine_faults():
             yield from _leftovers_on(engine)
             if not leftovers_only:
                 yield from _built_on(engine)
-    for parent in (Path(tempfile.gettempdir()), cache_folder("sessions")):
+    for parent in (Path(tempfile.gettempdir()), cache_directory("sessions")):
         for path in parent.glob(f"{folder_prefix()}*-*"):
             if path.name.split("-")[3] not in live_runs():
                 yield _folder(path)
     if not leftovers_only:
         yield from (_folder(path) for path in _cached(_BUILT) if not _in_use(str(path)))
         yield from (_folder(path) for path in _cached(_SHARED) if not live_runs())
-        if any(cache_folder(BUILD_LOGS).iterdir()) and not live_runs():
-            yield _folder(cache_folder(BUILD_LOGS))
+        if any(cache_directory(BUILD_LOGS).iterdir()) and not live_runs():
+            yield _folder(cache_directory(BUILD_LOGS))
 
 
 def _cached(patterns: dict[str, str]) -> list[Path]:
     return [
         path
         for name, pattern in patterns.items()
-        for path in cache_folder(name).iterdir()
+        for path in cache_directory(name).iterdir()
         if re.fullmatch(pattern, path.name)
     ]
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dlc_matrix.errors import CellProblem, UsageError
+from dlc_matrix.errors import CellError, UsageError
 from dlc_matrix.host.snapshot import tree_of
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.runtimes.archives import EVENTS
 from dlc_matrix.runtimes.by_hand import docker_run_words
 from dlc_matrix.runtimes.protocol import Job
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.text import join_names
 from dlc_matrix.workflows.admission import Host
 from dlc_matrix.workflows.build import build
 from dlc_matrix.workflows.left_behind import LeftBehind
@@ -33,7 +33,7 @@ def command(
     host.admit(cell)
     results = results_folder(folder, cell.id)
     image = build(project, plan, host, progress)[cell.id]
-    if isinstance(image, CellProblem):
+    if isinstance(image, CellError):
         raise image
     admission = host.admit(image.locked.cell, image.locked)
     deviations = (*image.deviations, *admission.deviations)
@@ -47,7 +47,9 @@ def command(
     for warning in LeftBehind(project.root).warnings(cell, contents, tree.stranded):
         progress.warn(warning)
     if links := [*tree.followed, *tree.retargeted]:
-        progress.warn(f"unlike `run`, this keeps links as they are, so {listed(links)} will lead nowhere in the cell")
+        progress.warn(
+            f"unlike `run`, this keeps links as they are, so {join_names(links)} will lead nowhere in the cell"
+        )
     own = [os.path.relpath(results.resolve(), project.root)]  # the cell writes there before it copies the code
     return docker_run_words(job, replace(contents, ignored=(*contents.ignored, *own)), results, shell=shell)
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from dlc_matrix.analysis.searches import Boundary, boundary, fewest
-from dlc_matrix.errors import BuildProblem, UsageError
+from dlc_matrix.errors import BuildError, UsageError
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.releases import Listing
 from dlc_matrix.locking.variations import Variations
 from dlc_matrix.matrix.axes import is_package
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.support.text import counted, first_line, listed
+from dlc_matrix.util.text import first_line, join_names, pluralize
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Project
 from dlc_matrix.workflows.trials import Trial, Trials
@@ -74,7 +74,7 @@ class Search:
         def restored(names: frozenset[str]) -> Trial | None:
             versions = {name: changed[name] for name in changed if name in names}
             return self._try(
-                f"the old {listed(versions)}" if len(names) < 5 else f"{len(names)} old packages", now, versions
+                f"the old {join_names(versions)}" if len(names) < 5 else f"{len(names)} old packages", now, versions
             )
 
         def suffices(names: frozenset[str]) -> bool:
@@ -87,7 +87,7 @@ class Search:
                 for name in then.identities
                 if name not in changed and then.identities[name] != now.identities.get(name)
             ]
-            rest = f"; what else differs is {listed(others)}" if others else ""
+            rest = f"; what else differs is {join_names(others)}" if others else ""
             raise NoAnswer(f"old releases alone do not restore the pass{rest}")
         for package in sorted(guilty):
             without = restored(frozenset(guilty) - {package}) if len(guilty) > 1 else failure
@@ -110,7 +110,7 @@ class Search:
     def _end(self, label: str, lock: Callable[..., LockedCell], *arguments: object) -> tuple[str, LockedCell]:
         try:
             return label, lock(*arguments)
-        except BuildProblem as problem:
+        except BuildError as problem:
             raise NoAnswer(
                 f"{label} cannot be installed in this cell, so choose another end: {problem.message}"
             ) from None
@@ -140,7 +140,7 @@ class Search:
             gap = f"{unknown[0]} fails at the bad end, but the good end, {first.label}, skips or lacks it"
             if not known:
                 raise NoAnswer(f"{gap}; give --good one on which it passes")
-            self._progress.warn(f"{gap}; the search leaves out {counted(len(unknown), 'such test')}")
+            self._progress.warn(f"{gap}; the search leaves out {pluralize(len(unknown), 'such test')}")
         return dataclasses.replace(last, failures=known)
 
     def _narrow(
@@ -206,7 +206,7 @@ class Search:
     def _lock(self, start: LockedCell, versions: Mapping[str, str]) -> LockedCell | None:
         try:
             return self._variations.of(start, versions)
-        except BuildProblem:
+        except BuildError:
             return None
 
     def _listing(self, package: str, start: LockedCell) -> Listing:
@@ -229,7 +229,7 @@ def _release(listing: Listing, package: str, typed: str) -> str:
     if not (found := series or listing.releases_equal_to(version)):
         known = listing.versions("", as_of=None)
         near = [*[v for v in known if v < version][-1:], *[v for v in known if v > version][:1]]
-        fix = f"the nearest are {listed(map(str, near))}" if near else "check the package's name"
+        fix = f"the nearest are {join_names(map(str, near))}" if near else "check the package's name"
         raise UsageError(f"the index has no {package} {typed}; {fix}")
     return str(found[-1])
 

@@ -14,7 +14,7 @@ from docker.errors import APIError
 
 from dlc_matrix.catalog.hardware import oldest_driver
 from dlc_matrix.catalog.tables import numbers, rows
-from dlc_matrix.errors import CellProblem, HostProblem
+from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.engine import Engine, engine_faults, processor
 from dlc_matrix.host.network import Network, without_logins
 from dlc_matrix.images.bases import NoRegistry, pull_failure
@@ -24,10 +24,9 @@ from dlc_matrix.locking.model import Target
 from dlc_matrix.locking.releases import Listing
 from dlc_matrix.runtimes.gpu_probe import remote_nvidia_smi
 from dlc_matrix.scheduling.gpus import Gpu, discover
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import cache_folder
-from dlc_matrix.support.once import Once
-from dlc_matrix.support.text import counted, first_line, listed
+from dlc_matrix.util.concurrency import Cancellation, Once
+from dlc_matrix.util.files import cache_directory
+from dlc_matrix.util.text import first_line, join_names, pluralize
 from dlc_matrix.workflows.host_needs import HostNeeds, usual_base
 
 # One CUDA torch with its base, and two.
@@ -69,7 +68,7 @@ def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> I
             return Finding(name, "unchecked", f"not needed, as {needs.unneeded[name]}")
         try:
             level, message = checks[name]()
-        except CellProblem as problem:
+        except CellError as problem:
             if problem.code == "no-engine" and name != "engine":
                 return Finding(name, "unchecked", "it needs the engine")
             level, message = "fault", first_line(problem.message)
@@ -107,7 +106,7 @@ class _Doctor:
     def has_cards(self) -> bool:
         try:
             return bool(self.cards())
-        except HostProblem:
+        except HostError:
             return True
 
     def engine(self) -> Answer:
@@ -129,9 +128,9 @@ class _Doctor:
         return "fault", f"there is no sign of the NVIDIA Container Toolkit; {_TOOLKIT_FIX}"
 
     def disk(self, *, large: bool) -> Answer:
-        folders = [cache_folder(".")]
+        folders = [cache_directory(".")]
         if self._uses_docker:
-            with contextlib.suppress(HostProblem):
+            with contextlib.suppress(HostError):
                 images = Path(self._engine.info["DockerRootDir"])
                 folders += [images] if os.access(images, os.F_OK) else []
         free, folder = min((shutil.disk_usage(folder).free / 1e9, folder) for folder in folders)
@@ -155,7 +154,7 @@ class _Doctor:
         try:
             if Listing("torch", self._network, "pytorch/cpu").versions("", as_of=None):
                 return "ok", without_logins(address)
-        except HostProblem:
+        except HostError:
             pass
         host = urlsplit(address).hostname
         return (
@@ -175,7 +174,10 @@ class _Doctor:
                     self._engine.api.inspect_distribution(image)  # type: ignore[no-untyped-call]
                 except APIError as error:
                     raise pull_failure(image, str(error.explanation)) from None
-        return "ok", f"it has {listed(lacking)}" if lacking else f"not needed, as the engine has {listed(images)}"
+        return (
+            "ok",
+            f"it has {join_names(lacking)}" if lacking else f"not needed, as the engine has {join_names(images)}",
+        )
 
 
 def _driver(cards: Sequence[Gpu], cudas: Collection[str] | None) -> Answer:
@@ -190,7 +192,7 @@ def _driver(cards: Sequence[Gpu], cudas: Collection[str] | None) -> Answer:
 
 def _gpus(cards: Sequence[Gpu]) -> Answer:
     if cards:
-        return "ok", f"{counted(len(cards), 'GPU')}: {', '.join(dict.fromkeys(card.name for card in cards))}"
+        return "ok", f"{pluralize(len(cards), 'GPU')}: {', '.join(dict.fromkeys(card.name for card in cards))}"
     hidden = "CUDA_VISIBLE_DEVICES" in os.environ
     fix = "unset CUDA_VISIBLE_DEVICES" if hidden else "use a host with an NVIDIA card and its driver"
     return "fault", f'no GPU is visible; {fix}, or set without-gpu = "cpu" to run what can run'

@@ -24,7 +24,7 @@ from dlc_matrix.reports.reading import StoredRun, last_run, read_runs
 from dlc_matrix.results.diagnosis import Diagnosis
 from dlc_matrix.results.model import CellResult, exit_code
 from dlc_matrix.results.origin import Origin
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 
 _LOG_END_LINES = 60
 _LONGEST_LINE = 2**20

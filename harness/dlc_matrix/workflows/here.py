@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from packaging.requirements import Requirement
 
 from dlc_matrix.catalog.frameworks import CPU
-from dlc_matrix.errors import CellProblem, HostProblem
+from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.engine import processor
 from dlc_matrix.host.installed import Installed, installed_python
 from dlc_matrix.locking.model import LockedCell, Pin, Target
@@ -19,7 +19,7 @@ from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.matrix.versions import wanted
 from dlc_matrix.projects.metadata import build_system_of
 from dlc_matrix.projects.model import Declared, Installation
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.text import join_names
 from dlc_matrix.workflows.project import Plan, Project, strictly
 
 _HARDWARE = ("gpus", "gpu-model")
@@ -29,7 +29,7 @@ _IMAGE_SETTINGS = frozenset({"as-of", "base", "toolkit", "apt", "setup", "regist
 
 def plan_here(project: Project, selection: Selection, *, strict: bool) -> Plan:
     """Cells that differ only in their versions become one."""
-    found: dict[str, LockedCell | CellProblem] = {}
+    found: dict[str, LockedCell | CellError] = {}
     cells: list[Cell] = []
     for original in _fitting_first(project.combinations(selection)):
         cell = _renamed(original)
@@ -39,8 +39,8 @@ def plan_here(project: Project, selection: Selection, *, strict: bool) -> Plan:
             installed = installed_python(original.framework)
             cell = _as_installed(project.overridden(_as_installed(cell, installed)), installed)
             cell = _with_baselines(project, strictly(cell) if strict else cell, original)
-            outcome: LockedCell | CellProblem = _locked(project, cell, installed)
-        except CellProblem as problem:
+            outcome: LockedCell | CellError = _locked(project, cell, installed)
+        except CellError as problem:
             outcome = problem
         if not any((cell.axes, cell.settings) == (other.axes, other.settings) for other in cells):
             found[cell.id] = outcome
@@ -73,7 +73,7 @@ def _fitting_first(cells: Sequence[Cell]) -> list[Cell]:
     def misfit(cell: Cell) -> bool:
         try:
             return cell.cpu_build != (installed_python(cell.framework).torch_cuda == CPU)
-        except HostProblem:
+        except HostError:
             return True
 
     return sorted(cells, key=lambda cell: (cell.settings.platform not in (None, processor()), misfit(cell)))
@@ -94,8 +94,8 @@ def _renamed(cell: Cell) -> Cell:
 
 def _as_installed(cell: Cell, installed: Installed) -> Cell:
     if missing := [name for name in cell.packages if name not in installed.packages and name not in cell.implied]:
-        raise HostProblem(
-            "not-installed", f"{installed.executable} lacks {listed(missing)}; install what the cell names"
+        raise HostError(
+            "not-installed", f"{installed.executable} lacks {join_names(missing)}; install what the cell names"
         )
     axes = {axis: value for axis, value in cell.axes.items() if axis in _HARDWARE or axis.startswith(ENV)}
     versions = {
@@ -121,7 +121,7 @@ def _locked(project: Project, cell: Cell, installed: Installed) -> LockedCell:
         system = build_system_of(project.root, folder)
         lacking = _lacks_backend(project, folder, installed)
         installation = Installation(folder, lacking, installation.history or system.version_from_git)
-    with contextlib.suppress(CellProblem):  # this runtime locks nothing, so it can do without the dependencies
+    with contextlib.suppress(CellError):  # this runtime locks nothing, so it can do without the dependencies
         local = project.declarations.of(cell).installation.local
         local = tuple(one._replace(isolated=_lacks_backend(project, one.path, installed)) for one in local)
         installation = dataclasses.replace(installation, local=local)

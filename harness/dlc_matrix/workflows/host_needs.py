@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from dlc_matrix.catalog.bases import DEFAULT_OS, base_image
 from dlc_matrix.catalog.frameworks import CPU, releases
-from dlc_matrix.errors import CellProblem, UsageError
+from dlc_matrix.errors import CellError, UsageError
 from dlc_matrix.images.layers import wanted_base
 from dlc_matrix.images.venvs import find_python
 from dlc_matrix.locking.answers import Asking
@@ -66,7 +66,7 @@ def starting_images(project: Project) -> list[str]:
         if own := cell.image or cell.settings.base:
             return own
         if locked:
-            with contextlib.suppress(CellProblem):
+            with contextlib.suppress(CellError):
                 return wanted_base(locked)
         if toolkit := cell.axes.get("toolkit-cuda"):
             return base_image(toolkit, os_of(cell, None), cell.toolkit, cudnn=cell.framework == "tensorflow")
@@ -89,7 +89,7 @@ def _planned(project: Project, selection: Selection) -> _Cells:
     def stored(cell: Cell) -> LockedCell | None:
         try:
             return plan.locker.lock(cell)
-        except CellProblem:
+        except CellError:
             return None
 
     return [(cell, stored(cell)) for cell in plan.cells]

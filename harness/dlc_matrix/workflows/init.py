@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from dlc_matrix.errors import CellProblem, UsageError
+from dlc_matrix.errors import CellError, UsageError
 from dlc_matrix.host.network import Network
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.projects.declarations import Declarations
@@ -21,9 +21,9 @@ from dlc_matrix.starting.survey import survey
 from dlc_matrix.starting.tox import add_to_tox
 from dlc_matrix.starting.trial import Outcome, Trial
 from dlc_matrix.starting.versions import draft_matrix
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.files import write_atomically
-from dlc_matrix.support.text import counted, first_line
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.files import write_atomically
+from dlc_matrix.util.text import first_line, pluralize
 
 
 def init(file: Path, asked: Mapping[str, object], cancellation: Cancellation, *, github: bool = False) -> Iterator[str]:
@@ -83,7 +83,7 @@ def _write(file: Path, text: str) -> Iterator[str]:
 def _describe_cells(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
     locked = {id: outcome for id, outcome in outcomes.items() if isinstance(outcome, LockedCell)}
     if locked:
-        yield f"{len(locked)} of {counted(len(outcomes), 'cell')} lock today:"
+        yield f"{len(locked)} of {pluralize(len(outcomes), 'cell')} lock today:"
     varied = {name for one in locked.values() for name in one.cell.packages if name in one.cell.named}
     for id, one in locked.items():
         names = [name for name in one.versions if name in varied or name == one.cell.framework]
@@ -92,7 +92,7 @@ def _describe_cells(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
     yield from (f"warning: {text}" for text in dict.fromkeys(text for one in locked.values() for text in one.warnings))
     cells_by_problem: dict[str, list[str]] = {}
     for id, outcome in outcomes.items():
-        if isinstance(outcome, CellProblem):
+        if isinstance(outcome, CellError):
             cells_by_problem.setdefault(first_line(outcome.message), []).append(id)
     for problem, ids in cells_by_problem.items():
         cells = "no cell could be locked" if len(ids) == len(outcomes) else f"{', '.join(ids)} could not be locked"
@@ -112,5 +112,5 @@ def _next_step(file: Path, outcomes: Mapping[str, Outcome]) -> str:
             f", and first downloads {'about' if all(sizes.values()) else 'at least'} {decimal(total)} of packages"
         )
     elif sizes:
-        download = f", and first downloads {counted(len(sizes), 'package')}, whose sizes the index does not give"
+        download = f", and first downloads {pluralize(len(sizes), 'package')}, whose sizes the index does not give"
     return f"next: `dlc-matrix run{option}` runs the matrix{download}"

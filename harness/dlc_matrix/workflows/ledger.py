@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator, Sequence
 
 from dlc_matrix.analysis.explanation import Explanation
-from dlc_matrix.errors import Cancelled, ExitCode
+from dlc_matrix.errors import CancelledError, ExitCode
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.reports.wording import status_of
 from dlc_matrix.results.model import CellResult, exit_code
 from dlc_matrix.results.origin import Origin
 from dlc_matrix.results.verdict import verdict_of_problem
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.attempt import UNFINISHED, Attempt, as_problem
 from dlc_matrix.workflows.explain import Explainer
 from dlc_matrix.workflows.progress import Progress
@@ -103,7 +103,7 @@ class Ledger:
     def close(self) -> list[CellResult]:
         """Every cell's result. Only a cancel can have left one unsettled."""
         for attempt in self.unsettled():
-            self.stop(attempt, Cancelled())
+            self.stop(attempt, CancelledError())
         return [self._judged_again(self._results[attempt.cell.id]) for attempt in self._attempts]
 
     def _judged_again(self, result: CellResult) -> CellResult:

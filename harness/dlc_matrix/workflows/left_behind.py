@@ -17,8 +17,8 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reports.ownership import is_own_cell
 from dlc_matrix.runtimes.container import FOLDERS
 from dlc_matrix.runtimes.orders import CODE
-from dlc_matrix.support.once import Once
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.concurrency import Once
+from dlc_matrix.util.text import join_names
 
 _MOST_NAMED = 5
 
@@ -55,8 +55,8 @@ class LeftBehind:
         used = find_configuration(Path(os.path.commonpath(starts)))
         if above := [os.path.relpath(path, self._root) for path in used if not path.is_relative_to(self._root)]:
             yield (
-                f"plain pytest would use {listed(above)}, but the cells get nothing above the matrix file's folder; "
-                "move the matrix file up and set workdir, or add a pytest.ini beside it"
+                f"plain pytest would use {join_names(above)}, but the cells get nothing above the matrix file's "
+                "folder; move the matrix file up and set workdir, or add a pytest.ini beside it"
             )
 
     def _ignored_tests(self, contents: Contents, starts: list[Path]) -> Iterator[str]:
@@ -100,4 +100,6 @@ class LeftBehind:
 
 def _some(names: Sequence[str]) -> str:
     names = list(dict.fromkeys(names))
-    return listed([*names[:_MOST_NAMED], *([f"{len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else [])])
+    return join_names(
+        [*names[:_MOST_NAMED], *([f"{len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else [])]
+    )

@@ -5,7 +5,7 @@ import glob
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from dlc_matrix.errors import CellProblem, HostProblem, UsageError
+from dlc_matrix.errors import CellError, HostError, UsageError
 from dlc_matrix.host.engine import processor
 from dlc_matrix.locking.answers import Asking, NotLocked
 from dlc_matrix.locking.locker import Locker
@@ -14,17 +14,17 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.projects.model import Undeclared
-from dlc_matrix.support.files import write_atomically
-from dlc_matrix.support.text import counted
+from dlc_matrix.util.files import write_atomically
+from dlc_matrix.util.text import pluralize
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 
 # uv mostly waits for the index.
 _RESOLVERS = 8
-_UNASKED = (NotLocked, Undeclared, HostProblem)
+_UNASKED = (NotLocked, Undeclared, HostError)
 _EVERYTHING = Selection(everything=True)
 
-Locked = dict[str, LockedCell | CellProblem]
+Locked = dict[str, LockedCell | CellError]
 
 
 def lock(
@@ -52,7 +52,7 @@ def require_fresh(project: Project, plan: Plan) -> None:
     """For --locked."""
     stale = [f"  {id}: {found}" for id, found in _attempt_all(plan).items() if isinstance(found, NotLocked)]
     if stale:
-        state = f"is stale for {counted(len(stale), 'cell')}" if project.lock_path.exists() else "does not exist"
+        state = f"is stale for {pluralize(len(stale), 'cell')}" if project.lock_path.exists() else "does not exist"
         raise UsageError("\n".join([f"{project.lock_path} {state}; run `dlc-matrix lock` and commit it", *stale[:10]]))
 
 
@@ -62,7 +62,7 @@ def lock_missing(project: Project, plan: Plan, cells: Sequence[Cell], progress: 
         return {cell.id: plan.settled[cell.id] for cell in cells}
     stored = project.stored_locker()
     locked: Locked = {cell.id: _attempt(stored, cell) for cell in cells}
-    if any(isinstance(found, CellProblem) for found in locked.values()):
+    if any(isinstance(found, CellError) for found in locked.values()):
         locked = _attempt_shown(plan, cells, progress)
     _warn(locked, progress)
     if plan.replacements:
@@ -89,14 +89,14 @@ def _warn(locked: Locked, progress: Progress) -> None:
         for warning in found.warnings if isinstance(found, LockedCell) else ():
             cells_by_warning.setdefault(warning, []).append(cell_id)
     for warning, (first, *others) in cells_by_warning.items():
-        cells = f"{first} and {counted(len(others), 'other cell')}" if others else first
+        cells = f"{first} and {pluralize(len(others), 'other cell')}" if others else first
         progress.warn(f"{cells}: {warning}")
 
 
-def _attempt(locker: Locker, cell: Cell) -> LockedCell | CellProblem:
+def _attempt(locker: Locker, cell: Cell) -> LockedCell | CellError:
     try:
         return locker.lock(cell)
-    except CellProblem as problem:
+    except CellError as problem:
         return problem
 
 
@@ -108,7 +108,7 @@ def _attempt_shown(plan: Plan, cells: Sequence[Cell], progress: Progress) -> Loc
     if not cells:
         return {}
     with (
-        progress.task(f"locking {counted(len(cells), 'cell')}") as update,
+        progress.task(f"locking {pluralize(len(cells), 'cell')}") as update,
         ThreadPoolExecutor(_RESOLVERS) as pool,
     ):
         locked = {}

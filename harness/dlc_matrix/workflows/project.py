@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlc_matrix.errors import CellProblem, MatrixError, UsageError
+from dlc_matrix.errors import CellError, MatrixError, UsageError
 from dlc_matrix.host.network import Network
 from dlc_matrix.locking.answers import Answers, Asking, NotLocked
 from dlc_matrix.locking.bounds import require_lower_bounds
@@ -23,9 +23,8 @@ from dlc_matrix.matrix.replacements import Replacement
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.model import Undeclared
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.once import Once
-from dlc_matrix.support.text import digest
+from dlc_matrix.util.concurrency import Cancellation, Once
+from dlc_matrix.util.text import digest
 from dlc_matrix.workflows.replacements import duplicate_warnings, replace_in_cells
 
 
@@ -37,7 +36,7 @@ class Plan:
     answers: Answers
     locker: Locker
     # For cells that are made from what is installed, and so have no part in the lock.
-    settled: Mapping[str, LockedCell | CellProblem] | None = None
+    settled: Mapping[str, LockedCell | CellError] | None = None
     # The arguments of --with. A plan that has any is never written to the lock.
     replacements: tuple[str, ...] = ()
 
@@ -120,7 +119,7 @@ class Project:
     def overridden(self, cell: Cell) -> Cell:
         return overridden(self._matrix, cell, self.stored_locker().chooser.choose)
 
-    def plan_of(self, cells: Sequence[Cell], settled: Mapping[str, LockedCell | CellProblem]) -> Plan:
+    def plan_of(self, cells: Sequence[Cell], settled: Mapping[str, LockedCell | CellError]) -> Plan:
         return Plan(tuple(cells), (), (), self._answers(Asking.NOTHING), self.stored_locker(), settled)
 
     def check_code(self, cells: Sequence[Cell]) -> None:
@@ -131,7 +130,7 @@ class Project:
                 require_lower_bounds(cell, self.declarations.of(cell))
             except Undeclared as problem:
                 mistakes.append(problem.message)
-            except CellProblem:
+            except CellError:
                 continue  # the cell meets it again when it is locked
         if mistakes:
             raise MatrixError(list(dict.fromkeys(mistakes)))

@@ -11,7 +11,7 @@ from dlc_matrix.matrix.expansion import Dropped
 from dlc_matrix.matrix.feasibility import contradiction, why_dropped
 from dlc_matrix.matrix.replacements import Replacement, describe_replacement, replace_axes
 from dlc_matrix.projects.files import has_build_files
-from dlc_matrix.support.text import listed
+from dlc_matrix.util.text import join_names
 
 
 def with_folders_copied(replacements: Sequence[Replacement]) -> tuple[Replacement, ...]:
@@ -59,5 +59,7 @@ def duplicate_warnings(cells: Sequence[Cell]) -> list[str]:
     for cell in cells:
         alike.setdefault(repr(sorted(cell.definition.items())), []).append(cell.id)
     return [
-        f"--with makes {listed(ids)} the same; name one of them to save time" for ids in alike.values() if len(ids) > 1
+        f"--with makes {join_names(ids)} the same; name one of them to save time"
+        for ids in alike.values()
+        if len(ids) > 1
     ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dlc_matrix.analysis.explanation import Explanation
-from dlc_matrix.errors import CellProblem, ExitCode, HostProblem
+from dlc_matrix.errors import CellError, ExitCode, HostError
 from dlc_matrix.host.presence import this_run
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.images.image import Image
@@ -21,7 +21,7 @@ from dlc_matrix.scheduling.durations import past_seconds, remember_seconds
 from dlc_matrix.scheduling.order import starting_order
 from dlc_matrix.scheduling.pool import Pool
 from dlc_matrix.scheduling.shards import Shard
-from dlc_matrix.support.files import BUILD_LOGS, cache_folder
+from dlc_matrix.util.files import BUILD_LOGS, cache_directory
 from dlc_matrix.workflows.admission import Admission, Host
 from dlc_matrix.workflows.attempt import UNFINISHED, Attempt, Surroundings, fingerprint_of
 from dlc_matrix.workflows.build import builders, steps
@@ -129,7 +129,7 @@ class _Stages:
         found = lock_missing(self._project, self._plan, [*(one.cell for one in attempts), *others], self._progress)
         locked = {}
         for attempt in attempts:
-            if isinstance(answer := found[attempt.cell.id], CellProblem):
+            if isinstance(answer := found[attempt.cell.id], CellError):
                 self._ledger.stop(attempt, answer)
             else:
                 locked[attempt.cell.id], attempt.pins = answer, answer.identities
@@ -178,9 +178,9 @@ class _Stages:
         cell_id = image.locked.cell.id
         try:
             self._host.docker.share(
-                image, steps(image.locked.cell, cache_folder(BUILD_LOGS) / f"{cell_id}.txt", self._progress)
+                image, steps(image.locked.cell, cache_directory(BUILD_LOGS) / f"{cell_id}.txt", self._progress)
             )
-        except (HostProblem, OSError) as problem:
+        except (HostError, OSError) as problem:
             self._progress.warn(f"{cell_id}: {problem}")
 
     def _test(self, attempt: Attempt, admission: Admission, image: Image) -> None:

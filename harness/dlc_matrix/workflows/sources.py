@@ -11,14 +11,14 @@ from functools import cache
 from pathlib import Path
 from typing import cast
 
-from dlc_matrix.errors import CellProblem
+from dlc_matrix.errors import CellError
 from dlc_matrix.host.snapshot import Contents, contents_of, matches, write_snapshot
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.projects.metadata import takes_version_from_git
 from dlc_matrix.reports.ownership import own_paths
 from dlc_matrix.runtimes.orders import CODE
-from dlc_matrix.support.once import Once
-from dlc_matrix.support.text import nearest
+from dlc_matrix.util.concurrency import Once
+from dlc_matrix.util.text import find_nearest
 from dlc_matrix.workflows.left_behind import LeftBehind
 from dlc_matrix.workflows.project import Project
 
@@ -39,7 +39,7 @@ def _needs_history(project: Project, cell: Cell) -> bool:
     """Tell whether the cell asks for .git, or installs a package that takes its version from git."""
     try:
         return project.declarations.of(cell).installation.history
-    except CellProblem:  # the host runtime can run a cell whose dependencies cannot be read
+    except CellError:  # the host runtime can run a cell whose dependencies cannot be read
         folder = (cell.settings.project or "").partition("[")[0]
         return ".git" in cell.settings.copy or bool(folder and takes_version_from_git(project.root / folder))
 
@@ -100,7 +100,7 @@ def missing_files(root: Path, cells: Sequence[Cell]) -> list[str]:
     for workdir, entry in dict.fromkeys(tests):
         path = root / workdir / entry.partition("::")[0]
         if not entry.startswith("/") and not os.path.lexists(path):
-            near = nearest(path.name, [sibling.name for sibling in path.parent.glob("*")])
+            near = find_nearest(path.name, [sibling.name for sibling in path.parent.glob("*")])
             warnings.append(
                 f'tests names "{entry}", which is not there' + (f'; did you mean "{near}"?' if near else "")
             )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dlc_matrix.analysis.gates import MISSING
-from dlc_matrix.errors import HostProblem, UsageError
+from dlc_matrix.errors import HostError, UsageError
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.results.model import Case, CellResult, Outcome, Status
@@ -110,7 +110,7 @@ class Trials:
         self._project.cancellation.check()
         [result] = explanation.results
         if result.status is Status.NOT_RUN:
-            raise HostProblem(result.reason.code, result.reason.message)
+            raise HostError(result.reason.code, result.reason.message)
         code = explanation.origin.code if explanation.origin else None
         if self._code not in (None, code):
             raise UsageError("the code changed during the bisection, so its steps cannot be compared; start it again")

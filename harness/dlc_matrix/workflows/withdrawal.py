@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from dlc_matrix.errors import CellProblem, UsageError
+from dlc_matrix.errors import CellError, UsageError
 from dlc_matrix.host.network import without_logins
 from dlc_matrix.reports import stored
 from dlc_matrix.reports.folder import ReportFolder
@@ -21,7 +21,7 @@ def replacing_last_run(folder: ReportFolder, baseline: Path | None) -> Iterator[
         earlier = baseline_in(baseline) if baseline else baseline_of_last_run(folder)
         _withdraw(folder, _STARTING)
         yield earlier
-    except (UsageError, CellProblem) as error:
+    except (UsageError, CellError) as error:
         record_refusal(folder, error)
         raise
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.runtimes.kubernetes import kubectl
 from dlc_matrix.runtimes.kubernetes.kubectl import Object
 from dlc_matrix.runtimes.kubernetes.manifests import JOB_LABEL, RUN_LABEL
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 
 # How long the API server, or a pod, may be silent before it counts as gone.
 SILENCE_SECONDS = 120
@@ -31,7 +31,7 @@ class _Listing:
         self._fetching = threading.Lock()
         self._stale_at = 0.0
         self._failing_since: float | None = None
-        self._outage: HostProblem | None = None
+        self._outage: HostError | None = None
         self._latest: tuple[float, list[Object]] = 0.0, []
 
     def latest(self) -> tuple[float, list[Object]]:
@@ -40,7 +40,7 @@ class _Listing:
             asked = time.monotonic()
             try:
                 self._latest, self._failing_since, self._outage = (asked, self._fetch()), None, None
-            except HostProblem as problem:
+            except HostError as problem:
                 self._failing_since = self._failing_since or asked
                 if time.monotonic() - self._failing_since > SILENCE_SECONDS:
                     self._outage = problem
@@ -48,13 +48,13 @@ class _Listing:
                 self._stale_at = time.monotonic() + min(max(self._seconds, 2 * (time.monotonic() - asked)), 10)
                 self._fetching.release()
         if self._outage:
-            raise HostProblem(self._outage.code, self._outage.message)
+            raise HostError(self._outage.code, self._outage.message)
         return self._latest
 
 
 class Namespace:
     def __init__(self, name: str | None, run: str, cancellation: Cancellation) -> None:
-        """Raises HostProblem if the cluster is not there, or does not let this account look."""
+        """Raises HostError if the cluster is not there, or does not let this account look."""
         self.name = name
         self._cancellation = cancellation
         self._created: dict[str, float] = {}
@@ -130,5 +130,5 @@ class Namespace:
     def _fetch_warnings(self) -> list[Object]:
         try:
             return kubectl.listing(self.name, "events", "--field-selector=type=Warning")
-        except HostProblem:
+        except HostError:
             return []  # they only explain a wait

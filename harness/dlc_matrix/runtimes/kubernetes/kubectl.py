@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import UNREACHABLE
 
 Object = dict[str, Any]
@@ -27,7 +27,7 @@ def command_of(namespace: str | None, *words: str) -> list[str]:
     """With no --request-timeout, which makes kubectl ignore a pod's own account (kubernetes/kubernetes#93474)."""
     program = shutil.which("kubectl")
     if not program:
-        raise HostProblem(NO_CLUSTER, "there is no kubectl on PATH; install it")
+        raise HostError(NO_CLUSTER, "there is no kubectl on PATH; install it")
     return [program, *(["--namespace", namespace] if namespace else []), *words]
 
 
@@ -56,7 +56,7 @@ def finished(
                     return subprocess.CompletedProcess(command, process.returncode, printed, complaint)
         finally:
             process.kill()
-    raise HostProblem(NO_CLUSTER, f"the cluster did not answer within {_SECONDS}s; check `kubectl cluster-info`")
+    raise HostError(NO_CLUSTER, f"the cluster did not answer within {_SECONDS}s; check `kubectl cluster-info`")
 
 
 def output_of(namespace: str | None, *words: str, given: IO[bytes] | None = None) -> str:
@@ -80,14 +80,14 @@ def create(namespace: str | None, manifest: Object) -> Object:
         return dict(json.loads(output_of(namespace, *words, given=file)))
 
 
-def problem_of(complaint: str) -> HostProblem:
+def problem_of(complaint: str) -> HostError:
     # Without kubectl's own log lines, which repeat the error.
     said = "\n".join(line for line in complaint.strip().splitlines() if not re.match(r"[EWI]\d{4} ", line)) or complaint
     if _NO_LOGIN.search(said):
-        return HostProblem(NO_CLUSTER, f"the cluster does not take this login; renew it, or set KUBECONFIG\n{said}")
+        return HostError(NO_CLUSTER, f"the cluster does not take this login; renew it, or set KUBECONFIG\n{said}")
     if _NO_RIGHT.search(said):
         fix = "grant the rights in kubernetes/rbac.yaml, and check kubernetes.namespace"
-        return HostProblem(REFUSED, f"the cluster denies this account; {fix}\n{said}")
+        return HostError(REFUSED, f"the cluster denies this account; {fix}\n{said}")
     if _NO_ANSWER.search(said) or UNREACHABLE.search(said):
-        return HostProblem(NO_CLUSTER, f"no cluster answers; check KUBECONFIG and `kubectl cluster-info`\n{said}")
-    return HostProblem(REFUSED, f"kubectl failed: {said}")
+        return HostError(NO_CLUSTER, f"no cluster answers; check KUBECONFIG and `kubectl cluster-info`\n{said}")
+    return HostError(REFUSED, f"kubectl failed: {said}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import processor
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
@@ -30,7 +30,7 @@ def placement_of(cell: Cell, nodes: Callable[[], list[Object]]) -> tuple[Placeme
         return as_typed
     try:
         fitting = [node for node in nodes() if _fits(cell, node, named)]
-    except HostProblem as problem:
+    except HostError as problem:
         if problem.code != REFUSED:
             raise
         if as_typed:
@@ -54,10 +54,10 @@ def _cards_of(node: Object) -> int:
     return int(node["status"].get("allocatable", {}).get(GPU, 0))
 
 
-def _may_not_look(cell: Cell, problem: HostProblem) -> HostProblem:
+def _may_not_look(cell: Cell, problem: HostError) -> HostError:
     what, other = (
         ('gpus = "all"', "give a number") if cell.gpus == "all" else ("gpu-model", "set kubernetes.gpu-models")
     )
     fix = f"grant the ClusterRole in kubernetes/rbac.yaml, or {other}"
     detail = problem.message.partition("\n")[2]
-    return HostProblem(REFUSED, f"{what} takes a list of the nodes, which the cluster denies; {fix}\n{detail}")
+    return HostError(REFUSED, f"{what} takes a list of the nodes, which the cluster denies; {fix}\n{detail}")

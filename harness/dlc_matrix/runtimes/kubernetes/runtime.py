@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlc_matrix.errors import ALLOW_SUBSTITUTES, HostProblem
+from dlc_matrix.errors import ALLOW_SUBSTITUTES, HostError
 from dlc_matrix.host.engine import require_processor
 from dlc_matrix.host.network import Network
 from dlc_matrix.host.presence import this_run
@@ -23,8 +23,7 @@ from dlc_matrix.runtimes.kubernetes.manifests import VISIBLE_DEVICES
 from dlc_matrix.runtimes.kubernetes.placement import placement_of
 from dlc_matrix.runtimes.kubernetes.session import JobSession
 from dlc_matrix.runtimes.protocol import Job, Output, Placement, Session
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.once import Once
+from dlc_matrix.util.concurrency import Cancellation, Once
 
 # The default of --jobs. Each Job that has a node costs this machine one kubectl process.
 AT_ONCE = 64
@@ -43,16 +42,16 @@ class KubernetesRuntime:
     def admit(self, cell: Cell) -> tuple[Deviation, ...]:
         settings = cell.settings
         if not settings.registry:
-            raise HostProblem("unsupported", 'a cluster pulls its images; set registry, as in "ghcr.io/team/cells"')
+            raise HostError("unsupported", 'a cluster pulls its images; set registry, as in "ghcr.io/team/cells"')
         if cell.gpus != "0" and VISIBLE_DEVICES in cell.env:
-            raise HostProblem("unsupported", f"a cluster chooses the cards; remove {VISIBLE_DEVICES} from env")
+            raise HostError("unsupported", f"a cluster chooses the cards; remove {VISIBLE_DEVICES} from env")
         if settings.mounts and not settings.substitutes:
             fix = f"use kubernetes.volumes or copy, or {ALLOW_SUBSTITUTES} to run without"
-            raise HostProblem("unsupported", f"a pod cannot have the mounts of this machine; {fix}")
+            raise HostError("unsupported", f"a pod cannot have the mounts of this machine; {fix}")
         return (Deviation("mounts", ", ".join(settings.mounts), "none"),) if settings.mounts else ()
 
     def namespace_of(self, cell: Cell) -> Namespace:
-        """Raises HostProblem if the cluster cannot be used."""
+        """Raises HostError if the cluster cannot be used."""
         name = cell.settings.kubernetes.namespace
         return self._namespaces.get(name, lambda: Namespace(name, this_run().id, self._cancellation))
 
@@ -62,17 +61,17 @@ class KubernetesRuntime:
     def prepare(self, locked: LockedCell, step: Step) -> Image:
         try:
             require_processor(locked.cell, self._docker.engine.processor)
-        except HostProblem:  # no engine, or none that can build this cell
+        except HostError:  # no engine, or none that can build this cell
             return self.pushed(locked)
         # What the registry has need not come to this engine at all.
-        with contextlib.suppress(HostProblem):
+        with contextlib.suppress(HostError):
             if is_plain(locked) and Pushed(locked, self._network()).has(plain_image(locked).tag):
                 return plain_image(locked)
         image = self._docker.prepare(locked, step)
         image.require_spec()
         name_to_pull(image)
         self._docker.share(image, step)
-        with contextlib.suppress(HostProblem):  # this run does not need them, and `build` warns
+        with contextlib.suppress(HostError):  # this run does not need them, and `build` warns
             self._docker.share_notes(image)
         return image
 
@@ -80,7 +79,7 @@ class KubernetesRuntime:
         """As an earlier `build` left it in the registry."""
         try:
             return Pushed(locked, self._network()).image()
-        except HostProblem as problem:
+        except HostError as problem:
             if problem.code == "no-registry" and is_plain(locked):
                 return plain_image(locked)  # the nodes may have a login that this machine lacks
             raise

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.presence import this_run
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.archives import MOST_BYTES, pack, unpack_results
@@ -29,8 +29,8 @@ from dlc_matrix.runtimes.protocol import Job, Output, PodLost
 from dlc_matrix.runtimes.relay import GRACE_SECONDS, Relay
 from dlc_matrix.scheduling.gpus import Gpu, listed_by
 from dlc_matrix.scheduling.suitability import of_model, suitable
-from dlc_matrix.support.cancellation import Cancellation
-from dlc_matrix.support.text import counted, duration
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.text import format_duration, pluralize
 
 _TICK_SECONDS = 0.2
 # An image need not have tar. The archives are the harness's own, and touching the folder keeps the pod waiting.
@@ -65,7 +65,7 @@ class JobSession:
         self._pod: Object = {}
 
     def run(self) -> Ending:
-        """Raises PodLost if another pod may do better, and HostProblem if not."""
+        """Raises PodLost if another pod may do better, and HostError if not."""
         job = self._job
         secret = partial(manifests.secret_manifest, values=manifests.pod_variables(job).of_the_caller)
         try:
@@ -79,7 +79,7 @@ class JobSession:
         finally:
             try:
                 self._namespace.delete(self._name)
-            except HostProblem as problem:
+            except HostError as problem:
                 self._say(f"could not delete the Job {self._name}, which will end by itself: {problem.message}")
 
     def _wait_for_pod(self) -> None:
@@ -95,15 +95,15 @@ class JobSession:
                     self._output.waiting(latest.why)
                 wait = latest
             if wait.on_a_node and time.monotonic() - since > table.start_timeout:
-                cause = f"the node did not start the pod within {duration(table.start_timeout)}"
-                raise HostProblem(states.NOT_STARTED, f"{cause}; raise kubernetes.start-timeout\n{wait.why}".strip())
+                cause = f"the node did not start the pod within {format_duration(table.start_timeout)}"
+                raise HostError(states.NOT_STARTED, f"{cause}; raise kubernetes.start-timeout\n{wait.why}".strip())
             if (
                 time.monotonic() - max(since, self._namespace.last_at_work()) > table.queue_timeout
                 and not wait.on_a_node
             ):
                 fix = "check what the cell asks for, or raise kubernetes.queue-timeout"
-                cause = f"no node took the cell within {duration(table.queue_timeout)}"
-                raise HostProblem("unschedulable", f"{cause}; {fix}\n{wait.why}".strip())
+                cause = f"no node took the cell within {format_duration(table.queue_timeout)}"
+                raise HostError("unschedulable", f"{cause}; {fix}\n{wait.why}".strip())
             self._cancellation.sleep(_TICK_SECONDS)
 
     def _cards(self) -> tuple[Gpu, ...]:
@@ -113,12 +113,12 @@ class JobSession:
         if len(cards) != job.placement.gpus:
             fix = "check the node's device plugin, and set kubernetes.runtime-class if NVIDIA's is not its default"
             seen = f"nvidia-smi in its pod shows {len(cards) or 'none'}"
-            raise HostProblem(
-                "gpu-unusable", f"the cell asked for {counted(job.placement.gpus, 'GPU')}, and {seen}; {fix}"
+            raise HostError(
+                "gpu-unusable", f"the cell asked for {pluralize(job.placement.gpus, 'GPU')}, and {seen}; {fix}"
             )
         if of_model(cell, cards) != cards:
             fix = "check the node's labels, and kubernetes.gpu-models"
-            raise HostProblem("no-gpu", f"the node gave a {cards[0].name}, which is no {cell.axes['gpu-model']}; {fix}")
+            raise HostError("no-gpu", f"the node gave a {cards[0].name}, which is no {cell.axes['gpu-model']}; {fix}")
         return suitable(cell, job.locked, cards, len(cards))
 
     def _send(self, job: Job) -> None:
@@ -154,7 +154,7 @@ class JobSession:
             return
         self._look()
         if link.silence > SILENCE_SECONDS:
-            raise PodLost(f"its node has not answered for {duration(SILENCE_SECONDS)} {link.complaint}".strip())
+            raise PodLost(f"its node has not answered for {format_duration(SILENCE_SECONDS)} {link.complaint}".strip())
 
     def _look(self) -> None:
         if sight := self._namespace.look(self._name):
@@ -174,7 +174,7 @@ class JobSession:
             if given and position != (now := os.lseek(given.fileno(), 0, os.SEEK_CUR)):
                 moved, position = time.monotonic(), now
             if time.monotonic() - moved > SILENCE_SECONDS:
-                raise PodLost(f"its node has not answered for {duration(SILENCE_SECONDS)}")
+                raise PodLost(f"its node has not answered for {format_duration(SILENCE_SECONDS)}")
 
         reply = kubectl.finished(self._command(container, words, stdin=bool(given)), given, watch)
         # kubectl says this of a program that ran. Any other failure is of the way there.

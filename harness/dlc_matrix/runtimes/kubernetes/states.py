@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dlc_matrix.errors import HostProblem
+from dlc_matrix.errors import HostError
 from dlc_matrix.images.pushed import how_to_push, name_to_pull
 from dlc_matrix.runtimes.kubernetes.cluster import Sight
 from dlc_matrix.runtimes.kubernetes.kubectl import REFUSED, Object
@@ -43,7 +43,7 @@ def wait_of(job: Job, sight: Sight, warning_about: Callable[[Object], str]) -> W
             return Wait("its queue has not admitted it")
         warning = warning_about(sight.job) if sight.job else ""
         if _NEVER_ADMITTED.search(warning):
-            raise HostProblem(REFUSED, f"the cluster refuses the cell's pod; check the kubernetes table\n{warning}")
+            raise HostError(REFUSED, f"the cluster refuses the cell's pod; check the kubernetes table\n{warning}")
         return Wait(warning)
     if not pod["spec"].get("nodeName"):
         scheduled = _condition(pod, "PodScheduled")
@@ -63,7 +63,7 @@ def require_alive(sight: Sight, *, seen: bool = True) -> None:
     job, pod = sight.job, sight.pod
     if not job or job["metadata"].get("deletionTimestamp"):
         # Somebody wants it stopped, so it is not submitted again.
-        raise HostProblem(POD_LOST, "the cell's Job was deleted by someone else; run the cell again")
+        raise HostError(POD_LOST, "the cell's Job was deleted by someone else; run the cell again")
     if not pod:
         if seen or job["status"].get("failed") or _condition(job, "Failed").get("status") == "True":
             raise PodLost("its pod was deleted")
@@ -92,17 +92,17 @@ def _require_started(job: Job, pod: Object) -> None:
     said = f"{ended.get('reason')}, exit code {ended['exitCode']}\n{ended.get('message', '')}".strip()
     if job.placement.gpus and re.search("nvidia|CDI|prestart hook", said, re.I):
         fix = f"check that its driver is new enough for {job.image.base}, and kubernetes.runtime-class"
-        raise HostProblem("gpu-unusable", f"the node could not give the cell its GPU; {fix}\n{said}")
-    raise HostProblem(NOT_STARTED, f"the cell's container ended before it had the code; check memory and env: {said}")
+        raise HostError("gpu-unusable", f"the node could not give the cell its GPU; {fix}\n{said}")
+    raise HostError(NOT_STARTED, f"the cell's container ended before it had the code; check memory and env: {said}")
 
 
 def _require_pullable(job: Job, said: str) -> None:
     image = name_to_pull(job.image)
     if _DENIED.search(said):
         fix = f"check kubernetes.pull-secrets, and that it is there: {how_to_push(job.locked)}"
-        raise HostProblem("no-registry", f"the node could not pull {image}; {fix}\n{said}")
+        raise HostError("no-registry", f"the node could not pull {image}; {fix}\n{said}")
     if _ABSENT.search(said):
-        raise HostProblem("no-image", f"the node finds no {image}; {how_to_push(job.locked)}\n{said}")
+        raise HostError("no-image", f"the node finds no {image}; {how_to_push(job.locked)}\n{said}")
 
 
 def _condition(subject: Object, kind: str) -> Object:

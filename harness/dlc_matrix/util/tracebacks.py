@@ -7,7 +7,7 @@ _FRAME = re.compile(r'E?\s*File "(?P<path>.+)", line (?P<line>\d+)|(?P<short_pat
 
 
 @dataclass(frozen=True)
-class Raised:
+class ExceptionSummary:
     exception: str  # its type and the first line of its message
     # The last frame with a relative path, as "conftest.py:3", and otherwise empty.
     location: str
@@ -16,7 +16,7 @@ class Raised:
         return f"{self.exception} (at {self.location})" if self.location else self.exception
 
 
-def last_exception(text: str) -> Raised | None:
+def find_last_exception(text: str) -> ExceptionSummary | None:
     lines = text.splitlines()
     frames = [(number, frame) for number, line in enumerate(lines) if (frame := _FRAME.match(line))]
     if not frames:
@@ -36,7 +36,7 @@ def last_exception(text: str) -> Raised | None:
     places = [(found["path"] or found["short_path"], found["line"] or found["short_line"]) for _, found in frames]
     own = [f"{path}:{line}" for path, line in places if not path.startswith(("/", "..", "<"))]
     # Some messages begin with a blank line, or with a heading.
-    return Raised(" ".join(message[:2]) if message[0].endswith(":") else message[0], own[-1] if own else "")
+    return ExceptionSummary(" ".join(message[:2]) if message[0].endswith(":") else message[0], own[-1] if own else "")
 
 
 def _content(line: str) -> str:

@@ -20,7 +20,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def cache_folder(name: str) -> Path:
+def cache_directory(name: str) -> Path:
     root = os.environ.get("DLC_MATRIX_CACHE") or platformdirs.user_cache_dir("dlc-matrix")
     folder = Path(root).absolute() / name
     folder.mkdir(parents=True, exist_ok=True)

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlc_matrix.support.cancellation import Cancellation
+from dlc_matrix.util.concurrency import Cancellation
 
 KEPT_LINES = 200
 
 
 @dataclass(frozen=True)
-class Finished:
+class ProcessResult:
     code: int
     output: str  # the end of both streams
 
@@ -27,7 +27,7 @@ def run_process(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     on_line: Callable[[str], None] | None = None,
-) -> Finished:
+) -> ProcessResult:
     cancellation.check()
     lines: collections.deque[str] = collections.deque(maxlen=KEPT_LINES)
     with subprocess.Popen(
@@ -53,4 +53,4 @@ def run_process(
                 if on_line:
                     on_line(line.rstrip("\n"))
     cancellation.check()
-    return Finished(process.returncode, "".join(lines))
+    return ProcessResult(process.returncode, "".join(lines))
