@@ -22,6 +22,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 def pytest_addoption(parser):
     parser.addoption("--require-docker", action="store_true", help="fail, rather than skip, without a Docker engine")
+    parser.addoption("--update-golden", action="store_true", help="record the golden outputs instead of comparing")
 
 
 @pytest.fixture(autouse=True)

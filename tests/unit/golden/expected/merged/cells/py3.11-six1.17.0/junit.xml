@@ -1,0 +1,26 @@
+<testsuites name="dlc-matrix" tests="5" failures="1" errors="0">
+  <testsuite name="py3.11-six1.17.0" tests="5" failures="1" errors="0" skipped="2" time="varies">
+    <properties>
+      <property name="python" value="3.11.2" />
+      <property name="six" value="1.17.0" />
+      <property name="dlc-matrix.status" value="failed" />
+      <property name="dlc-matrix.reason" value="tests-failed" />
+      <property name="dlc-matrix.imported" value="six" />
+      <property name="dlc-matrix.runtime" value="venv" />
+      <property name="dlc-matrix.ignored-bounds" value="six&lt;1.17 (requirements.txt:1)" />
+      <property name="dlc-matrix.image" value="/tmp/cache/venvs/18abfc67a35976bf" />
+      <property name="dlc-matrix.diagnosis" value="shard-missing" />
+    </properties>
+    <testcase classname="sample_tests" name="test_trains" time="varies" />
+    <testcase classname="sample_tests" name="test_loads_shards" time="varies">
+      <failure message="message">message</failure>
+    </testcase>
+    <testcase classname="sample_tests" name="test_evaluates" time="varies">
+      <skipped message="message" />
+    </testcase>
+    <testcase classname="dlc-matrix" name="gate[loss &lt;= 0.7]" time="varies" />
+    <testcase classname="dlc-matrix" name="deviation[apt]" time="varies">
+      <skipped message="message" />
+    </testcase>
+  </testsuite>
+</testsuites>
