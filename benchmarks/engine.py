@@ -21,9 +21,9 @@ from dlc_matrix.images.pythons import host_python
 from dlc_matrix.locking.answers import Asking
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.selection import Selection
-from dlc_matrix.scheduling.order import building_order
+from dlc_matrix.scheduling.order import order_for_building
 from dlc_matrix.util.concurrency import Cancellation
-from dlc_matrix.workflows.build import builders
+from dlc_matrix.workflows.build import count_builders
 from dlc_matrix.workflows.project import Project
 
 PYTHON = "3.10"
@@ -95,8 +95,8 @@ class Bench:
                 call([buildkit_client(), "build", *words, context.path], env={"DOCKER_BUILDKIT": "1"})
 
         by_id = {locked.cell.id: locked for locked in cells}
-        with ThreadPoolExecutor(builders()) as pool:
-            list(pool.map(build, [by_id[cell.id] for cell in building_order([locked.cell for locked in cells])]))
+        with ThreadPoolExecutor(count_builders()) as pool:
+            list(pool.map(build, [by_id[cell.id] for cell in order_for_building([locked.cell for locked in cells])]))
 
     def disk(self) -> "Disk":
         usage = self.engine.api.df()

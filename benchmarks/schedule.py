@@ -11,8 +11,8 @@ from benchmarks.engine import Bench
 from benchmarks.measures import Row
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.scheduling.gpus import Gpu
-from dlc_matrix.scheduling.order import starting_order
-from dlc_matrix.scheduling.pool import Pool
+from dlc_matrix.scheduling.leases import GpuPool
+from dlc_matrix.scheduling.order import order_for_testing
 from dlc_matrix.util.concurrency import Cancellation
 
 _GPUS, _CELLS, _SEEDS = 8, 40, 20
@@ -40,7 +40,10 @@ def _over_the_bound(seed: int, leases: str) -> float:
     seconds = {cell.id: chance.uniform(0.5, 5) for cell in cells}
     # The last run is never quite like this one.
     past = {cell: taken * chance.uniform(0.9, 1.1) for cell, taken in seconds.items()}
-    cards, pool = [Gpu(str(number), f"GPU-{number}", "stand-in", "") for number in range(_GPUS)], Pool(Cancellation())
+    cards, pool = (
+        [Gpu(str(number), f"GPU-{number}", "stand-in", "") for number in range(_GPUS)],
+        GpuPool(Cancellation()),
+    )
 
     def run(cell: Cell) -> None:
         with pool.lease(int(cell.gpus), cards):
@@ -48,6 +51,6 @@ def _over_the_bound(seed: int, leases: str) -> float:
 
     started = time.monotonic()
     with ThreadPoolExecutor(_GPUS) as testing:
-        list(testing.map(run, starting_order(cells, past)))
+        list(testing.map(run, order_for_testing(cells, past)))
     bound = max(*seconds.values(), sum(seconds[cell.id] * int(cell.gpus) for cell in cells) / _GPUS)
     return (time.monotonic() - started) / bound

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from dlc_matrix.host.network import CERTIFICATE_VARIABLES, Network
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.settings import Settings
-from dlc_matrix.runtimes.orders import install_commands
+from dlc_matrix.runtimes.payload import list_install_commands
 from dlc_matrix.util.files import cache_directory
 
 from .sources import TrialError, git
@@ -46,7 +46,7 @@ def run_plain(locked: LockedCell, venv: Path, repository: Path, directory: Path,
         env = _environment(locked, own, network)
         installer_env = {**network.installer_variables(), "UV_PYTHON": f"{own}/bin/python", **env}
         pytest = ["python", "-m", "pytest", *arguments, f"--junitxml={directory / 'junit.xml'}"]
-        steps = [(["bash", "-ec", command], code, installer_env) for command in install_commands(locked)]
+        steps = [(["bash", "-ec", command], code, installer_env) for command in list_install_commands(locked)]
         steps += [(["bash", "-ec", command], code, env) for command in settings.before]
         for argv, cwd, variables in [*steps, (pytest, code / settings.workdir, env)]:
             try:

@@ -7,7 +7,7 @@ import pytest
 
 from dlc_matrix.runtimes.container import Container
 from dlc_matrix.runtimes.docker import created
-from dlc_matrix.runtimes.orders import Variables
+from dlc_matrix.runtimes.payload import Variables
 
 UUIDS = ("GPU-0000aaaa-bbbb-cccc-dddd-eeeeeeeeeeee", "GPU-1111aaaa-bbbb-cccc-dddd-eeeeeeeeeeee")
 

@@ -3,11 +3,11 @@
 import pytest
 
 from dlc_matrix.runtimes import gpu_probe
+from dlc_matrix.runtimes.base import GpuTaken
 from dlc_matrix.runtimes.container import Container
 from dlc_matrix.runtimes.docker import created
-from dlc_matrix.runtimes.orders import Variables
-from dlc_matrix.runtimes.protocol import CardTaken
-from dlc_matrix.scheduling.gpus import discover
+from dlc_matrix.runtimes.payload import Variables
+from dlc_matrix.scheduling.gpus import discover_gpus
 from dlc_matrix.util.concurrency import Cancellation
 from support.index import Index
 
@@ -21,7 +21,7 @@ def test_a_card_that_a_container_holds_is_not_given_out_although_its_lease_is_fr
     repo.tables("[[matrix]]\ngpus = 1")
     with holding(engine, base, first):
         repo.cli("run", exits=3)  # this engine then has no card to give
-        with pytest.raises(CardTaken), holding(engine, base, second, first):
+        with pytest.raises(GpuTaken), holding(engine, base, second, first):
             pass
     [card] = repo.results["gpus1"]["gpus"]
     assert second in card
@@ -31,7 +31,7 @@ def test_the_probe_finds_no_cards_on_an_engine_without_the_toolkit(engine, built
     if "nvidia" in str(engine.info["Runtimes"]):
         pytest.skip("this engine has NVIDIA's toolkit")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert discover(lambda words: gpu_probe.nvidia_smi(engine, Cancellation(), words)) == ()
+    assert discover_gpus(lambda words: gpu_probe.nvidia_smi(engine, Cancellation(), words)) == ()
     assert engine.api.containers(all=True, filters={"label": "dlc-matrix.cell=gpus"}) == []
 
 

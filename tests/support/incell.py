@@ -10,7 +10,7 @@ import pytest
 from dlc_matrix.results.model import Ending
 from dlc_matrix.results.record import Record
 from dlc_matrix.results.verdict import verdict_of_run
-from dlc_matrix.runtimes.orders import entry_files
+from dlc_matrix.runtimes.payload import read_entry_files
 
 
 class Ran:
@@ -55,7 +55,7 @@ def run_cell(python, root, folder, env, arguments, run=run_process, **changes):
         "gpus": [],
         **changes,
     }
-    for name, content in {**entry_files(), "job.json": json.dumps(orders).encode()}.items():
+    for name, content in {**read_entry_files(), "job.json": json.dumps(orders).encode()}.items():
         path = folder / "harness" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

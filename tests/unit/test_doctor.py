@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dlc_matrix.util.concurrency import Cancellation
-from dlc_matrix.workflows.host_needs import starting_images
+from dlc_matrix.workflows.host_needs import list_base_images
 from dlc_matrix.workflows.project import Project
 from support.index import closed_port
 
@@ -92,4 +92,4 @@ def test_a_matrix_without_gpus_needs_no_card_and_the_host_runtime_needs_no_index
 )
 def test_doctor_knows_what_cells_start_from_before_they_are_locked(project, table, images):
     project.matrix(f"[[matrix]]\n{table}")
-    assert starting_images(Project(project.root / "matrix.toml", Cancellation())) == images
+    assert list_base_images(Project(project.root / "matrix.toml", Cancellation())) == images

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from dlc_matrix.locking.lockfile import answer_hashes, read_lock, render_lock
-from dlc_matrix.scheduling.durations import shared_seconds
+from dlc_matrix.scheduling.durations import load_shared_durations
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.project import Project
 from support.index import closed_port
@@ -136,7 +136,7 @@ def test_reports_open_whole(stored_run):
 
 
 def test_durations_open(stored_run):
-    seconds = shared_seconds(stored_run.root / "matrix.toml", stored_run.root / "reports")
+    seconds = load_shared_durations(stored_run.root / "matrix.toml", stored_run.root / "reports")
     assert seconds == json.loads((stored_run.root / "reports/durations.json").read_text())["cells"]
     assert seconds.keys() == {cell["id"] for cell in STORED_RESULTS["cells"]}
 

@@ -6,7 +6,7 @@ from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import Engine
 from dlc_matrix.runtimes import gpu_probe
 from dlc_matrix.scheduling import gpus as discovery
-from dlc_matrix.scheduling.pool import share_of
+from dlc_matrix.scheduling.leases import decide_gpu_count
 from dlc_matrix.util.concurrency import Cancellation
 from support.matrices import only_cell
 
@@ -24,29 +24,29 @@ def test_discovery_keeps_within_cuda_visible_devices(gpus, monkeypatch, visible,
     uuids = gpus(3)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [gpu.uuid for gpu in discovery.discover()] == [uuids[int(n)] for n in indexes]
+    assert [gpu.uuid for gpu in discovery.discover_gpus()] == [uuids[int(n)] for n in indexes]
 
 
 def test_a_visible_device_that_is_no_card_is_not_passed_over(gpus, monkeypatch):
     gpus(1)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     with pytest.raises(HostError, match='"3" in CUDA_VISIBLE_DEVICES'):
-        discovery.discover()
+        discovery.discover_gpus()
 
 
 def test_an_old_driver_lists_cards_without_their_capability(gpus):
     gpus(1, old=True)
-    assert [(gpu.driver, gpu.capability) for gpu in discovery.discover()] == [("580.65.06", None)]
+    assert [(gpu.driver, gpu.capability) for gpu in discovery.discover_gpus()] == [("580.65.06", None)]
 
 
 def test_a_card_that_the_driver_does_not_show_is_unusable_not_absent(gpus, bus):
     gpus(failure=(6, "No devices were found"))
-    assert discovery.discover() == ()
+    assert discovery.discover_gpus() == ()
     (bus / "0000:01:00.0").mkdir(parents=True)
     (bus / "0000:01:00.0/vendor").write_text("0x10de\n")
     (bus / "0000:01:00.0/class").write_text("0x030200\n")
     with pytest.raises(HostError, match="install NVIDIA's driver"):
-        discovery.discover()
+        discovery.discover_gpus()
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_card_that_the_driver_does_not_show_is_unusable_not_absent(gpus, bus):
     ],
 )
 def test_a_cell_that_may_do_without_takes_what_there_is(wanted, available, got, deviations):
-    count, found = share_of(only_cell(f'gpus = "{wanted}"\nwithout-gpu = "cpu"'), available)
+    count, found = decide_gpu_count(only_cell(f'gpus = "{wanted}"\nwithout-gpu = "cpu"'), available)
     assert (count, list(map(str, found))) == (got, deviations)
 
 

@@ -8,7 +8,7 @@ from dlc_matrix.errors import UsageError
 from dlc_matrix.host.indexes import Indexes, user_conda_forge, user_indexes
 from dlc_matrix.host.network import Network
 from dlc_matrix.host.snapshot import contents_of, write_snapshot
-from dlc_matrix.runtimes.archives import unpack_results
+from dlc_matrix.runtimes.streams import unpack_results
 from support.project import Project
 
 

@@ -9,12 +9,12 @@ from dlc_matrix.errors import HostError, MatrixError
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.pushed import plain_image
 from dlc_matrix.locking.model import LockedCell, Target
-from dlc_matrix.runtimes.kubernetes.cluster import Sight
-from dlc_matrix.runtimes.kubernetes.kubectl import problem_of
-from dlc_matrix.runtimes.kubernetes.manifests import job_manifest, name_for
-from dlc_matrix.runtimes.kubernetes.placement import PRODUCT, placement_of
-from dlc_matrix.runtimes.kubernetes.states import require_alive, wait_of
-from dlc_matrix.runtimes.protocol import Job, Placement, PodLost
+from dlc_matrix.runtimes.base import Job, Placement, WorkerLost
+from dlc_matrix.runtimes.kubernetes.cluster import JobState
+from dlc_matrix.runtimes.kubernetes.kubectl import classify_error
+from dlc_matrix.runtimes.kubernetes.manifests import build_job_manifest, make_job_name
+from dlc_matrix.runtimes.kubernetes.placement import PRODUCT, choose_placement
+from dlc_matrix.runtimes.kubernetes.states import find_wait_reason, require_alive
 from support.matrices import only_cell
 
 
@@ -46,7 +46,7 @@ def test_a_mistake_in_the_table_is_named(text, message):
 
 @pytest.mark.parametrize("cell_id", ["", "py3.12_A", "x" * 43 + "." + "y" * 200])
 def test_a_name_is_one_that_a_pod_can_have(cell_id):
-    assert re.fullmatch("[a-z0-9]+(-[a-z0-9]+)*", name := name_for(cell_id, "0123abcd"))
+    assert re.fullmatch("[a-z0-9]+(-[a-z0-9]+)*", name := make_job_name(cell_id, "0123abcd"))
     assert len(f"{name}-abcde") <= 63
 
 
@@ -54,7 +54,7 @@ def test_a_name_is_one_that_a_pod_can_have(cell_id):
 def test_a_container_sees_only_the_cards_that_it_asks_for(gpus, monkeypatch):
     monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", "all")
     job = job_of('pass-env = "NVIDIA_VISIBLE_DEVICES"\nmemory = "1g"', gpus)
-    pod = job_manifest(job, "name", "run")["spec"]["template"]["spec"]
+    pod = build_job_manifest(job, "name", "run")["spec"]["template"]["spec"]
     visible = [
         [v for v in container["env"] if v["name"] == "NVIDIA_VISIBLE_DEVICES"] for container in pod["containers"]
     ]
@@ -79,7 +79,7 @@ def nodes():
 
 
 def denied():
-    raise problem_of('Error from server (Forbidden): nodes is forbidden: User "ci" cannot list resource "nodes"')
+    raise classify_error('Error from server (Forbidden): nodes is forbidden: User "ci" cannot list resource "nodes"')
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def denied():
     ],
 )
 def test_placement(text, look, placement):
-    assert placement_of(only_cell(f'platform = "x86_64"\n{text}'), look)[0] == placement
+    assert choose_placement(only_cell(f'platform = "x86_64"\n{text}'), look)[0] == placement
 
 
 @pytest.mark.parametrize(
@@ -113,14 +113,14 @@ def test_placement(text, look, placement):
 )
 def test_a_cell_that_cannot_be_placed(text, look, code):
     with pytest.raises(HostError) as raised:
-        placement_of(only_cell(text), look)
+        choose_placement(only_cell(text), look)
     assert raised.value.code == code
 
 
 def sight_of(state, **status):
     statuses = [{"name": "cell", "state": state}, {"name": "courier", "state": {"running": {}}}]
     pod = {"metadata": {}, "spec": {"nodeName": "node"}, "status": {"containerStatuses": statuses, **status}}
-    return Sight({"metadata": {}, "spec": {}, "status": {}}, pod)
+    return JobState({"metadata": {}, "spec": {}, "status": {}}, pod)
 
 
 @pytest.mark.parametrize(
@@ -136,20 +136,20 @@ def sight_of(state, **status):
 )
 def test_a_pod_that_will_never_start_is_not_waited_for(state, code):
     with pytest.raises(HostError) as raised:
-        wait_of(job_of(gpus=1), sight_of(state), lambda subject: "")
+        find_wait_reason(job_of(gpus=1), sight_of(state), lambda subject: "")
     assert raised.value.code == code
 
 
 def test_a_kill_by_the_node_is_not_the_cells_crash():
     killed = {"terminated": {"reason": "Error", "exitCode": 137}}
     require_alive(sight_of(killed))
-    with pytest.raises(PodLost, match="low on resource"):
+    with pytest.raises(WorkerLost, match="low on resource"):
         require_alive(sight_of(killed, phase="Failed", reason="Evicted", message="The node was low on resource"))
 
 
 def test_a_job_that_its_queue_holds_is_waited_for():
-    held = Sight({"metadata": {}, "spec": {"suspend": True}, "status": {}}, None)
-    assert "queue" in wait_of(job_of(), held, lambda subject: "").why
+    held = JobState({"metadata": {}, "spec": {"suspend": True}, "status": {}}, None)
+    assert "queue" in find_wait_reason(job_of(), held, lambda subject: "").why
 
 
 def test_what_a_cluster_cannot_do_is_said_before_anything_is_locked(project, tmp_path):

@@ -9,14 +9,14 @@ import pytest
 
 from dlc_matrix.errors import CancelledError
 from dlc_matrix.scheduling.gpus import Gpu
-from dlc_matrix.scheduling.pool import Pool
+from dlc_matrix.scheduling.leases import GpuPool
 from dlc_matrix.util.concurrency import Cancellation
 
 CARDS = A, B, C, D = [Gpu(str(n), f"GPU-{n}", "H100", "580") for n in range(4)]
 
 
 def test_no_card_is_held_twice():
-    pools, guard, in_use = [Pool(Cancellation()) for _ in range(3)], threading.Lock(), set()
+    pools, guard, in_use = [GpuPool(Cancellation()) for _ in range(3)], threading.Lock(), set()
 
     def use(number, count):
         with pools[number % 3].lease(count, CARDS) as held:
@@ -37,10 +37,10 @@ def test_a_cell_that_waits_for_every_card_goes_before_a_later_one_that_needs_one
     order = []
 
     def use(count):
-        with Pool(Cancellation()).lease(count, CARDS):
+        with GpuPool(Cancellation()).lease(count, CARDS):
             order.append(count)
 
-    with ThreadPoolExecutor(2) as threads, Pool(Cancellation()).lease(1, [A]):
+    with ThreadPoolExecutor(2) as threads, GpuPool(Cancellation()).lease(1, [A]):
         threads.submit(use, 4)
         while not (tmp_path / "leases" / f"lease-{D.uuid}").exists():
             time.sleep(0.01)
@@ -51,7 +51,7 @@ def test_a_cell_that_waits_for_every_card_goes_before_a_later_one_that_needs_one
 
 def test_waiting_for_a_card_ends_on_cancel():
     cancellation = Cancellation()
-    pool = Pool(cancellation)
+    pool = GpuPool(cancellation)
     with pool.lease(1, [A]):
         cancellation.request()
         with pytest.raises(CancelledError), pool.lease(1, [A]):
@@ -59,12 +59,12 @@ def test_waiting_for_a_card_ends_on_cancel():
 
 
 def test_a_cell_gets_only_cards_that_suit_it_and_that_no_container_holds():
-    with Pool(Cancellation(), lambda: {B.uuid}).lease(2, [B, C, D]) as held:
+    with GpuPool(Cancellation(), lambda: {B.uuid}).lease(2, [B, C, D]) as held:
         assert held.gpus == (C, D)
 
 
 def test_a_process_that_inherited_the_lease_keeps_the_card():
-    pool = Pool(Cancellation())
+    pool = GpuPool(Cancellation())
     with pool.lease(1, [A]) as held:
         cell = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=held.locks)
     with cell, pool.lease(1, [A, B]) as held:

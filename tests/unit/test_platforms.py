@@ -13,8 +13,7 @@ from dlc_matrix.locking.builds import cuda_of
 from dlc_matrix.locking.model import LockedCell, Pin, Target
 from dlc_matrix.matrix.systems import os_of
 from dlc_matrix.runtimes.venv import VenvRuntime
-from dlc_matrix.scheduling.gpus import discover
-from dlc_matrix.scheduling.suitability import suitable
+from dlc_matrix.scheduling.gpus import discover_gpus, find_suitable_gpus
 from dlc_matrix.util.concurrency import Cancellation
 from support.matrices import cells, expanded, only_cell
 
@@ -159,7 +158,7 @@ def test_the_driver_must_run_the_toolkit(gpus):
     gpus(1, driver_version="535.104.05")
     cell = only_cell('torch = "2.8.0"\ntoolkit-cuda = "13.0"')
     with pytest.raises(HostError, match=r"CUDA 13\.0 needs NVIDIA driver .* choose an older toolkit-cuda"):
-        suitable(cell, None, discover(None), 1)
+        find_suitable_gpus(cell, None, discover_gpus(None), 1)
 
 
 def test_a_venv_deviates_unless_this_machine_has_that_nvcc(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from dlc_matrix.errors import UsageError
 from dlc_matrix.reports import ownership
 from dlc_matrix.reports.folder import ReportFolder
-from dlc_matrix.workflows.command import results_folder
+from dlc_matrix.workflows.reproduce import prepare_results_directory
 from support.junit import Report
 from support.results import cell, passed, write_run
 
@@ -107,7 +107,7 @@ def test_removing_a_bisection_step_spares_other_files(tmp_path):
 def test_a_cell_run_by_hand_gets_no_folder_that_holds_the_users_files(project):
     project.write(f"reports/by-hand/{CELL}/junit.xml", PYTEST_REPORT)
     with pytest.raises(UsageError, match="did not write"):
-        results_folder(ReportFolder(project.root / "reports"), CELL)
+        prepare_results_directory(ReportFolder(project.root / "reports"), CELL)
 
 
 @pytest.mark.parametrize(

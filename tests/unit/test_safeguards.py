@@ -19,7 +19,7 @@ from dlc_matrix.host.secrets import Masker
 from dlc_matrix.incell.secret_forms import forms_of_variable
 from dlc_matrix.results.kept import read_kept, render_kept
 from dlc_matrix.results.masking import masked
-from dlc_matrix.runtimes import archives
+from dlc_matrix.runtimes import streams
 from dlc_matrix.util.concurrency import with_retries
 from dlc_matrix.util.files import cache_directory
 from support import results
@@ -59,14 +59,14 @@ def test_a_build_that_cannot_fit_is_refused(tmp_path):
 
 
 def test_artifacts_past_the_limit_stay_behind_and_the_log_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "MOST_BYTES", 10)
+    monkeypatch.setattr(streams, "MOST_BYTES", 10)
     archive, logged = io.BytesIO(), []
     with tarfile.open(fileobj=archive, mode="w") as tar:
         for name, size in {"a": 6, "b": 6, "c": 4}.items():
             member = tarfile.TarInfo(f"results/artifacts/{name}")
             member.size = size
             tar.addfile(member, io.BytesIO(bytes(size)))
-    archives.unpack_results([archive.getvalue()], 0, SimpleNamespace(log=logged.append), tmp_path / "out")
+    streams.unpack_results([archive.getvalue()], 0, SimpleNamespace(log=logged.append), tmp_path / "out")
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["a", "c"]
     assert b"artifacts/b" in logged[0]
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dlc_matrix.analysis.searches import boundary, fewest
 from dlc_matrix.cli.bisections import matrix_lines
-from dlc_matrix.workflows.culprits import Culprit
+from dlc_matrix.workflows.bisect import Culprit
 from support.matrices import only_cell
 
 

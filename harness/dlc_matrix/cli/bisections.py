@@ -14,8 +14,7 @@ from dlc_matrix.reports.github import command
 from dlc_matrix.reports.markdown import block
 from dlc_matrix.reports.wording import printable
 from dlc_matrix.util.text import join_names, pluralize
-from dlc_matrix.workflows.bisect import Bisection
-from dlc_matrix.workflows.culprits import Culprit
+from dlc_matrix.workflows.bisect import Bisection, Culprit
 
 
 def show_bisection(bisection: Bisection, arguments: Namespace) -> ExitCode:

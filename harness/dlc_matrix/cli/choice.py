@@ -8,10 +8,10 @@ from dlc_matrix.errors import UsageError
 from dlc_matrix.locking.answers import Asking
 from dlc_matrix.matrix.replacements import Replacement, parse_replacements
 from dlc_matrix.matrix.selection import Selection
-from dlc_matrix.scheduling.durations import shared_seconds
-from dlc_matrix.scheduling.shards import Shard, shard_of
+from dlc_matrix.scheduling.durations import load_shared_durations
+from dlc_matrix.scheduling.shards import Shard, select_shard
 from dlc_matrix.workflows.project import Plan, Project
-from dlc_matrix.workflows.replacements import with_folders_copied
+from dlc_matrix.workflows.replacements import snapshot_local_sources
 
 
 def selection_of(arguments: Namespace) -> Selection:
@@ -19,7 +19,7 @@ def selection_of(arguments: Namespace) -> Selection:
 
 
 def replacements_of(arguments: Namespace) -> tuple[Replacement, ...]:
-    return with_folders_copied(parse_replacements(arguments.replacements))
+    return snapshot_local_sources(parse_replacements(arguments.replacements))
 
 
 def chosen_shard(project: Project, plan: Plan, arguments: Namespace) -> Shard | None:
@@ -28,7 +28,7 @@ def chosen_shard(project: Project, plan: Plan, arguments: Namespace) -> Shard | 
             raise UsageError("--durations balances shards; add --shard K/N, or leave it out")
         return None
     number, count = arguments.shard
-    return shard_of(plan.cells, number, count, shared_seconds(project.file, arguments.durations))
+    return select_shard(plan.cells, number, count, load_shared_durations(project.file, arguments.durations))
 
 
 def own_part(project: Project, plan: Plan, arguments: Namespace) -> Plan:
@@ -40,11 +40,11 @@ def plan_to_build(project: Project, arguments: Namespace) -> Plan:
     from dlc_matrix.workflows.lock import require_fresh
 
     if getattr(arguments, "runtime", None) == "host":
-        from dlc_matrix.workflows.here import plan_here
+        from dlc_matrix.workflows.installed_cells import plan_installed_cells
 
         if arguments.replacements:
             raise UsageError("--runtime host tests what is installed, so it takes no --with; use --runtime venv")
-        return plan_here(project, selection_of(arguments), strict=arguments.strict)
+        return plan_installed_cells(project, selection_of(arguments), strict=arguments.strict)
     selection, replacements = selection_of(arguments), replacements_of(arguments)
     if arguments.locked:
         plan = project.plan(selection, Asking.NOTHING, strict=arguments.strict)

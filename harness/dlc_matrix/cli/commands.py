@@ -14,8 +14,8 @@ from dlc_matrix.cli.tables import print_json, print_plan
 from dlc_matrix.errors import CellError, ExitCode, NothingSelectedError, UsageError
 from dlc_matrix.locking.answers import Asking
 from dlc_matrix.matrix.selection import Selection
-from dlc_matrix.scheduling.durations import shared_seconds
-from dlc_matrix.scheduling.shards import runner_jobs
+from dlc_matrix.scheduling.durations import load_shared_durations
+from dlc_matrix.scheduling.shards import plan_runner_jobs
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import pluralize
 from dlc_matrix.workflows.project import Project
@@ -38,7 +38,9 @@ def _plan(project: Project, arguments: Namespace) -> ExitCode:
         plan = project.plan_of((), {})
     warn(plan.warnings)
     if arguments.github:
-        print_jobs(runner_jobs(plan.cells, arguments.jobs, shared_seconds(project.file, arguments.durations)))
+        print_jobs(
+            plan_runner_jobs(plan.cells, arguments.jobs, load_shared_durations(project.file, arguments.durations))
+        )
     elif arguments.json:
         cells = [{"id": cell.id, "axes": cell.shown_axes} for cell in plan.cells]
         dropped = [{"axes": entry.cell.shown_axes, "reason": entry.reason} for entry in plan.dropped]
@@ -71,8 +73,8 @@ def _lock(project: Project, arguments: Namespace) -> ExitCode:
 
 def _build(project: Project, arguments: Namespace) -> ExitCode:
     from dlc_matrix.cli.progress import showing_progress
-    from dlc_matrix.workflows.admission import Host
     from dlc_matrix.workflows.build import build
+    from dlc_matrix.workflows.preflight import Host
 
     plan = own_part(project, plan_to_build(project, arguments), arguments)
     with showing_progress() as progress:
@@ -87,8 +89,8 @@ def _build(project: Project, arguments: Namespace) -> ExitCode:
 def _verify(project: Project, arguments: Namespace) -> ExitCode:
     from dlc_matrix.cli.progress import showing_progress
     from dlc_matrix.cli.specs import print_checks
-    from dlc_matrix.workflows.admission import Host
     from dlc_matrix.workflows.build import build
+    from dlc_matrix.workflows.preflight import Host
 
     plan = own_part(project, plan_to_build(project, arguments), arguments)
     with showing_progress() as progress:
@@ -110,7 +112,7 @@ def _run(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     from dlc_matrix.cli.verdicts import show_verdict
     from dlc_matrix.reports.folder import ReportFolder
     from dlc_matrix.workflows.run import RunOptions, run
-    from dlc_matrix.workflows.withdrawal import replacing_last_run
+    from dlc_matrix.workflows.stale_reports import replacing_last_run
 
     folder = ReportFolder(arguments.out)
     with replacing_last_run(folder, arguments.baseline) as baseline:
@@ -148,11 +150,13 @@ def _bisect(project: Project, arguments: Namespace) -> ExitCode:
 def _command(project: Project, arguments: Namespace) -> ExitCode:
     from dlc_matrix.cli.progress import showing_progress
     from dlc_matrix.reports.folder import ReportFolder
-    from dlc_matrix.workflows.command import command
+    from dlc_matrix.workflows.reproduce import build_docker_command
 
     plan, shell = plan_to_build(project, arguments), arguments.command == "shell"
     with showing_progress() as progress:
-        words = command(project, plan, ReportFolder(arguments.out), arguments.pytest_args, progress, shell=shell)
+        words = build_docker_command(
+            project, plan, ReportFolder(arguments.out), arguments.pytest_args, progress, shell=shell
+        )
     if shell:
         sys.stdout.flush()
         os.execvp(words[0], words)
@@ -163,11 +167,11 @@ def _command(project: Project, arguments: Namespace) -> ExitCode:
 def _manifests(project: Project, arguments: Namespace) -> ExitCode:
     from dlc_matrix.cli.manifests import print_manifests
     from dlc_matrix.cli.progress import showing_progress
-    from dlc_matrix.workflows.manifests import manifests
+    from dlc_matrix.workflows.reproduce import build_manifests
 
     plan = plan_to_build(project, arguments)
     with showing_progress() as progress:
-        found = manifests(project, plan, progress)
+        found = build_manifests(project, plan, progress)
     print_manifests(job for job in found.values() if not isinstance(job, CellError))
     return report_problems(found)
 

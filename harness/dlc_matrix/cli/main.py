@@ -62,7 +62,7 @@ def _parse(words: Sequence[str]) -> Namespace:
     except UsageError:
         if out := out_of_refused_run(words):
             from dlc_matrix.reports.folder import ReportFolder
-            from dlc_matrix.workflows.withdrawal import record_refusal
+            from dlc_matrix.workflows.stale_reports import record_refusal
 
             # Without the message, which may quote a secret from the command line.
             record_refusal(ReportFolder(out), UsageError("its arguments are wrong"))

@@ -32,7 +32,7 @@ def _init(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
 def _doctor(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     from dlc_matrix.host.network import Network
     from dlc_matrix.workflows.doctor import examine
-    from dlc_matrix.workflows.host_needs import host_needs
+    from dlc_matrix.workflows.host_needs import find_host_needs
     from dlc_matrix.workflows.project import Project
 
     project = None
@@ -42,7 +42,7 @@ def _doctor(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     else:
         network = Network.of_this_machine(Path.cwd())
     findings = []
-    for finding in examine(network, host_needs(project, arguments.runtime, strict=arguments.strict), cancellation):
+    for finding in examine(network, find_host_needs(project, arguments.runtime, strict=arguments.strict), cancellation):
         findings.append(finding)
         if not arguments.json:
             found, _, fix = finding.message.partition("; ")
@@ -57,13 +57,13 @@ def _doctor(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
 
 
 def _clean(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
-    from dlc_matrix.workflows.clean import removable
+    from dlc_matrix.workflows.clean import find_removable
 
     def warn(text: str) -> None:
         print(f"warning: {text}", file=sys.stderr)
 
     done, count = "would remove" if arguments.dry_run else "removed", 0
-    for item in removable(leftovers_only=arguments.leftovers, warn=warn):
+    for item in find_removable(leftovers_only=arguments.leftovers, warn=warn):
         cancellation.check()
         try:
             if not arguments.dry_run:
@@ -94,15 +94,15 @@ def _completion(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
 def _report(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     from dlc_matrix.cli.verdicts import show_verdict
     from dlc_matrix.reports.folder import ReportFolder
-    from dlc_matrix.workflows.explain import baseline_in, rules_for
+    from dlc_matrix.workflows.explain import load_baseline, make_rules_loader
     from dlc_matrix.workflows.report import ReportOptions, report
-    from dlc_matrix.workflows.withdrawal import replacing_last_merge
+    from dlc_matrix.workflows.stale_reports import replacing_last_merge
 
     folder = ReportFolder(arguments.out)
     with replacing_last_merge(folder, arguments.folders):
-        baseline = baseline_in(arguments.baseline) if arguments.baseline else None
+        baseline = load_baseline(arguments.baseline) if arguments.baseline else None
         explanation = report(
-            arguments.folders, ReportOptions(folder, rules_for(arguments.file), arguments.plan, baseline)
+            arguments.folders, ReportOptions(folder, make_rules_loader(arguments.file), arguments.plan, baseline)
         )
     return show_verdict(explanation, arguments)
 
@@ -110,9 +110,9 @@ def _report(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
 def _explain(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     from dlc_matrix.cli.verdicts import diagnosis_lines
     from dlc_matrix.reports.stored import diagnosis_fields
-    from dlc_matrix.workflows.explain import explain_log, rules_for
+    from dlc_matrix.workflows.explain import explain_log, make_rules_loader
 
-    rules = rules_for(arguments.file, arguments.rules)()
+    rules = make_rules_loader(arguments.file, arguments.rules)()
     found = explain_log(sys.stdin.buffer if arguments.log == "-" else Path(arguments.log), rules, cancellation)
     if arguments.json:
         print_json(diagnosis_fields(found))

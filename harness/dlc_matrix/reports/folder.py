@@ -199,7 +199,7 @@ def _run_reports(explanation: Explanation) -> dict[str, str | bytes]:
         "junit.xml": junit.render_run(explanation.results),
         "summary.md": render_summary(explanation),
         "index.html": render_page(explanation),
-        durations.NAME: durations.render_seconds(seconds_of(explanation.results)),
+        durations.NAME: durations.render_durations(seconds_of(explanation.results)),
     }
 
 

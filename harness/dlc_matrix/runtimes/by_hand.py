@@ -7,9 +7,9 @@ from pathlib import Path
 
 from dlc_matrix.host.snapshot import Contents
 from dlc_matrix.runtimes import neighbours
+from dlc_matrix.runtimes.base import Job
 from dlc_matrix.runtimes.container import FOLDERS, Mount, container_of
-from dlc_matrix.runtimes.orders import harness_files
-from dlc_matrix.runtimes.protocol import Job
+from dlc_matrix.runtimes.payload import build_payload
 from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.text import digest
 
@@ -42,7 +42,7 @@ def docker_run_words(job: Job, contents: Contents, results: Path, *, shell: bool
 
 def _harness_folder(job: Job, contents: Contents, *, shell: bool) -> Path:
     """Named by its content, so that a later `command` never changes what an earlier line does."""
-    files = harness_files(job, FOLDERS, "shell" if shell else "all", by_hand=contents)
+    files = build_payload(job, FOLDERS, "shell" if shell else "all", by_hand=contents)
     cache_directory("by-hand").chmod(0o700)  # the install's index may have a password
     folder = cache_directory("by-hand") / digest({name: content.hex() for name, content in files.items()})
     for name, content in files.items():

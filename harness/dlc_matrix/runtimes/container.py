@@ -6,10 +6,10 @@ from pathlib import Path
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.runtimes.orders import Folders, Variables, variables_of
-from dlc_matrix.runtimes.protocol import Job
+from dlc_matrix.runtimes.base import Job
+from dlc_matrix.runtimes.payload import CellPaths, Variables, build_variables
 
-FOLDERS = Folders("/dlc-matrix", "/cache")
+FOLDERS = CellPaths("/dlc-matrix", "/cache")
 VOLUMES = {name: f"dlc-matrix-{name}" for name in ("models", "extensions")}
 
 
@@ -34,7 +34,7 @@ class Container:
 
 
 def container_of(job: Job) -> Container:
-    settings, variables = job.cell.settings, variables_of(job, FOLDERS)
+    settings, variables = job.cell.settings, build_variables(job, FOLDERS)
     if job.gpus:
         values = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", **variables.values}
     else:  # NVIDIA's images say "all", which takes every card where NVIDIA's runtime is the engine's default

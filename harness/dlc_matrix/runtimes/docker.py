@@ -24,11 +24,10 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes import gpu_probe, neighbours
-from dlc_matrix.runtimes.archives import EVENTS, pack, unpack_results
+from dlc_matrix.runtimes.base import GpuTaken, Job, Output, Session
 from dlc_matrix.runtimes.container import FOLDERS, Container, container_of
-from dlc_matrix.runtimes.orders import Variables, harness_files
-from dlc_matrix.runtimes.protocol import CardTaken, Job, Output, Session
-from dlc_matrix.runtimes.relay import GRACE_SECONDS, Relay
+from dlc_matrix.runtimes.payload import Variables, build_payload
+from dlc_matrix.runtimes.streams import EVENTS, GRACE_SECONDS, Relay, pack_files, unpack_results
 from dlc_matrix.scheduling.gpus import NvidiaSmi
 from dlc_matrix.util.concurrency import Cancellation, Once
 
@@ -125,7 +124,7 @@ def created(engine: Engine, container: Container, cell_id: str) -> Iterator[str]
         _require_all_kept(engine.api.inspect_container(name)["HostConfig"], container)
         # Looked for after the create, so that of two runs that take a card at once, at least one sees the other.
         if container.gpus and neighbours.held_cards(engine, but_for=name).intersection(container.gpus):
-            raise CardTaken
+            raise GpuTaken
         yield name
 
 
@@ -151,7 +150,7 @@ class _Session:
     def install(self, job: Job) -> Ending:
         container = container_of(job)
         # In a file that the cell deletes: a container's own variables would be part of the image.
-        files = harness_files(job, FOLDERS, "install", more=container.variables.of_the_caller)
+        files = build_payload(job, FOLDERS, "install", more=container.variables.of_the_caller)
         bare = dataclasses.replace(container, variables=Variables(container.variables.values, ()))
         with engine_faults(), created(self.engine, bare, job.cell.id) as name:
             ending = self._run(name, job, files)
@@ -167,11 +166,11 @@ class _Session:
             variables = Variables(values, container.variables.passed)
             container = dataclasses.replace(container, image=self.installed, variables=variables)
         with engine_faults(), created(self.engine, container, job.cell.id) as name:
-            return self._run(name, job, harness_files(job, FOLDERS, "test" if self.installed else "all"))
+            return self._run(name, job, build_payload(job, FOLDERS, "test" if self.installed else "all"))
 
     def _run(self, name: str, job: Job, files: dict[str, bytes]) -> Ending:
         api, relay = self.engine.api, Relay(self.output)
-        api.put_archive(name, "/", pack(files, FOLDERS.harness))
+        api.put_archive(name, "/", pack_files(files, FOLDERS.harness))
         if not self.installed:
             with self.source.open("rb") as archive:
                 api.put_archive(name, FOLDERS.top, archive)

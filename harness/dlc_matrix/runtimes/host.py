@@ -15,9 +15,9 @@ from dlc_matrix.images.venvs import uv_venv
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.runtimes.local import Environment, Ground, limits_of, local_session
-from dlc_matrix.runtimes.orders import install_commands
-from dlc_matrix.runtimes.protocol import Job, Output, Session
+from dlc_matrix.runtimes.base import Job, Output, Session
+from dlc_matrix.runtimes.local import Environment, LocalSetup, find_container_settings, open_local_session
+from dlc_matrix.runtimes.payload import list_install_commands
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory
 
@@ -29,19 +29,19 @@ class HostRuntime:
         self._cancellation = cancellation
 
     def admit(self, cell: Cell) -> tuple[Deviation, ...]:
-        return tuple(limits_of(cell))
+        return tuple(find_container_settings(cell))
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
         python = installed_python(locked.cell.framework).executable
         return Image(locked, python, THIS_MACHINE, python, python=python)
 
     def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
-        ground = Ground(None, lambda job: {**os.environ, "PYTHONUNBUFFERED": "1"}, self._environment)
-        return local_session(ground, source, output, artifacts, self._cancellation)
+        ground = LocalSetup(None, lambda job: {**os.environ, "PYTHONUNBUFFERED": "1"}, self._environment)
+        return open_local_session(ground, source, output, artifacts, self._cancellation)
 
     @contextmanager
     def _environment(self, job: Job) -> Iterator[Environment]:
-        if not (install_commands(job.locked) or job.cell.settings.before or job.cell.settings.command):
+        if not (list_install_commands(job.locked) or job.cell.settings.before or job.cell.settings.command):
             yield Environment(job.image.python)
             return
         with tempfile.TemporaryDirectory(

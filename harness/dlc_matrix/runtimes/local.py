@@ -19,10 +19,9 @@ from dlc_matrix.host.pytest_files import find_configuration
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.model import Ending
-from dlc_matrix.runtimes.archives import unpack_results
-from dlc_matrix.runtimes.orders import CODE, Folders, Stage, harness_files, variables_of
-from dlc_matrix.runtimes.protocol import Job, Output, Session
-from dlc_matrix.runtimes.relay import GRACE_SECONDS, Relay
+from dlc_matrix.runtimes.base import Job, Output, Session
+from dlc_matrix.runtimes.payload import CODE, CellPaths, Stage, build_payload, build_variables
+from dlc_matrix.runtimes.streams import GRACE_SECONDS, Relay, unpack_results
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import write_atomically
 
@@ -35,7 +34,7 @@ class Environment:
 
 
 @dataclass(frozen=True)
-class Ground:
+class LocalSetup:
     """How one local runtime differs from the other."""
 
     caches: str | None
@@ -45,7 +44,7 @@ class Ground:
     environment: Callable[[Job], contextlib.AbstractContextManager[Environment]]
 
 
-def limits_of(cell: Cell) -> list[Deviation]:
+def find_container_settings(cell: Cell) -> list[Deviation]:
     """The settings that take a container."""
     settings = cell.settings
     asked = {"mounts": ", ".join(settings.mounts), "memory": settings.memory and f"{settings.memory} bytes"}
@@ -53,8 +52,8 @@ def limits_of(cell: Cell) -> list[Deviation]:
 
 
 @contextlib.contextmanager
-def local_session(
-    ground: Ground, source: Path, output: Output, artifacts: Path, cancellation: Cancellation
+def open_local_session(
+    ground: LocalSetup, source: Path, output: Output, artifacts: Path, cancellation: Cancellation
 ) -> Iterator[Session]:
     with (
         tempfile.TemporaryDirectory(prefix=this_run().prefix, ignore_cleanup_errors=True) as top,
@@ -62,13 +61,13 @@ def local_session(
     ):
         with tarfile.open(source) as tar:
             tar.extractall(top, filter="fully_trusted")  # the harness wrote it
-        yield _Session(ground, Folders(top, ground.caches), resources, output, artifacts, cancellation)
+        yield _Session(ground, CellPaths(top, ground.caches), resources, output, artifacts, cancellation)
 
 
 @dataclass
 class _Session:
-    ground: Ground
-    folders: Folders
+    ground: LocalSetup
+    folders: CellPaths
     resources: contextlib.ExitStack
     output: Output
     artifacts: Path
@@ -88,9 +87,9 @@ class _Session:
             _refuse_stray_configuration(Path(self.folders.top), job.cell.settings.workdir)
         if self.environment is None:
             self.environment = self.resources.enter_context(self.ground.environment(job))
-        for name, content in harness_files(job, self.folders, stage).items():
+        for name, content in build_payload(job, self.folders, stage).items():
             write_atomically(Path(self.folders.harness, name), content)
-        variables = variables_of(job, self.folders)
+        variables = build_variables(job, self.folders)
         env = {**self.ground.inherited(job), **variables.values, **variables.of_the_caller}
         # An empty value hides every card.
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in job.gpus)

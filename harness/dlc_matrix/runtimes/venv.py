@@ -22,8 +22,8 @@ from dlc_matrix.images.venvs import VenvBuilder
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.runtimes.local import Environment, Ground, limits_of, local_session
-from dlc_matrix.runtimes.protocol import Job, Output, Session
+from dlc_matrix.runtimes.base import Job, Output, Session
+from dlc_matrix.runtimes.local import Environment, LocalSetup, find_container_settings, open_local_session
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory
 
@@ -56,14 +56,14 @@ class VenvRuntime:
                 found.append(Deviation("toolkit-cuda", toolkit, nvcc))
         elif settings.toolkit and not shutil.which("nvcc"):
             found.append(Deviation("toolkit", settings.toolkit, "none"))
-        return (*found, *limits_of(cell))
+        return (*found, *find_container_settings(cell))
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
         return VenvBuilder(self._network(), self._cancellation).image_for(locked, step)
 
     def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
-        ground = Ground(str(cache_directory("cells")), _inherited, _environment)
-        return local_session(ground, source, output, artifacts, self._cancellation)
+        ground = LocalSetup(str(cache_directory("cells")), _inherited, _environment)
+        return open_local_session(ground, source, output, artifacts, self._cancellation)
 
 
 def _system() -> str:

@@ -15,7 +15,7 @@ NAME = "durations.json"
 _DAMAGED = (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError)
 
 
-def past_seconds(matrix: Path) -> dict[str, float]:
+def load_local_durations(matrix: Path) -> dict[str, float]:
     """It only orders the cells, so a file that cannot be read counts as empty."""
     try:
         return _read(_file(matrix))
@@ -23,12 +23,12 @@ def past_seconds(matrix: Path) -> dict[str, float]:
         return {}
 
 
-def remember_seconds(matrix: Path, seconds: Mapping[str, float]) -> None:
+def save_local_durations(matrix: Path, seconds: Mapping[str, float]) -> None:
     with contextlib.suppress(OSError):
-        write_atomically(_file(matrix), render_seconds({**past_seconds(matrix), **seconds}))
+        write_atomically(_file(matrix), render_durations({**load_local_durations(matrix), **seconds}))
 
 
-def shared_seconds(matrix: Path, given: Path | None) -> dict[str, float]:
+def load_shared_durations(matrix: Path, given: Path | None) -> dict[str, float]:
     """Never this machine's own: the other shards would not have them, and would split the cells otherwise."""
     path = (given / NAME if given.is_dir() else given) if given else matrix.with_suffix(f".{NAME}")
     try:
@@ -38,7 +38,7 @@ def shared_seconds(matrix: Path, given: Path | None) -> dict[str, float]:
         raise UsageError(f"cannot read {path}: {cause}; take the {NAME} of a run's reports") from None
 
 
-def render_seconds(seconds: Mapping[str, float]) -> str:
+def render_durations(seconds: Mapping[str, float]) -> str:
     cells = {cell: round(seconds[cell], 1) for cell in sorted(seconds)}
     return json.dumps({"format": FORMAT, "cells": cells}, indent=2) + "\n"
 

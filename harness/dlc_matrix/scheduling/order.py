@@ -2,13 +2,13 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.scheduling.families import families
 
 
-def starting_order(cells: Sequence[Cell], past: Mapping[str, float]) -> list[Cell]:
+def order_for_testing(cells: Sequence[Cell], past: Mapping[str, float]) -> list[Cell]:
     """The widest first, so that no card idles for a cell that needs several. Then the longest, so none ends alone."""
 
     def weight(cell: Cell) -> tuple[float, float]:
@@ -17,6 +17,21 @@ def starting_order(cells: Sequence[Cell], past: Mapping[str, float]) -> list[Cel
     return sorted(cells, key=weight, reverse=True)
 
 
-def building_order(cells: Sequence[Cell]) -> list[Cell]:
+def order_for_building(cells: Sequence[Cell]) -> list[Cell]:
     """One of each family by turns: a framework's wheel unpacks on one core, and its other cells could only wait."""
-    return [cell for turn in itertools.zip_longest(*families(cells)) for cell in turn if cell]
+    return [cell for turn in itertools.zip_longest(*group_by_family(cells)) for cell in turn if cell]
+
+
+def get_family_key(cell: Cell) -> tuple[object, ...]:
+    """As typed, since one runner's lock may know more than another's."""
+    settings = cell.settings
+    axes = (cell.axes.get(axis) for axis in ("dlc", "image", cell.framework or "", "cuda", "toolkit-cuda", "os"))
+    toolkit = settings.toolkit or "deepspeed" in cell.packages
+    return (cell.framework, *axes, cell.python, settings.base, toolkit, settings.platform, cell.as_of)
+
+
+def group_by_family(cells: Sequence[Cell]) -> list[list[Cell]]:
+    found: dict[object, list[Cell]] = defaultdict(list)
+    for cell in cells:
+        found[get_family_key(cell)].append(cell)
+    return list(found.values())

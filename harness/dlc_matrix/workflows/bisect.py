@@ -1,15 +1,25 @@
 """The `bisect` command."""
 
+import dataclasses
+import datetime
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
-from dlc_matrix.errors import UsageError
+from dlc_matrix.analysis.searches import Boundary, boundary, fewest
+from dlc_matrix.errors import BuildError, UsageError
+from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.locking.releases import Listing
+from dlc_matrix.locking.variations import Variations
+from dlc_matrix.matrix.axes import is_package
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.reports.reading import last_run
-from dlc_matrix.workflows.culprits import Culprit, NoAnswer, Search
+from dlc_matrix.util.text import first_line, join_names, pluralize
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 from dlc_matrix.workflows.trials import Trial, TrialOptions, Trials
@@ -20,6 +30,25 @@ class Question:
     package: str | None
     good: str
     bad: str | None
+
+
+@dataclass(frozen=True)
+class Culprit:
+    package: str
+    last_good: str
+    first_bad: str
+    untested: tuple[str, ...] = ()  # between the two: they would not install, or the tests gave no answer
+    # Other packages that differ between the two, because one of the releases demands it.
+    with_it: tuple[str, ...] = ()
+
+    @property
+    def specifier(self) -> str:
+        sign = "<" if Version(self.last_good) < Version(self.first_bad) else ">"
+        return f"{sign}={self.last_good}" if self.untested else f"{sign}{self.first_bad}"
+
+
+class InconclusiveError(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -41,7 +70,7 @@ def bisect(project: Project, plan: Plan, question: Question, options: TrialOptio
             search.over_releases(canonicalize_name(question.package), question.good, question.bad)
         else:
             search.over_packages(question.good, question.bad)
-    except NoAnswer as why:
+    except InconclusiveError as why:
         problem = str(why)
     return Bisection(cell.id, tuple(search.trials.done), tuple(search.culprits), problem)
 
@@ -58,3 +87,205 @@ def _the_cell(plan: Plan, out: Path, progress: Progress) -> Cell:
             return cells[result.id]
     head = f"bisect takes one cell, and {len(cells)} match, of which none failed a test in the last run; name one"
     raise UsageError("\n".join([head, *(f"  {name}" for name in list(cells)[:20])]))
+
+
+class Search:
+    def __init__(self, project: Project, now: LockedCell, trials: Trials, progress: Progress) -> None:
+        self._network = project.network().with_indexes(now.cell.indexes)
+        self._variations = Variations(project.lock, project.declarations, project.network, project.cancellation)
+        self._now = now
+        self._progress = progress
+        self.trials = trials
+        self.culprits: list[Culprit] = []
+
+    def over_releases(self, package: str, good: str, bad: str | None) -> None:
+        if not is_package(package):
+            raise UsageError(f"{package} is not a package on an index; list its versions in the matrix instead")
+        if bad is None and package not in self._now.releases:
+            raise UsageError(f"{self._now.cell.id} has no release of {package}; check the name, or give --bad too")
+        listing = self._listing(package, self._now)
+        good, bad = _release(listing, package, good), _release(listing, package, bad or self._now.releases[package])
+        if good == bad:
+            raise UsageError(f"good and bad are both {package} {good}; give --bad a release that fails")
+        ends = [self._end(f"{package} {v}", self._variations.of, self._now, {package: v}) for v in (good, bad)]
+        self._narrow(package, (good, bad), self._check_ends(*ends), self._now, {})
+
+    def over_packages(self, good: str, bad: str | None) -> None:
+        old, new = self._state(good), self._state(bad) if bad else (f"the lock of {self._now.cell.id}", self._now)
+        (_, then), (_, now) = old, new
+        before, after = _plain(then), _plain(now)
+        changed = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
+        if then.identities == now.identities:
+            raise InconclusiveError(f"{old[0]} and {new[0]} have the same packages, so no release is to blame")
+        failure = self._check_ends(old, new)
+
+        def restored(names: frozenset[str]) -> Trial | None:
+            versions = {name: changed[name] for name in changed if name in names}
+            return self._try(
+                f"the old {join_names(versions)}" if len(names) < 5 else f"{len(names)} old packages", now, versions
+            )
+
+        def suffices(names: frozenset[str]) -> bool:
+            return bool((trial := restored(names)) and trial.passed and trial.is_free_of(failure))
+
+        guilty = fewest(_likeliest_first(changed, failure, now.cell), suffices)
+        if not (guilty and suffices(frozenset(guilty))):
+            others = [
+                name
+                for name in then.identities
+                if name not in changed and then.identities[name] != now.identities.get(name)
+            ]
+            rest = f"; what else differs is {join_names(others)}" if others else ""
+            raise InconclusiveError(f"old releases alone do not restore the pass{rest}")
+        for package in sorted(guilty):
+            without = restored(frozenset(guilty) - {package}) if len(guilty) > 1 else failure
+            bad_end = without.result.pins.get(package, after[package]) if without else after[package]
+            held = {name: changed[name] for name in guilty if name != package}
+            bad_trial = without if without and not without.passed else failure
+            self._narrow(package, (changed[package], bad_end.partition("+")[0]), bad_trial, now, held)
+        self._confirm(now, failure)
+
+    def _state(self, typed: str) -> tuple[str, LockedCell]:
+        if Path(typed).is_file():
+            return typed, self._variations.in_file(self._now, Path(typed))
+        try:
+            day = typed if typed == "now" else datetime.date.fromisoformat(typed).isoformat()
+        except ValueError:
+            fix = "a release needs --package NAME" if re.fullmatch(r"v?[\d.]+", typed) else "check the path"
+            raise UsageError(f'"{typed}" is neither a date such as 2024-01-15 nor a lock file; {fix}') from None
+        return self._end(f"the packages of {day}", self._variations.as_of, self._now.cell, day)
+
+    def _end(self, label: str, lock: Callable[..., LockedCell], *arguments: object) -> tuple[str, LockedCell]:
+        try:
+            return label, lock(*arguments)
+        except BuildError as problem:
+            raise InconclusiveError(
+                f"{label} cannot be installed in this cell, so choose another end: {problem.message}"
+            ) from None
+
+    def _check_ends(self, good: tuple[str, LockedCell], bad: tuple[str, LockedCell]) -> Trial:
+        """Return the bad end's trial, with only those failures that the good end has a pass for."""
+        if not (first := self.trials.run(*good)).passed:
+            why = (
+                f"{first.failures[0].id}: {first.failures[0].message}"
+                if first.failures
+                else first.result.reason.message
+            )
+            raise InconclusiveError(
+                f"the good end, {first.label}, does not pass ({first_line(why)[:300]}); "
+                f"choose another, or choose tests after --. Its reports are in {first.folder}"
+            )
+        last = self.trials.run(*bad)
+        if last.passed or not last.built:
+            state = "passes" if last.passed else f"does not build ({first_line(last.result.reason.message)})"
+            raise InconclusiveError(f"the bad end, {last.label}, {state}; give --bad one whose tests fail")
+        if last.result.reason.code == "no-test-passed":
+            raise InconclusiveError(
+                f"at the bad end, {last.label}, {last.result.reason.message}; give --bad one whose tests fail"
+            )
+        known = tuple(case for case in last.failures if first.has_passed(case.id))
+        if unknown := [case.id for case in last.failures if case not in known]:
+            gap = f"{unknown[0]} fails at the bad end, but the good end, {first.label}, skips or lacks it"
+            if not known:
+                raise InconclusiveError(f"{gap}; give --good one on which it passes")
+            self._progress.warn(f"{gap}; the search leaves out {pluralize(len(unknown), 'such test')}")
+        return dataclasses.replace(last, failures=known)
+
+    def _narrow(
+        self, package: str, ends: tuple[str, str], bad: Trial, start: LockedCell, held: Mapping[str, str]
+    ) -> None:
+        low, high = sorted(map(Version, ends))
+        listing = self._listing(package, start)
+        between = [
+            str(v)
+            for v in listing.versions(f">{low},<{high}", as_of=None, python=start.target.python)
+            if not v.is_prerelease
+        ]
+        steps = [ends[0], *(between if Version(ends[0]) == low else reversed(between)), ends[1]]
+
+        def passes(version: str) -> bool | None:
+            trial = self._try(f"{package} {version}", start, {**held, package: version})
+            verdict = trial.is_free_of(bad) if trial else None
+            if trial and trial.built and verdict is None:
+                self._progress.note(f"stepping over {trial.label}, on which the failing tests gave no answer")
+            return verdict
+
+        found = boundary(steps, passes)
+        self._repeat_ends(package, found, bad, start, held)
+        sides = [self._lock(start, {**held, package: version}) for version in (found.last_good, found.first_bad)]
+        one, other = (side.versions if side else {} for side in sides)
+        moved = (f"{n} {one[n]} -> {other[n]}" for n in one if n != package and other.get(n, one[n]) != one[n])
+        self.culprits.append(Culprit(package, found.last_good, found.first_bad, found.untested, tuple(moved)))
+
+    def _repeat_ends(
+        self, package: str, found: Boundary[str], bad: Trial, start: LockedCell, held: Mapping[str, str]
+    ) -> None:
+        """One flaky result is enough to lead the search to an innocent release."""
+        for version, expected in ((found.last_good, True), (found.first_bad, False)):
+            locked = self._lock(start, {**held, package: version})
+            # Packages that must move together leave no way to install the bad release beside the others' old ones.
+            trial = self.trials.run(f"{package} {version}", locked) if locked else bad
+            if trial.is_free_of(bad) is not expected:
+                raise InconclusiveError(
+                    f"{package} {version} does not {'pass' if expected else 'fail'} as the search assumed, so no "
+                    f"release is blamed; its reports are in {trial.folder}"
+                )
+            again = self.trials.repeat(trial)
+            if again.is_free_of(bad) is not expected:
+                raise InconclusiveError(
+                    f"{package} {version} {'passed' if expected else 'failed'} once and not when it was repeated, so "
+                    f"the failure is flaky and no release is blamed; compare {trial.folder} with {again.folder}"
+                )
+
+    def _confirm(self, start: LockedCell, failure: Trial) -> None:
+        """Each was searched with the others at their old releases, which is not what the constraints will give."""
+        if len(self.culprits) > 1:
+            versions = {culprit.package: culprit.last_good for culprit in self.culprits}
+            trial = self._try("the last good releases together", start, versions)
+            if not (trial and trial.passed and trial.is_free_of(failure)):
+                raise InconclusiveError(
+                    "the last good releases do not pass together; pin the good end's releases instead"
+                )
+
+    def _try(self, label: str, start: LockedCell, versions: Mapping[str, str]) -> Trial | None:
+        if locked := self._lock(start, versions):
+            return self.trials.run(label, locked)
+        self._progress.note(f"stepping over {label}, which cannot be installed in this cell")
+        return None
+
+    def _lock(self, start: LockedCell, versions: Mapping[str, str]) -> LockedCell | None:
+        try:
+            return self._variations.of(start, versions)
+        except BuildError:
+            return None
+
+    def _listing(self, package: str, start: LockedCell) -> Listing:
+        index = start.cell.options_of(package).index
+        return Listing(package, self._network, None if index == "pytorch" else index)
+
+
+def _plain(locked: LockedCell) -> dict[str, str]:
+    """The releases that come from an index, without the labels of their builds."""
+    return {pin.name: pin.version.partition("+")[0] for pin in locked.pins if not pin.url}
+
+
+def _release(listing: Listing, package: str, typed: str) -> str:
+    """As in the matrix, a series stands for its newest release."""
+    try:
+        version = Version(Version(typed.removeprefix("==")).public)
+    except InvalidVersion:
+        raise UsageError(f'"{typed}" is not a release of {package}; a date or a lock goes without --package') from None
+    series = listing.versions(f"=={version}.*", as_of=None) if re.fullmatch(r"v?\d+(\.\d+)?", typed) else []
+    if not (found := series or listing.releases_equal_to(version)):
+        known = listing.versions("", as_of=None)
+        near = [*[v for v in known if v < version][-1:], *[v for v in known if v > version][:1]]
+        fix = f"the nearest are {join_names(map(str, near))}" if near else "check the package's name"
+        raise UsageError(f"the index has no {package} {typed}; {fix}")
+    return str(found[-1])
+
+
+def _likeliest_first(changed: Mapping[str, str], failure: Trial, cell: Cell) -> list[str]:
+    """Those that the failure names, and then those that the matrix does."""
+    texts = [failure.result.reason.message, *(f"{c.message}\n{c.text}\n{c.output}" for c in failure.failures[:20])]
+    words = set(re.findall(r"[a-z0-9_]+", "\n".join(texts).lower())) - {"pytest", "pluggy"}  # in any traceback
+    return sorted(changed, key=lambda name: (name.replace("-", "_") not in words, name not in cell.packages, name))

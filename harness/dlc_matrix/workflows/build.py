@@ -15,18 +15,18 @@ from dlc_matrix.images.builder import Action, Log, Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.scheduling.order import building_order
+from dlc_matrix.scheduling.order import order_for_building
 from dlc_matrix.util.files import BUILD_LOGS, cache_directory
 from dlc_matrix.util.text import format_duration
-from dlc_matrix.workflows.admission import Host
 from dlc_matrix.workflows.lock import lock_missing
+from dlc_matrix.workflows.preflight import Host
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 
 Built = dict[str, Image | CellError]
 
 
-def builders() -> int:
+def count_builders() -> int:
     """A build is by turns download, disk and processor, so two overlap well even on a small machine."""
     return max(2, min(4, (os.cpu_count() or 1) // 4))
 
@@ -51,18 +51,18 @@ def build(
             admission, log = admitted[found.cell.id], cache_directory(BUILD_LOGS) / f"{found.cell.id}.txt"
             log.write_bytes(b"")
             if verify:  # which shows the differences itself
-                return host.docker.prepare(found, steps(found.cell, log, progress), verify=True)
-            image = admission.runtime.prepare(found, steps(found.cell, log, progress))
+                return host.docker.prepare(found, make_step_reporter(found.cell, log, progress), verify=True)
+            image = admission.runtime.prepare(found, make_step_reporter(found.cell, log, progress))
             image.require_spec()
             if push and admission.runtime is host.docker:
-                host.docker.share(image, steps(found.cell, log, progress))
+                host.docker.share(image, make_step_reporter(found.cell, log, progress))
                 _leave_notes(host, image, progress)
             return dataclasses.replace(image, substitutions=(*admission.deviations, *image.substitutions))
         except CellError as problem:
             return problem
 
-    with ThreadPoolExecutor(builders()) as pool:
-        ids = [cell.id for cell in building_order(plan.cells) if cell.id in locked]
+    with ThreadPoolExecutor(count_builders()) as pool:
+        ids = [cell.id for cell in order_for_building(plan.cells) if cell.id in locked]
         built |= zip(ids, pool.map(attempt, [locked[id_] for id_ in ids]), strict=True)
     return {cell.id: built[cell.id] for cell in plan.cells}
 
@@ -75,7 +75,7 @@ def _leave_notes(host: Host, image: Image, progress: Progress) -> None:
         progress.warn(f"{image.locked.cell.id}: a runner without Docker will not find the image: {problem}")
 
 
-def steps(cell: Cell, log: Path, progress: Progress) -> Step:
+def make_step_reporter(cell: Cell, log: Path, progress: Progress) -> Step:
     """Shows each step of a cell's build, and writes what it prints to the log."""
 
     @contextlib.contextmanager

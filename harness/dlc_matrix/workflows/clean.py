@@ -38,7 +38,7 @@ class Item:
     remove: Callable[[], object]
 
 
-def removable(*, leftovers_only: bool, warn: Callable[[str], None]) -> Iterator[Item]:
+def find_removable(*, leftovers_only: bool, warn: Callable[[str], None]) -> Iterator[Item]:
     """Each is judged as it is given, so remove it before asking for the next."""
     try:
         engine = Engine()

@@ -23,11 +23,11 @@ from dlc_matrix.locking.conda import newest_python
 from dlc_matrix.locking.model import Target
 from dlc_matrix.locking.releases import Listing
 from dlc_matrix.runtimes.gpu_probe import remote_nvidia_smi
-from dlc_matrix.scheduling.gpus import Gpu, discover
+from dlc_matrix.scheduling.gpus import Gpu, discover_gpus
 from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.text import first_line, join_names, pluralize
-from dlc_matrix.workflows.host_needs import HostNeeds, usual_base
+from dlc_matrix.workflows.host_needs import HostNeeds, get_usual_base
 
 # One CUDA torch with its base, and two.
 LEAST_GB, AMPLE_GB = 10, 25
@@ -60,7 +60,7 @@ def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> I
         "index": doctor.index,
         "pytorch-index": doctor.pytorch_index,
         "conda-forge": doctor.conda_forge,
-        "registry": lambda: doctor.registry(needs.images or [usual_base()]),
+        "registry": lambda: doctor.registry(needs.images or [get_usual_base()]),
     }
 
     def finding(name: str) -> Finding:
@@ -101,7 +101,7 @@ class _Doctor:
         return self._cards.get(None, self._discover)
 
     def _discover(self) -> tuple[Gpu, ...]:
-        return discover(remote_nvidia_smi(lambda: self._engine, self._cancellation) if self._uses_docker else None)
+        return discover_gpus(remote_nvidia_smi(lambda: self._engine, self._cancellation) if self._uses_docker else None)
 
     def has_cards(self) -> bool:
         try:

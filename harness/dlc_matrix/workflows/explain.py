@@ -38,7 +38,7 @@ class Baseline:
     pytest_args: tuple[str, ...] = ()
 
 
-def rules_for(matrix: Path, given: Path | None = None) -> Callable[[], Rules]:
+def make_rules_loader(matrix: Path, given: Path | None = None) -> Callable[[], Rules]:
     """A user's are checked now. The shipped ones take a tenth of a second, which a green run is spared."""
     beside = matrix.with_suffix(".rules.toml")
     own = given or (beside if beside.exists() else None)
@@ -48,11 +48,11 @@ def rules_for(matrix: Path, given: Path | None = None) -> Callable[[], Rules]:
     return rules
 
 
-def baseline_in(path: Path) -> Baseline:
+def load_baseline(path: Path) -> Baseline:
     return _baseline(str(path), read_runs(path))
 
 
-def baseline_of_last_run(folder: ReportFolder) -> Baseline | None:
+def load_last_run_baseline(folder: ReportFolder) -> Baseline | None:
     run = last_run(folder)
     return _baseline("the last run", [run]) if run else None
 
@@ -65,7 +65,7 @@ def _baseline(name: str, runs: Sequence[StoredRun]) -> Baseline:
     return Baseline(name, list(map(merged, found.values())), arguments)
 
 
-def log_lines(path: Path) -> Iterator[str]:
+def read_log_lines(path: Path) -> Iterator[str]:
     with contextlib.suppress(OSError), path.open("rb") as file:
         yield from _lines(file, "utf-8")
 
@@ -106,7 +106,7 @@ class Explainer:
         result = gated(result, others)
         if result.diagnosis:
             return result
-        log = partial(log_lines, self._folder.log(result.id))
+        log = partial(read_log_lines, self._folder.log(result.id))
         return replace(result, diagnosis=self._diagnostician.of_cell(result, log))
 
     def explain(self, results: Sequence[CellResult], origin: Origin | None, *, cancelled: bool) -> Explanation:
@@ -122,6 +122,7 @@ class Explainer:
             causes_of(results, self._diagnostician),
             comparison,
             log_ends={
-                cell: "".join(collections.deque(log_lines(self._folder.log(cell)), _LOG_END_LINES)) for cell in stopped
+                cell: "".join(collections.deque(read_log_lines(self._folder.log(cell)), _LOG_END_LINES))
+                for cell in stopped
             },
         )

@@ -15,7 +15,7 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.matrix.systems import os_of
-from dlc_matrix.scheduling.suitability import framework_build
+from dlc_matrix.scheduling.gpus import get_framework_build
 from dlc_matrix.workflows.project import Project
 
 _DOCKER_CHECKS = ("engine", "builder", "toolkit", "registry")
@@ -42,14 +42,14 @@ class HostNeeds:
     large: bool = True
 
 
-def host_needs(project: Project | None, runtime: str | None, *, strict: bool = False) -> HostNeeds:
+def find_host_needs(project: Project | None, runtime: str | None, *, strict: bool = False) -> HostNeeds:
     """Asks no index. With `strict`, only the runtime rules a check out."""
     unneeded = {}
     if runtime in ("venv", "host"):
         unneeded = dict.fromkeys(_DOCKER_CHECKS, f"the {runtime} runtime does not use Docker")
     if runtime == "host":
         unneeded |= dict.fromkeys(_INDEX_CHECKS, "the host runtime uses what is installed")
-    images = starting_images(project) if project else []
+    images = list_base_images(project) if project else []
     cells = _planned(project, Selection(everything=True)) if project and not strict else []
     if not cells:
         return HostNeeds(unneeded, images=images)
@@ -59,7 +59,7 @@ def host_needs(project: Project | None, runtime: str | None, *, strict: bool = F
     return HostNeeds(_unneeded(cells, runtime) | unneeded, _tolerated(cells, runtime), images, cudas, large)
 
 
-def starting_images(project: Project) -> list[str]:
+def list_base_images(project: Project) -> list[str]:
     """What the default cells are built on. Only a lock says which CUDA base, so until then a usual one stands in."""
 
     def image_of(cell: Cell, locked: LockedCell | None) -> str:
@@ -71,12 +71,12 @@ def starting_images(project: Project) -> list[str]:
         if toolkit := cell.axes.get("toolkit-cuda"):
             return base_image(toolkit, os_of(cell, None), cell.toolkit, cudnn=cell.framework == "tensorflow")
         plain = cell.cpu_build or not (cell.cuda or cell.framework)
-        return base_image(None, os_of(cell, None), None, cudnn=False) if plain else usual_base()
+        return base_image(None, os_of(cell, None), None, cudnn=False) if plain else get_usual_base()
 
     return list(dict.fromkeys(image_of(cell, locked) for cell, locked in _planned(project, Selection())))
 
 
-def usual_base() -> str:
+def get_usual_base() -> str:
     return base_image(releases("torch")["2.8"].default_cuda, DEFAULT_OS, None, cudnn=False)
 
 
@@ -125,7 +125,7 @@ def _uses_pytorch_index(cell: Cell, locked: LockedCell | None) -> bool:
         return True
     if cell.image:
         return False
-    version, _ = framework_build(cell, locked)
+    version, _ = get_framework_build(cell, locked)
     return own_index(cell, version, locked.target.platform if locked else cell.planned_platform) is not None
 
 
@@ -133,7 +133,7 @@ def _cudas(cells: _Cells) -> frozenset[str] | None:
     cudas = set()
     for cell, locked in cells:
         if cell.gpus != "0":
-            _, cuda = framework_build(cell, locked)
+            _, cuda = get_framework_build(cell, locked)
             if cuda is None or cell.image:
                 return None
             cudas |= {cuda, cell.axes.get("toolkit-cuda", CPU)}

@@ -25,7 +25,7 @@ from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.model import Undeclared
 from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.text import digest
-from dlc_matrix.workflows.replacements import duplicate_warnings, replace_in_cells
+from dlc_matrix.workflows.replacements import describe_duplicates, replace_in_cells
 
 
 @dataclass(frozen=True)
@@ -105,9 +105,9 @@ class Project:
                 cells, by_id, replacements, lambda cell: overridden(self._matrix, cell, choose)
             )
             dropped += impossible
-            warnings += (*(f"dropped {one.cell.id}: {one.reason}" for one in impossible), *duplicate_warnings(cells))
+            warnings += (*(f"dropped {one.cell.id}: {one.reason}" for one in impossible), *describe_duplicates(cells))
         cells = with_baselines(cells, expansion.cells, str(self.file))
-        cells = tuple(map(strictly, cells)) if strict else cells
+        cells = tuple(map(make_strict, cells)) if strict else cells
         return Plan(cells, tuple(dropped), warnings, answers, locker, replacements=tuple(map(str, replacements)))
 
     def combinations(self, selection: Selection) -> list[Cell]:
@@ -143,7 +143,7 @@ def _not_yet(cell: Cell, name: str) -> list[str]:
     raise NotLocked(f"list of {name}'s releases")
 
 
-def strictly(cell: Cell) -> Cell:
+def make_strict(cell: Cell) -> Cell:
     return dataclasses.replace(
         cell, settings=dataclasses.replace(cell.settings, substitutes=False, without_gpu="require")
     )

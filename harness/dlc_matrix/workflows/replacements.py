@@ -14,7 +14,7 @@ from dlc_matrix.projects.files import has_build_files
 from dlc_matrix.util.text import join_names
 
 
-def with_folders_copied(replacements: Sequence[Replacement]) -> tuple[Replacement, ...]:
+def snapshot_local_sources(replacements: Sequence[Replacement]) -> tuple[Replacement, ...]:
     return tuple(_copied(one, one.folder) if one.folder else one for one in replacements)
 
 
@@ -54,7 +54,7 @@ def replace_in_cells(
     return kept, dropped
 
 
-def duplicate_warnings(cells: Sequence[Cell]) -> list[str]:
+def describe_duplicates(cells: Sequence[Cell]) -> list[str]:
     alike: dict[str, list[str]] = {}
     for cell in cells:
         alike.setdefault(repr(sorted(cell.definition.items())), []).append(cell.id)

@@ -1,6 +1,8 @@
 """The `report` command: many folders, one verdict."""
 
+import itertools
 import json
+import shlex
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,8 +16,8 @@ from dlc_matrix.errors import UsageError
 from dlc_matrix.reports.folder import SAFE_ID, ReportFolder
 from dlc_matrix.reports.reading import StoredRun, read_runs
 from dlc_matrix.results.model import CellResult, Reason, Status
+from dlc_matrix.results.origin import Origin
 from dlc_matrix.workflows.explain import Baseline, Explainer
-from dlc_matrix.workflows.shards import common_origin, with_arguments_noted
 
 Sources = list[tuple[CellResult, Path]]
 _MISSING = Reason("missing", "it was planned, and no report has it; look for the shard that did not finish")
@@ -121,3 +123,69 @@ def _gather(sources: Sources, folder: ReportFolder, cell_id: str) -> None:
 
 def _links(folder: str, names: list[str]) -> list[str]:
     return [name for name in names if Path(folder, name).is_symlink()]
+
+
+_Known = tuple[Path, Origin]
+
+
+def common_origin(runs: Sequence[StoredRun]) -> Origin | None:
+    known = [(run.path, run.origin) for run in runs if run.origin]
+    for (first, one), (second, other) in itertools.combinations(known, 2):
+        if difference := one.differs_from(other):
+            raise UsageError(
+                f"{first} and {second} ran on different {difference}, so they make no one verdict; run every shard "
+                "with one command, on one commit and one matrix.lock, or compare the two with --baseline"
+            )
+    _check_shards([(path, origin) for path, origin in known if origin.shard])
+    if not known:
+        return None
+    origins = [origin for _, origin in known]
+    return replace(
+        max(origins, key=lambda origin: bool(origin.code)),
+        pytest_args=_shared_arguments(runs),
+        shard=None,
+        planned=tuple(dict.fromkeys(cell for origin in origins for cell in origin.planned)),
+        lock={question: answer for origin in origins for question, answer in origin.lock.items()},
+    )
+
+
+def with_arguments_noted(run: StoredRun, common: Origin | None) -> StoredRun:
+    """Separate runs may choose different tests, and then each cell says which it ran."""
+    if not (run.origin and common) or run.origin.pytest_args in ((), common.pytest_args):
+        return run
+    note = f"ran with the pytest arguments {shlex.join(run.origin.pytest_args)}"
+    return replace(
+        run,
+        cells=tuple(
+            (replace(one, notes=tuple(dict.fromkeys([*one.notes, note]))), folder) for one, folder in run.cells
+        ),
+    )
+
+
+def _shared_arguments(runs: Sequence[StoredRun]) -> tuple[str, ...]:
+    arguments = {run.origin.pytest_args for run in runs if run.origin}
+    return arguments.pop() if len(arguments) == 1 else ()
+
+
+def _check_shards(shards: Sequence[_Known]) -> None:
+    """Shards of separate plans may be merged, as when the CPU and the GPU cells were each sharded."""
+    numbers = [origin.shard for _, origin in shards]
+    one_series = len(set(numbers)) == len(numbers) and len({str(name).partition("/")[2] for name in numbers}) == 1
+    for (first, one), (second, other) in itertools.combinations(shards, 2):
+        mine, theirs = set(one.planned), set(other.planned)
+        if mine != theirs and (one_series or mine & theirs):
+            difference = f"only one of them planned the cell {min(mine ^ theirs)}"
+        elif mine == theirs and one.pytest_args != other.pytest_args:
+            difference = (
+                f"pytest had {_described(one.pytest_args)} in one and {_described(other.pytest_args)} in the other"
+            )
+        else:
+            continue
+        raise UsageError(
+            f"the shards {first} and {second} ran different selections: {difference}; "
+            "give every shard the same cells, and the same arguments after --"
+        )
+
+
+def _described(arguments: Sequence[str]) -> str:
+    return f"`{shlex.join(arguments)}`" if arguments else "no arguments"

@@ -16,22 +16,21 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.results.model import seconds_of
 from dlc_matrix.results.origin import Origin
-from dlc_matrix.runtimes.protocol import Job
-from dlc_matrix.scheduling.durations import past_seconds, remember_seconds
-from dlc_matrix.scheduling.order import starting_order
-from dlc_matrix.scheduling.pool import Pool
+from dlc_matrix.runtimes.base import Job
+from dlc_matrix.scheduling.durations import load_local_durations, save_local_durations
+from dlc_matrix.scheduling.leases import GpuPool
+from dlc_matrix.scheduling.order import order_for_testing
 from dlc_matrix.scheduling.shards import Shard
 from dlc_matrix.util.files import BUILD_LOGS, cache_directory
-from dlc_matrix.workflows.admission import Admission, Host
-from dlc_matrix.workflows.attempt import UNFINISHED, Attempt, Surroundings, fingerprint_of
-from dlc_matrix.workflows.build import builders, steps
-from dlc_matrix.workflows.explain import Baseline, Explainer, rules_for
-from dlc_matrix.workflows.ledger import Ledger
+from dlc_matrix.workflows.build import count_builders, make_step_reporter
+from dlc_matrix.workflows.collector import Ledger
+from dlc_matrix.workflows.executor import UNFINISHED, Attempt, Surroundings, fingerprint_of
+from dlc_matrix.workflows.explain import Baseline, Explainer, make_rules_loader
 from dlc_matrix.workflows.lock import lock_missing
+from dlc_matrix.workflows.preflight import Admission, Host, collect_secrets
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
-from dlc_matrix.workflows.secrets import secrets_for
-from dlc_matrix.workflows.sources import Snapshots, missing_files
+from dlc_matrix.workflows.sources import Snapshots, describe_missing_files
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,8 @@ class RunOptions:
 
 def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -> Explanation:
     folder, cells = options.folder, options.shard.cells if options.shard else plan.cells
-    rules = rules_for(project.file)
-    for warning in missing_files(project.root, cells):
+    rules = make_rules_loader(project.file)
+    for warning in describe_missing_files(project.root, cells):
         progress.warn(warning)
     folder.check_ownership(cell.id for cell in cells)
     with folder.held(), tempfile.TemporaryDirectory(prefix=this_run().prefix) as scratch:
@@ -72,7 +71,7 @@ def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -
 
         if explanation.code is not ExitCode.CANCELLED and not options.trial:
             folder.forget_earlier(cell.id for cell in cells)
-            remember_seconds(project.file, seconds_of(explanation.results))
+            save_local_durations(project.file, seconds_of(explanation.results))
     return explanation
 
 
@@ -89,7 +88,7 @@ class _Stages:
         self._sources = sources
         self._ledger = ledger
         self._host = Host(project, options.runtime)
-        pool = Pool(project.cancellation, self._host.docker.held_cards)
+        pool = GpuPool(project.cancellation, self._host.docker.held_cards)
         self._around = Surroundings(pool, progress, project.cancellation)
 
     def origin(self) -> Origin:
@@ -112,14 +111,14 @@ class _Stages:
             return ()
         secrets: dict[str, str] = {}
         for cell in self._plan.cells:
-            secrets |= secrets_for(cell, self._project.network(), self._options.runtime)
+            secrets |= collect_secrets(cell, self._project.network(), self._options.runtime)
         return tuple(map(Masker(secrets).name, self._options.pytest_args))
 
     def admit(self) -> None:
         for attempt in self._ledger.unsettled():
             with self._ledger.on_its_own(attempt):
                 attempt.admission = self._host.admit(attempt.cell)
-                attempt.secrets = secrets_for(attempt.cell, self._project.network(), attempt.admission.runtime.name)
+                attempt.secrets = collect_secrets(attempt.cell, self._project.network(), attempt.admission.runtime.name)
 
     def lock(self) -> dict[str, LockedCell]:
         attempts, shard = self._ledger.unsettled(), self._options.shard
@@ -143,8 +142,8 @@ class _Stages:
             return
         jobs = self._options.jobs or self._host.default_jobs(cells)
         if jobs > 1:  # one at a time, the order gains nothing
-            cells = starting_order(cells, past_seconds(self._project.file))
-        building, testing, pushing = (ThreadPoolExecutor(count) for count in (builders(), jobs, 1))
+            cells = order_for_testing(cells, load_local_durations(self._project.file))
+        building, testing, pushing = (ThreadPoolExecutor(count) for count in (count_builders(), jobs, 1))
         pushes: list[Future[None]] = []
 
         def build(attempt: Attempt) -> None:
@@ -167,7 +166,7 @@ class _Stages:
 
     def _build(self, attempt: Attempt, locked: LockedCell) -> tuple[Admission, Image]:
         attempt.admission = self._host.admit(locked.cell, locked)
-        step = steps(locked.cell, self._options.folder.log(locked.cell.id), self._progress)
+        step = make_step_reporter(locked.cell, self._options.folder.log(locked.cell.id), self._progress)
         attempt.image = image = attempt.admission.runtime.prepare(locked, step)
         image.require_spec()
         attempt.admission = self._host.admit(image.locked.cell, image.locked)
@@ -178,7 +177,8 @@ class _Stages:
         cell_id = image.locked.cell.id
         try:
             self._host.docker.share(
-                image, steps(image.locked.cell, cache_directory(BUILD_LOGS) / f"{cell_id}.txt", self._progress)
+                image,
+                make_step_reporter(image.locked.cell, cache_directory(BUILD_LOGS) / f"{cell_id}.txt", self._progress),
             )
         except (HostError, OSError) as problem:
             self._progress.warn(f"{cell_id}: {problem}")

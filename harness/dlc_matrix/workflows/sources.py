@@ -16,14 +16,14 @@ from dlc_matrix.host.snapshot import Contents, contents_of, matches, write_snaps
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.projects.metadata import takes_version_from_git
 from dlc_matrix.reports.ownership import own_paths
-from dlc_matrix.runtimes.orders import CODE
+from dlc_matrix.runtimes.payload import CODE
 from dlc_matrix.util.concurrency import Once
 from dlc_matrix.util.text import find_nearest
-from dlc_matrix.workflows.left_behind import LeftBehind
+from dlc_matrix.workflows.omitted_files import OmittedFiles
 from dlc_matrix.workflows.project import Project
 
 
-def contents_for(project: Project, cells: Sequence[Cell], reports: Path) -> dict[str, Contents]:
+def find_cell_contents(project: Project, cells: Sequence[Cell], reports: Path) -> dict[str, Contents]:
     root = project.root
     common = contents_of(root, own_paths(reports))
 
@@ -51,13 +51,13 @@ class Snapshots:
         self, project: Project, cells: Sequence[Cell], reports: Path, scratch: Path, own: Collection[str]
     ) -> None:
         """`own` names the matrix and its lock, which are no part of a hash: they count through what they decide."""
-        self._contents = contents_for(project, cells, reports)
+        self._contents = find_cell_contents(project, cells, reports)
         # What every shard has, whichever cells it runs.
         self._common = replace(next(iter(self._contents.values())), copied=(), history=False)
         distinct = dict.fromkeys([self._common, *self._contents.values()])
         self._archives = {one: scratch / f"source-{n}.tar" for n, one in enumerate(distinct)}
         trees = {one: write_snapshot(project.root, one, tar, folder=CODE) for one, tar in self._archives.items()}
-        left_behind = LeftBehind(project.root)
+        left_behind = OmittedFiles(project.root)
         # For each cell, what plain pytest would see and the cell does not.
         self.warnings = {
             cell.id: left_behind.warnings(cell, self._contents[cell.id], trees[self._contents[cell.id]].stranded)
@@ -93,7 +93,7 @@ def _content_hash(archive: Path, but_for: Collection[str]) -> str:
     return total.hexdigest()
 
 
-def missing_files(root: Path, cells: Sequence[Cell]) -> list[str]:
+def describe_missing_files(root: Path, cells: Sequence[Cell]) -> list[str]:
     """Said before the builds, which may take minutes. Only warnings: a mount or `before` may supply them."""
     warnings = []
     tests = ((c.settings.workdir, test) for c in cells for test in c.settings.tests if not c.settings.command)

@@ -17,7 +17,7 @@ SILENCE_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Sight:
+class JobState:
     job: Object | None
     pod: Object | None
 
@@ -64,8 +64,8 @@ class Namespace:
         # A few at a time: each kubectl takes a tenth of a second and 50 MB.
         self._creating = threading.Semaphore(4)
         own = ("jobs.batch,pods", f"--selector={self._selector}")
-        kubectl.listing(name, *own)
-        self._own = _Listing(lambda: kubectl.listing(name, *own), 0.5)
+        kubectl.list_objects(name, *own)
+        self._own = _Listing(lambda: kubectl.list_objects(name, *own), 0.5)
         self._warnings = _Listing(self._fetch_warnings, 5)
         self._last_at_work = 0.0
 
@@ -82,7 +82,7 @@ class Namespace:
             if manifest := secret(created):
                 kubectl.create(self.name, manifest)
 
-    def look(self, name: str) -> Sight | None:
+    def look(self, name: str) -> JobState | None:
         """None until there is a listing from after the Job was created."""
         asked, objects = self._own.latest()
         # Not those of deleted Jobs: on a lost node they stay for ever.
@@ -95,7 +95,7 @@ class Namespace:
             return None
         mine = [one for one in current if one["metadata"]["labels"][JOB_LABEL] == name]
         mine.sort(key=lambda one: one["metadata"]["creationTimestamp"])
-        return Sight(*(next((one for one in mine if one["kind"] == kind), None) for kind in ("Job", "Pod")))
+        return JobState(*(next((one for one in mine if one["kind"] == kind), None) for kind in ("Job", "Pod")))
 
     def last_at_work(self) -> float:
         """When a cell of this run last had a node, and so may have been what the others wait for."""
@@ -115,7 +115,7 @@ class Namespace:
         elif name in self._created:
             options = ("--cascade=background", "--wait=false", "--ignore-not-found")
             try:
-                kubectl.output_of(self.name, "delete", "jobs.batch", name, *options)
+                kubectl.run(self.name, "delete", "jobs.batch", name, *options)
             finally:
                 self._created.pop(name, None)
 
@@ -123,12 +123,12 @@ class Namespace:
         """In one request: a cancelled run has a few seconds, and kubectl by itself deletes five Jobs a second."""
         names = list(self._created)
         query = urlencode({"labelSelector": self._selector, "propagationPolicy": "Background"})
-        kubectl.output_of(None, "delete", "--raw", f"{self._path}?{query}")
+        kubectl.run(None, "delete", "--raw", f"{self._path}?{query}")
         for name in names:
             self._created.pop(name, None)
 
     def _fetch_warnings(self) -> list[Object]:
         try:
-            return kubectl.listing(self.name, "events", "--field-selector=type=Warning")
+            return kubectl.list_objects(self.name, "events", "--field-selector=type=Warning")
         except HostError:
             return []  # they only explain a wait

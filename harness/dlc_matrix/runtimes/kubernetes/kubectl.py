@@ -23,7 +23,7 @@ _NO_LOGIN = re.compile(r"must be logged in|provide credentials|getting credentia
 _NO_RIGHT = re.compile(r"cannot \w+ resource")
 
 
-def command_of(namespace: str | None, *words: str) -> list[str]:
+def build_command(namespace: str | None, *words: str) -> list[str]:
     """With no --request-timeout, which makes kubectl ignore a pod's own account (kubernetes/kubernetes#93474)."""
     program = shutil.which("kubectl")
     if not program:
@@ -31,7 +31,7 @@ def command_of(namespace: str | None, *words: str) -> list[str]:
     return [program, *(["--namespace", namespace] if namespace else []), *words]
 
 
-def finished(
+def run_to_completion(
     command: Sequence[str], given: IO[bytes] | None = None, watch: Callable[[], None] | None = None
 ) -> "subprocess.CompletedProcess[str]":
     """`watch` is called while it runs, and ends it by raising. Without one it has a minute."""
@@ -59,15 +59,15 @@ def finished(
     raise HostError(NO_CLUSTER, f"the cluster did not answer within {_SECONDS}s; check `kubectl cluster-info`")
 
 
-def output_of(namespace: str | None, *words: str, given: IO[bytes] | None = None) -> str:
-    reply = finished(command_of(namespace, *words), given)
+def run(namespace: str | None, *words: str, given: IO[bytes] | None = None) -> str:
+    reply = run_to_completion(build_command(namespace, *words), given)
     if reply.returncode:
-        raise problem_of(reply.stderr)
+        raise classify_error(reply.stderr)
     return reply.stdout
 
 
-def listing(namespace: str | None, *words: str) -> list[Object]:
-    return list(json.loads(output_of(namespace, "get", *words, "--output=json"))["items"])
+def list_objects(namespace: str | None, *words: str) -> list[Object]:
+    return list(json.loads(run(namespace, "get", *words, "--output=json"))["items"])
 
 
 def create(namespace: str | None, manifest: Object) -> Object:
@@ -77,10 +77,10 @@ def create(namespace: str | None, manifest: Object) -> Object:
         file.seek(0)
         # The server checks it. kubectl's own check would fetch the whole API's schema for each cell.
         words = ("create", "--filename=-", "--validate=false", "--output=json")
-        return dict(json.loads(output_of(namespace, *words, given=file)))
+        return dict(json.loads(run(namespace, *words, given=file)))
 
 
-def problem_of(complaint: str) -> HostError:
+def classify_error(complaint: str) -> HostError:
     # Without kubectl's own log lines, which repeat the error.
     said = "\n".join(line for line in complaint.strip().splitlines() if not re.match(r"[EWI]\d{4} ", line)) or complaint
     if _NO_LOGIN.search(said):

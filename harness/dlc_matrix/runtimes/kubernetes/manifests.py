@@ -8,16 +8,16 @@ from collections.abc import Mapping
 
 from dlc_matrix.images.pushed import name_to_pull
 from dlc_matrix.matrix.kubernetes import OWN_PREFIX
+from dlc_matrix.runtimes.base import Job
 from dlc_matrix.runtimes.container import FOLDERS
 from dlc_matrix.runtimes.kubernetes.kubectl import Object
-from dlc_matrix.runtimes.orders import INCELL, Variables, variables_of
-from dlc_matrix.runtimes.protocol import Job
+from dlc_matrix.runtimes.payload import INCELL, Variables, build_variables
 from dlc_matrix.scheduling.gpus import Gpu
 
 RUN_LABEL, JOB_LABEL, CELL_ANNOTATION = (f"{OWN_PREFIX}{name}" for name in ("run", "job", "cell"))
 GPU, ARCHITECTURE = "nvidia.com/gpu", "kubernetes.io/arch"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-CELL, COURIER = "cell", "courier"
+CELL, SIDECAR = "cell", "courier"
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 # How long a pod stays without a word from the harness.
 PATIENCE_SECONDS = 300
@@ -37,16 +37,16 @@ runpy.run_path(top + "/harness/{INCELL}/pod.py", run_name="__main__")
 """
 
 
-def name_for(cell_id: str, unique: str) -> str:
+def make_job_name(cell_id: str, unique: str) -> str:
     """Its pod's name is six characters longer, and must stay within 63."""
     readable = re.sub("[^a-z0-9]+", "-", cell_id.lower())[: 52 - len(unique)].strip("-")
     return "-".join(filter(None, ["dlc", readable, unique]))
 
 
-def pod_variables(job: Job) -> Variables:
+def build_pod_variables(job: Job) -> Variables:
     """Before a node has given the cards, only their number is known."""
     cards = job.gpus or tuple(Gpu(str(index), "", "", "") for index in range(job.placement.gpus))
-    found = variables_of(dataclasses.replace(job, gpus=cards), FOLDERS)
+    found = build_variables(dataclasses.replace(job, gpus=cards), FOLDERS)
     # NVIDIA's images say "all". The device plugin overrides that, but only for a container that asks for a GPU.
     own = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"} if cards else {}
     values = {**own, **found.values, **({} if cards else {VISIBLE_DEVICES: "void"})}
@@ -54,7 +54,7 @@ def pod_variables(job: Job) -> Variables:
     return Variables({name: value for name, value in values.items() if name not in passed}, passed)
 
 
-def job_manifest(job: Job, name: str, run: str) -> Object:
+def build_job_manifest(job: Job, name: str, run: str) -> Object:
     settings, table = job.cell.settings, job.cell.settings.kubernetes
     shared = {
         "labels": {**table.labels, RUN_LABEL: run, JOB_LABEL: name},
@@ -72,7 +72,7 @@ def job_manifest(job: Job, name: str, run: str) -> Object:
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 
 
-def secret_manifest(owner: Object, values: Mapping[str, str]) -> Object | None:
+def build_secret_manifest(owner: Object, values: Mapping[str, str]) -> Object | None:
     """`owner` is the Job as the cluster has it."""
     if not values:
         return None
@@ -102,7 +102,7 @@ def _pod(job: Job, name: str) -> Object:
         **{one.target: {"name": volume_of[one.claim], "readOnly": one.read_only} for one in table.volumes},
     }
     cell = _container(job, CELL, mounts) | _given({"env": _environment(job, name), "resources": _resources(job)})
-    courier = _container(job, COURIER, {FOLDERS.top: mounts[FOLDERS.top]})
+    courier = _container(job, SIDECAR, {FOLDERS.top: mounts[FOLDERS.top]})
     courier |= {"env": [{"name": VISIBLE_DEVICES, "value": "void"}], "resources": _COURIER_RESOURCES}
     return _given(
         {
@@ -140,7 +140,7 @@ def _container(job: Job, role: str, mounts: Mapping[str, Mapping[str, object]]) 
 
 
 def _environment(job: Job, secret: str) -> list[Object]:
-    variables = pod_variables(job)
+    variables = build_pod_variables(job)
     return [
         # Kubernetes would expand $(NAME).
         *({"name": name, "value": value.replace("$", "$$")} for name, value in variables.values.items()),

@@ -7,17 +7,17 @@ from dlc_matrix.host.engine import processor
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.matrix.kubernetes import model_key
+from dlc_matrix.runtimes.base import Placement
 from dlc_matrix.runtimes.kubernetes.kubectl import REFUSED, Object
 from dlc_matrix.runtimes.kubernetes.manifests import ARCHITECTURE, ARCHITECTURES, GPU
-from dlc_matrix.runtimes.protocol import Placement
-from dlc_matrix.scheduling.pool import share_of
-from dlc_matrix.scheduling.suitability import is_of_model
+from dlc_matrix.scheduling.gpus import matches_model
+from dlc_matrix.scheduling.leases import decide_gpu_count
 
 # NVIDIA's feature discovery writes the card's name here, with hyphens for spaces.
 PRODUCT = "nvidia.com/gpu.product"
 
 
-def placement_of(cell: Cell, nodes: Callable[[], list[Object]]) -> tuple[Placement, tuple[Deviation, ...]]:
+def choose_placement(cell: Cell, nodes: Callable[[], list[Object]]) -> tuple[Placement, tuple[Deviation, ...]]:
     if cell.gpus == "0":
         return Placement(), ()
     table, model = cell.settings.kubernetes, cell.axes.get("gpu-model")
@@ -36,7 +36,7 @@ def placement_of(cell: Cell, nodes: Callable[[], list[Object]]) -> tuple[Placeme
         if as_typed:
             return as_typed
         raise _may_not_look(cell, problem) from None
-    count, shortage = share_of(cell, max(map(_cards_of, fitting), default=0), "the cluster's best node")
+    count, shortage = decide_gpu_count(cell, max(map(_cards_of, fitting), default=0), "the cluster's best node")
     if model and not named:
         labels = {PRODUCT: tuple(sorted({node["metadata"]["labels"][PRODUCT] for node in fitting}))}
     return Placement(count, labels if count else {}), shortage
@@ -46,7 +46,7 @@ def _fits(cell: Cell, node: Object, named: tuple[str, str] | None) -> bool:
     labels = node["metadata"].get("labels", {})
     wanted = {ARCHITECTURE: ARCHITECTURES.get(cell.settings.platform or processor())}
     wanted |= {**cell.settings.kubernetes.node_selector, **dict([named] if named else [])}
-    by_name = named or "gpu-model" not in cell.axes or (PRODUCT in labels and is_of_model(cell, labels[PRODUCT]))
+    by_name = named or "gpu-model" not in cell.axes or (PRODUCT in labels and matches_model(cell, labels[PRODUCT]))
     return bool(by_name) and wanted.items() <= labels.items()
 
 

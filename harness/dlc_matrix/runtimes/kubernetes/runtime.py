@@ -16,13 +16,13 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
 from dlc_matrix.results.model import Ending
+from dlc_matrix.runtimes.base import Job, Output, Placement, Session
 from dlc_matrix.runtimes.docker import DockerRuntime
 from dlc_matrix.runtimes.kubernetes import kubectl
 from dlc_matrix.runtimes.kubernetes.cluster import Namespace
 from dlc_matrix.runtimes.kubernetes.manifests import VISIBLE_DEVICES
-from dlc_matrix.runtimes.kubernetes.placement import placement_of
+from dlc_matrix.runtimes.kubernetes.placement import choose_placement
 from dlc_matrix.runtimes.kubernetes.session import JobSession
-from dlc_matrix.runtimes.protocol import Job, Output, Placement, Session
 from dlc_matrix.util.concurrency import Cancellation, Once
 
 # The default of --jobs. Each Job that has a node costs this machine one kubectl process.
@@ -56,7 +56,7 @@ class KubernetesRuntime:
         return self._namespaces.get(name, lambda: Namespace(name, this_run().id, self._cancellation))
 
     def place(self, cell: Cell) -> tuple[Placement, tuple[Deviation, ...]]:
-        return placement_of(cell, lambda: self._nodes.get(None, lambda: kubectl.listing(None, "nodes")))
+        return choose_placement(cell, lambda: self._nodes.get(None, lambda: kubectl.list_objects(None, "nodes")))
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
         try:

@@ -17,18 +17,16 @@ from typing import IO
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.presence import this_run
 from dlc_matrix.results.model import Ending
-from dlc_matrix.runtimes.archives import MOST_BYTES, pack, unpack_results
+from dlc_matrix.runtimes.base import Job, Output, WorkerLost
 from dlc_matrix.runtimes.container import FOLDERS
 from dlc_matrix.runtimes.kubernetes import kubectl, manifests, states
 from dlc_matrix.runtimes.kubernetes.cluster import SILENCE_SECONDS, Namespace
 from dlc_matrix.runtimes.kubernetes.kubectl import Object
-from dlc_matrix.runtimes.kubernetes.link import Link
-from dlc_matrix.runtimes.kubernetes.manifests import CELL, COURIER
-from dlc_matrix.runtimes.orders import INCELL, harness_files
-from dlc_matrix.runtimes.protocol import Job, Output, PodLost
-from dlc_matrix.runtimes.relay import GRACE_SECONDS, Relay
-from dlc_matrix.scheduling.gpus import Gpu, listed_by
-from dlc_matrix.scheduling.suitability import of_model, suitable
+from dlc_matrix.runtimes.kubernetes.manifests import CELL, SIDECAR
+from dlc_matrix.runtimes.kubernetes.stream import SidecarStream
+from dlc_matrix.runtimes.payload import INCELL, build_payload
+from dlc_matrix.runtimes.streams import GRACE_SECONDS, MAX_ARTIFACT_BYTES, Relay, pack_files, unpack_results
+from dlc_matrix.scheduling.gpus import Gpu, filter_by_model, find_suitable_gpus, query_gpus
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import format_duration, pluralize
 
@@ -61,15 +59,15 @@ class JobSession:
         self._source = source
         self._output = output
         self._artifacts = artifacts
-        self._name = manifests.name_for(job.cell.id, uuid.uuid4().hex[:8])
+        self._name = manifests.make_job_name(job.cell.id, uuid.uuid4().hex[:8])
         self._pod: Object = {}
 
     def run(self) -> Ending:
         """Raises PodLost if another pod may do better, and HostError if not."""
         job = self._job
-        secret = partial(manifests.secret_manifest, values=manifests.pod_variables(job).of_the_caller)
+        secret = partial(manifests.build_secret_manifest, values=manifests.build_pod_variables(job).of_the_caller)
         try:
-            self._namespace.submit(manifests.job_manifest(job, self._name, this_run().id), secret)
+            self._namespace.submit(manifests.build_job_manifest(job, self._name, this_run().id), secret)
             self._wait_for_pod()
             self._say(f"pod {self._pod['metadata']['name']} on {self._pod['spec']['nodeName']}")
             cards = self._cards() if job.placement.gpus else ()
@@ -86,7 +84,7 @@ class JobSession:
         table, since, wait = self._job.cell.settings.kubernetes, time.monotonic(), states.Wait("")
         while True:
             if sight := self._namespace.look(self._name):
-                latest = states.wait_of(self._job, sight, self._namespace.warning_about)
+                latest = states.find_wait_reason(self._job, sight, self._namespace.warning_about)
                 self._pod = sight.pod or {}
                 if not latest:
                     return
@@ -109,37 +107,40 @@ class JobSession:
     def _cards(self) -> tuple[Gpu, ...]:
         """A node's labels and count are only claims. The cell then proves that it can use these, as on Docker."""
         job, cell = self._job, self._job.cell
-        cards = listed_by(lambda words: self._exec(CELL, ["sh", "-c", _WITH_DRIVER, *words]))
+        cards = query_gpus(lambda words: self._exec(CELL, ["sh", "-c", _WITH_DRIVER, *words]))
         if len(cards) != job.placement.gpus:
             fix = "check the node's device plugin, and set kubernetes.runtime-class if NVIDIA's is not its default"
             seen = f"nvidia-smi in its pod shows {len(cards) or 'none'}"
             raise HostError(
                 "gpu-unusable", f"the cell asked for {pluralize(job.placement.gpus, 'GPU')}, and {seen}; {fix}"
             )
-        if of_model(cell, cards) != cards:
+        if filter_by_model(cell, cards) != cards:
             fix = "check the node's labels, and kubernetes.gpu-models"
             raise HostError("no-gpu", f"the node gave a {cards[0].name}, which is no {cell.axes['gpu-model']}; {fix}")
-        return suitable(cell, job.locked, cards, len(cards))
+        return find_suitable_gpus(cell, job.locked, cards, len(cards))
 
     def _send(self, job: Job) -> None:
-        files = harness_files(job, FOLDERS, "all")
-        files["variables.json"] = json.dumps(manifests.pod_variables(job).values).encode()
+        files = build_payload(job, FOLDERS, "all")
+        files["variables.json"] = json.dumps(manifests.build_pod_variables(job).values).encode()
         with self._source.open("rb") as code, tempfile.TemporaryFile() as harness:
-            harness.write(pack(files, "harness"))
+            harness.write(pack_files(files, "harness"))
             harness.seek(0)
             for archive in (code, harness):
-                reply = self._exec(COURIER, [job.image.python, "-I", "-c", _UNPACK, FOLDERS.top], archive)
+                reply = self._exec(SIDECAR, [job.image.python, "-I", "-c", _UNPACK, FOLDERS.top], archive)
                 if reply.returncode or reply.stdout.strip() != "unpacked":
-                    raise PodLost(f"the code did not reach its pod ({reply.stderr.strip()[-300:]})")
+                    raise WorkerLost(f"the code did not reach its pod ({reply.stderr.strip()[-300:]})")
 
     def _follow(self) -> Ending:
         relay, courier = Relay(self._output), f"{FOLDERS.harness}/{INCELL}/courier.py"
-        command = self._command(COURIER, [self._job.image.python, "-I", courier, FOLDERS.top, str(MOST_BYTES)])
+        command = self._command(SIDECAR, [self._job.image.python, "-I", courier, FOLDERS.top, str(MAX_ARTIFACT_BYTES)])
         with tempfile.TemporaryFile() as results:
             receivers = (self._output.log, partial(relay.feed, None), results.write)
-            with contextlib.closing(Link(command, receivers)) as link:
+            with contextlib.closing(SidecarStream(command, receivers)) as link:
                 deadline = time.monotonic() + self._job.cell.settings.timeout + GRACE_SECONDS
-                while not (ended := states.state_of(self._pod, CELL).get("terminated")) and time.monotonic() < deadline:
+                while (
+                    not (ended := states.get_container_state(self._pod, CELL).get("terminated"))
+                    and time.monotonic() < deadline
+                ):
                     self._listen(link)
                 link.collect()
                 while not link.complete:
@@ -148,19 +149,21 @@ class JobSession:
             unpack_results(iter(partial(results.read, 2**20), b""), relay.given, self._output, self._artifacts)
         return Ending(ended["exitCode"], ended.get("reason") == "OOMKilled") if ended else Ending(137, overdue=True)
 
-    def _listen(self, link: Link) -> None:
+    def _listen(self, link: SidecarStream) -> None:
         link.pump(_TICK_SECONDS)
         if link.complete:
             return
         self._look()
         if link.silence > SILENCE_SECONDS:
-            raise PodLost(f"its node has not answered for {format_duration(SILENCE_SECONDS)} {link.complaint}".strip())
+            raise WorkerLost(
+                f"its node has not answered for {format_duration(SILENCE_SECONDS)} {link.complaint}".strip()
+            )
 
     def _look(self) -> None:
         if sight := self._namespace.look(self._name):
             states.require_alive(sight)
             if sight.pod and sight.pod["metadata"]["uid"] != self._pod["metadata"]["uid"]:
-                raise PodLost("its pod was replaced")  # as when a queue suspends the Job, and admits it again
+                raise WorkerLost("its pod was replaced")  # as when a queue suspends the Job, and admits it again
             self._pod = sight.pod or self._pod
 
     def _exec(
@@ -174,19 +177,19 @@ class JobSession:
             if given and position != (now := os.lseek(given.fileno(), 0, os.SEEK_CUR)):
                 moved, position = time.monotonic(), now
             if time.monotonic() - moved > SILENCE_SECONDS:
-                raise PodLost(f"its node has not answered for {format_duration(SILENCE_SECONDS)}")
+                raise WorkerLost(f"its node has not answered for {format_duration(SILENCE_SECONDS)}")
 
-        reply = kubectl.finished(self._command(container, words, stdin=bool(given)), given, watch)
+        reply = kubectl.run_to_completion(self._command(container, words, stdin=bool(given)), given, watch)
         # kubectl says this of a program that ran. Any other failure is of the way there.
         if reply.returncode and "command terminated with exit code" not in reply.stderr:
             if re.search("forbidden|denied", reply.stderr, re.I):
-                raise kubectl.problem_of(reply.stderr)
-            raise PodLost(f"its pod could not be reached ({reply.stderr.strip()[-300:]})")
+                raise kubectl.classify_error(reply.stderr)
+            raise WorkerLost(f"its pod could not be reached ({reply.stderr.strip()[-300:]})")
         return reply
 
     def _command(self, container: str, words: Sequence[str], *, stdin: bool = True) -> list[str]:
         target = (self._pod["metadata"]["name"], f"--container={container}", *["--stdin"] * stdin)
-        return kubectl.command_of(self._namespace.name, "exec", *target, "--", *words)
+        return kubectl.build_command(self._namespace.name, "exec", *target, "--", *words)
 
     def _say(self, text: str) -> None:
         self._output.log(f"dlc-matrix: {text}\n".encode())

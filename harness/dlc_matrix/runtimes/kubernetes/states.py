@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.images.pushed import how_to_push, name_to_pull
-from dlc_matrix.runtimes.kubernetes.cluster import Sight
+from dlc_matrix.runtimes.base import Job, WorkerLost
+from dlc_matrix.runtimes.kubernetes.cluster import JobState
 from dlc_matrix.runtimes.kubernetes.kubectl import REFUSED, Object
-from dlc_matrix.runtimes.kubernetes.manifests import CELL, COURIER
-from dlc_matrix.runtimes.protocol import Job, PodLost
+from dlc_matrix.runtimes.kubernetes.manifests import CELL, SIDECAR
 
 POD_LOST, NOT_STARTED = "pod-lost", "pod-not-started"
 _PULL_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -32,7 +32,7 @@ class Wait:
     on_a_node: bool = False
 
 
-def wait_of(job: Job, sight: Sight, warning_about: Callable[[Object], str]) -> Wait | None:
+def find_wait_reason(job: Job, sight: JobState, warning_about: Callable[[Object], str]) -> Wait | None:
     """None once both containers run. Raises if they never will."""
     pod = sight.pod
     if pod:
@@ -48,7 +48,7 @@ def wait_of(job: Job, sight: Sight, warning_about: Callable[[Object], str]) -> W
     if not pod["spec"].get("nodeName"):
         scheduled = _condition(pod, "PodScheduled")
         return Wait(scheduled.get("message") or scheduled.get("reason", ""))
-    states = [state_of(pod, name) for name in (CELL, COURIER)]
+    states = [get_container_state(pod, name) for name in (CELL, SIDECAR)]
     if all("running" in state for state in states):
         return None
     waiting: Object = next((state["waiting"] for state in states if "waiting" in state), {})
@@ -58,7 +58,7 @@ def wait_of(job: Job, sight: Sight, warning_about: Callable[[Object], str]) -> W
     return Wait(said if "message" in waiting else warning_about(pod), on_a_node=True)
 
 
-def require_alive(sight: Sight, *, seen: bool = True) -> None:
+def require_alive(sight: JobState, *, seen: bool = True) -> None:
     """`seen` says that the Job has had a pod."""
     job, pod = sight.job, sight.pod
     if not job or job["metadata"].get("deletionTimestamp"):
@@ -66,26 +66,26 @@ def require_alive(sight: Sight, *, seen: bool = True) -> None:
         raise HostError(POD_LOST, "the cell's Job was deleted by someone else; run the cell again")
     if not pod:
         if seen or job["status"].get("failed") or _condition(job, "Failed").get("status") == "True":
-            raise PodLost("its pod was deleted")
+            raise WorkerLost("its pod was deleted")
         return
     status, disruption = pod["status"], _condition(pod, "DisruptionTarget")
     if status.get("reason") and status.get("phase") == "Failed":  # Evicted, UnexpectedAdmissionError, OutOf…
-        raise PodLost(f"its node ended the pod ({status['reason']}: {status.get('message', '').strip()})")
+        raise WorkerLost(f"its node ended the pod ({status['reason']}: {status.get('message', '').strip()})")
     if disruption.get("status") == "True":
-        raise PodLost(f"its pod was evicted ({disruption.get('reason')}: {disruption.get('message', '').strip()})")
+        raise WorkerLost(f"its pod was evicted ({disruption.get('reason')}: {disruption.get('message', '').strip()})")
     if pod["metadata"].get("deletionTimestamp"):
-        raise PodLost("its pod was deleted")
-    if ended := state_of(pod, COURIER).get("terminated"):
-        raise PodLost(f"its pod stopped ({ended.get('reason')}, exit code {ended['exitCode']})")
+        raise WorkerLost("its pod was deleted")
+    if ended := get_container_state(pod, SIDECAR).get("terminated"):
+        raise WorkerLost(f"its pod stopped ({ended.get('reason')}, exit code {ended['exitCode']})")
 
 
-def state_of(pod: Object, container: str) -> Object:
+def get_container_state(pod: Object, container: str) -> Object:
     statuses = pod["status"].get("containerStatuses", [])
     return next((dict(status["state"]) for status in statuses if status["name"] == container), {})
 
 
 def _require_started(job: Job, pod: Object) -> None:
-    ended = state_of(pod, CELL).get("terminated")
+    ended = get_container_state(pod, CELL).get("terminated")
     disrupted = pod["status"].get("reason") or _condition(pod, "DisruptionTarget")
     if not ended or disrupted or pod["metadata"].get("deletionTimestamp"):
         return

@@ -26,14 +26,14 @@ from dlc_matrix.results.masking import masked
 from dlc_matrix.results.model import CellResult, Ending, Reason, Status
 from dlc_matrix.results.record import Record
 from dlc_matrix.results.verdict import Verdict, verdict_of_run
+from dlc_matrix.runtimes.base import GpuTaken, Job, Session, WorkerLost
 from dlc_matrix.runtimes.kubernetes.states import POD_LOST
-from dlc_matrix.runtimes.orders import install_commands
-from dlc_matrix.runtimes.protocol import CardTaken, Job, PodLost, Session
+from dlc_matrix.runtimes.payload import list_install_commands
 from dlc_matrix.scheduling.gpus import Gpu
-from dlc_matrix.scheduling.pool import SKIPPED, Pool
+from dlc_matrix.scheduling.leases import SKIPPED, GpuPool
 from dlc_matrix.util.concurrency import Cancellation, with_retries
 from dlc_matrix.util.text import digest, first_line, pluralize
-from dlc_matrix.workflows.admission import Admission
+from dlc_matrix.workflows.preflight import Admission
 from dlc_matrix.workflows.progress import Progress
 
 UNFINISHED: Verdict = Status.NOT_RUN, Reason("unfinished", "the run has not finished this cell")
@@ -42,7 +42,7 @@ MOST_PODS = 3
 
 @dataclass(frozen=True)
 class Surroundings:
-    pool: Pool
+    pool: GpuPool
     progress: Progress
     cancellation: Cancellation
 
@@ -72,7 +72,7 @@ class Attempt:
         for pods in itertools.count(1):
             try:
                 return self._run(admission, job, source, log, around)
-            except PodLost as lost:
+            except WorkerLost as lost:
                 how = self.record.mask(str(lost))
             failed = sum(case.outcome.bad for case in self.record.reported.values())
             if failed and not self.cell.settings.retries:  # a second start could hide it
@@ -98,7 +98,7 @@ class Attempt:
             admission.runtime.session(source, output, log.with_name("artifacts")) as session,
         ):
             # A build can take many minutes, and needs no card.
-            if admission.gpus and install_commands(job.locked):
+            if admission.gpus and list_install_commands(job.locked):
                 with around.progress.task(f"installing the code in {self.cell.id}"), self._timed():
                     ending = session.install(job)
                 if ending.exit_code:
@@ -120,7 +120,7 @@ class Attempt:
     ) -> Ending:
         while True:
             with (
-                contextlib.suppress(CardTaken),
+                contextlib.suppress(GpuTaken),
                 around.pool.lease(admission.gpus, admission.eligible) as lease,
                 around.progress.task(f"testing {self.cell.id}") as output.show,
                 self._timed(),

@@ -20,14 +20,14 @@ from dlc_matrix.matrix.versions import wanted
 from dlc_matrix.projects.metadata import build_system_of
 from dlc_matrix.projects.model import Declared, Installation
 from dlc_matrix.util.text import join_names
-from dlc_matrix.workflows.project import Plan, Project, strictly
+from dlc_matrix.workflows.project import Plan, Project, make_strict
 
 _HARDWARE = ("gpus", "gpu-model")
 # These settings decide how an image is built or where it runs, so the host runtime has no use for them.
 _IMAGE_SETTINGS = frozenset({"as-of", "base", "toolkit", "apt", "setup", "registry", "runs-on", "kubernetes"})
 
 
-def plan_here(project: Project, selection: Selection, *, strict: bool) -> Plan:
+def plan_installed_cells(project: Project, selection: Selection, *, strict: bool) -> Plan:
     """Cells that differ only in their versions become one."""
     found: dict[str, LockedCell | CellError] = {}
     cells: list[Cell] = []
@@ -38,7 +38,7 @@ def plan_here(project: Project, selection: Selection, *, strict: bool) -> Plan:
         try:
             installed = installed_python(original.framework)
             cell = _as_installed(project.overridden(_as_installed(cell, installed)), installed)
-            cell = _with_baselines(project, strictly(cell) if strict else cell, original)
+            cell = _with_baselines(project, make_strict(cell) if strict else cell, original)
             outcome: LockedCell | CellError = _locked(project, cell, installed)
         except CellError as problem:
             outcome = problem

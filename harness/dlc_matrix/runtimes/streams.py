@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from dlc_matrix.runtimes.protocol import Output
+from dlc_matrix.runtimes.base import Output
 
 EVENTS = "events.jsonl"
-MOST_BYTES = 2 * 2**30
+MAX_ARTIFACT_BYTES = 2 * 2**30
 
 
-def pack(files: Mapping[str, bytes], folder: str) -> bytes:
+def pack_files(files: Mapping[str, bytes], folder: str) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         for name, content in files.items():
@@ -29,7 +29,7 @@ def unpack_results(chunks: Iterable[bytes], events_given: int, output: Output, a
 
     The archive comes from the code under test: only plain files are taken, and only to places under `artifacts`.
     """
-    room = MOST_BYTES
+    room = MAX_ARTIFACT_BYTES
     with tarfile.open(fileobj=io.BufferedReader(_Chunks(chunks)), mode="r|", bufsize=2**20) as tar:
         for member in tar:
             parts = PurePosixPath(member.name).parts[1:]
@@ -65,3 +65,27 @@ class _Chunks(io.RawIOBase):
         count = min(len(buffer), len(self._rest))
         buffer[:count], self._rest = self._rest[:count], self._rest[count:]
         return count
+
+
+# The cell keeps its own time limit. This is for one that is too stuck to.
+GRACE_SECONDS = 30
+
+
+class Relay:
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._pending = b""
+        # How many bytes of the events file have been passed on.
+        self.given = 0
+
+    def feed(self, printed: bytes | None, relayed: bytes | None) -> None:
+        if printed:
+            self._output.log(printed)
+        if relayed:
+            *lines, self._pending = (self._pending + relayed).split(b"\n")
+            for line in lines:
+                if line.startswith(b"{"):
+                    self.given += len(line) + 1
+                    self._output.event(line)
+                else:  # the entry script's own traceback, or the init process's complaint
+                    self._output.log(line + b"\n")

@@ -16,14 +16,14 @@ from dlc_matrix.host.snapshot import Contents
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reports.ownership import is_own_cell
 from dlc_matrix.runtimes.container import FOLDERS
-from dlc_matrix.runtimes.orders import CODE
+from dlc_matrix.runtimes.payload import CODE
 from dlc_matrix.util.concurrency import Once
 from dlc_matrix.util.text import join_names
 
 _MOST_NAMED = 5
 
 
-class LeftBehind:
+class OmittedFiles:
     """It searches the ignored folders once, however many cells ask."""
 
     def __init__(self, root: Path) -> None:

@@ -47,11 +47,11 @@ class Job:
         return self.image.locked.cell
 
 
-class CardTaken(Exception):
+class GpuTaken(Exception):
     """A run that this one's leases do not reach has just taken the same card. Nothing has started."""
 
 
-class PodLost(Exception):
+class WorkerLost(Exception):
     """The cluster took the cell's pod away, through no fault of the cell's. The message says how."""
 
 

@@ -13,7 +13,7 @@ from dlc_matrix.results.model import CellResult, exit_code
 from dlc_matrix.results.origin import Origin
 from dlc_matrix.results.verdict import verdict_of_problem
 from dlc_matrix.util.concurrency import Cancellation
-from dlc_matrix.workflows.attempt import UNFINISHED, Attempt, as_problem
+from dlc_matrix.workflows.executor import UNFINISHED, Attempt, as_problem
 from dlc_matrix.workflows.explain import Explainer
 from dlc_matrix.workflows.progress import Progress
 

@@ -15,7 +15,7 @@ _BEAT_SECONDS = 2
 _QUIET_SECONDS = 30
 
 
-class Link:
+class SidecarStream:
     def __init__(self, command: Sequence[str], receivers: Sequence[Callable[[bytes], object]]) -> None:
         """`command` starts the courier, but for its offsets. There is a receiver for each of its files."""
         self._command = command

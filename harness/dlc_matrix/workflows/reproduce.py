@@ -5,22 +5,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dlc_matrix.errors import CellError, UsageError
+from dlc_matrix.errors import CellError, HostError, UsageError
 from dlc_matrix.host.snapshot import tree_of
+from dlc_matrix.images.image import Image
+from dlc_matrix.images.pushed import is_plain, plain_image
+from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.folder import ReportFolder
-from dlc_matrix.runtimes.archives import EVENTS
+from dlc_matrix.runtimes.base import Job
 from dlc_matrix.runtimes.by_hand import docker_run_words
-from dlc_matrix.runtimes.protocol import Job
-from dlc_matrix.util.text import join_names
-from dlc_matrix.workflows.admission import Host
+from dlc_matrix.runtimes.kubernetes.kubectl import Object
+from dlc_matrix.runtimes.kubernetes.manifests import build_job_manifest, make_job_name
+from dlc_matrix.runtimes.streams import EVENTS
+from dlc_matrix.util.text import digest, join_names
 from dlc_matrix.workflows.build import build
-from dlc_matrix.workflows.left_behind import LeftBehind
+from dlc_matrix.workflows.lock import lock_missing
+from dlc_matrix.workflows.omitted_files import OmittedFiles
+from dlc_matrix.workflows.preflight import Host
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
-from dlc_matrix.workflows.sources import contents_for
+from dlc_matrix.workflows.sources import find_cell_contents
 
 
-def command(
+def build_docker_command(
     project: Project, plan: Plan, folder: ReportFolder, pytest_args: Sequence[str], progress: Progress, *, shell: bool
 ) -> list[str]:
     """Builds the image if it is missing, so that the line works as soon as it is printed."""
@@ -31,7 +37,7 @@ def command(
     [cell] = plan.cells
     host = Host(project, "docker")
     host.admit(cell)
-    results = results_folder(folder, cell.id)
+    results = prepare_results_directory(folder, cell.id)
     image = build(project, plan, host, progress)[cell.id]
     if isinstance(image, CellError):
         raise image
@@ -42,9 +48,9 @@ def command(
     gpus = admission.eligible[: admission.gpus]
     job = Job(image, deviations, project.root, tuple(pytest_args), project.network(), gpus, gpus)
     progress.note(f"the {'shell' if shell else 'line'} leaves its results in {results}")
-    contents = contents_for(project, [cell], folder.path)[cell.id]
+    contents = find_cell_contents(project, [cell], folder.path)[cell.id]
     tree = tree_of(project.root, contents)
-    for warning in LeftBehind(project.root).warnings(cell, contents, tree.stranded):
+    for warning in OmittedFiles(project.root).warnings(cell, contents, tree.stranded):
         progress.warn(warning)
     if links := [*tree.followed, *tree.retargeted]:
         progress.warn(
@@ -54,7 +60,7 @@ def command(
     return docker_run_words(job, replace(contents, ignored=(*contents.ignored, *own)), results, shell=shell)
 
 
-def results_folder(folder: ReportFolder, cell_id: str) -> Path:
+def prepare_results_directory(folder: ReportFolder, cell_id: str) -> Path:
     """The cell replaces the files in it, so it must be new, or one that a cell has written its events to."""
     folder.create()
     results = ReportFolder(folder.path / "by-hand").create(cell_id)
@@ -62,3 +68,30 @@ def results_folder(folder: ReportFolder, cell_id: str) -> Path:
     if not (results / EVENTS).exists() and (foreign := next(files, None)):
         raise UsageError(f"dlc-matrix did not write {foreign}; choose another folder with --out, or move that away")
     return results
+
+
+def build_manifests(project: Project, plan: Plan, progress: Progress) -> dict[str, Object | CellError]:
+    """Each cell's Job. Nothing is built, and the cluster is asked only for what takes its nodes."""
+    cluster = Host(project, "kubernetes").cluster
+
+    def image_of(locked: LockedCell) -> Image:
+        try:
+            return cluster.pushed(locked)
+        except HostError:
+            if not is_plain(locked):
+                raise
+            return plain_image(locked)
+
+    def manifest_of(found: LockedCell | CellError) -> Object | CellError:
+        if isinstance(found, CellError):
+            return found
+        try:
+            cluster.admit(found.cell)
+            image = image_of(found)
+            placement, _ = cluster.place(image.locked.cell)
+            job = Job(image, (), project.root, (), project.network(), placement=placement)
+            return build_job_manifest(job, make_job_name(found.cell.id, digest(found.cell.id, length=8)), "printed")
+        except CellError as problem:
+            return problem
+
+    return {cell_id: manifest_of(found) for cell_id, found in lock_missing(project, plan, plan.cells, progress).items()}

@@ -6,18 +6,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, HostError
+from dlc_matrix.host.network import CERTIFICATE_VARIABLES, Network
+from dlc_matrix.host.secrets import inherited_secrets, secrets_of
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.runtimes.base import Placement, Runtime
 from dlc_matrix.runtimes.container import host_mounts
 from dlc_matrix.runtimes.docker import DockerRuntime
 from dlc_matrix.runtimes.host import HostRuntime
 from dlc_matrix.runtimes.kubernetes.runtime import AT_ONCE, KubernetesRuntime
-from dlc_matrix.runtimes.protocol import Placement, Runtime
+from dlc_matrix.runtimes.payload import match_pass_env
 from dlc_matrix.runtimes.venv import VenvRuntime
-from dlc_matrix.scheduling.gpus import Gpu, discover
-from dlc_matrix.scheduling.pool import share_of
-from dlc_matrix.scheduling.suitability import of_model, suitable
+from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, filter_by_model, find_suitable_gpus
+from dlc_matrix.scheduling.leases import decide_gpu_count
 from dlc_matrix.util.text import join_names
 from dlc_matrix.workflows.project import Project
 
@@ -60,9 +62,9 @@ class Host:
         if cell.gpus != "0":
             if isinstance(self._discovery, HostError):
                 raise self._discovery
-            cards = of_model(cell, self.gpus)
-            count, shortage = share_of(cell, len(cards))
-            eligible = suitable(cell, locked, cards, count)
+            cards = filter_by_model(cell, self.gpus)
+            count, shortage = decide_gpu_count(cell, len(cards))
+            eligible = find_suitable_gpus(cell, locked, cards, count)
         building = self.admit_to_build(cell)
         if building.runtime is self.docker:
             host_mounts(cell, self._root)
@@ -93,6 +95,13 @@ class Host:
     @cached_property
     def _discovery(self) -> tuple[Gpu, ...] | HostError:
         try:
-            return discover(self.docker.remote_nvidia_smi() if self._chosen in (None, self.docker) else None)
+            return discover_gpus(self.docker.remote_nvidia_smi() if self._chosen in (None, self.docker) else None)
         except HostError as problem:
             return problem
+
+
+def collect_secrets(cell: Cell, network: Network, runtime: str | None) -> dict[str, str]:
+    passed = match_pass_env(cell) - {*cell.env, *CERTIFICATE_VARIABLES}
+    if runtime == "host":  # whose cells see all of the caller's variables
+        passed.update(inherited_secrets())
+    return secrets_of(passed, network.with_indexes(cell.indexes))

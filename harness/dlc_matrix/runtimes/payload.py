@@ -16,8 +16,8 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.settings import INSTALL_PROJECT
 from dlc_matrix.projects.model import LocalInstall
-from dlc_matrix.runtimes.protocol import Job
-from dlc_matrix.scheduling.suitability import WAIVER
+from dlc_matrix.runtimes.base import Job
+from dlc_matrix.scheduling.gpus import DISABLE_DRIVER_CHECK
 from dlc_matrix.util.text import digest
 
 # "install" stops after that step, and "test" leaves it out.
@@ -36,7 +36,7 @@ _CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TRITON_CAC
 
 
 @dataclass(frozen=True)
-class Folders:
+class CellPaths:
     """As the cell sees them."""
 
     top: str
@@ -66,7 +66,7 @@ class Variables:
         return {name: os.environ[name] for name in self.passed}
 
 
-def variables_of(job: Job, folders: Folders) -> Variables:
+def build_variables(job: Job, folders: CellPaths) -> Variables:
     cell = job.cell
     certificates = CERTIFICATE_VARIABLES if job.network.certificates else ()
     defaults = {
@@ -81,13 +81,13 @@ def variables_of(job: Job, folders: Folders) -> Variables:
         "DLC_MATRIX_ARTIFACTS": f"{folders.results}/artifacts",
         **({"DLC_MATRIX_DLC": cell.axes["dlc"]} if cell.spec else {}),
     }
-    asked = asked_for(cell, defaults)
-    passed = {*asked, *job.network.proxies, *os.environ.keys() & {WAIVER}} - {*cell.env, *fixed}
+    asked = match_pass_env(cell, defaults)
+    passed = {*asked, *job.network.proxies, *os.environ.keys() & {DISABLE_DRIVER_CHECK}} - {*cell.env, *fixed}
     values = {**{name: value for name, value in defaults.items() if name not in passed}, **cell.env, **fixed}
     return Variables(values, tuple(sorted(passed)))
 
 
-def asked_for(cell: Cell, set_by_harness: Collection[str] = _CACHE_VARIABLES) -> set[str]:
+def match_pass_env(cell: Cell, set_by_harness: Collection[str] = _CACHE_VARIABLES) -> set[str]:
     """The caller's variables that `pass-env` names."""
     return {
         name
@@ -97,7 +97,7 @@ def asked_for(cell: Cell, set_by_harness: Collection[str] = _CACHE_VARIABLES) ->
     }
 
 
-def install_commands(locked: LockedCell) -> list[str]:
+def list_install_commands(locked: LockedCell) -> list[str]:
     installation = locked.declared.installation
     packages = list(installation.local)
     if installation.folder:
@@ -118,7 +118,7 @@ def _pip_install(package: LocalInstall) -> str:
     return shlex.join([*argv, "." if package.path == "." else f"./{package.path}"])
 
 
-def entry_files() -> dict[str, bytes]:
+def read_entry_files() -> dict[str, bytes]:
     """The code that runs in a cell, as a folder that Python can run."""
     incell = Path(__file__).parents[1] / "incell"
     files = {f"{INCELL}/{path.name}": path.read_bytes() for path in incell.glob("*.py")}
@@ -126,15 +126,15 @@ def entry_files() -> dict[str, bytes]:
     return files
 
 
-def harness_files(
-    job: Job, folders: Folders, stage: Stage, *, by_hand: Contents | None = None, more: Mapping[str, str] = {}
+def build_payload(
+    job: Job, folders: CellPaths, stage: Stage, *, by_hand: Contents | None = None, more: Mapping[str, str] = {}
 ) -> dict[str, bytes]:
     """A run `by_hand` copies its own code from the source folder. `more` is for the install's variables."""
-    files = entry_files()
+    files = read_entry_files()
     files["job.json"] = json.dumps(_orders(job, folders, stage, by_hand), indent=2).encode()
     if job.network.certificates:
         files["certificates.pem"] = job.network.certificates.read_bytes()
-    if stage != "test" and install_commands(job.locked):
+    if stage != "test" and list_install_commands(job.locked):
         files[INSTALLER_FILE] = json.dumps(_installer(job, more)).encode()
     return files
 
@@ -166,7 +166,7 @@ def _installer(job: Job, more: Mapping[str, str]) -> dict[str, object]:
     return {"env": env, "netrc": network.netrc.read_text(errors="replace") if network.netrc else None}
 
 
-def _orders(job: Job, folders: Folders, stage: Stage, by_hand: Contents | None) -> dict[str, object]:
+def _orders(job: Job, folders: CellPaths, stage: Stage, by_hand: Contents | None) -> dict[str, object]:
     locked, cell, settings = job.locked, job.cell, job.cell.settings
     expected: dict[str, str | None] = {name: locked.releases[name] for name in cell.packages if name in locked.releases}
     expected |= {"python": locked.target.python, **dict.fromkeys(cell.absent)}
@@ -181,7 +181,7 @@ def _orders(job: Job, folders: Folders, stage: Stage, by_hand: Contents | None) 
         "by_hand": by_hand is not None,
         "ignored": by_hand.ignored if by_hand else [],
         "copied": [*by_hand.copied, *[".git"] * by_hand.history] if by_hand else [],
-        "install": install_commands(locked) if stage != "test" else [],
+        "install": list_install_commands(locked) if stage != "test" else [],
         "before": settings.before,
         "commands": settings.command,
         # Every runtime gives a cell with commands an environment of its own.
@@ -197,7 +197,7 @@ def _orders(job: Job, folders: Folders, stage: Stage, by_hand: Contents | None) 
         "own_extensions": bool(folders.caches) and "TORCH_EXTENSIONS_DIR" not in (*cell.env, *settings.pass_env),
         "framework": cell.framework,
         "metrics": bool(settings.metrics) and by_hand is None,
-        "passed": sorted(asked_for(cell)) if by_hand else [],
+        "passed": sorted(match_pass_env(cell)) if by_hand else [],
         "packages": list(cell.packages),
         "expected": expected,
         "gpus": [gpu.uuid for gpu in job.gpus],

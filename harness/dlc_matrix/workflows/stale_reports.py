@@ -9,7 +9,7 @@ from dlc_matrix.host.network import without_logins
 from dlc_matrix.reports import stored
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.results.model import Reason
-from dlc_matrix.workflows.explain import Baseline, baseline_in, baseline_of_last_run
+from dlc_matrix.workflows.explain import Baseline, load_baseline, load_last_run_baseline
 
 _STARTING = Reason("unfinished", "the run has not reached this cell")
 
@@ -18,7 +18,7 @@ _STARTING = Reason("unfinished", "the run has not reached this cell")
 def replacing_last_run(folder: ReportFolder, baseline: Path | None) -> Iterator[Baseline | None]:
     """Withdraw the last run before anything can fail or take long. Yield the results to compare with."""
     try:
-        earlier = baseline_in(baseline) if baseline else baseline_of_last_run(folder)
+        earlier = load_baseline(baseline) if baseline else load_last_run_baseline(folder)
         _withdraw(folder, _STARTING)
         yield earlier
     except (UsageError, CellError) as error:

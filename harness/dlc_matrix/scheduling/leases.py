@@ -18,7 +18,7 @@ SKIPPED = "skipped-without-gpu"
 _POLL_SECONDS, _ENGINE_POLL_SECONDS = 0.02, 0.5
 
 
-def share_of(cell: Cell, available: int, where: str = "this host") -> tuple[int, tuple[Deviation, ...]]:
+def decide_gpu_count(cell: Cell, available: int, where: str = "this host") -> tuple[int, tuple[Deviation, ...]]:
     """How many GPUs the cell gets on a host with this many."""
     wanted = max(available, 1) if cell.gpus == "all" else int(cell.gpus)
     if wanted <= available:
@@ -39,7 +39,7 @@ class Lease:
     locks: tuple[int, ...] = ()
 
 
-class Pool:
+class GpuPool:
     """Whoever is next in line for a card keeps others from it, so a cell that needs many is not starved."""
 
     def __init__(self, cancellation: Cancellation, held_elsewhere: Callable[[], Collection[str]] = frozenset) -> None:
