@@ -59,7 +59,7 @@ def test_a_build_that_cannot_fit_is_refused(tmp_path):
 
 
 def test_artifacts_past_the_limit_stay_behind_and_the_log_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "MOST_BYTES", 10)
+    monkeypatch.setattr(streams, "MAX_ARTIFACT_BYTES", 10)
     archive, logged = io.BytesIO(), []
     with tarfile.open(fileobj=archive, mode="w") as tar:
         for name, size in {"a": 6, "b": 6, "c": 4}.items():
