@@ -7,7 +7,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from dlc_matrix.cli.arguments import COMMANDS, TAKE_PYTEST_ARGS, command_parser
-from dlc_matrix.matrix.schema import described_keys, matrix_schema
+from dlc_matrix.matrix.axes import AXES, AXIS_GROUPS
+from dlc_matrix.matrix.keys import TableKey
+from dlc_matrix.matrix.schema import matrix_schema
+from dlc_matrix.matrix.settings import SETTINGS
 
 TOP = Path(__file__).parents[1]
 PAGES = {
@@ -57,15 +60,28 @@ def options() -> str:
     return table(["Flag", "For", "Meaning"], *rows)
 
 
+def key_tables() -> dict[str, str]:
+    """Return the tables of matrix keys by name. A runtime's table of settings is listed under its own name."""
+    groups = defaultdict(dict)
+    for name, key in {**AXES, **AXIS_GROUPS, **SETTINGS}.items():
+        groups[key.manual_table][name] = key
+        if isinstance(key, TableKey):
+            groups[name] = key.keys
+    return {
+        group: table(
+            ["Axis" if group == "axes" else "Setting", "Default", "Meaning"],
+            *([f"`{name}`", key.default_help, key.help] for name, key in keys.items()),
+        )
+        for group, keys in groups.items()
+    }
+
+
 def fresh_files() -> dict[Path, str]:
-    parts = {"commands": commands(), "options": options()}
-    for group, keys in described_keys().items():
-        rows = ([f"`{key}`", told.get("default", ""), told["about"]] for key, told in keys.items())
-        parts[group] = table(["Axis" if group == "axes" else "Setting", "Default", "Meaning"], *rows)
+    parts = {"commands": commands(), "options": options(), **key_tables()}
     marked = re.compile(r"(<!-- generated: (\w+) -->\n).*?(?=<!-- end -->)", re.S)
     files = {
         page: marked.sub(lambda found: f"{found[1]}\n{parts[found[2]]}\n", page.read_text(encoding="utf-8"))
-        for page in (TOP / "docs/commands.md", TOP / "docs/matrix.md")
+        for page in sorted(TOP.glob("docs/**/*.md"))
     }
     return {**files, TOP / "matrix.schema.json": json.dumps(matrix_schema(), indent=2) + "\n"}
 

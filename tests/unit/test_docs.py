@@ -6,9 +6,6 @@ import tomllib
 
 import pytest
 
-from dlc_matrix.matrix.axes import AXES
-from dlc_matrix.matrix.schema import described_keys
-from dlc_matrix.matrix.settings import LISTS, SINGLE
 from support.matrices import cells
 from support.project import CHECKOUT
 
@@ -18,11 +15,6 @@ PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 def test_the_generated_parts_are_fresh():
     fresh = runpy.run_path(str(CHECKOUT / "scripts/update_docs.py"))["fresh_files"]()
     assert [path.name for path, text in fresh.items() if path.read_text() != text] == [], "run `scripts/tox -e docs`"
-
-
-def test_every_key_is_described_and_no_other():
-    described = {key for keys in described_keys().values() for key in keys}
-    assert described == {*AXES, *SINGLE, *LISTS, "packages", "env", "indexes", "kubernetes"}
 
 
 def anchors(page):

@@ -5,7 +5,7 @@ A cell's axes are one flat mapping: a package goes by its own name and a variabl
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from packaging.utils import InvalidName, canonicalize_name
 
@@ -15,6 +15,16 @@ from dlc_matrix.catalog.specs import matching, spec_of
 from dlc_matrix.catalog.uris import NotADlc
 from dlc_matrix.matrix import values
 from dlc_matrix.matrix.document import Invalid
+from dlc_matrix.matrix.keys import (
+    SCALAR_OR_BOOLEAN,
+    STRING,
+    AxisKey,
+    Key,
+    enum_schema,
+    list_schema,
+    mapping_schema,
+    schema_reference,
+)
 from dlc_matrix.matrix.long_form import PLAIN, Options, read_long_form
 from dlc_matrix.matrix.versions import wanted
 
@@ -83,31 +93,106 @@ def _variable(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else values.scalar(value, "text")
 
 
-# In the order in which they stand in an id.
-AXES: dict[str, Callable[[object], str]] = {
-    "dlc": _dlc,
-    "image": values.image_reference,
-    **dict.fromkeys(FRAMEWORKS, _package),
-    "cuda": _cuda,
-    "toolkit-cuda": _toolkit_cuda,
-    "python": _python,
-    "os": _os,
-    "platform": values.one_of("x86_64", "aarch64", amd64="x86_64", arm64="aarch64"),
-    "transformers": _package,
-    "deepspeed": _package,
-    "gpus": values.count_or("all"),
-    "gpu-model": _gpu_model,
-    "resolution": values.one_of("highest", "lowest-direct", "locked"),
+def _package_axis(help: str) -> AxisKey:
+    return AxisKey(_package, default_help="not requested", help=help)
+
+
+_RESOLUTIONS = ("highest", "lowest-direct", "locked")
+
+# The axes appear in a cell's id in this order.
+AXES: dict[str, AxisKey] = {
+    "dlc": AxisKey(
+        _dlc,
+        default_help="an image built from the other axes",
+        help="[A Deep Learning Container](dlc.md) to rebuild from its specification. "
+        "Give its URI, its `repository:tag`, or a glob over the released images.",
+    ),
+    "image": AxisKey(
+        values.image_reference,
+        default_help="an image built from the other axes",
+        help="[An existing image](dlc.md) to test in. Only pytest and the packages that the cell names are added.",
+    ),
+    **{name: _package_axis(f"The version of `{name}`. A cell can have only one framework.") for name in FRAMEWORKS},
+    "cuda": AxisKey(
+        _cuda,
+        default_help='the CUDA of the framework\'s wheel on PyPI, or `"cpu"` if there is no framework',
+        help='The CUDA version that the framework is built for, such as `"12.8"` or `"cu128"`, or `"cpu"`. '
+        'A full version such as `"12.8.0"` also selects the patch release of the base image. '
+        "A paddlepaddle cell always uses the CPU.",
+    ),
+    "toolkit-cuda": AxisKey(
+        _toolkit_cuda,
+        default_help="the same as `cuda`",
+        help="[The CUDA version of the base image and of nvcc](#another-cuda-toolkit), "
+        "if it should differ from that of the framework's wheel.",
+    ),
+    "python": AxisKey(
+        _python,
+        default_help="3.12, or the nearest version that the framework's release has wheels for",
+        help='The Python version, 3.6 or later. You can write `"3.10"`, `3.10`, `"py310"` or `"3.10.12"`.',
+    ),
+    "os": AxisKey(
+        _os,
+        schema={**STRING, "examples": list(GLIBC)},
+        default_help="Ubuntu 22.04, or the newest for which NVIDIA has an image of that CUDA version",
+        help='The OS of the base image: `"ubuntu16.04"` to `"ubuntu24.04"`, `"debian12"` or `"amzn2023"`.',
+    ),
+    "platform": AxisKey(
+        values.one_of("x86_64", "aarch64", amd64="x86_64", arm64="aarch64"),
+        schema=enum_schema("x86_64", "aarch64", "amd64", "arm64"),
+        default_help="that of this machine",
+        help='The CPU architecture, `"x86_64"` or `"aarch64"` ([Arm](#arm)). '
+        "It is part of the cell's id only if you give a list.",
+    ),
+    "transformers": _package_axis("The version of `transformers`."),
+    "deepspeed": _package_axis("The version of `deepspeed`."),
+    "gpus": AxisKey(
+        values.count_or("all"),
+        default_help='1, or 0 if `cuda` is `"cpu"`',
+        help='The number of GPUs that the cell gets, or `"all"`.',
+    ),
+    "gpu-model": AxisKey(
+        _gpu_model,
+        default_help="any GPU",
+        help='Words that the GPU\'s name must contain, such as `"T4"` or `"A100 80GB"`. '
+        '`"A10"` matches an A10G but not an A100.',
+    ),
+    "resolution": AxisKey(
+        values.one_of(*_RESOLUTIONS),
+        schema=enum_schema(*_RESOLUTIONS),
+        default_help='`"highest"`',
+        help='Which versions of the dependencies are installed. `"highest"` takes the newest, `"lowest-direct"` takes '
+        '[the oldest that the project allows](#the-code-under-test), and `"locked"` takes those in `uv.lock`, '
+        "`poetry.lock` or `pylock.toml`.",
+    ),
+}
+# Tables in which every key is an axis.
+AXIS_GROUPS: dict[str, Key] = {
+    "packages": Key(
+        schema=mapping_schema(schema_reference("version")),
+        manual_table="axes",
+        help="More packages to install. Each key is a package's name, and it is an axis whose values are versions.",
+    ),
+    "env": Key(
+        schema=mapping_schema(list_schema(SCALAR_OR_BOOLEAN)),
+        manual_table="axes",
+        verbatim=True,
+        help="Environment variables to set in the cell. Each variable is an axis.",
+    ),
 }
 _RANK = {axis: rank for rank, axis in enumerate(AXES)}
 
 
 def is_package(axis: str) -> bool:
-    return axis != ENTRY and not axis.startswith(ENV) and AXES.get(axis, _package) is _package
+    if axis in AXES:
+        return AXES[axis].parse is _package
+    return axis != ENTRY and not axis.startswith(ENV)
 
 
 def read_axis(axis: str, value: object) -> str:
-    return _variable(value) if axis.startswith(ENV) else AXES.get(axis, _package)(value)
+    if axis in AXES:
+        return AXES[axis].parse(value)
+    return _variable(value) if axis.startswith(ENV) else _package(value)
 
 
 def read_values(axis: str, value: object) -> list[tuple[str, Options]]:

@@ -1,14 +1,18 @@
 """A matrix file as TOML values that know their lines, and the mistakes found in it."""
 
 import codecs
+import contextlib
 import re
 import tomllib
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from dlc_matrix.errors import MatrixError
 from dlc_matrix.matrix.positions import KeyPath, line_numbers
 from dlc_matrix.matrix.spelling import usual_key, usual_path
+
+T = TypeVar("T")
 
 LARGEST = 2**20
 
@@ -22,8 +26,9 @@ class Invalid(ValueError):
 
 
 class Document:
-    def __init__(self, name: str, content: bytes) -> None:
+    def __init__(self, name: str, content: bytes, verbatim: Collection[str] = ()) -> None:
         self.name = name
+        self._verbatim = verbatim
         self._text = self._decode(content)
         self._mistakes: dict[str, int] = {}
         try:
@@ -44,6 +49,23 @@ class Document:
     def mistake(self, path: KeyPath, message: str) -> None:
         self._mistakes[self.describe(path, message)] = self._line(path)
 
+    @contextlib.contextmanager
+    def collect_errors(self, path: KeyPath) -> Iterator[None]:
+        """Record an invalid value in the block as an error at `path`, and continue after the block."""
+        try:
+            yield
+        except Invalid as error:
+            self.mistake(path, str(error))
+
+    def parse_items(self, raw: object, path: KeyPath, parse: Callable[[object], T]) -> list[tuple[KeyPath, T]]:
+        """Return the valid items of a list with their paths. A single value counts as a list of one item."""
+        items = [((*path, n), item) for n, item in enumerate(raw)] if isinstance(raw, list) else [(path, raw)]
+        parsed = []
+        for item_path, item in items:
+            with self.collect_errors(item_path):
+                parsed.append((item_path, parse(item)))
+        return parsed
+
     def has_mistake(self, path: KeyPath) -> bool:
         return self._line(path) in self._mistakes.values()
 
@@ -53,7 +75,7 @@ class Document:
 
     @cached_property
     def _lines(self) -> dict[KeyPath, int]:
-        return {usual_path(path): line for path, line in line_numbers(self._text).items()}
+        return {usual_path(path, self._verbatim): line for path, line in line_numbers(self._text).items()}
 
     def _respelled(self, value: Any, path: KeyPath) -> Any:
         if isinstance(value, list):
@@ -62,7 +84,7 @@ class Document:
             return value
         usual = {}
         for typed, item in value.items():
-            if (key := usual_key(path, typed)) in usual:
+            if (key := usual_key(path, typed, self._verbatim)) in usual:
                 self.mistake((*path, key), f'"{typed}" sets it a second time; keep one of the two')
             usual[key] = self._respelled(item, (*path, key))
         return usual

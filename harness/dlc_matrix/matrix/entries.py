@@ -8,8 +8,9 @@ from dlc_matrix.matrix.axes import ENV, in_order
 from dlc_matrix.matrix.cell import Cell, Entry
 from dlc_matrix.matrix.conditions import TABLE_NAME
 from dlc_matrix.matrix.ids import cell_id, with_suffix
+from dlc_matrix.matrix.keys import ListKey, ValueKey
 from dlc_matrix.matrix.sections import Matrix, Table
-from dlc_matrix.matrix.settings import Settings
+from dlc_matrix.matrix.settings import SETTINGS, Settings
 
 
 def varied_settings(settings: Sequence[Settings]) -> frozenset[str]:
@@ -27,7 +28,8 @@ def overridden_by_name(matrix: Matrix, table: Table) -> frozenset[str]:
     for override in matrix.overrides:
         if names.intersection(override.when.patterns.get(TABLE_NAME, ())):
             section = override.section
-            keys.update(section.settings, section.extensions, (axis for axis in section.axes if axis.startswith(ENV)))
+            replaced = [name for name in section.settings if isinstance(SETTINGS[name], ValueKey | ListKey)]
+            keys.update(replaced, section.extensions, (axis for axis in section.axes if axis.startswith(ENV)))
     return frozenset(keys)
 
 

@@ -9,9 +9,14 @@ from typing import Any
 from dlc_matrix.matrix import values
 from dlc_matrix.matrix.axes import AXES, axis_of, read_axis
 from dlc_matrix.matrix.document import Invalid
+from dlc_matrix.matrix.keys import SCALAR, STRING, table_schema
 
 METRIC_KEYS = ("name", "regex")
 GATE_KEYS = ("metric", "test", "min", "max", "value", "tolerance", "drift", "baseline")
+METRIC_SCHEMA = table_schema(dict.fromkeys(METRIC_KEYS, STRING), required=METRIC_KEYS)
+GATE_SCHEMA = table_schema(
+    {**dict.fromkeys(GATE_KEYS, SCALAR), "baseline": {"type": ["string", "object"]}}, required=["metric"]
+)
 
 
 @dataclass(frozen=True)

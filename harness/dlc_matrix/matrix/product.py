@@ -4,13 +4,14 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dlc_matrix.errors import CellError
 from dlc_matrix.matrix.axes import in_order
 from dlc_matrix.matrix.cell import Cell, Entry, Pick
 from dlc_matrix.matrix.entries import overridden_by_name, tell_apart, varied_settings
 from dlc_matrix.matrix.ids import cell_id
+from dlc_matrix.matrix.keys import field_name, merge_settings
 from dlc_matrix.matrix.long_form import PLAIN, Options
 from dlc_matrix.matrix.origins import merged_axes, with_implied_axes
 from dlc_matrix.matrix.sections import Matrix, Section, Table
@@ -38,13 +39,9 @@ def combinations(matrix: Matrix, pick: Pick) -> list[tuple[Table, Cell]]:
 
 
 def with_settings(settings: Settings, section: Section) -> Settings:
-    changes: dict[str, Any] = {key.replace("-", "_"): value for key, value in section.settings.items()}
-    for key, more in section.extensions.items():
-        name = key.replace("-", "_")
-        changes[name] = (*changes.get(name, getattr(settings, name)), *more)
-    if section.kubernetes:
-        changes["kubernetes"] = dataclasses.replace(settings.kubernetes, **section.kubernetes)
-    return dataclasses.replace(settings, **changes, indexes={**settings.indexes, **section.indexes})
+    merged = merge_settings(settings, section.settings)
+    extended = {name: (*getattr(merged, field_name(name)), *items) for name, items in section.extensions.items()}
+    return merge_settings(merged, extended) if extended else merged
 
 
 def with_platform(cell: Cell) -> Cell:

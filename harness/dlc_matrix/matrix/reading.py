@@ -2,24 +2,23 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterator
+from typing import Any
 
-from dlc_matrix.matrix import kubernetes, values
-from dlc_matrix.matrix.axes import AXES, ORIGINS, axis_of, is_package, read_values
+from dlc_matrix.matrix import values
+from dlc_matrix.matrix.axes import AXES, AXIS_GROUPS, ORIGINS, axis_of, is_package, read_values
 from dlc_matrix.matrix.conditions import TABLE_NAME, Condition, read_pattern
 from dlc_matrix.matrix.document import Document, Invalid
+from dlc_matrix.matrix.keys import ListKey, find_verbatim_tables
 from dlc_matrix.matrix.long_form import Options
 from dlc_matrix.matrix.positions import KeyPath
 from dlc_matrix.matrix.sections import AxisValues, Matrix, Override, Section, Table
-from dlc_matrix.matrix.settings import INDEXES, LISTS, SINGLE
+from dlc_matrix.matrix.settings import INDEXES, SETTINGS
 from dlc_matrix.util.text import find_nearest, suggest_choice
 
-T = TypeVar("T")
-
-_GROUPS = ("packages", "env")
 _SECTIONS = ("defaults", "matrix", "override")
-_SECTION_KEYS = (*AXES, *_GROUPS, *SINGLE, *LISTS, "indexes", "kubernetes")
+_SECTION_KEYS = {**AXES, **AXIS_GROUPS, **SETTINGS}
+_EXTEND_KEYS = {f"extend-{name}": name for name, key in SETTINGS.items() if isinstance(key, ListKey)}
 _TABLE_KEYS = ("name", "default", "one-of", "exclude")
 _read_name = values.matching(
     r"[A-Za-z0-9]([\w.-]{0,38}\w)?", "a name of up to 40 letters, digits, dots, dashes and underscores"
@@ -28,7 +27,7 @@ _read_name = values.matching(
 
 def read_matrix(name: str, content: bytes) -> Matrix:
     """Mistakes are left on the matrix's document, and what was wrong is left out."""
-    return _Reader(Document(name, content)).matrix()
+    return _Reader(Document(name, content, verbatim=set(find_verbatim_tables(_SECTION_KEYS)))).matrix()
 
 
 class _Reader:
@@ -47,7 +46,7 @@ class _Reader:
         if not top.get("matrix"):
             self._document.mistake(("matrix",), 'there is no table; add [[matrix]] and an axis, as in python = "3.12"')
         defaults = Section()
-        with self._at(("defaults",)):
+        with self._document.collect_errors(("defaults",)):
             defaults = self._section(values.table(top.get("defaults", {}), "[defaults]"), ("defaults",))
         tables = [(path, raw, self._section(raw, path, _TABLE_KEYS)) for path, raw in self._tables(top, "matrix")]
         overrides = [(path, raw, self._section(raw, path, ("when",))) for path, raw in self._tables(top, "override")]
@@ -71,35 +70,19 @@ class _Reader:
             if name not in ("pytorch", *named.values()):
                 self._document.mistake(path, f'there is no index "{name}"; add indexes = {{ {name} = "https://…" }}')
 
-    @contextlib.contextmanager
-    def _at(self, path: KeyPath) -> Iterator[None]:
-        try:
-            yield
-        except Invalid as error:
-            self._document.mistake(path, str(error))
-
-    def _each(self, raw: object, path: KeyPath, read: Callable[[object], T]) -> list[tuple[KeyPath, T]]:
-        """The good items of a list. One value stands for a list of one."""
-        items = [((*path, n), item) for n, item in enumerate(raw)] if isinstance(raw, list) else [(path, raw)]
-        found = []
-        for item_path, item in items:
-            with self._at(item_path):
-                found.append((item_path, read(item)))
-        return found
-
     def _tables(self, raw: dict[str, Any], key: str, path: KeyPath = ()) -> list[tuple[KeyPath, dict[str, Any]]]:
         example = '{ torch = "2.8.0" }' if path else f"[[{key}]]"
-        return self._each(raw.get(key, []), (*path, key), lambda item: values.table(item, example))
+        return self._document.parse_items(raw.get(key, []), (*path, key), lambda item: values.table(item, example))
 
     def _table(self, path: KeyPath, raw: dict[str, Any], section: Section, one_of: list[Section]) -> Table:
         name, default = self._name(raw, path), True
-        with self._at((*path, "default")):
+        with self._document.collect_errors((*path, "default")):
             default = values.boolean(raw.get("default", True))
         excludes = [self._condition(entry, where) for where, entry in self._tables(raw, "exclude", path)]
         return Table(name, default, section, tuple(one_of), tuple(excludes), path)
 
     def _name(self, raw: dict[str, Any], path: KeyPath) -> str | None:
-        with self._at((*path, "name")):
+        with self._document.collect_errors((*path, "name")):
             if "name" in raw:
                 return _read_name(raw["name"])
         return None
@@ -125,7 +108,7 @@ class _Reader:
             elif len(axis.values) > 1 or any(options.pick for options in axis.values.values()):
                 self._document.mistake(axis.path, "an override sets one value; put a list in a [[matrix]] table")
         when = Condition({}, (*path, "when"))
-        with self._at(when.path):
+        with self._document.collect_errors(when.path):
             if "when" not in raw:
                 raise Invalid('missing; say which cells to change, as in when = { python = "<3.9" }')
             when = self._condition(values.table(raw["when"], '{ python = "<3.9" }'), when.path)
@@ -135,50 +118,38 @@ class _Reader:
         section = Section()
         for key, value in raw.items():
             if key not in own_keys:
-                with self._at((*path, key)):
+                with self._document.collect_errors((*path, key)):
                     self._key(section, key, value, (*path, key), own_keys)
         return section
 
     def _key(self, section: Section, key: str, value: object, path: KeyPath, own_keys: Collection[str]) -> None:
         if key in AXES:
             self._axis(section, key, value, path, named=key != "platform" or isinstance(value, list))
-        elif key in _GROUPS:
+        elif key in AXIS_GROUPS:
             for axis, item, where in self._group(key, value, path):
                 # Entries of one-of differ by these keys, so their ids must too.
                 self._axis(section, axis, item, where, named=isinstance(item, list) or "one-of" in path)
-        elif key in SINGLE:
-            section.settings[key] = SINGLE[key](value)
-        elif (plain := key.removeprefix("extend-")) in LISTS:
-            value = values.words(value) if plain == "pytest-args" and isinstance(value, str) else value
-            items = tuple(item for _, item in self._each(value, path, LISTS[plain]))
-            if plain == key:
-                section.settings[key] = items
-            else:
-                section.extensions[plain] = items
-        elif key == "indexes":
-            self._indexes(section, value, path)
-        elif key == "kubernetes":
-            self._kubernetes(section, value, path)
+        elif key in SETTINGS:
+            if key == "indexes":
+                self._note_index_names(value, path)
+            section.settings[key] = SETTINGS[key].read(value, path, self._document)
+        elif key in _EXTEND_KEYS:
+            extended = _EXTEND_KEYS[key]
+            section.extensions[extended] = SETTINGS[extended].read(value, path, self._document)
         else:
             raise _unknown_key(key, own_keys)
 
-    def _indexes(self, section: Section, raw: object, path: KeyPath) -> None:
-        for name, address in values.table(raw, '{ pytorch = "https://…" }').items():
-            with self._at((*path, name)):
-                self._indexes_named[*path, name] = values.index_name(name)
-                section.indexes[name] = values.url(address)
-
-    def _kubernetes(self, section: Section, raw: object, path: KeyPath) -> None:
-        for key, value in values.table(raw, '{ namespace = "ci" }').items():
-            with self._at((*path, key)):
-                if key not in kubernetes.READERS:
-                    raise Invalid(f"unknown key; {suggest_choice(key, kubernetes.READERS)}")
-                section.kubernetes[key.replace("-", "_")] = kubernetes.READERS[key](value)
+    def _note_index_names(self, raw: object, path: KeyPath) -> None:
+        """Remember the names for `_check_indexes`, including those whose URL is invalid."""
+        if isinstance(raw, dict):
+            for name in raw:
+                with contextlib.suppress(Invalid):
+                    self._indexes_named[*path, name] = values.index_name(name)
 
     def _group(self, group: str, raw: object, path: KeyPath) -> Iterator[tuple[str, object, KeyPath]]:
         example = '{ accelerate = "latest" }' if group == "packages" else '{ NAME = "value" }'
         for key, value in values.table(raw, example).items():
-            with self._at((*path, key)):
+            with self._document.collect_errors((*path, key)):
                 yield axis_of(group, key), value, (*path, key)
 
     def _axis(self, section: Section, axis: str, raw: object, path: KeyPath, *, named: bool) -> None:
@@ -188,7 +159,7 @@ class _Reader:
             self._document.mistake(path, "an empty list leaves no cells; give a value or remove the key")
         if axis in section.axes:
             self._document.mistake(path, f"{axis} is already set here; keep one of the two")
-        items = self._each(raw, path, lambda item: read_values(axis, item))
+        items = self._document.parse_items(raw, path, lambda item: read_values(axis, item))
         found: dict[str, Options] = {}
         for where, several in items:
             for value, options in several:
@@ -205,27 +176,27 @@ class _Reader:
             self._document.mistake(path, 'this would match every cell; name an axis, as in { python = "3.9" }')
         patterns = {}
         for key, value in raw.items():
-            with self._at((*path, key)):
+            with self._document.collect_errors((*path, key)):
                 for axis, item, where in self._condition_axes(key, value, (*path, key)):
                     patterns[axis] = self._patterns(axis, item, where)
         return Condition(patterns, path)
 
     def _condition_axes(self, key: str, value: object, path: KeyPath) -> list[tuple[str, object, KeyPath]]:
-        if key in _GROUPS:
+        if key in AXIS_GROUPS:
             return list(self._group(key, value, path))
         known = [*AXES, TABLE_NAME, *sorted(self._packages - AXES.keys())]
         if key not in known:
-            raise Invalid(f"not an axis of this matrix; {suggest_choice(key, [*known, *_GROUPS])}")
+            raise Invalid(f"not an axis of this matrix; {suggest_choice(key, [*known, *AXIS_GROUPS])}")
         return [(key, value, path)]
 
     def _patterns(self, axis: str, raw: object, path: KeyPath) -> tuple[str, ...]:
-        return tuple(found for _, found in self._each(raw, path, lambda item: read_pattern(axis, item)))
+        return tuple(found for _, found in self._document.parse_items(raw, path, lambda item: read_pattern(axis, item)))
 
 
 def _unknown_key(key: str, own_keys: Collection[str]) -> Invalid:
     if key in (*_TABLE_KEYS, "when"):
         return Invalid(f"it belongs in {'an [[override]]' if key == 'when' else 'a [[matrix]] table'}; move it there")
-    choices = [*_SECTION_KEYS, *own_keys, *(f"extend-{name}" for name in LISTS)]
+    choices = [*_SECTION_KEYS, *own_keys, *_EXTEND_KEYS]
     if match := find_nearest(key, choices):
         return Invalid(f'unknown key; did you mean "{match}"?')
     return Invalid(

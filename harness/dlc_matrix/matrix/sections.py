@@ -22,11 +22,14 @@ class Section:
     """The axes and settings of [defaults], a table, an entry of `one-of` or an override."""
 
     axes: dict[str, AxisValues] = field(default_factory=dict)
-    settings: dict[str, object] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
     extensions: dict[str, tuple[object, ...]] = field(default_factory=dict)
-    indexes: dict[str, str] = field(default_factory=dict)
-    kubernetes: dict[str, Any] = field(default_factory=dict)
     name: str | None = None  # Only an entry of `one-of` has one.
+
+    @property
+    def indexes(self) -> dict[str, str]:
+        """The package indexes that this section itself sets."""
+        return dict(self.settings.get("indexes", {}))
 
 
 @dataclass(frozen=True)

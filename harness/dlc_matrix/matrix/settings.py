@@ -1,91 +1,301 @@
-"""The settings: their defaults, and how each key is read."""
+"""Every setting of a cell. To add one, add a field to `Settings` and run `scripts/tox -e docs`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from dlc_matrix.matrix import values
+from dlc_matrix.matrix.keys import (
+    BOOLEAN,
+    STRING,
+    ListKey,
+    MappingKey,
+    TableKey,
+    ValueKey,
+    declared_keys,
+    enum_schema,
+    list_schema,
+    table_schema,
+)
 from dlc_matrix.matrix.kubernetes import Kubernetes
-from dlc_matrix.matrix.measures import Gate, Metric, read_gate, read_metric
+from dlc_matrix.matrix.measures import GATE_SCHEMA, METRIC_SCHEMA, Gate, Metric, read_gate, read_metric
 from dlc_matrix.matrix.runners import Runners, read_runners
 
-# Stands in `install` for its default, so that `extend-install` can keep that.
+# A placeholder in `install` for the default command, so that `extend-install` can keep that command.
 INSTALL_PROJECT = ""
+# The names in `indexes` that need no package to refer to them.
+INDEXES = ("pypi", "pytorch", "conda-forge")
+
+_TOOLKITS = ("runtime", "devel")
+_WITHOUT_GPU = ("require", "skip", "cpu")
 
 
 @dataclass(frozen=True)
 class Settings:
-    tests: tuple[str, ...] = ()
-    pytest_args: tuple[str, ...] = ()
-    workdir: str = "."
-    workers: str = "0"
-    command: tuple[str, ...] = ()
-    project: str | None = None
-    requirements: tuple[str, ...] = ()
-    ignore_bounds: tuple[str, ...] = ()
-    install: tuple[str, ...] = (INSTALL_PROJECT,)
-    before: tuple[str, ...] = ()
-    copy: tuple[str, ...] = ()
-    base: str | None = None
-    toolkit: str | None = None
-    apt: tuple[str, ...] = ()
-    setup: tuple[str, ...] = ()
-    indexes: Mapping[str, str] = field(default_factory=dict)
-    as_of: str | None = None
-    # This is filled from the `platform` axis, which is among a cell's axes only when it was given a list.
+    """Each field declares the matrix key of the same name, with dashes for its underscores."""
+
+    # What runs in the cell.
+
+    tests: Annotated[
+        tuple[str, ...],
+        ListKey(
+            values.text,
+            default_help="what pytest finds",
+            help="The test paths or node ids to run, relative to `workdir`.",
+        ),
+    ] = ()
+    pytest_args: Annotated[
+        tuple[str, ...],
+        ListKey(
+            lambda value: values.scalar(value, "an argument"),
+            shell_split=True,
+            help="More arguments for pytest. Give a list, or one string, which is split as a shell would split it.",
+        ),
+    ] = ()
+    workdir: Annotated[
+        str, ValueKey(values.inner_path, help="The directory in which pytest runs, relative to the matrix file.")
+    ] = "."
+    workers: Annotated[
+        str,
+        ValueKey(
+            values.count_or("per-gpu"),
+            default_help="`0`",
+            help="The number of pytest-xdist workers. They share the cell's GPUs. "
+            'With [`"per-gpu"`](cells.md#gpus), there is one worker for each GPU, and it sees only that GPU.',
+        ),
+    ] = "0"
+    command: Annotated[
+        tuple[str, ...], ListKey(values.text, help="[Commands](cells.md#commands) to run instead of pytest.")
+    ] = ()
+    timeout: Annotated[
+        float,
+        ValueKey(
+            values.seconds,
+            default_help='`"1h"`',
+            help='The time limit for a cell\'s `install` commands and tests, such as `"90s"`, `"20m"` or `"1h30m"`. '
+            "Building the image does not count.",
+        ),
+    ] = 3600.0
+    test_timeout: Annotated[
+        float,
+        ValueKey(
+            values.seconds,
+            default_help="no limit",
+            help="The time limit for one test or command. One that exceeds it is stopped, and the others still run.",
+        ),
+    ] = 0.0
+    retries: Annotated[
+        int, ValueKey(values.count, help="How many times a failed test is [retried](faults.md#retries).")
+    ] = 0
+
+    # What the cell gets from the host.
+
+    pass_env: Annotated[
+        tuple[str, ...],
+        ListKey(
+            values.matching(r"[\w*?\[\]!-]+", 'a variable\'s name or a glob such as "HF_*"'),
+            help="The names or globs of environment variables to pass into the cell. Their values are never stored, "
+            "and they are [masked](faults.md#secrets-and-artifacts) in the cell's output.",
+        ),
+    ] = ()
+    mounts: Annotated[
+        tuple[str, ...],
+        ListKey(
+            values.mount,
+            help='Host paths to mount in the cell, each as `"host-path:/cell-path"`. Add `:ro` for read-only. '
+            "A relative host path starts from the directory of the matrix file.",
+        ),
+    ] = ()
+    memory: Annotated[
+        int | None,
+        ValueKey(values.size, default_help="no limit", help='The container\'s memory limit, such as `"16g"`.'),
+    ] = None
+    # This is a limit and reserves nothing. NCCL, DeepSpeed and data loaders all need more than Docker's 64 MiB.
+    shm_size: Annotated[
+        int, ValueKey(values.size, default_help='`"8g"`', help="The size of the container's shared memory.")
+    ] = 8 * 2**30
+
+    # What counts as a failure.
+
+    allow_failure: Annotated[
+        bool,
+        ValueKey(
+            values.boolean,
+            schema=BOOLEAN,
+            help="If this is true, a failing cell is still reported as failing, but it does not change the exit code.",
+        ),
+    ] = False
+    without_gpu: Annotated[
+        str,
+        ValueKey(
+            values.one_of(*_WITHOUT_GPU),
+            schema=enum_schema(*_WITHOUT_GPU),
+            help='What happens if the host has too few GPUs. `"require"` leaves the cell unrun and gives exit code 3, '
+            '`"skip"` skips the cell, and `"cpu"` runs it with whatever the host has.',
+        ),
+    ] = "require"
+    substitutes: Annotated[
+        bool,
+        ValueKey(
+            values.boolean,
+            schema=BOOLEAN,
+            help="If this is true, the cell may use [another base image, CUDA build or runtime](images.md#substitutes) "
+            "when the right one is not available.",
+        ),
+    ] = False
+
+    # How the image is built.
+
+    base: Annotated[
+        str | None,
+        ValueKey(
+            values.image_reference,
+            default_help="chosen from `cuda` and `os`",
+            help="A Debian or Ubuntu image to build on. If it is older than Ubuntu 22.04, set `os` to match it.",
+        ),
+    ] = None
+    toolkit: Annotated[
+        str | None,
+        ValueKey(
+            values.one_of(*_TOOLKITS),
+            schema=enum_schema(*_TOOLKITS),
+            default_help="[as needed](images.md#the-base)",
+            help='How much of the CUDA toolkit the base image has. `"runtime"` has the CUDA libraries, '
+            'and `"devel"` also has nvcc.',
+        ),
+    ] = None
+    apt: Annotated[
+        tuple[str, ...],
+        ListKey(
+            values.matching(r"[a-z0-9][\w+.:=~-]*", 'one system package, such as "git" or "git=1:2.34"'),
+            help="System packages to install in the image.",
+        ),
+    ] = ()
+    setup: Annotated[
+        tuple[str, ...],
+        ListKey(
+            values.text,
+            help="Bash commands that run while the image is built, after the packages are installed. "
+            "The code under test has not been copied in at that point.",
+        ),
+    ] = ()
+    indexes: Annotated[
+        Mapping[str, str],
+        MappingKey(
+            values.index_name,
+            values.url,
+            example='{ pytorch = "https://…" }',
+            schema=STRING,
+            default_help="[your own configuration](images.md#mirrors-and-certificates)",
+            help="The URLs of package indexes, by name. You can set `pypi`, `pytorch` (the URL that has `cu128/` "
+            "below it) and `conda-forge`, and add names of your own for a package's `index` to refer to.",
+        ),
+    ] = field(default_factory=dict)
+    as_of: Annotated[
+        str | None,
+        ValueKey(
+            values.day,
+            schema={},  # TOML has a date type, which JSON Schema cannot express.
+            default_help='the date of the DLC, or else `"now"`',
+            help="Resolve packages as they were at the end of this day (UTC). Exact versions and pytest are exempt. "
+            "The index must provide upload times.",
+        ),
+    ] = None
+    # This is not a key. It is copied from the `platform` axis, which a cell keeps only if it was given as a list.
     platform: str | None = None
-    pass_env: tuple[str, ...] = ()
-    mounts: tuple[str, ...] = ()
-    timeout: float = 3600.0
-    test_timeout: float = 0.0
-    retries: int = 0
-    memory: int | None = None
-    # A limit, not a reservation. NCCL, DeepSpeed and data loaders all outgrow Docker's 64 MiB.
-    shm_size: int = 8 * 2**30
-    allow_failure: bool = False
-    without_gpu: str = "require"
-    substitutes: bool = False
-    metrics: tuple[Metric, ...] = ()
-    gates: tuple[Gate, ...] = ()
-    runs_on: Runners | None = None
-    registry: str | None = None
-    kubernetes: Kubernetes = field(default_factory=Kubernetes)
+
+    # Metrics.
+
+    metrics: Annotated[
+        tuple[Metric, ...],
+        ListKey(
+            read_metric,
+            schema=METRIC_SCHEMA,
+            help="[Values to read from the log](metrics.md#metrics). Each has a name and a regular expression.",
+        ),
+    ] = ()
+    gates: Annotated[
+        tuple[Gate, ...],
+        ListKey(
+            read_gate,
+            schema=GATE_SCHEMA,
+            help="[Limits on metrics](metrics.md#gates). Each gate is reported as a test case.",
+        ),
+    ] = ()
+
+    # Where the cell runs. A runtime's own settings are one `TableKey`, like `kubernetes`.
+
+    runs_on: Annotated[
+        Runners | None,
+        ValueKey(
+            read_runners,
+            schema={"anyOf": [list_schema(STRING), table_schema({"group": STRING, "labels": list_schema(STRING)})]},
+            default_help='`["self-hosted", "linux", "gpu"]`, or `"ubuntu-latest"` for a cell without GPUs. '
+            "[Arm](#arm) has other defaults",
+            help="The [GitHub Actions runners](github.md) for the cell. Give their labels, or `{ group, labels }`.",
+        ),
+    ] = None
+    registry: Annotated[
+        str | None,
+        ValueKey(
+            values.repository,
+            help="The image repository that [images are pushed to and pulled from](images.md#through-a-registry).",
+        ),
+    ] = None
+    kubernetes: Annotated[
+        Kubernetes,
+        TableKey(Kubernetes, example='{ namespace = "ci" }', help="The settings of [the cell's Job](kubernetes.md)."),
+    ] = field(default_factory=Kubernetes)
+
+    # The code under test.
+
+    project: Annotated[
+        str | None,
+        ValueKey(
+            values.project,
+            manual_table="code",
+            help='The directory of the package to install, with any extras, such as `".[test]"`. '
+            "Its dependencies are locked.",
+        ),
+    ] = None
+    requirements: Annotated[
+        tuple[str, ...],
+        ListKey(
+            values.inner_path,
+            manual_table="code",
+            help="[Requirements files, dependency groups and environments](projects.md) to lock and install.",
+        ),
+    ] = ()
+    ignore_bounds: Annotated[
+        tuple[str, ...],
+        ListKey(
+            values.package_name,
+            manual_table="code",
+            help="Packages for which the matrix's version wins over the bounds in `project` and `requirements`. "
+            "The results list each bound that was ignored.",
+        ),
+    ] = ()
+    install: Annotated[
+        tuple[str, ...],
+        ListKey(
+            values.text,
+            manual_table="code",
+            default_help="installs `project` without its dependencies",
+            help="Commands that build and install the copied code. They run before the cell is given a GPU. "
+            "Use `extend-install` to keep the default command too.",
+        ),
+    ] = (INSTALL_PROJECT,)
+    before: Annotated[
+        tuple[str, ...], ListKey(values.text, manual_table="code", help="Commands to run before the tests.")
+    ] = ()
+    copy: Annotated[
+        tuple[str, ...],
+        ListKey(
+            values.inner_path,
+            manual_table="code",
+            help='Globs of files that git ignores but that the cell needs. Add `".git"` to copy the commits and tags.',
+        ),
+    ] = ()
 
 
-Reader = Callable[[object], object]
-
-SINGLE: dict[str, Reader] = {
-    "workdir": values.inner_path,
-    "workers": values.count_or("per-gpu"),
-    "project": values.project,
-    "base": values.image_reference,
-    "toolkit": values.one_of("runtime", "devel"),
-    "as-of": values.day,
-    "timeout": values.seconds,
-    "test-timeout": values.seconds,
-    "retries": values.count,
-    "memory": values.size,
-    "shm-size": values.size,
-    "allow-failure": values.boolean,
-    "without-gpu": values.one_of("require", "skip", "cpu"),
-    "substitutes": values.boolean,
-    "runs-on": read_runners,
-    "registry": values.repository,
-}
-# The reader is for one item. Each of these keys also has an "extend-" form.
-LISTS: dict[str, Reader] = {
-    "tests": values.text,
-    "pytest-args": lambda value: values.scalar(value, "an argument"),
-    "command": values.text,
-    "requirements": values.inner_path,
-    "ignore-bounds": values.package_name,
-    "install": values.text,
-    "before": values.text,
-    "copy": values.inner_path,
-    "apt": values.matching(r"[a-z0-9][\w+.:=~-]*", 'one system package, such as "git" or "git=1:2.34"'),
-    "setup": values.text,
-    "pass-env": values.matching(r"[\w*?\[\]!-]+", 'a variable\'s name or a glob such as "HF_*"'),
-    "mounts": values.mount,
-    "metrics": read_metric,
-    "gates": read_gate,
-}
-INDEXES = ("pypi", "pytorch", "conda-forge")
+SETTINGS = declared_keys(Settings)

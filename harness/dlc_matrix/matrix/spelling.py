@@ -1,5 +1,7 @@
 """The other ways in which people spell the keys."""
 
+from collections.abc import Collection
+
 from dlc_matrix.matrix.positions import KeyPath
 
 _ALIASES = {
@@ -10,15 +12,13 @@ _ALIASES = {
     "default": "defaults",
     "overrides": "override",
 }
-# Tables whose keys are the user's own.
-_VERBATIM = ("env", "labels", "annotations", "node-selector")
 
 
-def usual_key(parents: KeyPath, key: str) -> str:
+def usual_key(parents: KeyPath, key: str, verbatim: Collection[str]) -> str:
     """`parents` is already in the usual spelling."""
     keys = [part for part in parents if isinstance(part, str)]
     group = keys[-1] if keys else None
-    if group in _VERBATIM:
+    if group in verbatim:
         return key
     plain = key.strip().lower().replace("_", "-")
     if group == "packages":
@@ -32,8 +32,8 @@ def usual_key(parents: KeyPath, key: str) -> str:
     return _ALIASES.get(plain, plain)
 
 
-def usual_path(path: KeyPath) -> KeyPath:
+def usual_path(path: KeyPath, verbatim: Collection[str]) -> KeyPath:
     usual: KeyPath = ()
     for part in path:
-        usual = (*usual, usual_key(usual, part) if isinstance(part, str) else part)
+        usual = (*usual, usual_key(usual, part, verbatim) if isinstance(part, str) else part)
     return usual
