@@ -116,8 +116,21 @@ def answer_hashes(lock: Lock) -> dict[str, str]:
 
 
 def _identity(inputs: Inputs) -> str:
-    later_fields = (inputs.overrides, inputs.project_lock)
-    return repr(inputs) + (repr(later_fields) if any(later_fields) else "")
+    """Return the text whose hash identifies a request in results.json.
+
+    Runs can be merged only if these hashes match, so the text must stay the same in every release, whatever the
+    classes and fields are called. Fields that release 0.1.0 lacked are added only when they are set.
+    """
+    target = inputs.target
+    text = (
+        f"Inputs(target=Target(platform={target.platform!r}, glibc={target.glibc!r}, python={target.python!r}, "
+        f"as_of={target.as_of!r}), requires={inputs.requires!r}, without={inputs.without!r}, index={inputs.index!r}, "
+        f"constraints={inputs.constraints!r}, sources={inputs.sources!r}, unisolated={inputs.unisolated!r}, "
+        f"lowest={inputs.lowest!r})"
+    )
+    if inputs.overrides or inputs.project_lock:
+        text += f"({inputs.overrides!r}, {inputs.project_lock!r})"
+    return text
 
 
 def _hashable(answer: str | Pins | Conflict) -> object:

@@ -37,9 +37,8 @@ class Inputs:
     sources: tuple[tuple[str, str], ...] = ()  # a package, and the index that it must come from
     unisolated: tuple[str, ...] = ()  # built in the cell, and so never to learn what they need
     lowest: tuple[str, ...] = ()  # at their oldest release that fits
-    # The repr is hashed into results.json, so fields that release 0.1.0 lacked stay out of it.
-    overrides: tuple[str, ...] = field(default=(), repr=False)
-    project_lock: str | None = field(default=None, repr=False)  # a hash of its versions, for resolution = "locked"
+    overrides: tuple[str, ...] = ()
+    project_lock: str | None = None  # a hash of its versions, for resolution = "locked"
 
     @property
     def nightly(self) -> bool:
