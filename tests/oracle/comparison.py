@@ -63,4 +63,14 @@ def _why_different(suite, plain, cell, test):
         return "crash"
     if _skipped_in_retry(suite, plain, cell, test):
         return "retry-needs-pass"
+    retried = "dlc-matrix: trying the failed tests again" in cell.log
+    if retried and "wide teardown" in suite.traits and not cell.green and {expected, found} & set(BAD):
+        return "retry-and-teardown"
+    if cell.green or (plain.exit_code == 0 and not _why_red(plain)):
+        return None
+    if suite.workers and "limit" in suite.traits and None in (expected, found):
+        return "limit-with-xdist"
+    ended_early = "limit" in suite.traits or plain.unfinished or plain.dead_workers
+    if suite.retries and suite.flaky and ended_early:
+        return "retry-when-red"
     return None

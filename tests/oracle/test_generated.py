@@ -1,6 +1,8 @@
 """Generated suites get the same outcomes and the same colour from the harness as from plain pytest."""
 
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,7 @@ from oracle.comparison import compare
 from oracle.environments import ForkServer
 from oracle.runs import run_command_line, run_entry_script, run_plain
 from oracle.suites import generate
+from support.project import CHECKOUT
 
 
 def pytest_generate_tests(metafunc):
@@ -40,3 +43,8 @@ def test_the_harness_agrees_with_plain_pytest(seed, pythons, servers, tmp_path, 
     print(f"{tmp_path}\n--- plain pytest ---\n{plain.log}\n--- the cell ---\n{cell.log}")  # noqa: T201
     assert not problems, f"{suite.version}, retries = {suite.retries}, workers = {suite.workers}, {suite.arguments}"
     shutil.rmtree(tmp_path)
+
+
+def test_the_manual_lists_exactly_the_differences_that_are_allowed():
+    allowed = set(re.findall(r'(?:return|else) "([a-z-]+)"', Path(__file__).with_name("comparison.py").read_text()))
+    assert allowed == set(re.findall(r"^\| `([a-z-]+)` \|", (CHECKOUT / "docs/pytest.md").read_text(), re.M))

@@ -20,7 +20,8 @@ def cell(project, tmp_path, pythons, version):
     def run(tests, *arguments, **changes):
         project.write("test_it.py", PRELUDE + tests)
         options = ["-p", "no:randomly", "-p", "no:hypothesispytest", *arguments]
-        return run_cell(pythons[version], project.root, tmp_path, ENVIRONMENT, options, **changes)
+        env = {**ENVIRONMENT, "PYTHONPATH": str(project.root / "site")}
+        return run_cell(pythons[version], project.root, tmp_path, env, options, **changes)
 
     return run
 
@@ -126,3 +127,22 @@ def test_the_coverage_of_all_tries_decides(cell, project, options, unused, verdi
     project.write("lib.py", f"def a():\n  pass\ndef b():\n  pass\n{unused}")
     tests = "import lib\ndef test_a(): lib.a()\ndef test_b(): once('b'); lib.b()"
     assert cell(tests, "--cov=lib", "--cov-fail-under=95", *options, retries=1).verdict == verdict
+
+
+# Stands in for the cards: just what the GPU check touches.
+TORCH = """
+import types
+class Tensor:
+    __matmul__ = __add__ = sum = lambda self, *_: self
+    item = lambda self: 1024
+def ones(*shape, device): return Tensor()
+cuda = types.SimpleNamespace(init=lambda: None, device_count=lambda: 2)
+"""
+
+
+def test_the_coverage_of_both_passes_of_per_gpu_decides(cell, project):
+    project.write("site/torch.py", TORCH)
+    project.write("lib.py", "def a():\n  pass\ndef b():\n  pass")
+    tests = "import lib\ndef test_a(): lib.a()\n@pytest.mark.gpus(2)\ndef test_b(): lib.b()"
+    settings = {"framework": "torch", "gpus": ["GPU-a", "GPU-b"], "workers": "per-gpu"}
+    assert cell(tests, "--cov=lib", "--cov-fail-under=100", **settings).verdict == GREEN

@@ -32,7 +32,9 @@ def test_a_flaky_test_does_not_hide_a_failure_of_the_session(cell, project, chec
 
 
 @pytest.mark.parametrize(("tests", "verdict"), [("", GREEN), (LEAKS, SESSION_FAILED)])
-@pytest.mark.parametrize("options", [["-x"], ["-x", "-n1"], ["--stepwise"], ["--last-failed"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "options", [["-x"], ["-x", "-n1"], ["--stepwise"], ["--last-failed", "-x", "-n1"]], ids=" ".join
+)
 def test_options_that_react_to_a_failure_change_nothing(cell, project, options, tests, verdict):
     project.write(
         "conftest.py",
@@ -92,3 +94,8 @@ def test_a_skip_that_no_failure_caused_repeats_no_other_test(cell, project):
 def test_a_failure_whose_id_changes_in_each_process_stays_red(cell):
     ran = cell("@pytest.mark.parametrize('n', [os.getpid()])\ndef test_a(n): assert 0", retries=2)
     assert (ran.verdict, len(ran.cases), ran.exit_code) == (("failed", "tests-failed"), 1, 1)
+
+
+def test_a_retry_stops_at_the_first_failure_under_stepwise(cell):
+    ran = cell("def test_a(): assert 0\ndef test_b(): pass", "--stepwise", retries=1)
+    assert ran.outcomes == {"test_a": "failed", "test_b": "skipped"}

@@ -58,7 +58,7 @@ def test_a_conftest_may_clear_the_environment(cell, project, gpus, workers):
     assert (ran.verdict, ran.outcomes["test_b"]) == (("passed", "passed"), "skipped")
 
 
-@pytest.mark.parametrize(("arguments", "addopts"), [(["-xv"], ""), (["--maxfail", "1"], ""), ([], "--exitfirst")])
+@pytest.mark.parametrize(("arguments", "addopts"), [(["-xv"], ""), (["--stepwise"], ""), ([], "--exitfirst")])
 def test_pytest_is_not_started_again_at_its_limit_of_failures(cell, project, arguments, addopts):
     project.write("pytest.ini", f"[pytest]\naddopts = {addopts}")
     assert cell(CRASH_THEN_PASS, *arguments).cases["test_b"].message == "not reached: stopped"
@@ -72,3 +72,8 @@ def test_a_crash_counts_towards_maxfail(cell):
 def test_a_test_that_skips_itself_after_a_subtest_is_skipped(cell):
     ran = cell("def test_a(subtests):\n  with subtests.test(): pass\n  pytest.skip('later')")
     assert ran.outcomes == {"test_a": "skipped"}
+
+
+def test_an_unknown_mark_cannot_be_disabled(cell, monkeypatch):
+    monkeypatch.setenv("DLC_MATRIX_DISABLE_MARKS", "require")
+    assert "takes gpus, requires or both, not 'require'" in cell("def test_a(): pass").reason.message

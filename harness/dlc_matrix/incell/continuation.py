@@ -14,16 +14,27 @@ _FAILURE_LIMIT = re.compile(r"stopping after \d+ failures|Test failed, continuin
 _WITHOUT_SESSION_CHECKS = ("_pytest", "xdist", __name__.partition(".")[0])
 
 
+def failure_limit(config: "pytest.Config") -> int:
+    """The number of failures at which this process stops, or 0."""
+    limits = [config.option.maxfail]
+    if config.getoption("stepwise_skip", False):
+        limits.append(2)
+    elif config.getoption("stepwise", False) or config.getoption("stepwise_reset", False):
+        limits.append(1)
+    return min(filter(None, limits), default=0)
+
+
 def resume(config: "pytest.Config", launch: Launch) -> None:
     """Adjust the options of a process that is not the first. This must come before other plugins read them."""
     if launch["tests"] is None:
         return
+    limit = failure_limit(config)
+    if limit:
+        config.option.maxfail = max(1, limit - launch["earlier_failures"])
     # These would choose tests by what the previous process left in pytest's cache.
     for name in ("lf", "stepwise", "stepwise_skip", "stepwise_reset"):
-        if getattr(config.option, name, False):
+        if config.getoption(name, False):
             setattr(config.option, name, False)
-    if config.option.maxfail and not hasattr(config, "workerinput"):
-        config.option.maxfail = max(1, config.option.maxfail - launch["earlier_failures"])
 
 
 class Remainder:

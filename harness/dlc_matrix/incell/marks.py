@@ -21,6 +21,9 @@ _DISABLED = (os.environ.get(_DISABLE_VARIABLE) or _JOB.get("disabled_marks", "")
 
 
 def pytest_configure(config: "pytest.Config") -> None:
+    for name in _DISABLED:
+        if name not in _DESCRIPTIONS:
+            raise pytest.UsageError("{} takes gpus, requires or both, not {!r}".format(_DISABLE_VARIABLE, name))
     for name, description in _DESCRIPTIONS.items():
         if name not in _DISABLED:
             config.addinivalue_line("markers", description)

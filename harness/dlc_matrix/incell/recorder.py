@@ -79,7 +79,7 @@ class _Recorder:
         self._reruns: Set[str] = set()
 
     def pytest_sessionstart(self, session: "pytest.Session") -> None:
-        limit = session.config.option.maxfail
+        limit = continuation.failure_limit(session.config)
         self._events.add(
             "session",
             coverage=session.config.pluginmanager.hasplugin("_cov"),
