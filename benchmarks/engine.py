@@ -18,8 +18,8 @@ from dlc_matrix.images.bootstrap import bootstrap, bootstrap_tag
 from dlc_matrix.images.buildkit import build_layer, buildkit_client, secret_options
 from dlc_matrix.images.layers import Layer, layers_of
 from dlc_matrix.images.pythons import host_python
-from dlc_matrix.locking.answers import Asking
 from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.scheduling.order import order_for_building
 from dlc_matrix.util.concurrency import Cancellation
@@ -139,7 +139,7 @@ class Disk:
 
 
 def locked_cells(folder: Folder) -> list[LockedCell]:
-    plan = Project(folder.path / "matrix.toml", Cancellation()).plan(Selection(), Asking.NOTHING)
+    plan = Project(folder.path / "matrix.toml", Cancellation()).plan(Selection(), UpdatePolicy.NOTHING)
     return [plan.locker.lock(cell) for cell in plan.cells]
 
 

@@ -8,7 +8,7 @@ from packaging.version import Version
 from pypi_simple import PyPISimple
 from remotezip import RemoteZip
 
-from dlc_matrix.catalog.tables import rows
+from dlc_matrix.catalog.tables import read_table
 from dlc_matrix.host.network import Network
 
 _TIMEOUT = 60
@@ -32,8 +32,8 @@ def check(row: dict[str, str], network: Network) -> str | None:
 def main() -> int:
     network = Network.of_this_machine(Path.cwd())
     with ThreadPoolExecutor(8) as pool:
-        mistakes = list(filter(None, pool.map(lambda row: check(row, network), rows("modules"))))
-    print("\n".join([*mistakes, f"modules.csv: {len(mistakes)} of {len(rows('modules'))} rows are wrong"]))
+        mistakes = list(filter(None, pool.map(lambda row: check(row, network), read_table("modules"))))
+    print("\n".join([*mistakes, f"modules.csv: {len(mistakes)} of {len(read_table('modules'))} rows are wrong"]))
     return 1 if mistakes else 0
 
 

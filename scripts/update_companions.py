@@ -12,7 +12,7 @@ from packaging.version import Version
 from remotezip import RemoteZip
 from update_tables import linux_wheels, releases, requirements
 
-from dlc_matrix.catalog.tables import DATA
+from dlc_matrix.catalog.tables import DATA_DIRECTORY
 
 COMPANIONS = {
     "torch": ("torchvision", "torchaudio", "torchcodec", "xformers"),
@@ -99,7 +99,7 @@ def triton_rows() -> list[tuple[str, str]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="write nothing, and exit 1 if the table would change")
-    text, path = io.StringIO(), DATA / "companions.csv"
+    text, path = io.StringIO(), DATA_DIRECTORY / "companions.csv"
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["framework", "when", "companion", "allowed"])
     for framework, companions in COMPANIONS.items():

@@ -8,10 +8,10 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from dlc_matrix.catalog.frameworks import candidates
-from dlc_matrix.catalog.specs import why_no_cell
-from dlc_matrix.catalog.tables import minor_of, numbers
-from dlc_matrix.catalog.uris import NotADlc, Uri, parse_uri
+from dlc_matrix.catalog.frameworks import list_candidates
+from dlc_matrix.catalog.specs import explain_unsupported_dlc
+from dlc_matrix.catalog.tables import split_version, truncate_to_minor
+from dlc_matrix.catalog.uris import InvalidDlcError, Uri, parse_uri
 
 REPOSITORY = r"(?:pytorch|tensorflow)(?:-training|-inference)?(?:-arm64|-graviton)?"
 
@@ -37,7 +37,9 @@ def is_usable(uri: Uri) -> bool:
     full = version.count(".") == 2 and uri.os and (uri.cuda or uri.device == "cpu")
     # "e3" is the earlier name of "ec2".
     alias = uri.release or uri.day or uri.platform == "e3" or "example" in str(uri.tag)
-    return bool(full and not alias and not why_no_cell(uri) and candidates(str(uri.package), f"=={version}"))
+    return bool(
+        full and not alias and not explain_unsupported_dlc(uri) and list_candidates(str(uri.package), f"=={version}")
+    )
 
 
 def tags_table(clone: Path) -> list[dict[str, str]]:
@@ -46,16 +48,16 @@ def tags_table(clone: Path) -> list[dict[str, str]]:
     for name in set(listed_names(clone)):
         try:
             uri = parse_uri(name)
-        except NotADlc:
+        except InvalidDlcError:
             continue
         if is_usable(uri):
-            series = numbers(minor_of(str(uri.framework_version)))
+            series = split_version(truncate_to_minor(str(uri.framework_version)))
             variants.setdefault((uri.repository, series, uri.cuda is not None, uri.platform or ""), []).append(uri)
     if not variants:
         raise SystemExit(f"{clone} lists no images; give a full clone of aws/deep-learning-containers")
     table = []
     for _, uris in sorted(variants.items()):
-        newest = max((str(uri.framework_version) for uri in uris), key=numbers)
+        newest = max((str(uri.framework_version) for uri in uris), key=split_version)
         tags = sorted(str(uri.tag) for uri in uris if uri.framework_version == newest)
         table += [{"repository": uris[0].repository, "tag": tag} for tag in tags]
     return table

@@ -9,7 +9,7 @@ from pathlib import Path
 from dlc_matrix.cli.arguments import COMMANDS, TAKE_PYTEST_ARGS, command_parser
 from dlc_matrix.matrix.axes import AXES, AXIS_GROUPS
 from dlc_matrix.matrix.keys import TableKey
-from dlc_matrix.matrix.schema import matrix_schema
+from dlc_matrix.matrix.schema import build_schema
 from dlc_matrix.matrix.settings import SETTINGS
 
 TOP = Path(__file__).parents[1]
@@ -83,7 +83,7 @@ def fresh_files() -> dict[Path, str]:
         page: marked.sub(lambda found: f"{found[1]}\n{parts[found[2]]}\n", page.read_text(encoding="utf-8"))
         for page in sorted(TOP.glob("docs/**/*.md"))
     }
-    return {**files, TOP / "matrix.schema.json": json.dumps(matrix_schema(), indent=2) + "\n"}
+    return {**files, TOP / "matrix.schema.json": json.dumps(build_schema(), indent=2) + "\n"}
 
 
 if __name__ == "__main__":

@@ -18,8 +18,8 @@ from pypi_simple import DistributionPackage, PyPISimple
 from remotezip import RemoteZip
 from update_dlc_tags import tags_table
 
-from dlc_matrix.catalog.frameworks import AARCH64, CPU, X86_64, column
-from dlc_matrix.catalog.tables import DATA, minor_of, numbers, rows
+from dlc_matrix.catalog.frameworks import AARCH64, CPU, X86_64, get_column_name
+from dlc_matrix.catalog.tables import DATA_DIRECTORY, read_table, split_version, truncate_to_minor
 from dlc_matrix.catalog.uris import parse_uri
 from dlc_matrix.host.network import Network
 
@@ -71,8 +71,8 @@ def wheel_columns(files: list[DistributionPackage], platform: str) -> Row:
     policies = {tag.platform.removesuffix(f"_{platform}") for tag in tags}
     glibcs = {LEGACY_GLIBC.get(p) or p.removeprefix("manylinux_").replace("_", ".") for p in policies}
     return {
-        column("python", platform): " ".join(sorted(pythons, key=numbers)),
-        column("glibc", platform): min(glibcs, key=numbers, default=""),
+        get_column_name("python", platform): " ".join(sorted(pythons, key=split_version)),
+        get_column_name("glibc", platform): min(glibcs, key=split_version, default=""),
     }
 
 
@@ -91,7 +91,7 @@ def lower_bound(specifiers: SpecifierSet) -> str:
 
 
 def transformers_table() -> list[Row]:
-    known = {row["version"]: row for row in rows("transformers")}
+    known = {row["version"]: row for row in read_table("transformers")}
 
     def row_for(version: Version, wheel: DistributionPackage) -> Row:
         needs = requirements(wheel)
@@ -100,7 +100,7 @@ def transformers_table() -> list[Row]:
             fitting = [r for r in needs if r.name == name and r.marker and r.marker.evaluate({"extra": extra})]
             return (lower_bound(fitting[0].specifier) or "any") if fitting else "none"
 
-        python = minor_of(lower_bound(SpecifierSet(wheel.requires_python or "")).lstrip(">="))
+        python = truncate_to_minor(lower_bound(SpecifierSet(wheel.requires_python or "")).lstrip(">="))
         frameworks = {"torch": bound("torch", "torch"), "tensorflow": bound("tensorflow", "tf")}
         return {"version": str(version), "python": python, **frameworks}
 
@@ -113,8 +113,10 @@ def transformers_table() -> list[Row]:
 
 def torch_table() -> list[Row]:
     """The CUDA of the wheel on the index, where its requirements tell. The other builds are not on that index."""
-    table = {row["minor"]: dict(row) for row in rows("torch")}
-    newest = {minor_of(str(v)): found[0] for v, files in releases("torch").items() if (found := linux_wheels(files))}
+    table = {row["minor"]: dict(row) for row in read_table("torch")}
+    newest = {
+        truncate_to_minor(str(v)): found[0] for v, files in releases("torch").items() if (found := linux_wheels(files))
+    }
     for minor, wheel in newest.items():
         for need in requirements(wheel):
             pinned = re.match(r"==(\d+\.\d+)", str(need.specifier))
@@ -122,9 +124,11 @@ def torch_table() -> list[Row]:
                 row = table.setdefault(minor, {"minor": minor, "source": "index", "unverified": ""})
                 row["default_cuda"] = pinned[1]
                 row["unverified"] = ";".join(p for p in row["unverified"].split(";") if "default_cuda" not in p)
-    for_arm = {minor_of(str(v)): w[0] for v, files in releases("torch").items() if (w := linux_wheels(files, AARCH64))}
+    for_arm = {
+        truncate_to_minor(str(v)): w[0] for v, files in releases("torch").items() if (w := linux_wheels(files, AARCH64))
+    }
     for minor, row in table.items():
-        row[column("default_cuda", AARCH64)] = built_for(for_arm[minor]) if minor in for_arm else CPU
+        row[get_column_name("default_cuda", AARCH64)] = built_for(for_arm[minor]) if minor in for_arm else CPU
     return list(table.values())
 
 
@@ -143,7 +147,7 @@ def first_day(requirement: Requirement) -> str:
 
 def dlc_table() -> list[Row]:
     table = []
-    for row in rows("dlc_images"):
+    for row in read_table("dlc_images"):
         uri = parse_uri(f"{row['repository']}:{row['tag']}")
         pins = [f"{uri.package}=={uri.framework_version}", f"transformers=={uri.transformers}", *row["pins"].split(";")]
         table.append({**row, "as_of": max(row["added"], *(first_day(Requirement(pin)) for pin in pins if pin))})
@@ -161,7 +165,7 @@ def main() -> int:
     if arguments.dlc_clone:
         makers = {"dlc_tags": lambda: tags_table(arguments.dlc_clone)}
     for name, make in makers.items():
-        table, text, path = make(), io.StringIO(), DATA / f"{name}.csv"
+        table, text, path = make(), io.StringIO(), DATA_DIRECTORY / f"{name}.csv"
         writer = csv.DictWriter(text, table[0], lineterminator="\n")
         writer.writeheader()
         writer.writerows(table)

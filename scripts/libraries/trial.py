@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dlc_matrix.locking.answers import Asking
+from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import first_line
@@ -79,7 +79,7 @@ class Trial:
         in_cell = read_outcomes(self.repository / "reports/cells" / result["id"] / "junit.xml")
         if venv is None:
             return ["its virtual environment did not build, so nothing was compared"] if in_cell else None
-        plan = Project(self.repository / "matrix.toml", Cancellation()).plan(Selection(), Asking.NOTHING)
+        plan = Project(self.repository / "matrix.toml", Cancellation()).plan(Selection(), UpdatePolicy.NOTHING)
         [cell] = [cell for cell in plan.cells if cell.id == result["id"]]
         directory = self.directory / "plain" / cell.id
         arguments = [*pytest_arguments(cell.settings, self.library.test), *self.pytest_args]

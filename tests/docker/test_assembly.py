@@ -10,7 +10,7 @@ from dlc_matrix.images.buildkit import build_layer
 from dlc_matrix.images.image import tags_of
 from dlc_matrix.images.layers import Layer, layers_of
 from dlc_matrix.images.loading import can_load
-from dlc_matrix.locking.answers import Asking
+from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.project import Project
@@ -86,7 +86,7 @@ def test_it_holds_what_the_dockerfile_would(repo, with_tool, engine, base, uniqu
 
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    plan = Project(repo.root / "matrix.toml", Cancellation()).plan(Selection(), Asking.NOTHING)
+    plan = Project(repo.root / "matrix.toml", Cancellation()).plan(Selection(), UpdatePolicy.NOTHING)
     layers = layers_of(plan.locker.lock(plan.cells[0]))
     below, reference = tags_of(layers, engine.image_id(base))[-2], f"dlc-matrix-test:{unique}"
     discard(reference)

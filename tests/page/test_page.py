@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.matrix.measures import Gate
+from dlc_matrix.matrix.cell import Deviation
+from dlc_matrix.matrix.gates import Gate
 from dlc_matrix.reports.html import render_page
 from dlc_matrix.results.model import Status
 from support.results import cell, explained, failed, passed, skipped

@@ -4,8 +4,8 @@ import textwrap
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.matrix.expansion import expand
-from dlc_matrix.matrix.product import combinations
-from dlc_matrix.matrix.reading import read_matrix
+from dlc_matrix.matrix.parser import parse_matrix
+from dlc_matrix.matrix.product import list_combinations
 
 
 def expanded(text, **chosen):
@@ -16,8 +16,8 @@ def expanded(text, **chosen):
             raise HostError("no-index", f"asked for {name}")
         return chosen[name]
 
-    matrix = read_matrix("matrix.toml", text if isinstance(text, bytes) else textwrap.dedent(text).lstrip().encode())
-    return expand(matrix, combinations(matrix, choose), choose)
+    matrix = parse_matrix("matrix.toml", text if isinstance(text, bytes) else textwrap.dedent(text).lstrip().encode())
+    return expand(matrix, list_combinations(matrix, choose), choose)
 
 
 def cells(text, **chosen):

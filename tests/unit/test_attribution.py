@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.reports.findings import commands_of, evidence_of, sentence_of
 from dlc_matrix.results.model import Case, Outcome, Reason, Status
 from support.results import cell, explained, failed, passed, skipped

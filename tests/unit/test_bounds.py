@@ -6,7 +6,7 @@ import tomllib
 import pytest
 from packaging.specifiers import Specifier, SpecifierSet
 
-from dlc_matrix.catalog.tables import rows
+from dlc_matrix.catalog.tables import read_table
 from support.index import closed_port
 
 pytestmark = pytest.mark.usefixtures("only_this_index")
@@ -160,7 +160,7 @@ class TestKnownLimits:
 
     @pytest.mark.parametrize("table", ["limits", "companions"])
     def test_every_row_can_be_applied_both_ways(self, table):
-        for row in rows(table):
+        for row in read_table(table):
             assert Specifier(row["when"]).operator in ("<", ">=", "==")
             assert len(SpecifierSet(row["allowed"])) > 0
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from dlc_matrix.catalog import conventions
-from dlc_matrix.catalog.tables import rows
+from dlc_matrix.catalog.specs import build_dlc_environment
+from dlc_matrix.catalog.tables import read_table
 from dlc_matrix.errors import MatrixError
 from dlc_matrix.images.layers import wanted_base
 from dlc_matrix.locking.model import LockedCell, Target
@@ -53,7 +53,9 @@ def test_globs_select_the_plain_training_images():
 
 def test_every_listed_tag_makes_a_cell():
     found = cells('[[matrix]]\ndlc = ["pytorch*", "tensorflow*"]')
-    assert [cell.axes["dlc"] for cell in found] == [f"{row['repository']}:{row['tag']}" for row in rows("dlc_tags")]
+    assert [cell.axes["dlc"] for cell in found] == [
+        f"{row['repository']}:{row['tag']}" for row in read_table("dlc_tags")
+    ]
 
 
 @pytest.mark.parametrize(("glob", "count"), [("*", 28), ("*pytorch-training:2.*", 9), ("*-gpu-py310-*", 2)])
@@ -71,7 +73,7 @@ def test_a_listed_tag_adds_nothing_to_what_it_says():
 def test_an_inference_image_is_rebuilt_without_the_training_settings():
     cell = only_cell('dlc = "pytorch-inference:2.6.*-gpu-*-sagemaker"')
     assert cell.axes.items() >= {"torch": "2.6.0", "cuda": "12.4", "python": "3.12", "os": "ubuntu22.04"}.items()
-    variables = conventions.environment(cell.spec)
+    variables = build_dlc_environment(cell.spec)
     assert variables["DLC_CONTAINER_TYPE"] == "inference"
     assert "SAGEMAKER_TRAINING_MODULE" not in variables
     assert "tensorflow" not in only_cell('image = "tensorflow-inference:2.19.0-cpu-py312-ubuntu22.04-sagemaker"').axes

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dlc_matrix.catalog.specs import matching, spec_of
-from dlc_matrix.catalog.uris import NotADlc, parse_uri
+from dlc_matrix.catalog.specs import find_released_images, load_spec
+from dlc_matrix.catalog.uris import InvalidDlcError, parse_uri
 from support.project import CHECKOUT
 
 ECR = "763104351884.dkr.ecr.us-east-1.amazonaws.com"
@@ -24,7 +24,7 @@ def test_each_collected_uri_is_read_rightly_or_if_irregular_refused():
     for row in rows:
         try:
             uri = parse_uri(row["uri"])
-        except NotADlc:
+        except InvalidDlcError:
             assert row["class"] == "irregular", row["uri"]
             continue
         keys = (*KEYS, "cuda", "os")
@@ -52,16 +52,16 @@ def test_spec_prints_what_the_uri_says_and_needs_no_matrix(project):
     ],
 )
 def test_every_form_of_one_image_has_its_spec(text):
-    spec, plain = spec_of(text), spec_of(TORCH_2_1)
+    spec, plain = load_spec(text), load_spec(TORCH_2_1)
     assert (spec.name, spec.pins, spec.as_of, spec.catalogued) == (TORCH_2_1, plain.pins, plain.as_of, True)
 
 
 def test_a_short_version_is_no_prefix_of_a_longer_one():
-    assert not spec_of("huggingface-pytorch-training:1.1-transformers4.17-gpu-py38").catalogued
+    assert not load_spec("huggingface-pytorch-training:1.1-transformers4.17-gpu-py38").catalogued
 
 
 def test_a_glob_selects_released_images_under_its_registry():
-    found = matching(f"{ECR}/huggingface-pytorch-training:2.*")
+    found = find_released_images(f"{ECR}/huggingface-pytorch-training:2.*")
     assert f"{ECR}/{TORCH_2_1}" in found
     assert {parse_uri(text).framework_version[0] for text in found} == {"2"}
 
@@ -77,16 +77,16 @@ def test_a_glob_selects_released_images_under_its_registry():
     ],
 )
 def test_what_cannot_be_rebuilt_is_refused_with_the_reason(text, reason):
-    with pytest.raises(NotADlc, match=reason):
-        spec_of(text)
+    with pytest.raises(InvalidDlcError, match=reason):
+        load_spec(text)
 
 
 @given(st.integers(0, len(TORCH_2_1)), st.integers(0, 6), st.text("0123456789.-:@/pycu\u0663 \n", max_size=4))
 def test_a_damaged_uri_has_a_spec_or_a_message(start, length, junk):
     text = TORCH_2_1[:start] + junk + TORCH_2_1[start + length :]
     try:
-        spec = spec_of(text)
-    except NotADlc:
+        spec = load_spec(text)
+    except InvalidDlcError:
         return
     assert spec.uri.package == "torch"
     assert isinstance(spec.installed, dict)

@@ -3,8 +3,7 @@
 import pytest
 
 from dlc_matrix.errors import MatrixError
-from dlc_matrix.matrix.baselines import with_baselines
-from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.matrix.selection import Selection, assign_baselines
 from support.matrices import cells, expanded
 
 NAMED = """
@@ -16,7 +15,7 @@ NAMED = """
 
 
 def ids(text):
-    return [cell.id for cell in Selection().cells_of(expanded(text))]
+    return [cell.id for cell in Selection().select_cells(expanded(text))]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +44,7 @@ def test_ids(table, expected):
 
 def test_a_name_selects_its_cells():
     def selected(pattern):
-        return [cell.id for cell in Selection((pattern,)).cells_of(expanded(NAMED))]
+        return [cell.id for cell in Selection((pattern,)).select_cells(expanded(NAMED))]
 
     assert selected("onnx") == selected("cpu-onnx") == ["cpu-onnx-py3.11", "cpu-onnx-py3.12"]
     assert len(selected("cpu")) == 4
@@ -75,7 +74,7 @@ def test_the_entry_is_shown_only_where_the_axes_do_not_explain_it():
 
 def test_a_baseline_is_found_in_the_same_entry():
     everything = cells(NAMED + '    gates = [{ metric = "loss", drift = 0.1, baseline = { python = "3.11" } }]')
-    found = {cell.id: cell.settings.gates[0].baseline for cell in with_baselines(everything, everything, "m")}
+    found = {cell.id: cell.settings.gates[0].baseline for cell in assign_baselines(everything, everything, "m")}
     assert found["cpu-onnx-py3.12"] == "cpu-onnx-py3.11"
     assert found["cpu-core-py3.12"] == "cpu-core-py3.11"
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from dlc_matrix.locking.lockfile import Lock, Resolution, answer_hashes, read_lock, render_lock
-from dlc_matrix.locking.model import Inputs, Pin, Target
+from dlc_matrix.locking.lockfile import Lock, Resolution, hash_lock_entries, read_lock, render_lock
+from dlc_matrix.locking.model import Pin, ResolveRequest, Target
 from dlc_matrix.scheduling.durations import load_shared_durations
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.project import Project
@@ -117,11 +117,11 @@ def test_an_old_lock_stands_for_projects_that_are_now_read_differently(project, 
 def test_the_hashes_that_let_shards_merge_are_unchanged(stored_run):
     project = Project(stored_run.root / "matrix.toml", Cancellation())
     assert project.hash == STORED_RESULTS["run"]["matrix"]
-    assert answer_hashes(project.lock) == STORED_RESULTS["run"]["lock"]
+    assert hash_lock_entries(project.lock) == STORED_RESULTS["run"]["lock"]
 
 
 def test_the_hash_of_a_request_with_every_field_is_unchanged():
-    request = Inputs(
+    request = ResolveRequest(
         Target("x86_64", "2.35", "3.11.9", as_of="2024-01-15"),
         requires=("torch==2.1.0", 'six; python_version < "4"'),
         without=("lib",),
@@ -134,7 +134,7 @@ def test_the_hash_of_a_request_with_every_field_is_unchanged():
         project_lock="0123456789ab",
     )
     lock = Lock(resolutions={request: Resolution(("cell",), (Pin("six", "1.16.0"),))})
-    assert answer_hashes(lock) == {"145911864dab": "b7036a52e54c"}
+    assert hash_lock_entries(lock) == {"145911864dab": "b7036a52e54c"}
 
 
 def test_reports_open_whole(stored_run):

@@ -7,8 +7,8 @@ import pytest
 
 from dlc_matrix.analysis.metrics import read_metrics
 from dlc_matrix.errors import MatrixError
-from dlc_matrix.matrix.baselines import with_baselines
-from dlc_matrix.matrix.measures import Metric
+from dlc_matrix.matrix.gates import Metric
+from dlc_matrix.matrix.selection import assign_baselines
 from dlc_matrix.reports import junit
 from dlc_matrix.reports.findings import commands_of
 from dlc_matrix.results.kept import read_kept, render_kept
@@ -123,7 +123,7 @@ def baselines(baseline):
     table = "one-of = [{ torch = '2.8.0', cuda = '12.8' }, { torch = '2.13.0', cuda = '13.0' }]\npython = [3.11, 3.12]"
     found = cells(f"[[matrix]]\n{table}\ngates = [{{ metric = 'loss', drift = 1{baseline} }}]")
     ids = [one.id for one in found]
-    return [ids.index(one.settings.gates[0].baseline) for one in with_baselines(found, found, "matrix.toml")]
+    return [ids.index(one.settings.gates[0].baseline) for one in assign_baselines(found, found, "matrix.toml")]
 
 
 def test_the_baseline_is_the_cell_most_like_this_one():

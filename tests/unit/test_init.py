@@ -11,7 +11,7 @@ import pytest
 from dlc_matrix.errors import UsageError
 from dlc_matrix.host import network
 from dlc_matrix.locking import chooser
-from dlc_matrix.locking.answers import Asking
+from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.init import init
@@ -30,7 +30,7 @@ def months_ago(count):
 
 @pytest.fixture
 def releases(index, monkeypatch):
-    monkeypatch.setattr(chooser, "newest_python", lambda target, *_: f"{target.python}.9")
+    monkeypatch.setattr(chooser, "find_newest_python", lambda target, *_: f"{target.python}.9")
     monkeypatch.setenv("CONDA_CHANNEL_ALIAS", f"{index.root}/conda")
     monkeypatch.setattr(network, "PYTORCH_INDEX", f"http://127.0.0.1:{closed_port()}")
     index.add("six", "1.15.0", "1.16.0", "1.17.0")
@@ -63,7 +63,7 @@ class Start:
 
     @property
     def plan(self):
-        return Matrix(self.file, Cancellation()).plan(Selection(), Asking.WHAT_IS_MISSING)
+        return Matrix(self.file, Cancellation()).plan(Selection(), UpdatePolicy.MISSING)
 
     def versions(self, *names):
         plan = self.plan

@@ -18,8 +18,8 @@ from dlc_matrix.matrix.settings import SETTINGS, Settings
 
 @dataclass(frozen=True)
 class Queue:
-    name: Annotated[str, ValueKey(values.text, help="The queue's name.")] = "batch"
-    max_waits: Annotated[int, ValueKey(values.count, help="How many times to wait.")] = 3
+    name: Annotated[str, ValueKey(values.parse_text, help="The queue's name.")] = "batch"
+    max_waits: Annotated[int, ValueKey(values.parse_count, help="How many times to wait.")] = 3
     tags: Annotated[dict, ValueKey(dict, verbatim=True, help="Tags for the job.")] = field(default_factory=dict)
 
 
@@ -32,7 +32,7 @@ def apply_section(settings, text):
     keys = declared_keys(WithQueue)
     document = Document("matrix.toml", text.encode(), verbatim=set(find_verbatim_tables(keys)))
     parsed = {name: keys[name].read(raw, (name,), document) for name, raw in document.values.items()}
-    document.raise_mistakes()
+    document.raise_errors()
     return merge_settings(settings, parsed)
 
 

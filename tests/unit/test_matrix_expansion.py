@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlc_matrix.errors import MatrixError, UsageError
-from dlc_matrix.matrix.ids import cell_id
+from dlc_matrix.matrix.cell import make_cell_id
 from dlc_matrix.matrix.selection import Selection
 from support.matrices import cells, expanded, only_cell
 
@@ -159,7 +159,7 @@ def test_a_rule_that_cannot_be_decided_marks_the_cell():
 
 def test_two_cells_with_one_id_are_one_if_they_agree():
     text = '[[matrix]]\ncuda = ["cu118", 11.8]\n[[matrix]]\ncuda = "11.8"\n'
-    assert [cell.id for cell in Selection().cells_of(expanded(text))] == ["cuda11.8"]
+    assert [cell.id for cell in Selection().select_cells(expanded(text))] == ["cuda11.8"]
     with pytest.raises(MatrixError, match=r"matrix\.toml:3: .*also comes from matrix\.toml:1, with another tests"):
         expanded(text + 'tests = "x"')
 
@@ -184,7 +184,7 @@ values = st.text(max_size=200) | st.sampled_from(["a b", "a_b", "A", "a", "a.", 
 
 @given(values, values)
 def test_ids_are_safe_and_distinct_even_where_case_is_ignored(one, other):
-    first, second = (cell_id("t", {"transformers": ">=4.30,<5", "env.X": value}) for value in (one, other))
+    first, second = (make_cell_id("t", {"transformers": ">=4.30,<5", "env.X": value}) for value in (one, other))
     assert re.fullmatch(r"t-transformers-ge4\.30-lt5-X-[A-Za-z0-9_.-]*[A-Za-z0-9]", first)
     assert len(first) <= 128
     assert (first.lower() == second.lower()) == (one == other)
@@ -213,12 +213,12 @@ TABLES = """
     ],
 )
 def test_selection(selection, count):
-    assert len(selection.cells_of(expanded(TABLES))) == count
+    assert len(selection.select_cells(expanded(TABLES))) == count
 
 
 def test_naming_a_dropped_cell_gives_the_reason():
     with pytest.raises(UsageError, match=r"was dropped: torch 1\.7\.1 has no wheel for Python 3\.12"):
-        Selection(("main-torch1.7.1-py3.12",)).cells_of(expanded(TABLES))
+        Selection(("main-torch1.7.1-py3.12",)).select_cells(expanded(TABLES))
 
 
 @given(st.lists(st.sets(st.integers(0, 3), min_size=1), min_size=2, max_size=3), st.integers(0, 3))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlc_matrix.errors import MatrixError
-from dlc_matrix.matrix.positions import line_numbers
+from dlc_matrix.matrix.document import find_line_numbers
 from support.matrices import cells, expanded, only_cell
 
 
@@ -173,7 +173,7 @@ def test_a_huge_file_is_refused():
 def test_lines_are_found_past_strings_and_comments_that_look_like_toml():
     text = '''a = """\n[[m]]\nb = 1""""\n# [[m]]\n[[m]]\nd = 1979-05-27 07:32:00\n[m.t]\n"x.y".z = [\n'#',\n{ k = 1 }]\n[[m]]\nb = 2'''  # noqa: E501
     tomllib.loads(text)
-    lines = line_numbers(text)
+    lines = find_line_numbers(text)
     assert lines["m", 0] == 5
     assert lines["m", 0, "t", "x.y", "z", 1, "k"] == 10
     assert lines["m", 1, "b"] == 12
@@ -197,7 +197,7 @@ def paths_in(value, path=()):
 
 @given(st.dictionaries(keys, trees, max_size=3), st.booleans())
 def test_every_key_and_item_has_a_line(document, multiline):
-    assert set(line_numbers(tomli_w.dumps(document, multiline_strings=multiline))) == set(paths_in(document))
+    assert set(find_line_numbers(tomli_w.dumps(document, multiline_strings=multiline))) == set(paths_in(document))
 
 
 @given(st.dictionaries(keys, trees, max_size=3), st.sampled_from(["matrix", "defaults", "override"]))

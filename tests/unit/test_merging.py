@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from dlc_matrix.cli.main import main
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.reports.differences import lines_of
 from dlc_matrix.results.foreign import BadReport, read_foreign
 from dlc_matrix.results.model import Case, Outcome, Reason, Status

@@ -9,9 +9,9 @@ import pytest
 
 from dlc_matrix.errors import HostError, MatrixError
 from dlc_matrix.images.layers import wanted_base
-from dlc_matrix.locking.builds import cuda_of
 from dlc_matrix.locking.model import LockedCell, Pin, Target
-from dlc_matrix.matrix.systems import os_of
+from dlc_matrix.locking.request import detect_cuda
+from dlc_matrix.matrix.cell import choose_os
 from dlc_matrix.runtimes.venv import VenvRuntime
 from dlc_matrix.scheduling.gpus import discover_gpus, find_suitable_gpus
 from dlc_matrix.util.concurrency import Cancellation
@@ -81,7 +81,7 @@ def test_defaults_follow_the_platform(axis, pythons, gpus):
 
 def test_tensorflow_for_arm_is_a_cpu_build():
     _, arm = cells(BOTH + 'tensorflow = "2.19.0"')
-    assert cuda_of(arm, (Pin("tensorflow", "2.19.0"),), "aarch64") == "cpu"
+    assert detect_cuda(arm, (Pin("tensorflow", "2.19.0"),), "aarch64") == "cpu"
 
 
 def test_arm_cells_get_arm_runners(project):
@@ -120,7 +120,7 @@ def test_the_lock_keeps_both_platforms(project, index):
 )
 def test_toolkit_cuda_chooses_the_base(axes, base):
     cell = only_cell(axes)
-    locked = LockedCell(cell, Target("x86_64", "2.35", "3.11.9"), os_of(cell, "2.0.1"), "11.7", ())
+    locked = LockedCell(cell, Target("x86_64", "2.35", "3.11.9"), choose_os(cell, "2.0.1"), "11.7", ())
     assert wanted_base(locked) == base
 
 

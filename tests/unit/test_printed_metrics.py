@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dlc_matrix.analysis.metrics import PrintedMetrics
 from dlc_matrix.incell import output
-from dlc_matrix.matrix.measures import Metric
+from dlc_matrix.matrix.gates import Metric
 
 FLAKY = "def flaky(): assert os.path.exists('once') or open('once', 'w').close()\n"
 

@@ -6,7 +6,7 @@ import pytest
 
 from dlc_matrix.errors import UsageError
 from dlc_matrix.host.checkouts import commit_folder
-from dlc_matrix.locking.answers import Asking
+from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.replacements import parse_replacements
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.util.concurrency import Cancellation
@@ -16,7 +16,7 @@ from support.project import Project
 
 def plan_with(project, matrix, *arguments):
     loaded = Loaded(project.matrix(matrix), Cancellation())
-    return loaded.plan(Selection(), Asking.NOTHING, replacements=parse_replacements(arguments))
+    return loaded.plan(Selection(), UpdatePolicy.NOTHING, replacements=parse_replacements(arguments))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_conditions_see_the_new_version_and_cannot_change_it(project):
         """,
         "six=1.17.0",
     ).cells
-    assert (cell.id, cell.axes["six"], cell.options_of("six").extras) == ("six1.15.0", "1.17.0", ("a",))
+    assert (cell.id, cell.axes["six"], cell.get_options("six").extras) == ("six1.15.0", "1.17.0", ("a",))
     assert (cell.settings.retries, cell.settings.workers) == (0, "2")
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.reports import junit
 from dlc_matrix.reports.markdown import render_summary
 from dlc_matrix.reports.stored import render_results

@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 
 from dlc_matrix.cli.completion import completions
-from dlc_matrix.matrix.schema import matrix_schema
+from dlc_matrix.matrix.schema import build_schema
 from support.project import CHECKOUT
 
 EXAMPLES = sorted(CHECKOUT.glob("examples/*.toml"))
@@ -43,13 +43,13 @@ def test_plan_accepts_the_examples(project, name, count):
 
 @pytest.mark.parametrize("path", [CHECKOUT / "matrix.toml", *EXAMPLES], ids=lambda path: path.name)
 def test_the_schema_takes_real_matrices(path):
-    jsonschema.validate(tomllib.loads(path.read_text()), matrix_schema())
+    jsonschema.validate(tomllib.loads(path.read_text()), build_schema())
 
 
 @pytest.mark.parametrize("table", [{"troch": "2.8"}, {"without-gpu": "no"}, {"packages": {"a": {"extra": "b"}}}])
 def test_the_schema_refuses_mistakes(table):
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate({"matrix": [table]}, matrix_schema())
+        jsonschema.validate({"matrix": [table]}, build_schema())
 
 
 def test_the_shipped_schema_is_current(project):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from dlc_matrix.catalog.hardware import capability_of, why_no_code
+from dlc_matrix.catalog.hardware import explain_unsupported_gpu, find_compute_capability
 from support.matrices import expanded
 
 TORCH_1_7 = "huggingface-pytorch-training:1.7.1-transformers4.6.1-gpu-py36-cu110-ubuntu18.04"
@@ -93,7 +93,7 @@ def test_an_old_driver_is_not_run_unless_waived(project, gpus):
 def test_a_driver_that_gives_no_capability_leaves_it_to_the_cards_name(project, gpus):
     gpus(1, old=True, name="Tesla V100-SXM2-16GB")
     assert "compute capability 7.0" in verdict(project, 'torch = "2.9.0"\ncuda = "13.0"')["message"]
-    assert (capability_of("NVIDIA A10G"), capability_of("NVIDIA A100-SXM4-40GB")) == ("8.6", "8.0")
+    assert (find_compute_capability("NVIDIA A10G"), find_compute_capability("NVIDIA A100-SXM4-40GB")) == ("8.6", "8.0")
 
 
 @pytest.mark.parametrize(
@@ -101,4 +101,4 @@ def test_a_driver_that_gives_no_capability_leaves_it_to_the_cards_name(project, 
     [("1.7.1", "11.0", "8.6", True), ("1.7.1", "10.2", "8.0", False), ("9.0.0", "19.0", "3.7", True)],
 )
 def test_code_runs_on_later_minors_and_an_unknown_build_is_not_judged(torch, cuda, capability, runs):
-    assert (why_no_code(torch, cuda, "card", capability) is None) == runs
+    assert (explain_unsupported_gpu(torch, cuda, "card", capability) is None) == runs

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dlc_matrix.analysis.traits import ABSENT, Traits, is_version, rank
-from dlc_matrix.matrix.axes import ENV
+from dlc_matrix.matrix.axes import ENV_PREFIX
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Term:
         return mine is not None and limit is not None and (mine >= limit if self.sign == ">=" else mine <= limit)
 
     def __str__(self) -> str:
-        name = self.name.removeprefix(ENV)
+        name = self.name.removeprefix(ENV_PREFIX)
         if self.value == ABSENT and is_version(self.name):
             return f"{name} is {'not ' * (self.sign == '==')}installed"
         ends = ("more", "fewer") if self.name == "gpus" else ("later", "earlier")

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.matrix.measures import Gate, Margin
+from dlc_matrix.matrix.cell import Deviation
+from dlc_matrix.matrix.gates import Gate, Margin
 from dlc_matrix.results.model import NOT_REACHED, OWN, Case, CellResult, Outcome, Reason, Status
 from dlc_matrix.results.verdict import verdict_of_pass
 from dlc_matrix.util.text import find_nearest, pluralize

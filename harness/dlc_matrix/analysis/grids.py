@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dlc_matrix.matrix.axes import ENV, ORIGINS, in_order
+from dlc_matrix.matrix.axes import ENV_PREFIX, IMAGE_AXES, sort_axes
 from dlc_matrix.matrix.versions import NONE
 from dlc_matrix.results.model import CellResult
 
@@ -29,7 +29,9 @@ def grids_of(results: Sequence[CellResult]) -> list[Grid]:
 
 def _grid(table: str | None, cells: list[CellResult]) -> Grid:
     dimensions = _dimensions(cells)
-    narrow = [axes for axes in dimensions if len(set(_labels(cells, axes))) <= _MOST_COLUMNS and axes[0] not in ORIGINS]
+    narrow = [
+        axes for axes in dimensions if len(set(_labels(cells, axes))) <= _MOST_COLUMNS and axes[0] not in IMAGE_AXES
+    ]
     across = narrow[-1] if narrow else []
     down = [axis for axes in dimensions if axes is not across for axis in axes]
     places = list(zip(_labels(cells, down, named=True), _labels(cells, across), strict=True))
@@ -38,14 +40,14 @@ def _grid(table: str | None, cells: list[CellResult]) -> Grid:
     at = dict(zip(places, cells, strict=True))
     rows, columns = (tuple(dict.fromkeys(labels)) for labels in zip(*places, strict=True))
     laid = tuple((row, tuple(at.get((row, column)) for column in columns)) for row in rows)
-    return Grid(table, " / ".join(axis.removeprefix(ENV) for axis in across), columns, laid)
+    return Grid(table, " / ".join(axis.removeprefix(ENV_PREFIX) for axis in across), columns, laid)
 
 
 def _dimensions(cells: list[CellResult]) -> list[list[str]]:
     """The axes that vary. Those that move together are one dimension."""
     together: dict[tuple[int, ...], list[str]] = defaultdict(list)
-    axes = in_order({axis for cell in cells for axis in cell.axes})
-    origins = [axis for axis in axes if axis in ORIGINS]
+    axes = sort_axes({axis for cell in cells for axis in cell.axes})
+    origins = [axis for axis in axes if axis in IMAGE_AXES]
     if origins and len({tuple(cell.axes.get(axis) for axis in origins) for cell in cells}) == len(cells):
         return [origins]  # its name has the rest
     for axis in axes:
@@ -60,8 +62,8 @@ def _labels(cells: list[CellResult], axes: list[str], *, named: bool = False) ->
     shown = {axis: _values(cells, axis) for axis in axes}
 
     def label(cell: CellResult, axis: str) -> str:
-        name, value = axis.removeprefix(ENV), shown[axis][cell.axes.get(axis, NONE)]
-        return value if not named or axis in ORIGINS else f"no {name}" if value == NONE else f"{name} {value}"
+        name, value = axis.removeprefix(ENV_PREFIX), shown[axis][cell.axes.get(axis, NONE)]
+        return value if not named or axis in IMAGE_AXES else f"no {name}" if value == NONE else f"{name} {value}"
 
     return [(", " if named else " / ").join(label(cell, axis) for axis in axes) for cell in cells]
 

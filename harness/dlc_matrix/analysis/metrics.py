@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from dlc_matrix.matrix.measures import Metric
+from dlc_matrix.matrix.gates import Metric
 
 _NOT_FINITE = r"(?:tensor\(\[?|['\"])?[-+]?\b(?i:nan|inf(?:inity)?)\b"
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")

@@ -9,8 +9,7 @@ from typing import Any
 
 from dlc_matrix.analysis.patterns import Pattern
 from dlc_matrix.errors import MatrixError, UsageError
-from dlc_matrix.matrix.document import LARGEST, Document, Invalid
-from dlc_matrix.matrix.positions import KeyPath
+from dlc_matrix.matrix.document import MAX_FILE_SIZE, Document, InvalidValueError, KeyPath
 from dlc_matrix.results.diagnosis import BLAMES, Diagnosis
 from dlc_matrix.util.text import suggest_choice
 
@@ -61,25 +60,25 @@ def _read(path: Path) -> Rules:
     for place, table in _tables(document, "rule"):
         try:
             for_logs.append(_rule(table))
-        except Invalid as error:
+        except InvalidValueError as error:
             raise _refusal(document, place, table.get("kind"), error) from None
     for place, table in _tables(document, "reason"):
         try:
             _check_keys(table, ("code", *_TEXTS))
             for_reasons[_text(table, "code")] = _advice(table)
-        except Invalid as error:
+        except InvalidValueError as error:
             raise _refusal(document, place, table.get("code"), error) from None
-    document.raise_mistakes()
+    document.raise_errors()
     return Rules(tuple(for_logs), for_reasons)
 
 
 def _document(path: Path) -> Document:
     try:
         with path.open("rb") as file:
-            content = file.read(LARGEST + 1)
+            content = file.read(MAX_FILE_SIZE + 1)
     except OSError as error:
         raise UsageError(f"{path}: cannot read the rules: {error.strerror}; check the path") from None
-    if len(content) > LARGEST:
+    if len(content) > MAX_FILE_SIZE:
         raise UsageError(f"{path}: the file is over the limit of 1 MiB; is it the rules file?")
     try:
         return Document(str(path), content)
@@ -110,7 +109,7 @@ def _tables(document: Document, key: str) -> list[tuple[KeyPath, dict[str, Any]]
     return [((key, number), table) for number, table in enumerate(tables)]
 
 
-def _refusal(document: Document, place: KeyPath, name: object, error: Invalid) -> UsageError:
+def _refusal(document: Document, place: KeyPath, name: object, error: InvalidValueError) -> UsageError:
     which = f'"{name}"' if name and isinstance(name, str) else int(place[1]) + 1
     return UsageError(f"{document.place(place)}: {place[0]} {which}: {error}")
 
@@ -121,10 +120,12 @@ def _rule(table: dict[str, Any]) -> Rule:
     match, unless, after, raised_in = (_patterns(table, key) for key in _PATTERNS)
     warning, alone, last = (_switch(table, key) for key in _SWITCHES)
     if not match:
-        raise Invalid("match is missing; give a regular expression for a line of the log")
+        raise InvalidValueError("match is missing; give a regular expression for a line of the log")
     for name in PLACEHOLDER.findall(advice.cause + advice.fix):
         if (lacking := _without_group(name, match)) and (not raised_in or _without_group(name, raised_in)):
-            raise Invalid(f"{{{name}}} is not captured by '{lacking[0].source}'; add a group (?P<{name}>...) to it")
+            raise InvalidValueError(
+                f"{{{name}}} is not captured by '{lacking[0].source}'; add a group (?P<{name}>...) to it"
+            )
     return Rule(advice, match, unless, after, raised_in, warning, alone, last)
 
 
@@ -135,29 +136,29 @@ def _without_group(name: str, patterns: tuple[Pattern, ...]) -> list[Pattern]:
 def _check_keys(table: dict[str, Any], known: tuple[str, ...]) -> None:
     for key in table:
         if key not in known:
-            raise Invalid(f'unknown key "{key}"; {suggest_choice(key, known)}')
+            raise InvalidValueError(f'unknown key "{key}"; {suggest_choice(key, known)}')
 
 
 def _advice(table: dict[str, Any]) -> Diagnosis:
     kind, blame, cause, fix = (_text(table, key) for key in _TEXTS)
     if blame.lower() not in BLAMES:
-        raise Invalid(f'blame cannot be "{blame}"; {suggest_choice(blame, BLAMES)}')
+        raise InvalidValueError(f'blame cannot be "{blame}"; {suggest_choice(blame, BLAMES)}')
     return Diagnosis(kind, blame.lower(), cause, fix)
 
 
 def _text(table: dict[str, Any], key: str) -> str:
     value = table.get(key, "")
     if not isinstance(value, str):
-        raise Invalid(f"{key} is {value!r}, which is not text; put it in quotes")
+        raise InvalidValueError(f"{key} is {value!r}, which is not text; put it in quotes")
     if not value.strip():
-        raise Invalid(f'{key} is missing; add {key} = "..."')
+        raise InvalidValueError(f'{key} is missing; add {key} = "..."')
     return " ".join(value.split())
 
 
 def _switch(table: dict[str, Any], key: str) -> bool:
     value = table.get(key, False)
     if not isinstance(value, bool):
-        raise Invalid(f"{key} is {value!r}; write true or false, without quotes")
+        raise InvalidValueError(f"{key} is {value!r}; write true or false, without quotes")
     return value
 
 
@@ -168,17 +169,19 @@ def _patterns(table: dict[str, Any], key: str) -> tuple[Pattern, ...]:
 
 def _pattern(key: str, source: object) -> Pattern:
     if not isinstance(source, str):
-        raise Invalid(f"{key} holds {source!r}, which is not text; put it in single quotes")
+        raise InvalidValueError(f"{key} holds {source!r}, which is not text; put it in single quotes")
     if "\b" in source:
-        raise Invalid(f"{key} has \\b in double quotes, where it is a backspace; use single quotes")
+        raise InvalidValueError(f"{key} has \\b in double quotes, where it is a backspace; use single quotes")
     if "\n" in source or re.search(r"(?<!\\)(?:\\\\)*\\n", re.sub(r"\[\^.*?\]", "", source)):
-        raise Invalid(f"{key} has a line break, but it sees one line at a time; put the earlier line in after")
+        raise InvalidValueError(
+            f"{key} has a line break, but it sees one line at a time; put the earlier line in after"
+        )
     pattern = Pattern(source)
     try:
         matches_anything = pattern.regex.search("")
     except (re.error, OverflowError, RecursionError) as error:
         fix = "put \\ before a sign that is meant as it stands"
-        raise Invalid(f"{key} '{source}' is not a regular expression: {error}; {fix}") from None
+        raise InvalidValueError(f"{key} '{source}' is not a regular expression: {error}; {fix}") from None
     if matches_anything:
-        raise Invalid(f"{key} '{source}' matches an empty line; give text that the line must hold")
+        raise InvalidValueError(f"{key} '{source}' matches an empty line; give text that the line must hold")
     return pattern

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from dlc_matrix.analysis.attribution import Rule, holds, rules_for
 from dlc_matrix.analysis.traits import ABSENT, Traits, rank
 from dlc_matrix.catalog.frameworks import FRAMEWORKS
-from dlc_matrix.matrix.axes import ENV, is_package
+from dlc_matrix.matrix.axes import ENV_PREFIX, is_package
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.feasibility import why_dropped
+from dlc_matrix.matrix.expansion import explain_drop
 from dlc_matrix.util.text import join_names, pluralize
 
 _MOST_RIVALS = 3
@@ -88,14 +88,14 @@ def _decider(rule: Rule, rival: Rule, red: list[Traits], green: list[Traits], un
 
 
 def _value(name: str, value: str | None) -> str:
-    return f"no {name}" if value == ABSENT else f"{name.removeprefix(ENV)} {value}"
+    return f"no {name}" if value == ABSENT else f"{name.removeprefix(ENV_PREFIX)} {value}"
 
 
 def _could_exist(traits: Traits) -> bool:
     names = (*FRAMEWORKS, "cuda", "python", "transformers")
     axes = {name: str(traits[name]) for name in names if rank(name, traits.get(name))}
     axes |= {name: ".".join(axes[name].split(".")[:2]) for name in ("python", "cuda") if name in axes}
-    return why_dropped(Cell("", axes)) is None
+    return explain_drop(Cell("", axes)) is None
 
 
 def _gap(rule: Rule, red: dict[str, Traits], green: list[Traits]) -> Gap | None:

@@ -6,10 +6,10 @@ from functools import cache
 
 from packaging.version import InvalidVersion, Version
 
-from dlc_matrix.catalog.bases import DEFAULT_OS
-from dlc_matrix.matrix.axes import ENV, ORIGINS, in_order, is_package
-from dlc_matrix.matrix.document import Invalid
-from dlc_matrix.matrix.versions import NONE, wanted
+from dlc_matrix.catalog.frameworks import DEFAULT_OS
+from dlc_matrix.matrix.axes import ENV_PREFIX, IMAGE_AXES, is_package, sort_axes
+from dlc_matrix.matrix.document import InvalidValueError
+from dlc_matrix.matrix.versions import NONE, parse_version_spec
 from dlc_matrix.results.model import CellResult
 
 # By name. None is a value that is not known, as for "latest" in a cell that was never locked.
@@ -17,13 +17,13 @@ Traits = dict[str, str | None]
 ABSENT = NONE
 _VERSIONS = ("python", "cuda")
 # These stand for other traits, which say more.
-_INDIRECT = (*ORIGINS, "resolution")
+_INDIRECT = (*IMAGE_AXES, "resolution")
 _DEFAULTS = {"os": DEFAULT_OS, "resolution": "highest"}
 
 
 def traits_of(results: Sequence[CellResult]) -> tuple[dict[str, Traits], list[str]]:
     """Each cell's, and the names that the matrix is about. The rest are packages that came along."""
-    axes = in_order({axis for result in results for axis in result.axes} | {*_VERSIONS, "gpus"})
+    axes = sort_axes({axis for result in results for axis in result.axes} | {*_VERSIONS, "gpus"})
     named = [axis for axis in axes if axis not in _INDIRECT]
     others = sorted({name for result in results for name in (*result.versions, *result.pins)} - set(named))
     names = [*named, *others, *(axis for axis in axes if axis in _INDIRECT)]
@@ -107,7 +107,7 @@ def _value(result: CellResult, name: str) -> str | None:
 
 
 def _default(name: str) -> str:
-    return "unset" if name.startswith(ENV) else "the default"
+    return "unset" if name.startswith(ENV_PREFIX) else "the default"
 
 
 def _version(result: CellResult, name: str) -> str | None:
@@ -121,6 +121,6 @@ def _version(result: CellResult, name: str) -> str | None:
         return typed if typed or not result.versions else ABSENT  # the lock's packages say nothing of these
     if known:
         return ABSENT
-    with contextlib.suppress(Invalid):
-        return exact.partition("+")[0] if typed and (exact := wanted(typed).exact) else None
+    with contextlib.suppress(InvalidValueError):
+        return exact.partition("+")[0] if typed and (exact := parse_version_spec(typed).exact) else None
     return None

@@ -6,7 +6,7 @@ from functools import cache
 
 from packaging.specifiers import SpecifierSet
 
-from dlc_matrix.catalog.tables import minor_of, numbers, rows
+from dlc_matrix.catalog.tables import read_table, split_version, truncate_to_minor
 
 FRAMEWORKS = ("torch", "tensorflow", "paddlepaddle")
 DEFAULT_PYTHON = "3.12"
@@ -27,67 +27,69 @@ class Release:
         return (self.cpu_only or bool(self.cudas)) and cuda not in (None, CPU, *self.cudas)
 
 
-def column(name: str, platform: str) -> str:
+def get_column_name(name: str, platform: str) -> str:
     """Return the name of the table column that has this fact for this platform."""
     return f"{AARCH64}_{name}" if platform == AARCH64 else name
 
 
 @cache
-def releases(framework: str, platform: str = X86_64) -> dict[str, Release]:
+def load_releases(framework: str, platform: str = X86_64) -> dict[str, Release]:
     def release(row: Row) -> Release:
-        cudas = row[column("cuda", platform)]
+        cudas = row[get_column_name("cuda", platform)]
         if cudas == "none":
             return Release(row["minor"], (), CPU, cpu_only=True)
-        return Release(row["minor"], tuple(cudas.split()), row[column("default_cuda", platform)])
+        return Release(row["minor"], tuple(cudas.split()), row[get_column_name("default_cuda", platform)])
 
-    return {} if framework == "paddlepaddle" else {row["minor"]: release(row) for row in rows(framework)}
+    return {} if framework == "paddlepaddle" else {row["minor"]: release(row) for row in read_table(framework)}
 
 
-def release_of(framework: str | None, version: str | None, platform: str = X86_64) -> Release | None:
-    return releases(framework, platform).get(minor_of(version)) if framework and version else None
+def find_release(framework: str | None, version: str | None, platform: str = X86_64) -> Release | None:
+    return load_releases(framework, platform).get(truncate_to_minor(version)) if framework and version else None
 
 
 @cache
-def published(package: str) -> tuple[Row, ...]:
+def list_published(package: str) -> tuple[Row, ...]:
     """The rows for a framework's or transformers' releases, oldest first."""
     if package == "transformers":
-        return rows("transformers")
-    return tuple(row for row in rows("wheels") if row["package"] == package)
+        return read_table("transformers")
+    return tuple(row for row in read_table("wheels") if row["package"] == package)
 
 
 @cache
-def candidates(package: str, specifier: str) -> tuple[Row, ...]:
+def list_candidates(package: str, specifier: str) -> tuple[Row, ...]:
     """Every release that could meet the specifier, oldest first. Empty if one that the tables lack might."""
-    known, fitting = published(package), SpecifierSet(specifier)
+    known, fitting = list_published(package), SpecifierSet(specifier)
     if not known:
         return ()
-    major, minor = numbers(known[-1]["version"])[:2]
+    major, minor = split_version(known[-1]["version"])[:2]
     beyond = (f"{major}.{minor + 1}.0", f"{major + 1}.0.0", "9999")
     return () if any(map(fitting.contains, beyond)) else tuple(r for r in known if fitting.contains(r["version"]))
 
 
-def nearest_version(wanted: str, choices: Iterable[str]) -> str:
+def find_nearest_version(wanted: str, choices: Iterable[str]) -> str:
     def rank(version: str) -> int:
-        major, minor, patch = (*numbers(version), 0)[:3]
+        major, minor, patch = (*split_version(version), 0)[:3]
         return 100_000 * major + 100 * minor + patch
 
     return min(choices, key=lambda choice: abs(rank(choice) - rank(wanted)))
 
 
 @cache
-def default_python(framework: str, specifier: str, platform: str = X86_64) -> str:
+def choose_default_python(framework: str, specifier: str, platform: str = X86_64) -> str:
     """Arm takes the same Python as x86_64 where it has a wheel for it, so that the two cells can be compared."""
     python = DEFAULT_PYTHON
     for one in (X86_64, platform):
-        wheels = [found for row in candidates(framework, specifier) if (found := row[column("python", one)])]
+        wheels = [
+            found for row in list_candidates(framework, specifier) if (found := row[get_column_name("python", one)])
+        ]
         if wheels:
-            python = nearest_version(python, wheels[-1].split())
+            python = find_nearest_version(python, wheels[-1].split())
     return python
 
 
 def never_has_cuda(framework: str, platform: str) -> bool:
     """Return whether no known release has a CUDA build for this platform, as with TensorFlow on Arm."""
-    known = releases(framework, platform).values()
+    known = load_releases(framework, platform).values()
     return bool(known) and all(release.cpu_only for release in known)
 
 
@@ -96,5 +98,143 @@ def defaults_to_cpu(framework: str, specifier: str, platform: str) -> bool:
     """Return whether PyPI's wheel is known to be a CPU build for every release that the specifier allows."""
     if never_has_cuda(framework, platform):
         return True
-    found = [release_of(framework, row["version"], platform) for row in candidates(framework, specifier)]
+    found = [find_release(framework, row["version"], platform) for row in list_candidates(framework, specifier)]
     return bool(found) and all(release and release.default_cuda == CPU for release in found)
+
+
+DEFAULT_OS = "ubuntu22.04"
+GLIBC = {
+    "ubuntu16.04": "2.23",
+    "ubuntu18.04": "2.27",
+    "ubuntu20.04": "2.31",
+    "ubuntu22.04": "2.35",
+    "ubuntu24.04": "2.39",
+    "debian12": "2.36",
+    "amzn2023": "2.34",
+}
+# NVIDIA deleted every image older than this.
+OLDEST_CUDA_IMAGE = (11, 0)
+_IMAGES_WITHOUT_CUDA = {"debian12": "debian:12-slim", "amzn2023": "amazonlinux:2023"}
+
+
+def _list_cuda_images(cuda: str) -> list[dict[str, str]]:
+    """The images of this minor version: the patch asked for first, then the newest."""
+    found = [row for row in read_table("cuda_images") if truncate_to_minor(row["cuda"]) == truncate_to_minor(cuda)]
+    return sorted(found, key=lambda row: (row["cuda"] == cuda, split_version(row["cuda"])), reverse=True)
+
+
+def list_cuda_systems(cuda: str) -> list[str]:
+    """The operating systems that NVIDIA has an image of for this CUDA; empty where the table does not know."""
+    images = _list_cuda_images(cuda)
+    # A row that comes from cog alone could name nothing but Ubuntu.
+    unlisted = {"amzn2023"} if any(row["source"] == "cog" for row in images) else set()
+    return sorted({name for row in images for name in row["os"].split()} & GLIBC.keys() | unlisted)
+
+
+def find_nearest_cuda_image(cuda: str) -> str | None:
+    """Return the nearest CUDA version that has an image, if this one is known to have none."""
+    known = [truncate_to_minor(row["cuda"]) for row in read_table("cuda_images")]
+    if truncate_to_minor(cuda) in known or split_version(truncate_to_minor(cuda)) > max(map(split_version, known)):
+        return None
+    return find_nearest_version(cuda, known)
+
+
+def choose_default_os(cuda: str | None) -> str:
+    systems = list_cuda_systems(cuda) if cuda else []
+    return DEFAULT_OS if DEFAULT_OS in systems or not systems else systems[-1]
+
+
+def choose_base_image(cuda: str | None, os: str, toolkit: str | None, *, cudnn: bool) -> str:
+    """With no `toolkit` this is NVIDIA's smallest image: torch wheels bring their own CUDA libraries.
+
+    A patch that NVIDIA has deleted gives way to the newest of its minor version.
+    """
+    if cuda is None or (toolkit is None and split_version(cuda) < OLDEST_CUDA_IMAGE):
+        return _IMAGES_WITHOUT_CUDA.get(os) or os.replace("ubuntu", "ubuntu:")
+    cudnn = cudnn and toolkit is not None
+    column = "cudnn_os" if cudnn and os.startswith("ubuntu") else "os"
+    known = [row for row in _list_cuda_images(cuda) if os in row[column].split()]
+    newer_than_table = cuda.count(".") == 2 and all(split_version(cuda) > split_version(row["cuda"]) for row in known)
+    patch = cuda if newer_than_table else known[0]["cuda"] if known else f"{cuda}.0"
+    token = (known[0]["cudnn_token"] if known else "cudnn") + "-" if cudnn else ""
+    return f"nvidia/cuda:{patch}-{token}{toolkit or 'base'}-{os}"
+
+
+@cache
+def explain_missing_framework(
+    framework: str, specifier: str, python: str, cuda: str | None, os: str | None, platform: str = X86_64
+) -> str | None:
+    if cuda not in (None, CPU) and never_has_cuda(framework, platform):
+        return f'{framework} for {platform} has no build for CUDA; the nearest is cuda = "cpu"'
+    reasons = [
+        _check_framework_release(row, truncate_to_minor(python), cuda, os, platform)
+        for row in list_candidates(framework, specifier)
+    ]
+    return reasons[-1] if reasons and all(reasons) else None
+
+
+@cache
+def explain_missing_transformers(
+    specifier: str, python: str, framework: str | None, framework_specifier: str
+) -> str | None:
+    # The bounds are all lower ones, so the newest framework has the best chance.
+    frameworks = list_candidates(framework, framework_specifier) if framework else ()
+    newest = frameworks[-1]["version"] if frameworks else None
+
+    def fault(row: Row) -> str | None:
+        return _check_transformers_release(row, python, framework, newest)
+
+    wanted = list_candidates("transformers", specifier)
+    if not wanted or not all(map(fault, wanted)):
+        return None
+    possible = [row["version"] for row in list_published("transformers") if not fault(row)]
+    nearest = find_nearest_version(wanted[0]["version"], possible) if possible else None
+    return f"{fault(wanted[0])}" + (f"; the nearest is transformers {nearest}" if nearest else "")
+
+
+def _check_framework_release(row: Row, python: str, cuda: str | None, os: str | None, platform: str) -> str | None:
+    package, pythons, needed = (
+        row["package"],
+        row[get_column_name("python", platform)].split(),
+        row[get_column_name("glibc", platform)],
+    )
+    name = f"{package} {row['version']}"
+    if not pythons:
+        built = {
+            truncate_to_minor(r["version"]): r["version"]
+            for r in list_published(package)
+            if r[get_column_name("python", platform)]
+        }
+        nearest = built[find_nearest_version(truncate_to_minor(row["version"]), built)]
+        return f"{name} has no wheel for {platform}; the nearest is {package} {nearest}"
+    if platform != X86_64:
+        name += f" for {platform}"
+    if python not in pythons:
+        return (
+            f"{name} has no wheel for Python {python} (it has {pythons[0]} to {pythons[-1]}); "
+            f"the nearest is Python {find_nearest_version(python, pythons)}"
+        )
+    release = find_release(package, row["version"], platform)
+    if cuda and release and release.lacks(cuda):
+        if release.cpu_only:
+            return f'{name} has no build for CUDA; the nearest is cuda = "cpu"'
+        return (
+            f"{name} has no build for CUDA {cuda} (it has {', '.join(release.cudas)}); "
+            f"the nearest is CUDA {find_nearest_version(cuda, release.cudas)}"
+        )
+    if os and split_version(GLIBC[os]) < split_version(needed):
+        nearest = next(system for system, glibc in GLIBC.items() if split_version(glibc) >= split_version(needed))
+        return f"{name} needs glibc {needed}, and {os} has {GLIBC[os]}; the nearest is {nearest}"
+    return None
+
+
+def _check_transformers_release(row: Row, python: str, framework: str | None, version: str | None) -> str | None:
+    name = f"transformers {row['version']}"
+    if split_version(python) < split_version(row["python"]):
+        return f"{name} needs Python {row['python']} or later, not {truncate_to_minor(python)}"
+    bound = row.get(framework or "", "any")
+    if bound == "none":
+        return f"{name} has no support for {framework}"
+    if version and bound != "any" and not SpecifierSet(bound).contains(version):
+        return f"{name} needs {framework}{bound}, not {version}"
+    return None

@@ -2,28 +2,28 @@
 
 import re
 
-from dlc_matrix.catalog.tables import minor_of, numbers, rows
+from dlc_matrix.catalog.tables import read_table, split_version, truncate_to_minor
 
 _JETSONS = ("5.3", "6.2", "7.2", "8.7")
 
 
-def capability_of(card: str) -> str | None:
+def find_compute_capability(card: str) -> str | None:
     """By the card's name, for a driver too old to say. Whole words count: an A10 is no A100."""
-    known = [row for row in rows("gpus") if re.search(rf"\b{row['gpu']}\b", card, re.I)]
+    known = [row for row in read_table("gpus") if re.search(rf"\b{row['gpu']}\b", card, re.I)]
     return max(known, key=lambda row: len(row["gpu"]))["capability"] if known else None
 
 
-def oldest_driver(cuda: str) -> str | None:
+def find_oldest_driver(cuda: str) -> str | None:
     """From CUDA 11, any driver of a major version runs the compiled kernels of all its minor versions."""
-    same_major = [row for row in rows("drivers") if numbers(row["cuda"])[0] == numbers(cuda)[0]]
-    older = [row for row in same_major if numbers(row["cuda"]) <= numbers(minor_of(cuda))]
+    same_major = [row for row in read_table("drivers") if split_version(row["cuda"])[0] == split_version(cuda)[0]]
+    older = [row for row in same_major if split_version(row["cuda"]) <= split_version(truncate_to_minor(cuda))]
     return older[-1]["oldest_driver"] if older else None
 
 
-def why_no_code(torch: str, cuda: str, card: str, capability: str) -> str | None:
+def explain_unsupported_gpu(torch: str, cuda: str, card: str, capability: str) -> str | None:
     """Why the public wheel cannot run on this card, with the nearest that can."""
-    builds = [row for row in rows("torch_architectures") if row["verified"] == "yes"]
-    build = next((row for row in builds if (row["minor"], row["cuda"]) == (minor_of(torch), cuda)), None)
+    builds = [row for row in read_table("torch_architectures") if row["verified"] == "yes"]
+    build = next((row for row in builds if (row["minor"], row["cuda"]) == (truncate_to_minor(torch), cuda)), None)
     if build is None or build["ptx"] == "unclear" or capability in _JETSONS or _runs_on(build, capability):
         return None
     sms = build["sm"].split()
@@ -39,6 +39,6 @@ def why_no_code(torch: str, cuda: str, card: str, capability: str) -> str | None
 
 def _runs_on(build: dict[str, str], capability: str) -> bool:
     """Compiled code runs on later minor versions of its own major; PTX on anything later."""
-    major, minor = numbers(capability)
+    major, minor = split_version(capability)
     compiled = any(int(sm) // 10 == major and int(sm) % 10 <= minor for sm in build["sm"].split())
     return compiled or (build["ptx"].isdigit() and int(build["ptx"]) <= 10 * major + minor)

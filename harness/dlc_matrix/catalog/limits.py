@@ -7,7 +7,7 @@ from functools import cache
 from packaging.specifiers import Specifier, SpecifierSet
 from packaging.version import Version
 
-from dlc_matrix.catalog.tables import rows
+from dlc_matrix.catalog.tables import read_table
 
 _OPPOSITE_OPERATORS = {"<": ">=", ">=": "<", "==": "!="}
 
@@ -38,47 +38,48 @@ class Limit:
         return _matches(version, self.allowed)
 
 
-def limits_for(versions: Mapping[str, str]) -> list[Limit]:
+def find_limits(versions: Mapping[str, str]) -> list[Limit]:
     """Return the limits that these releases put on other packages."""
     return [
         limit
         for package, version in versions.items()
-        for limit in _limits_by_package().get(package, ())
+        for limit in _load_limits().get(package, ())
         if _matches(version, limit.when)
     ]
 
 
 @cache
-def packages_that_limit(name: str) -> frozenset[str]:
-    limits = (limit for of_package in _limits_by_package().values() for limit in of_package)
+def find_limiting_packages(name: str) -> frozenset[str]:
+    limits = (limit for of_package in _load_limits().values() for limit in of_package)
     return frozenset(limit.package for limit in limits if limit.limited == name)
 
 
 @cache
-def companions_of(framework: str | None) -> frozenset[str]:
-    return frozenset(row["companion"] for row in rows("companions") if row["framework"] == framework)
+def find_companions(framework: str | None) -> frozenset[str]:
+    return frozenset(row["companion"] for row in read_table("companions") if row["framework"] == framework)
 
 
 @cache
-def _limits_by_package() -> dict[str, list[Limit]]:
+def _load_limits() -> dict[str, list[Limit]]:
     limits = [
-        Limit(row["package"], row["when"], row["limited"], row["allowed"], row["reason"]) for row in rows("limits")
+        Limit(row["package"], row["when"], row["limited"], row["allowed"], row["reason"])
+        for row in read_table("limits")
     ]
     limits += [
         Limit(row["framework"], row["when"], row["companion"], row["allowed"], "they are released together", True)
-        for row in rows("companions")
+        for row in read_table("companions")
     ]
     by_package: dict[str, list[Limit]] = {}
-    for limit in [*limits, *_transformers_limits()]:
+    for limit in [*limits, *_derive_transformers_limits()]:
         by_package.setdefault(limit.package, []).append(limit)
     return by_package
 
 
-def _transformers_limits() -> list[Limit]:
+def _derive_transformers_limits() -> list[Limit]:
     """transformers states the torch that it needs only in an extra, which few projects ask for."""
     limits = []
     needed = Version("0")
-    for row in rows("transformers"):
+    for row in read_table("transformers"):
         if row["torch"].startswith(">=") and (floor := Version(row["torch"].removeprefix(">="))) > needed:
             if needed != Version("0"):
                 reason = f"later releases need torch {floor}"

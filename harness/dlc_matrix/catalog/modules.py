@@ -7,7 +7,7 @@ from functools import cache
 
 from packaging.utils import canonicalize_name
 
-from dlc_matrix.catalog.tables import rows
+from dlc_matrix.catalog.tables import read_table
 
 
 class Role(StrEnum):
@@ -19,36 +19,36 @@ class Role(StrEnum):
 
 
 @cache
-def known_providers(module: str) -> tuple[str, ...]:
+def list_providers(module: str) -> tuple[str, ...]:
     """Return the packages that are known to provide a top-level module, the usual one first."""
-    return tuple(row["package"] for row in rows("modules") if row["module"] == module)
+    return tuple(row["package"] for row in read_table("modules") if row["module"] == module)
 
 
 def find_provider(module: str, packages: Iterable[str]) -> str | None:
     """Return the one of these packages that provides the module, going by the table and then by its name."""
     names = set(packages)
-    candidates = [*known_providers(module), canonicalize_name(module)]
+    candidates = [*list_providers(module), canonicalize_name(module)]
     if exact := next((name for name in candidates if name in names), None):
         return exact
     # Names such as python-box, pyro-ppl and google-cloud-storage.
     similar = re.compile(rf"(python-|py-?)?{re.escape(canonicalize_name(module))}(-.+|py)?")
-    return None if known_providers(module) else next(filter(similar.fullmatch, sorted(names)), None)
+    return None if list_providers(module) else next(filter(similar.fullmatch, sorted(names)), None)
 
 
 @cache
-def modules_of(package: str) -> tuple[str, ...]:
-    known = tuple(row["module"] for row in rows("modules") if row["package"] == package)
+def list_modules(package: str) -> tuple[str, ...]:
+    known = tuple(row["module"] for row in read_table("modules") if row["package"] == package)
     return known or (package.replace("-", "_"),)
 
 
 @cache
-def role_of(package: str) -> Role:
-    return next((Role(row["role"]) for row in rows("modules") if row["package"] == package), Role.OTHER)
+def get_role(package: str) -> Role:
+    return next((Role(row["role"]) for row in read_table("modules") if row["package"] == package), Role.OTHER)
 
 
-def packages_with_role(role: Role) -> list[str]:
+def list_packages_with_role(role: Role) -> list[str]:
     """Return them in the table's order, which puts first those whose releases break projects most often."""
-    return [row["package"] for row in rows("modules") if row["role"] == role]
+    return [row["package"] for row in read_table("modules") if row["role"] == role]
 
 
 def find_plugins(kind: str, names: Iterable[str]) -> set[str]:
@@ -59,4 +59,4 @@ def find_plugins(kind: str, names: Iterable[str]) -> set[str]:
         # An option stands for its whole family, as --cov does for --cov-report.
         return name in used or (kind == "option" and any(option.startswith(f"{name}-") for option in used))
 
-    return {row["package"] for row in rows("pytest_plugins") if row["kind"] == kind and is_used(row["name"])}
+    return {row["package"] for row in read_table("pytest_plugins") if row["kind"] == kind and is_used(row["name"])}

@@ -8,10 +8,9 @@ from functools import cache
 
 from packaging.requirements import Requirement
 
-from dlc_matrix.catalog.bases import GLIBC
-from dlc_matrix.catalog.frameworks import CPU, candidates
-from dlc_matrix.catalog.tables import numbers, rows
-from dlc_matrix.catalog.uris import NotADlc, Uri, parse_uri
+from dlc_matrix.catalog.frameworks import CPU, GLIBC, list_candidates
+from dlc_matrix.catalog.tables import read_table, split_version, truncate_to_minor
+from dlc_matrix.catalog.uris import InvalidDlcError, Uri, parse_uri
 from dlc_matrix.util.text import find_nearest
 
 OLDEST_PYTHON = (3, 6)
@@ -26,7 +25,7 @@ _TABLES = ("dlc_images", "dlc_tags")
 
 
 @dataclass(frozen=True)
-class Spec:
+class DlcSpec:
     uri: Uri  # with a short tag completed
     catalogued: bool
     base_cuda: str | None  # with the patch of the nvidia/cuda image, where that is known
@@ -42,7 +41,7 @@ class Spec:
         return self.uri.job or "training"
 
     @property
-    def processor(self) -> str:
+    def architecture(self) -> str:
         return "aarch64" if self.uri.variant in _ARM else "x86_64"
 
     @property
@@ -51,16 +50,16 @@ class Spec:
         found = {name: self.pins[name].removeprefix("==") for name in _INSTALLED if name in self.pins}
         if self.uri.transformers:
             found.setdefault("datasets", "latest")
-            if self.uri.package == "torch" and numbers(self.uri.transformers) >= _FIRST_TRAINER_WITH_ACCELERATE:
+            if self.uri.package == "torch" and split_version(self.uri.transformers) >= _FIRST_TRAINER_WITH_ACCELERATE:
                 found.setdefault("accelerate", "latest")
         return found
 
     @property
     def needs_numpy_1(self) -> bool:
-        return numbers(str(self.uri.framework_version)) < _FIRST_WITH_NUMPY_2[str(self.uri.package)]
+        return split_version(str(self.uri.framework_version)) < _FIRST_WITH_NUMPY_2[str(self.uri.package)]
 
 
-def axes_of(uri: Uri) -> dict[str, str]:
+def derive_axes(uri: Uri) -> dict[str, str]:
     """What the tag of a PyTorch or TensorFlow image says, as a matrix would write it."""
     axes = {
         str(uri.package): uri.framework_version,
@@ -72,7 +71,7 @@ def axes_of(uri: Uri) -> dict[str, str]:
     return {axis: value for axis, value in axes.items() if value}
 
 
-def why_no_cell(uri: Uri) -> str | None:
+def explain_unsupported_dlc(uri: Uri) -> str | None:
     if uri.tag is None:
         return "a digest alone does not say what the image holds"
     if uri.package is None:
@@ -83,7 +82,7 @@ def why_no_cell(uri: Uri) -> str | None:
         return (
             f"its {uri.variant or uri.device} build of {uri.framework} is not a public one for NVIDIA GPUs or the CPU"
         )
-    if uri.python not in (None, "3") and numbers(str(uri.python)) < OLDEST_PYTHON:
+    if uri.python not in (None, "3") and split_version(str(uri.python)) < OLDEST_PYTHON:
         return f"it has Python {uri.python}, and cells go back to 3.6"
     if uri.os not in (None, *GLIBC):
         return f"this release has no base for {uri.os}"
@@ -91,41 +90,43 @@ def why_no_cell(uri: Uri) -> str | None:
 
 
 @cache
-def spec_of(text: str) -> Spec:
+def load_spec(text: str) -> DlcSpec:
     uri = parse_uri(text)
-    if reason := why_no_cell(uri):
-        raise NotADlc(f'{uri.repository} cannot be rebuilt: {reason}; to run in the image itself, use image = "…"')
-    released = [(entry, row) for entry, row in _catalogue() if _is_short_for(uri, entry)]
+    if reason := explain_unsupported_dlc(uri):
+        raise InvalidDlcError(
+            f'{uri.repository} cannot be rebuilt: {reason}; to run in the image itself, use image = "…"'
+        )
+    released = [(entry, row) for entry, row in _load_catalog() if _is_short_for(uri, entry)]
     if not released:
-        return Spec(uri, False, uri.cuda, _day_of_uncatalogued(uri), {})
+        return DlcSpec(uri, False, uri.cuda, _estimate_date(uri), {})
     entry, row = released[-1]
     completed = {
         key: getattr(entry, key) for key in ("tag", "framework_version", "transformers", "python", "cuda", "os")
     }
     pins = {pin.name: str(pin.specifier) for pin in map(Requirement, filter(None, row["pins"].split(";")))}
-    return Spec(dataclasses.replace(uri, **completed), True, row["cuda"], max(row["as_of"], uri.day or ""), pins)
+    return DlcSpec(dataclasses.replace(uri, **completed), True, row["cuda"], max(row["as_of"], uri.day or ""), pins)
 
 
-def matching(pattern: str) -> list[str]:
+def find_released_images(pattern: str) -> list[str]:
     """The released images that a glob selects, each under the glob's registry if it has one.
 
     A glob that matches a Hugging Face image selects only those, as it did before AWS's own images were listed.
     """
     registry, slash, glob = pattern.rpartition("/")
     for table in _TABLES:
-        if found := [f"{registry}{slash}{name}" for name in _names(table) if fnmatchcase(name, glob)]:
+        if found := [f"{registry}{slash}{name}" for name in _list_image_names(table) if fnmatchcase(name, glob)]:
             return found
-    near = find_nearest(glob, [name for table in _TABLES for name in _names(table)], cutoff=0)
-    raise NotADlc(f'no released image matches "{glob}"; the nearest is "{near}"')
+    near = find_nearest(glob, [name for table in _TABLES for name in _list_image_names(table)], cutoff=0)
+    raise InvalidDlcError(f'no released image matches "{glob}"; the nearest is "{near}"')
 
 
-def _names(table: str) -> list[str]:
-    return [f"{row['repository']}:{row['tag']}" for row in rows(table)]
+def _list_image_names(table: str) -> list[str]:
+    return [f"{row['repository']}:{row['tag']}" for row in read_table(table)]
 
 
 @cache
-def _catalogue() -> list[tuple[Uri, dict[str, str]]]:
-    return [(parse_uri(f"{row['repository']}:{row['tag']}"), row) for row in rows("dlc_images")]
+def _load_catalog() -> list[tuple[Uri, dict[str, str]]]:
+    return [(parse_uri(f"{row['repository']}:{row['tag']}"), row) for row in read_table("dlc_images")]
 
 
 def _is_short_for(uri: Uri, entry: Uri) -> bool:
@@ -134,10 +135,84 @@ def _is_short_for(uri: Uri, entry: Uri) -> bool:
     return all(said is None or f"{whole}.".startswith(f"{said}.") for said, whole in pairs)
 
 
-def _day_of_uncatalogued(uri: Uri) -> str | None:
+def _estimate_date(uri: Uri) -> str | None:
     """A Hugging Face image follows its releases closely. AWS rebuilds the others for years, so they have no day."""
     if not uri.transformers:
         return uri.day
     versions = {str(uri.package): uri.framework_version, "transformers": uri.transformers}
-    found = [candidates(name, f"=={version}.*") for name, version in versions.items()]
+    found = [list_candidates(name, f"=={version}.*") for name, version in versions.items()]
     return max(uri.day or "", *(known[-1]["day"] for known in found)) if all(found) else uri.day
+
+
+DLC_DIRECTORIES = ("/opt/ml/code", "/opt/ml/input/config", "/opt/ml/input/data", "/opt/ml/model", "/opt/ml/output/data")
+
+_COMMON_VARIABLES = {
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONIOENCODING": "UTF-8",
+    "LANG": "C.UTF-8",
+    "LC_ALL": "C.UTF-8",
+}
+_TENSORFLOW_2_4_VARIABLES = {
+    "KMP_AFFINITY": "granularity=fine,compact,1,0",
+    "KMP_BLOCKTIME": "1",
+    "KMP_SETTINGS": "0",
+    "RDMAV_FORK_SAFE": "1",
+    "TF_AUTOTUNE_THRESHOLD": "2",
+}
+# The cards that extensions are compiled for, by the first and last torch whose images have that list.
+_GPU_ARCHITECTURES = {
+    ((1, 7), (1, 7)): "3.5 3.7 5.2 6.0 6.1 7.0+PTX 8.0",
+    ((1, 8), (2, 0)): "3.7 5.0 7.0+PTX 8.0",
+    ((2, 1), (2, 5)): "5.2 7.0+PTX 7.5 8.0 8.6 9.0",
+}
+_LABEL_PREFIX = "com.amazonaws.ml.engines.sagemaker.dlc"
+
+
+def build_dlc_environment(spec: DlcSpec) -> dict[str, str]:
+    uri = spec.uri
+    release = split_version(truncate_to_minor(str(uri.framework_version)))
+    variables = {**_COMMON_VARIABLES, "DLC_CONTAINER_TYPE": spec.job}
+    if spec.job == "inference":  # its other variables are for the model server, which a rebuild leaves out
+        return variables
+    if _is_for_sagemaker(spec):
+        variables["SAGEMAKER_TRAINING_MODULE"] = f"sagemaker_{uri.framework}_container.training:main"
+    if uri.package == "tensorflow":
+        return variables | (_TENSORFLOW_2_4_VARIABLES if release == (2, 4) else {})
+    for (first, last), architectures in _GPU_ARCHITECTURES.items():
+        if first <= release <= last and uri.device != "cpu":
+            variables["TORCH_CUDA_ARCH_LIST"] = architectures
+    if release == (1, 7):
+        variables["DGLBACKEND"] = "pytorch"
+    if uri.vendor == "huggingface" and release >= (2, 6):
+        variables["HF_HUB_USER_AGENT_ORIGIN"] = "aws:sagemaker:gpu-cuda:training"
+    return variables
+
+
+def build_dlc_labels(spec: DlcSpec) -> dict[str, str]:
+    uri = spec.uri
+
+    def dashed(version: str | None) -> str | None:
+        return version and version.replace(".", "-")
+
+    framework = f"{uri.vendor}-{uri.framework}" if uri.vendor else uri.framework
+    gpu = f"gpu.cu{uri.cuda.replace('.', '')}" if uri.cuda else "gpu"
+    facts = {
+        "framework": f"{framework}.{dashed(uri.framework_version)}",
+        "device": "cpu" if uri.device == "cpu" else gpu,
+        "arch": "x86" if spec.architecture == "x86_64" else uri.variant,
+        "python": uri.python and f"py{uri.python.replace('.', '')}",
+        "os": dashed(uri.os),
+        "job": spec.job,
+        "contributor": uri.vendor,
+        "lib.transformers": dashed(uri.transformers),
+    }
+    standard = {f"{_LABEL_PREFIX}.{key}.{value}": "true" for key, value in facts.items() if value}
+    return {"dlc_major_version": uri.release or "1", **standard, "dlc-matrix.rebuild-of": spec.name}
+
+
+def _is_for_sagemaker(spec: DlcSpec) -> bool:
+    """A tag with no platform is the SageMaker image, except on Amazon Linux."""
+    if spec.uri.platform:
+        return spec.uri.platform.startswith("sagemaker")
+    return not str(spec.uri.os).startswith("amzn")

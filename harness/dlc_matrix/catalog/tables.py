@@ -4,19 +4,19 @@ import csv
 from functools import cache
 from pathlib import Path
 
-DATA = Path(__file__).with_name("data")
+DATA_DIRECTORY = Path(__file__).with_name("data")
 
 
 @cache
-def rows(table: str) -> tuple[dict[str, str], ...]:
-    with (DATA / f"{table}.csv").open(encoding="utf-8", newline="") as file:
+def read_table(table: str) -> tuple[dict[str, str], ...]:
+    with (DATA_DIRECTORY / f"{table}.csv").open(encoding="utf-8", newline="") as file:
         return tuple(csv.DictReader(file))
 
 
-def numbers(version: str) -> tuple[int, ...]:
+def split_version(version: str) -> tuple[int, ...]:
     """A dotted version in a form that sorts: 3.10 comes after 3.9."""
     return tuple(int(part) for part in version.split("."))
 
 
-def minor_of(version: str) -> str:
+def truncate_to_minor(version: str) -> str:
     return ".".join(version.split(".")[:2])

@@ -25,7 +25,7 @@ EXAMPLE = "huggingface-pytorch-training:2.1.0-transformers4.36.0-gpu-py310-cu121
 _PACKAGES = {"pytorch": "torch", "tensorflow": "tensorflow"}
 
 
-class NotADlc(ValueError):
+class InvalidDlcError(ValueError):
     """The message names the cause and the fix."""
 
 
@@ -59,13 +59,13 @@ class Uri:
 def parse_uri(text: str) -> Uri:
     reference = _REFERENCE.fullmatch(text.strip())
     if not reference:
-        raise NotADlc(f'"{text}" is not an image\'s name; a DLC looks like "{EXAMPLE}"')
+        raise InvalidDlcError(f'"{text}" is not an image\'s name; a DLC looks like "{EXAMPLE}"')
     repository, tag = reference["repository"], reference["tag"]
     if not (tag or reference["digest"]):
-        raise NotADlc(f'"{text}" has no tag; a DLC looks like "{EXAMPLE}"')
+        raise InvalidDlcError(f'"{text}" has no tag; a DLC looks like "{EXAMPLE}"')
     name = _REPOSITORY.fullmatch(repository)
     if not name:
-        raise NotADlc(f'"{repository}" is not named as DLC repositories are, such as "pytorch-training"')
+        raise InvalidDlcError(f'"{repository}" is not named as DLC repositories are, such as "pytorch-training"')
     ecr = _ECR.fullmatch(reference["registry"] or "")
     return Uri(
         repository,
@@ -77,16 +77,16 @@ def parse_uri(text: str) -> Uri:
         vendor=name["vendor"],
         job=name["job"],
         variant=name["before"] or name["after"],
-        **(_read_tag(repository, tag) if tag else {}),
+        **(_parse_tag(repository, tag) if tag else {}),
     )
 
 
-def _read_tag(repository: str, tag: str) -> dict[str, str | None]:
+def _parse_tag(repository: str, tag: str) -> dict[str, str | None]:
     parts = _TAG.fullmatch(tag)
     # Only the Amazon Linux repository drops the device and the Python.
     amazon_linux = parts and repository == "pytorch" and parts["os"] and (parts["cuda"] or parts["device"])
     if not (parts and ((parts["device"] and parts["python"]) or amazon_linux)):
-        raise NotADlc(
+        raise InvalidDlcError(
             f'the tag "{tag}" does not follow the DLC grammar, VERSION[-transformersVERSION]-DEVICE-pyNN[-cuNNN][-OS], '
             f'as in "{EXAMPLE}"'
         )

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from dlc_matrix.cli.problems import warn_of_plan
 from dlc_matrix.errors import UsageError
-from dlc_matrix.locking.answers import Asking
+from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.replacements import Replacement, parse_replacements
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.scheduling.durations import load_shared_durations
@@ -47,12 +47,12 @@ def plan_to_build(project: Project, arguments: Namespace) -> Plan:
         return plan_installed_cells(project, selection_of(arguments), strict=arguments.strict)
     selection, replacements = selection_of(arguments), replacements_of(arguments)
     if arguments.locked:
-        plan = project.plan(selection, Asking.NOTHING, strict=arguments.strict)
+        plan = project.plan(selection, UpdatePolicy.NOTHING, strict=arguments.strict)
         project.check_code(plan.cells)
         require_fresh(project, plan)
     # --locked is about the matrix itself. What --with changes is never in the lock, so the index is asked for it.
     if replacements or not arguments.locked:
-        plan = project.plan(selection, Asking.WHAT_IS_MISSING, strict=arguments.strict, replacements=replacements)
+        plan = project.plan(selection, UpdatePolicy.MISSING, strict=arguments.strict, replacements=replacements)
         project.check_code(plan.cells)
     warn_of_plan(plan)
     return plan

@@ -12,7 +12,7 @@ from dlc_matrix.cli.problems import report_problems, warn, warn_of_plan
 from dlc_matrix.cli.standalone import STANDALONE
 from dlc_matrix.cli.tables import print_json, print_plan
 from dlc_matrix.errors import CellError, ExitCode, NothingSelectedError, UsageError
-from dlc_matrix.locking.answers import Asking
+from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.scheduling.durations import load_shared_durations
 from dlc_matrix.scheduling.shards import plan_runner_jobs
@@ -29,7 +29,7 @@ def _plan(project: Project, arguments: Namespace) -> ExitCode:
     if arguments.jobs and not arguments.github:
         raise UsageError("plan takes --jobs only with --github; to see one part of the cells, use --shard K/N")
     try:
-        plan = project.plan(selection_of(arguments), Asking.WHAT_IS_MISSING, replacements=replacements_of(arguments))
+        plan = project.plan(selection_of(arguments), UpdatePolicy.MISSING, replacements=replacements_of(arguments))
         plan = own_part(project, plan, arguments)
     except NothingSelectedError as error:
         if not arguments.github:

@@ -54,12 +54,12 @@ def _candidates(before: list[str], current: str) -> list[str]:
 
 
 def _cells(file: Path) -> list[str]:
-    from dlc_matrix.locking.answers import Asking
+    from dlc_matrix.locking.resolver import UpdatePolicy
     from dlc_matrix.matrix.selection import Selection
     from dlc_matrix.util.concurrency import Cancellation
     from dlc_matrix.workflows.project import Project
 
     with contextlib.suppress(UsageError):
-        cells = Project(file, Cancellation()).plan(Selection(everything=True), Asking.NOTHING).cells
+        cells = Project(file, Cancellation()).plan(Selection(everything=True), UpdatePolicy.NOTHING).cells
         return list(dict.fromkeys([*(name for cell in cells for name in cell.names), *(cell.id for cell in cells)]))
     return []

@@ -3,9 +3,14 @@
 import json
 from collections.abc import Mapping
 
-from dlc_matrix.catalog import conventions
-from dlc_matrix.catalog.specs import matching, spec_of, why_no_cell
-from dlc_matrix.catalog.uris import NotADlc, parse_uri
+from dlc_matrix.catalog.specs import (
+    build_dlc_environment,
+    build_dlc_labels,
+    explain_unsupported_dlc,
+    find_released_images,
+    load_spec,
+)
+from dlc_matrix.catalog.uris import InvalidDlcError, parse_uri
 from dlc_matrix.cli.tables import aligned, print_styled
 from dlc_matrix.errors import UsageError
 from dlc_matrix.images.image import Image
@@ -17,20 +22,20 @@ _KEYS = ("account", "region", "repository", "framework", "framework_version", "t
 def print_spec(text: str, *, as_json: bool) -> None:
     try:
         if "*" in text and not as_json:
-            print(*matching(text), sep="\n")
+            print(*find_released_images(text), sep="\n")
             return
         uri = parse_uri(text)
-    except NotADlc as error:
+    except InvalidDlcError as error:
         raise UsageError(str(error)) from None
     said = {key: getattr(uri, key) for key in (*_KEYS, "cuda", "os")}
     if as_json:
         print(json.dumps(said, indent=2))
         return
     _section("The URI says", {**said, "platform": uri.platform, "built": uri.day, "digest": uri.digest})
-    if reason := why_no_cell(uri):
+    if reason := explain_unsupported_dlc(uri):
         print(f'\nIt cannot be rebuilt: {reason}. To run in the image itself, use image = "…".')
         return
-    spec = spec_of(text)
+    spec = load_spec(text)
     if spec.catalogued:
         _section(f"\nThe catalogue's {spec.name} installs", {**spec.installed, "the rest as of": spec.as_of})
     else:
@@ -39,8 +44,8 @@ def print_spec(text: str, *, as_json: bool) -> None:
         print(f"It is an inference image. A rebuild has the {uri.package} package and no model server.")
     if others := {name: pin for name, pin in spec.pins.items() if name not in spec.installed}:
         _section("\nPins for packages that the matrix asks for", others)
-    _section("\nEnvironment", conventions.environment(spec))
-    _section("\nLabels", conventions.labels(spec))
+    _section("\nEnvironment", build_dlc_environment(spec))
+    _section("\nLabels", build_dlc_labels(spec))
 
 
 def print_checks(cell_id: str, image: Image) -> None:

@@ -78,9 +78,9 @@ def _clean(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
 
 
 def _schema(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
-    from dlc_matrix.matrix.schema import matrix_schema
+    from dlc_matrix.matrix.schema import build_schema
 
-    print_json(matrix_schema())
+    print_json(build_schema())
     return ExitCode.OK
 
 

@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.expansion import Dropped
+from dlc_matrix.matrix.expansion import DroppedCell
 from dlc_matrix.results.model import Status
 from dlc_matrix.util.text import pluralize
 
 STYLES = {status: "green" if status is Status.PASSED else "red" if status.red else "yellow" for status in Status}
 
 
-def print_plan(cells: Sequence[Cell], dropped: Sequence[Dropped]) -> None:
+def print_plan(cells: Sequence[Cell], dropped: Sequence[DroppedCell]) -> None:
     for cell in cells:
         print(cell.id, *(f"    {note}" for note in cell.notes), sep="\n")
     for entry in dropped:

@@ -6,14 +6,14 @@ import dataclasses
 from packaging.version import InvalidVersion, Version
 
 from dlc_matrix.catalog.frameworks import CPU, FRAMEWORKS
-from dlc_matrix.catalog.tables import minor_of
+from dlc_matrix.catalog.tables import truncate_to_minor
 from dlc_matrix.images.inspection import Facts
 from dlc_matrix.images.layers import Layer, apt_layers, setup_layers
 from dlc_matrix.locking.model import LockedCell, Pin, Target
-from dlc_matrix.locking.uv import as_of_options
+from dlc_matrix.locking.uv import build_as_of_options
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.origins import implying
-from dlc_matrix.matrix.versions import fits
+from dlc_matrix.matrix.product import add_implied_axes
+from dlc_matrix.matrix.versions import satisfies
 from dlc_matrix.util.text import pluralize
 
 # The oldest that conda-forge's uv is built for.
@@ -26,12 +26,12 @@ def adopted(locked: LockedCell, facts: Facts) -> LockedCell:
     framework = cell.framework or next((name for name in FRAMEWORKS if name in versions), None)
     implied = {name: f"=={versions[name]}" for name in (framework, "transformers") if name in versions}
     cuda = facts.framework_cuda["torch"] if framework == "torch" else None
-    cuda = cuda or facts.nvcc or minor_of(facts.env.get("CUDA_VERSION", CPU))
+    cuda = cuda or facts.nvcc or truncate_to_minor(facts.env.get("CUDA_VERSION", CPU))
     if cell.framework is None:  # otherwise the matrix or the tag has said which build it is
         implied["cuda"] = cuda
     target = Target(facts.processor, _INSTALLER_GLIBC, facts.python, cell.as_of)
     pins = tuple(Pin(name, version) for name, version in versions.items())
-    return LockedCell(implying(cell, implied), target, facts.os, cuda, pins, declared=locked.declared)
+    return LockedCell(add_implied_axes(cell, implied), target, facts.os, cuda, pins, declared=locked.declared)
 
 
 def kept(cell: Cell, facts: Facts) -> dict[str, str]:
@@ -42,26 +42,29 @@ def kept(cell: Cell, facts: Facts) -> dict[str, str]:
 
 def additions(locked: LockedCell, facts: Facts) -> list[Layer]:
     cell, declared = locked.cell, locked.declared
-    named = [name for name in cell.packages if name in _to_install(cell, facts) or cell.options_of(name).extras]
+    named = [name for name in cell.packages if name in _to_install(cell, facts) or cell.get_options(name).extras]
     tools = ["pytest", *["pytest-xdist"] * (cell.settings.workers != "0"), *["pip"] * bool(cell.settings.project)]
     missing = [*(name for name in tools if name not in facts.packages), *(_requirement(cell, name) for name in named)]
     missing += declared.texts(constraints=False)
     if not missing:
         return [*apt_layers(locked), *setup_layers(cell)]
     pins = [*(f"{name}=={version}" for name, version in kept(cell, facts).items()), *declared.texts(constraints=True)]
-    unisolated = [f"--no-build-isolation-package={name}" for name in named if not cell.options_of(name).isolated]
+    unisolated = [f"--no-build-isolation-package={name}" for name in named if not cell.get_options(name).isolated]
     layer = Layer(
         "additions",
         f"{pluralize(len(missing), 'package')} on the image",
         "additions",
-        arguments={"PYTHON": facts.executable, "OPTIONS": " ".join([*as_of_options(cell.as_of, missing), *unisolated])},
+        arguments={
+            "PYTHON": facts.executable,
+            "OPTIONS": " ".join([*build_as_of_options(cell.as_of, missing), *unisolated]),
+        },
         files={
             "requirements.txt": "".join(f"{text}\n" for text in missing),
             "installed.txt": "".join(f"{text}\n" for text in sorted(pins)),
             "without.txt": "".join(f"{name}\n" for name in cell.absent),
         },
         python=dataclasses.replace(locked.target, python=""),
-        indexes=tuple(sorted({index for name in named if (index := cell.options_of(name).index)})),
+        indexes=tuple(sorted({index for name in named if (index := cell.get_options(name).index)})),
     )
     return [*apt_layers(locked), layer, *setup_layers(cell)]
 
@@ -72,12 +75,12 @@ def _to_install(cell: Cell, facts: Facts) -> set[str]:
         name
         for name, wanted in cell.packages.items()
         if name not in cell.implied
-        and (wanted.git or wanted.nightly or name not in present or not fits(present[name], wanted.specifier))
+        and (wanted.git or wanted.nightly or name not in present or not satisfies(present[name], wanted.specifier))
     }
 
 
 def _requirement(cell: Cell, name: str) -> str:
-    wanted, extras = cell.packages[name], cell.options_of(name).extras
+    wanted, extras = cell.packages[name], cell.get_options(name).extras
     return name + (f"[{','.join(extras)}]" if extras else "") + (f" @ {wanted.git}" if wanted.git else wanted.specifier)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
-from dlc_matrix.catalog.tables import numbers
+from dlc_matrix.catalog.tables import split_version
 from dlc_matrix.errors import CellError
 from dlc_matrix.host.disk import has_room
 from dlc_matrix.host.engine import Engine, processor
@@ -72,7 +72,7 @@ class Assembler:
             and engine.processor == processor()
             and can_load(engine)
             and all(has_room(folder, [layer.kind for layer in layers] * _ROOM) for folder in folders)
-            and (own_base is None or self._glibc_if_plain(own_base) >= numbers(targets[0].glibc))
+            and (own_base is None or self._glibc_if_plain(own_base) >= split_version(targets[0].glibc))
         )
 
     def assemble(
@@ -118,6 +118,6 @@ class Assembler:
                 said, _ = shell_output(self._engine, base, base, [_PLAIN_BASE], self._cancellation)
             except CellError:
                 return ()
-            return numbers(said.split()[1]) if said.startswith("glibc ") else ()
+            return split_version(said.split()[1]) if said.startswith("glibc ") else ()
 
         return self._glibcs.get(base, look)

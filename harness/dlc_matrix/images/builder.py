@@ -23,8 +23,7 @@ from dlc_matrix.images.inspection import Facts, facts_of
 from dlc_matrix.images.layers import Layer, layers_of, wanted_base
 from dlc_matrix.images.registry import Registry
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.util.concurrency import Cancellation, Once, with_retries
 from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.text import digest

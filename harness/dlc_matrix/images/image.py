@@ -12,7 +12,7 @@ from dlc_matrix.images.notes import Note, tag_for_facts, tag_for_id
 from dlc_matrix.images.verification import Check, checks_of_adoption, checks_of_build
 from dlc_matrix.locking.conda import PREFIX
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Deviation
 
 # The base of an environment that is not in a container.
 THIS_MACHINE = "this machine"

@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from dlc_matrix.catalog import conventions
-from dlc_matrix.catalog.bases import base_image
-from dlc_matrix.catalog.frameworks import CPU
-from dlc_matrix.catalog.specs import Spec
+from dlc_matrix.catalog.frameworks import CPU, choose_base_image
+from dlc_matrix.catalog.specs import DLC_DIRECTORIES, DlcSpec, build_dlc_environment, build_dlc_labels
 from dlc_matrix.locking.model import SOURCE, LockedCell, Pin, Target
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.util.git_source import GitSource
@@ -103,7 +101,9 @@ def wanted_base(locked: LockedCell) -> str:
     if cell.spec and cell.spec.base_cuda and "cuda" in cell.implied and cuda != CPU:
         cuda = cell.spec.base_cuda
     cudnn = cell.framework == "tensorflow" or cell.spec is not None
-    return cell.settings.base or base_image(None if cuda == CPU else cuda, locked.os, toolkit_of(locked), cudnn=cudnn)
+    return cell.settings.base or choose_base_image(
+        None if cuda == CPU else cuda, locked.os, toolkit_of(locked), cudnn=cudnn
+    )
 
 
 def layers_of(locked: LockedCell) -> list[Layer]:
@@ -129,7 +129,7 @@ def layers_of(locked: LockedCell) -> list[Layer]:
     named = [f"{name} {locked.versions[name]}" for name in cell.packages if name in plain][:1]
     rest = pluralize(len(groups["packages"]) - len(named), "package")
     layers.append(_packages("packages", " and ".join([*named, rest]), groups["packages"], target))
-    layers += [_source(pin, isolated=cell.options_of(pin.name).isolated) for pin in groups["source"]]
+    layers += [_source(pin, isolated=cell.get_options(pin.name).isolated) for pin in groups["source"]]
     return [*layers, *([_dlc(cell.spec)] if cell.spec else []), *setup_layers(cell)]
 
 
@@ -148,12 +148,12 @@ def setup_layers(cell: Cell) -> list[Layer]:
     return [layer] if commands else []
 
 
-def _dlc(spec: Spec) -> Layer:
+def _dlc(spec: DlcSpec) -> Layer:
     def line(instruction: str, values: Mapping[str, str]) -> str:
         return " ".join([instruction, *(f"{name}={json.dumps(value)}" for name, value in values.items())])
 
-    appended = (line("ENV", conventions.environment(spec)), line("LABEL", conventions.labels(spec)))
-    return Layer("dlc", "the DLC's layout", "dlc", {"FOLDERS": " ".join(conventions.FOLDERS)}, appended=appended)
+    appended = (line("ENV", build_dlc_environment(spec)), line("LABEL", build_dlc_labels(spec)))
+    return Layer("dlc", "the DLC's layout", "dlc", {"FOLDERS": " ".join(DLC_DIRECTORIES)}, appended=appended)
 
 
 def _source(pin: Pin, *, isolated: bool) -> Layer:
@@ -172,7 +172,7 @@ def _source(pin: Pin, *, isolated: bool) -> Layer:
 
 def _group(pin: Pin, cell: Cell) -> str:
     framework = cell.framework
-    if pin.git or (SOURCE in pin.files and not cell.options_of(pin.name).isolated):
+    if pin.git or (SOURCE in pin.files and not cell.get_options(pin.name).isolated):
         return "source"
     if framework and SOURCE not in pin.files:
         if pin.name.startswith("nvidia-") and pin.name != "nvidia-ml-py":  # that one is DeepSpeed's, and tiny

@@ -12,7 +12,7 @@ from dlc_matrix.images.layers import layers_of, wanted_base
 from dlc_matrix.images.registry import remote_name
 from dlc_matrix.images.registry_api import RegistryApi
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Deviation
 
 
 def name_to_pull(image: Image) -> str:

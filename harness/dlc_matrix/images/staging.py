@@ -16,8 +16,7 @@ from dlc_matrix.images.failures import failure_of
 from dlc_matrix.images.layers import Layer
 from dlc_matrix.locking.conda import PREFIX
 from dlc_matrix.locking.model import Target
-from dlc_matrix.locking.uv import uv_binary
-from dlc_matrix.locking.wheels import uv_platform
+from dlc_matrix.locking.uv import find_uv, get_uv_platform
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.processes import run_process
 
@@ -33,8 +32,8 @@ def install_wheels(
     """`root` stands for the image's /, and its parent is for scratch."""
     prefix, cache, requirements = _prefix(root), root.with_name("cache"), root.with_name("requirements.txt")
     requirements.write_text(layer.files["requirements.txt"], encoding="utf-8")
-    command = [uv_binary(), "pip", "install", "--no-config", "--no-deps", "--no-build", "--require-hashes"]
-    command += [f"--python={python}", f"--python-platform={uv_platform(target)}", f"--prefix={prefix}"]
+    command = [find_uv(), "pip", "install", "--no-config", "--no-deps", "--no-build", "--require-hashes"]
+    command += [f"--python={python}", f"--python-platform={get_uv_platform(target)}", f"--prefix={prefix}"]
     command += [f"--cache-dir={cache}", "--color=never", "--index-strategy=unsafe-best-match", "-r", requirements.name]
     environment = {**network.host_environment(), **index_variables(layer, network)}
     finished = run_process(command, cancellation, env=environment, cwd=root.parent)

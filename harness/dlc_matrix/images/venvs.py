@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dlc_matrix.catalog.tables import numbers
+from dlc_matrix.catalog.tables import split_version
 from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.disk import require_room
 from dlc_matrix.host.network import Network
@@ -21,7 +21,7 @@ from dlc_matrix.images.layers import Layer, layers_of
 from dlc_matrix.images.pythons import host_glibc, host_python, make_once
 from dlc_matrix.images.venv_copies import is_unchanged, record_contents, was_edited_in_place
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.locking.uv import uv_binary
+from dlc_matrix.locking.uv import find_uv
 from dlc_matrix.util.concurrency import Cancellation, with_retries
 from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.processes import run_process
@@ -76,7 +76,7 @@ class VenvBuilder:
     def _install(
         self, layer: Layer, venv: Path, locked: LockedCell, network: Network, options: list[str], log: Log
     ) -> None:
-        command = [uv_binary(), "pip", "install", "--python", f"{venv}/bin/python", "--no-config", "--no-deps"]
+        command = [find_uv(), "pip", "install", "--python", f"{venv}/bin/python", "--no-config", "--no-deps"]
         command += ["--color", "never", "--index-strategy", "unsafe-best-match", "-r", "requirements.txt"]
         # uv's cache would hand back a wheel that was compiled against another torch.
         command += (
@@ -96,14 +96,14 @@ class VenvBuilder:
 
 def find_python(wanted: str) -> tuple[str, str] | None:
     """The path and version of a Python that is on PATH, or among those that uv has installed."""
-    command = [uv_binary(), "python", "find", "--system", "--no-project", "--no-config", f"cpython@{wanted}"]
+    command = [find_uv(), "python", "find", "--system", "--no-project", "--no-config", f"cpython@{wanted}"]
     found = subprocess.run(command, capture_output=True, text=True, check=False, cwd="/").stdout.strip()
     described = found and subprocess.run([found, "-I", "-c", _DESCRIBE], capture_output=True, text=True, check=False)
     return (os.path.realpath(found), described.stdout.strip()) if described and not described.returncode else None
 
 
 def uv_venv(python: str, folder: Path, cancellation: Cancellation) -> None:
-    command = [uv_binary(), "venv", "--relocatable", "--no-config", "--no-project", "--python", python, str(folder)]
+    command = [find_uv(), "venv", "--relocatable", "--no-config", "--no-project", "--python", python, str(folder)]
     finished = run_process(command, cancellation)
     if finished.code:
         raise HostError("no-python", f"cannot make a virtual environment from {python}; repair it\n{finished.output}")
@@ -113,7 +113,7 @@ def _failure(layer: Layer, locked: LockedCell, output: str) -> CellError:
     if (
         "manylinux" in output
         and "Failed to build" not in output
-        and numbers(host_glibc()) < numbers(locked.target.glibc)
+        and split_version(host_glibc()) < split_version(locked.target.glibc)
     ):
         cause = f"the lock is for glibc {locked.target.glibc}, and this machine has {host_glibc()}"
         return HostError("unsupported", f"{cause}; use Docker, or set an older os\n{output}")

@@ -3,18 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dlc_matrix.catalog import conventions
 from dlc_matrix.catalog.frameworks import CPU
-from dlc_matrix.catalog.specs import Spec, axes_of
-from dlc_matrix.catalog.tables import minor_of, numbers
+from dlc_matrix.catalog.specs import DLC_DIRECTORIES, DlcSpec, build_dlc_environment, build_dlc_labels, derive_axes
+from dlc_matrix.catalog.tables import split_version, truncate_to_minor
 from dlc_matrix.images.adoption import kept
 from dlc_matrix.images.inspection import Facts
 from dlc_matrix.images.layers import toolkit_of
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.axes import is_package
-from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.matrix.origins import stated_by
-from dlc_matrix.matrix.versions import LATEST, NONE, fits, wanted
+from dlc_matrix.matrix.cell import Deviation
+from dlc_matrix.matrix.product import infer_image_axes
+from dlc_matrix.matrix.versions import LATEST, NONE, parse_version_spec, satisfies
 
 _MOST_FAULTS = 5
 
@@ -40,9 +39,9 @@ def checks_of_build(locked: LockedCell, facts: Facts) -> list[Check]:
     if spec:  # its word stands over the matrix's
         axes |= {name: text for name, text in spec.pins.items() if name in cell.packages}
         axes |= {name: text for name, text in spec.installed.items() if text != LATEST or name in cell.absent}
-        axes |= axes_of(spec.uri)
+        axes |= derive_axes(spec.uri)
     checks = list(_axes(axes, cell.framework, facts))
-    nvcc = minor_of(cell.axes.get("toolkit-cuda", axes["cuda"]))
+    nvcc = truncate_to_minor(cell.axes.get("toolkit-cuda", axes["cuda"]))
     if nvcc != CPU and toolkit_of(locked) == "devel":
         checks.append(Check("nvcc", nvcc, facts.nvcc or NONE, facts.nvcc == nvcc))
     checks.append(_all("lock", "every pin", _differing(locked.releases, facts.packages)))
@@ -56,7 +55,7 @@ def checks_of_adoption(locked: LockedCell, before: Facts, after: Facts) -> list[
     named = {name: cell.axes[name] for name in (*cell.packages, *cell.absent) if name not in cell.implied}
     complaints = [line for line in after.pip_complaints or () if line not in (before.pip_complaints or ())]
     return [
-        *_axes(stated_by(str(cell.image)) | named, cell.framework, after),
+        *_axes(infer_image_axes(str(cell.image)) | named, cell.framework, after),
         _all("moved", "nothing", _differing(kept(cell, before), after.distributions)),
         _all("pip-check", "no new complaint", complaints),
     ]
@@ -68,9 +67,9 @@ def _axes(axes: Mapping[str, str], framework: str | None, facts: Facts) -> Itera
     if "python" in axes:
         yield Check("python", axes["python"], facts.python, f"{facts.python}.".startswith(f"{axes['python']}."))
     for name in filter(is_package, axes):
-        asked, got = wanted(axes[name]), facts.packages.get(name, NONE)
+        asked, got = parse_version_spec(axes[name]), facts.packages.get(name, NONE)
         yield Check(
-            name, asked.text, got, asked.text == got if NONE in (asked.text, got) else fits(got, asked.specifier)
+            name, asked.text, got, asked.text == got if NONE in (asked.text, got) else satisfies(got, asked.specifier)
         )
     built_for = facts.framework_cuda.get(framework or "")
     # TensorFlow's one wheel serves the CPU too, and its newest no longer say which CUDA they are for.
@@ -78,13 +77,13 @@ def _axes(axes: Mapping[str, str], framework: str | None, facts: Facts) -> Itera
         yield Check("cuda", axes["cuda"], built_for or NONE, built_for == axes["cuda"])
 
 
-def _conventions(spec: Spec, facts: Facts) -> Iterator[Check]:
-    yield Check("processor", spec.processor, facts.processor, spec.processor == facts.processor)
-    yield _all("environment", "the DLC's", _unequal(conventions.environment(spec), facts.env))
-    yield _all("labels", "the DLC's", _unequal(conventions.labels(spec), facts.labels))
-    yield _all("layout", "/opt/ml", [f"no {path}" for path in conventions.FOLDERS if path not in facts.folders])
+def _conventions(spec: DlcSpec, facts: Facts) -> Iterator[Check]:
+    yield Check("processor", spec.architecture, facts.processor, spec.architecture == facts.processor)
+    yield _all("environment", "the DLC's", _unequal(build_dlc_environment(spec), facts.env))
+    yield _all("labels", "the DLC's", _unequal(build_dlc_labels(spec), facts.labels))
+    yield _all("layout", "/opt/ml", [f"no {path}" for path in DLC_DIRECTORIES if path not in facts.folders])
     # From 3.7 the backport hides the standard module.
-    backport = "dataclasses" in facts.packages and numbers(facts.python.rpartition(".")[0]) >= (3, 7)
+    backport = "dataclasses" in facts.packages and split_version(facts.python.rpartition(".")[0]) >= (3, 7)
     yield _all("leftovers", NONE, [*facts.litter, *["the dataclasses backport"] * backport])
 
 
@@ -92,7 +91,7 @@ def _differing(wanted_versions: Mapping[str, str], found: Mapping[str, str]) -> 
     return [
         f"{name} {found.get(name, 'missing')}, not {version}"
         for name, version in wanted_versions.items()
-        if name not in found or not fits(found[name], f"=={version}")
+        if name not in found or not satisfies(found[name], f"=={version}")
     ]
 
 

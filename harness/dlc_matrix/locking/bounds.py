@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet
 
-from dlc_matrix.catalog.limits import companions_of
+from dlc_matrix.catalog.limits import find_companions
 from dlc_matrix.locking.model import Target
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.versions import fits, floor_of
+from dlc_matrix.matrix.versions import get_lower_bounds, satisfies
 from dlc_matrix.projects.model import Declared, Dependency, Undeclared
 
 
@@ -34,7 +34,9 @@ class Bounds:
 
     def excluding(self, version: str) -> list[str]:
         """Return the requirements that this version does not meet."""
-        return [str(one.requirement) for one in self.dependencies if not fits(version, str(one.requirement.specifier))]
+        return [
+            str(one.requirement) for one in self.dependencies if not satisfies(version, str(one.requirement.specifier))
+        ]
 
 
 def find_bounds(declared: Declared, name: str, target: Target | None) -> Bounds:
@@ -44,20 +46,20 @@ def find_bounds(declared: Declared, name: str, target: Target | None) -> Bounds:
     return Bounds(tuple(overrides or needs))
 
 
-def ignored_floor(declared: Declared, name: str, target: Target) -> str:
+def get_ignored_lower_bound(declared: Declared, name: str, target: Target) -> str:
     """Return the lower bound that `ignore-bounds` lifted. "oldest" still starts from it."""
     ignored = (one for one in declared.ignored if one.requirement.name == name and applies_to(one, target))
-    return join_specifiers(floor_of(str(one.requirement.specifier)) for one in ignored)
+    return join_specifiers(get_lower_bounds(str(one.requirement.specifier)) for one in ignored)
 
 
 def require_lower_bounds(cell: Cell, declared: Declared) -> None:
     """Refuse "oldest" for a package with no lower bound, whose first release nobody claims to support."""
     stated = (*declared.needs, *declared.overrides, *declared.ignored)
     for name, wanted in cell.packages.items():
-        if not wanted.oldest or floor_of(wanted.specifier) or name in companions_of(cell.framework):
+        if not wanted.oldest or get_lower_bounds(wanted.specifier) or name in find_companions(cell.framework):
             continue
         requirements = [one.requirement for one in stated if one.requirement.name == name]
-        if not any(requirement.url or floor_of(str(requirement.specifier)) for requirement in requirements):
+        if not any(requirement.url or get_lower_bounds(str(requirement.specifier)) for requirement in requirements):
             place = cell.places.get(name, "the matrix")
             raise Undeclared(
                 f'{place}: {name} is "{wanted.text}", but nothing gives it a lower bound; '

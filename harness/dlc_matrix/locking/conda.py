@@ -15,19 +15,19 @@ _SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _NO_SUCH_PYTHON = 10  # the helper's exit code; importing it would load rattler
 
 
-def newest_python(target: Target, network: Network, cancellation: Cancellation) -> str:
-    return _ask(target, network, cancellation)
+def find_newest_python(target: Target, network: Network, cancellation: Cancellation) -> str:
+    return _run_helper(target, network, cancellation)
 
 
 def unpack_python(
     target: Target, folder: Path, network: Network, cancellation: Cancellation, prefix: str = PREFIX
 ) -> None:
     """Install Python and uv into `folder`, made to work once that is moved to `prefix`."""
-    _ask(target, network, cancellation, str(folder), prefix)
+    _run_helper(target, network, cancellation, str(folder), prefix)
     shutil.rmtree(folder / "conda-meta")  # it names the channel, with any login, and this machine's cache
 
 
-def _ask(target: Target, network: Network, cancellation: Cancellation, *destination: str) -> str:
+def _run_helper(target: Target, network: Network, cancellation: Cancellation, *destination: str) -> str:
     if target.platform not in _SUBDIRS:
         raise HostError("wrong-processor", f"cells run on x86_64 or aarch64, and this is {target.platform}")
     helper = [sys.executable, "-P", str(Path(__file__).with_name("conda_helper.py"))]

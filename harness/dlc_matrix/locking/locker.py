@@ -6,35 +6,30 @@ So an axis never moves unnoticed: a requirement either holds it back with a note
 import dataclasses
 from collections.abc import Collection, Mapping
 
-from dlc_matrix.catalog.frameworks import CPU, release_of
-from dlc_matrix.catalog.specs import axes_of
+from dlc_matrix.catalog.frameworks import CPU, find_release
+from dlc_matrix.catalog.specs import derive_axes
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError, CellError, HostError
 from dlc_matrix.host.engine import processor
 from dlc_matrix.host.network import without_logins
-from dlc_matrix.locking import builds
-from dlc_matrix.locking.answers import Answers
 from dlc_matrix.locking.chooser import CellChooser, Chooser
-from dlc_matrix.locking.conflicts import problem_of
-from dlc_matrix.locking.inputs import build_inputs, project_versions
 from dlc_matrix.locking.lockfile import Resolution
-from dlc_matrix.locking.model import Conflict, Inputs, LockedCell, Target
-from dlc_matrix.locking.notes import notes_on, unmet_declarations, warnings_on
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.matrix.origins import implying
-from dlc_matrix.matrix.systems import os_of
-from dlc_matrix.matrix.versions import LATEST, fits
-from dlc_matrix.matrix.versions import wanted as typed
+from dlc_matrix.locking.model import Conflict, LockedCell, ResolveRequest, Target
+from dlc_matrix.locking.notes import list_notes, list_unmet_declarations, list_warnings
+from dlc_matrix.locking.request import build_request, choose_torch_index, detect_cuda, get_project_versions
+from dlc_matrix.locking.resolver import Resolver, make_conflict_error
+from dlc_matrix.matrix.cell import Cell, Deviation, choose_os
+from dlc_matrix.matrix.product import add_implied_axes
+from dlc_matrix.matrix.versions import LATEST, parse_version_spec, satisfies
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.model import Declared
 
 
 class Locker:
-    def __init__(self, answers: Answers, declarations: Declarations, platform: str | None = None) -> None:
-        self._answers = answers
+    def __init__(self, resolver: Resolver, declarations: Declarations, platform: str | None = None) -> None:
+        self._resolver = resolver
         self._declarations = declarations
         self._platform = platform or processor()
-        self.chooser = Chooser(answers, declarations, self._platform)
+        self.chooser = Chooser(resolver, declarations, self._platform)
 
     def lock(self, cell: Cell, *, floating: Collection[str] = (), trusted: Mapping[str, str] = {}) -> LockedCell:
         """The `floating` packages are not chosen first, and so give way to the others.
@@ -54,62 +49,66 @@ class Locker:
             return LockedCell(cell, target, "", CPU, (), declared=declared, warnings=declared.warnings)
         cell = _with_unisolated_packages(cell, declared)
         chooser = self.chooser.for_cell(cell)
-        inputs = self._inputs(cell, declared, chooser, floating)
-        return self._resolved(cell, declared, chooser, inputs, {**project_versions(declared, inputs.target), **trusted})
+        request = self._build_request(cell, declared, chooser, floating)
+        return self._resolved(
+            cell, declared, chooser, request, {**get_project_versions(declared, request.target), **trusted}
+        )
 
     def _locked_by_first_rules(self, cell: Cell, declared: Declared) -> LockedCell | None:
         """Release 0.1.0 ignored some of a project's settings. What it locked stands until `lock --upgrade`."""
-        stored = self._answers.first_rules_inputs(cell)
+        stored = self._resolver.find_first_rules_requests(cell)
         if not (stored and (as_first_read := self._declarations.as_first_released(cell))):
             return None
         chooser = self.chooser.for_cell(cell)
-        inputs = self._inputs(cell, as_first_read, chooser, ())
-        if inputs not in stored:
+        request = self._build_request(cell, as_first_read, chooser, ())
+        if request not in stored:
             return None
-        locked = self._resolved(cell, as_first_read, chooser, inputs, {})
-        unmet = unmet_declarations(locked, declared, self._declarations.with_project_indexes(cell).indexes)
+        locked = self._resolved(cell, as_first_read, chooser, request, {})
+        unmet = list_unmet_declarations(locked, declared, self._declarations.with_project_indexes(cell).indexes)
         warnings = (*declared.warnings, *unmet, *locked.warnings)
         return dataclasses.replace(locked, warnings=tuple(dict.fromkeys(warnings)))
 
-    def _inputs(self, cell: Cell, declared: Declared, chooser: CellChooser, floating: Collection[str]) -> Inputs:
+    def _build_request(
+        self, cell: Cell, declared: Declared, chooser: CellChooser, floating: Collection[str]
+    ) -> ResolveRequest:
         chosen = {name: chooser.version(name) for name in cell.packages if name not in floating}
         _check_against_spec(cell, chosen)
         framework = chosen.get(cell.framework or "")
         target = chooser.target(framework)
         _check_python(declared, target)
         axes = {name: chooser.requirement(name, floating=name in floating) for name in cell.packages}
-        return build_inputs(cell, declared, target, builds.own_index(cell, framework, target.platform), axes)
+        return build_request(cell, declared, target, choose_torch_index(cell, framework, target.platform), axes)
 
     def _resolved(
-        self, cell: Cell, declared: Declared, chooser: CellChooser, inputs: Inputs, trusted: Mapping[str, str]
+        self, cell: Cell, declared: Declared, chooser: CellChooser, request: ResolveRequest, trusted: Mapping[str, str]
     ) -> LockedCell:
-        target = inputs.target
+        target = request.target
 
         def accept(resolution: Resolution) -> bool:
             if isinstance(resolution.answer, Conflict) or not resolution.fallback or cell.settings.substitutes:
                 return True
-            return builds.cuda_of(cell, resolution.answer, target.platform) == cell.cuda
+            return detect_cuda(cell, resolution.answer, target.platform) == cell.cuda
 
-        resolution = self._answers.resolution(inputs, cell, accept=accept, trusted=trusted)
+        resolution = self._resolver.resolution(request, cell, accept=accept, trusted=trusted)
         if isinstance(resolution.answer, Conflict):
-            raise problem_of(resolution.answer, cell, target, declared.origins)
-        cuda = builds.cuda_of(cell, resolution.answer, target.platform)
+            raise make_conflict_error(resolution.answer, cell, target, declared.origins)
+        cuda = detect_cuda(cell, resolution.answer, target.platform)
         deviations = () if cell.cuda in (None, cuda) else (Deviation("cuda", str(cell.cuda), cuda),)
         if deviations and not cell.settings.substitutes:
-            raise self._wrong_build(cell, inputs, cuda)
-        os = os_of(cell, chooser.version(cell.framework) if cell.framework in chooser.choices else None)
+            raise self._wrong_build(cell, request, cuda)
+        os = choose_os(cell, chooser.version(cell.framework) if cell.framework in chooser.choices else None)
         locked = LockedCell(cell, target, os, cuda, resolution.answer, deviations, declared)
-        return dataclasses.replace(locked, notes=notes_on(locked, chooser.choices), warnings=warnings_on(locked))
+        return dataclasses.replace(locked, notes=list_notes(locked, chooser.choices), warnings=list_warnings(locked))
 
-    def _wrong_build(self, cell: Cell, inputs: Inputs, got: str) -> CellError:
-        release = release_of(cell.framework, cell.packages[str(cell.framework)].minor)
+    def _wrong_build(self, cell: Cell, request: ResolveRequest, got: str) -> CellError:
+        release = find_release(cell.framework, cell.packages[str(cell.framework)].minor)
         if release and release.lacks(cell.cuda):
             return BuildError(
                 "no-such-build",
                 f"only AWS's image has {cell.framework} {release.minor} for CUDA {cell.cuda}; run in it with "
                 f'image = "…", or {ALLOW_SUBSTITUTES} to use the public build for CUDA {got}',
             )
-        where = without_logins(self._answers.network(cell).address_of(inputs.index)) if inputs.index else None
+        where = without_logins(self._resolver.network(cell).address_of(request.index)) if request.index else None
         cause = f"{where} does not answer, and the" if where else "the"
         return HostError(
             "no-index",
@@ -124,17 +123,21 @@ def _with_unisolated_packages(cell: Cell, declared: Declared) -> Cell:
     names = [name for name in declared.unisolated if name in needed and name not in cell.absent]
     if not names:
         return cell
-    options = {name: dataclasses.replace(cell.options_of(name), isolated=False) for name in names}
-    return implying(dataclasses.replace(cell, options={**cell.options, **options}), dict.fromkeys(names, LATEST))
+    options = {name: dataclasses.replace(cell.get_options(name), isolated=False) for name in names}
+    return add_implied_axes(
+        dataclasses.replace(cell, options={**cell.options, **options}), dict.fromkeys(names, LATEST)
+    )
 
 
 def _check_against_spec(cell: Cell, chosen: Mapping[str, str]) -> None:
     """`verify` would find these too, but only after the build."""
     if not cell.spec or cell.settings.substitutes:
         return
-    stated = {name: typed(text).specifier for name, text in axes_of(cell.spec.uri).items() if name in chosen}
+    stated = {
+        name: parse_version_spec(text).specifier for name, text in derive_axes(cell.spec.uri).items() if name in chosen
+    }
     for name, specifier in {**cell.spec.pins, **stated}.items():
-        if name in chosen and not fits(chosen[name], specifier):
+        if name in chosen and not satisfies(chosen[name], specifier):
             raise BuildError(
                 "off-spec",
                 f"{cell.spec.name} has {name}{specifier}, and {cell.places[name]} asks for {chosen[name]}; "
@@ -143,7 +146,7 @@ def _check_against_spec(cell: Cell, chosen: Mapping[str, str]) -> None:
 
 
 def _check_python(declared: Declared, target: Target) -> None:
-    if declared.project and not fits(target.python, declared.project.python):
+    if declared.project and not satisfies(target.python, declared.project.python):
         raise BuildError(
             "conflict",
             f"{declared.project.origin} needs Python {declared.project.python}, and the cell has {target.python}; "

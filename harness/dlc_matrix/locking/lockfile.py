@@ -2,17 +2,20 @@
 
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import tomli_w
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from dlc_matrix.errors import UsageError
-from dlc_matrix.locking.consistency import find_contradiction
-from dlc_matrix.locking.model import Conflict, Inputs, Pin, Pins, Target
-from dlc_matrix.locking.wheels import usable_files
+from dlc_matrix.locking.model import Conflict, Pin, Pins, ResolveRequest, Target
+from dlc_matrix.locking.uv import select_usable_files
+from dlc_matrix.matrix.versions import satisfies
 from dlc_matrix.util.git_source import GitSource
 from dlc_matrix.util.text import digest
 
@@ -37,7 +40,7 @@ class Resolution:
 @dataclass
 class Lock:
     choices: dict[str, str | Conflict] = field(default_factory=dict)
-    resolutions: dict[Inputs, Resolution] = field(default_factory=dict)
+    resolutions: dict[ResolveRequest, Resolution] = field(default_factory=dict)
     # For some of the choices, the requirements that held the version back.
     obstacles: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # Each cell and platform that this command has resolved anew. It is not stored.
@@ -63,9 +66,9 @@ def read_lock(path: Path) -> Lock:
             question: _version(answer) if isinstance(answer, str) else _read_conflict(answer)
             for question, answer in stored.get("choices", {}).items()
         }
-        resolutions: dict[Inputs, Resolution] = {}
-        for inputs, resolution in (_read_resolution(entry, stored) for entry in stored.get("resolutions", ())):
-            resolutions[inputs] = _combined(resolutions.get(inputs, resolution), resolution)
+        resolutions: dict[ResolveRequest, Resolution] = {}
+        for request, resolution in (_read_resolution(entry, stored) for entry in stored.get("resolutions", ())):
+            resolutions[request] = _combined(resolutions.get(request, resolution), resolution)
         obstacles = {question: tuple(map(str, texts)) for question, texts in stored.get("held-back", {}).items()}
         return Lock(choices, resolutions, obstacles)
     except FileNotFoundError:
@@ -84,9 +87,9 @@ def _combined(first: Resolution, second: Resolution) -> Resolution:
     return replace(first, cells=cells, damage=first.damage or second.damage or damage)
 
 
-def _checksum(inputs: Inputs, answer: Pins | Conflict) -> str:
+def _checksum(request: ResolveRequest, answer: Pins | Conflict) -> str:
     """Two branches may each change some pins, and git would then merge them into a set that was never resolved."""
-    return digest(inputs.requires, inputs.constraints, str(inputs.target), _hashable(answer), length=12)
+    return digest(request.requires, request.constraints, str(request.target), _hashable(answer), length=12)
 
 
 def render_lock(lock: Lock) -> str:
@@ -108,28 +111,29 @@ def render_lock(lock: Lock) -> str:
     return "\n".join(parts)
 
 
-def answer_hashes(lock: Lock) -> dict[str, str]:
+def hash_lock_entries(lock: Lock) -> dict[str, str]:
     """A hash of each answer, by a hash of its question."""
     answers: dict[str, object] = {question: _hashable(answer) for question, answer in lock.choices.items()}
-    answers |= {_identity(inputs): _hashable(found.answer) for inputs, found in lock.resolutions.items()}
+    answers |= {_identity(request): _hashable(found.answer) for request, found in lock.resolutions.items()}
     return dict(sorted((digest(question, length=12), digest(found, length=12)) for question, found in answers.items()))
 
 
-def _identity(inputs: Inputs) -> str:
+def _identity(request: ResolveRequest) -> str:
     """Return the text whose hash identifies a request in results.json.
 
     Runs can be merged only if these hashes match, so the text must stay the same in every release, whatever the
     classes and fields are called. Fields that release 0.1.0 lacked are added only when they are set.
     """
-    target = inputs.target
+    target = request.target
     text = (
         f"Inputs(target=Target(platform={target.platform!r}, glibc={target.glibc!r}, python={target.python!r}, "
-        f"as_of={target.as_of!r}), requires={inputs.requires!r}, without={inputs.without!r}, index={inputs.index!r}, "
-        f"constraints={inputs.constraints!r}, sources={inputs.sources!r}, unisolated={inputs.unisolated!r}, "
-        f"lowest={inputs.lowest!r})"
+        f"as_of={target.as_of!r}), requires={request.requires!r}, without={request.without!r}, "
+        f"index={request.index!r}, "
+        f"constraints={request.constraints!r}, sources={request.sources!r}, unisolated={request.unisolated!r}, "
+        f"lowest={request.lowest!r})"
     )
-    if inputs.overrides or inputs.project_lock:
-        text += f"({inputs.overrides!r}, {inputs.project_lock!r})"
+    if request.overrides or request.project_lock:
+        text += f"({request.overrides!r}, {request.project_lock!r})"
     return text
 
 
@@ -152,24 +156,24 @@ def _file_lines(files: dict[str, dict[str, str]]) -> Iterator[str]:
             yield f'"{pin}"."{label}" = "sha256:{sha}"\n'
 
 
-def _resolution_fields(inputs: Inputs, resolution: Resolution) -> dict[str, object]:
-    target, answer = inputs.target, resolution.answer
-    checksum = None if resolution.rules == FIRST_RULES else _checksum(inputs, answer)
+def _resolution_fields(request: ResolveRequest, resolution: Resolution) -> dict[str, object]:
+    target, answer = request.target, resolution.answer
+    checksum = None if resolution.rules == FIRST_RULES else _checksum(request, answer)
     fields = {
         "cells": resolution.cells,
         "platform": target.platform,
         "glibc": target.glibc,
         "python": target.python,
         "as-of": target.as_of,
-        "requires": inputs.requires,
-        "without": inputs.without,
-        "index": inputs.index,
-        "constraints": inputs.constraints,
-        "sources": [f"{name} from {index}" for name, index in inputs.sources],
-        "unisolated": inputs.unisolated,
-        "lowest": inputs.lowest,
-        "overrides": inputs.overrides,
-        "project-lock": inputs.project_lock,
+        "requires": request.requires,
+        "without": request.without,
+        "index": request.index,
+        "constraints": request.constraints,
+        "sources": [f"{name} from {index}" for name, index in request.sources],
+        "unisolated": request.unisolated,
+        "lowest": request.lowest,
+        "overrides": request.overrides,
+        "project-lock": request.project_lock,
         "fallback": resolution.fallback,
         "rules": None if resolution.rules == FIRST_RULES else resolution.rules,
         "checksum": "invalid" if resolution.damage else checksum,
@@ -186,11 +190,11 @@ def _read_conflict(entry: dict[str, Any]) -> Conflict:
     return Conflict(tuple(entry["conflict"]), entry["detail"])
 
 
-def _read_resolution(entry: dict[str, Any], stored: dict[str, Any]) -> tuple[Inputs, Resolution]:
+def _read_resolution(entry: dict[str, Any], stored: dict[str, Any]) -> tuple[ResolveRequest, Resolution]:
     target = Target(entry["platform"], entry["glibc"], _version(entry["python"]), entry.get("as-of"))
     lists = {key: tuple(entry.get(key, ())) for key in ("without", "constraints", "unisolated", "lowest", "overrides")}
     sources = tuple((name, index) for name, _, index in map(str.split, entry.get("sources", ())))
-    inputs = Inputs(
+    request = ResolveRequest(
         target,
         tuple(entry["requires"]),
         index=entry.get("index"),
@@ -204,18 +208,18 @@ def _read_resolution(entry: dict[str, Any], stored: dict[str, Any]) -> tuple[Inp
     else:
         answer = tuple(_read_pin(text, stored["files"].get(text, {}), target) for text in entry["packages"])
     damage = None
-    if entry.get("checksum") != _checksum(inputs, answer):
-        damage = None if isinstance(answer, Conflict) else find_contradiction(inputs, answer)
+    if entry.get("checksum") != _checksum(request, answer):
+        damage = None if isinstance(answer, Conflict) else _find_contradiction(request, answer)
         if "checksum" in entry:
             damage = damage or "its pins for this cell were edited or merged after they were resolved"
-    return inputs, Resolution(
+    return request, Resolution(
         tuple(entry["cells"]), answer, entry.get("fallback", False), entry.get("rules", FIRST_RULES), damage
     )
 
 
 def _read_pin(text: str, files: dict[str, str], target: Target) -> Pin:
     # These words end up in a requirements file, where anything else could be an option.
-    usable = usable_files(files, target)
+    usable = select_usable_files(files, target)
     found = _PIN.fullmatch(text)
     commit = found and (found[4] or "").startswith("git+") and GitSource.parse(found[4]).revision
     if not (found and (usable or commit) and all(re.fullmatch("sha256:[0-9a-f]{64}", sha) for sha in usable.values())):
@@ -229,3 +233,25 @@ def _version(text: str) -> str:
     if not re.fullmatch(r"\d[\w.+!]*(@[0-9a-f]{40,64}|( \d[\w.+!]*)*)", text):
         raise ValueError(f'"{text}" is not a version')
     return text
+
+
+def _find_contradiction(request: ResolveRequest, pins: Pins) -> str | None:
+    """Describe the first contradiction. Requirements with markers are not checked."""
+    for name, count in Counter(pin.name for pin in pins).items():
+        if count > 1:
+            return f"it pins {name} more than once"
+    by_name = {pin.name: pin for pin in pins}
+    overridden = {canonicalize_name(Requirement(text).name) for text in request.overrides}
+    for text in (*request.requires, *request.constraints, *request.overrides):
+        requirement = Requirement(text)
+        name = canonicalize_name(requirement.name)
+        if requirement.marker or name in request.without or (name in overridden and text not in request.overrides):
+            continue
+        pin = by_name.get(name)
+        if pin is None and text in request.requires:
+            return f"it has no pin for {text}"
+        if pin and ((requirement.url and not pin.url) or not satisfies(pin.version, str(requirement.specifier))):
+            return f"it pins {pin}, but the cell needs {text}"
+    return next(
+        (f"it pins {by_name[name]}, which the cell leaves out" for name in request.without if name in by_name), None
+    )

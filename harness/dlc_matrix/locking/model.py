@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.projects.model import Declared
 from dlc_matrix.util.git_source import GitSource
 
@@ -26,7 +25,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ResolveRequest:
     """All that a resolution depends on. While these stay the same, so does the lock."""
 
     target: Target

@@ -7,26 +7,26 @@ from packaging.version import Version
 from dlc_matrix.catalog.limits import Limit
 from dlc_matrix.locking.bounds import applies_to
 from dlc_matrix.locking.chooser import Choice
-from dlc_matrix.locking.inputs import project_versions
-from dlc_matrix.locking.limits import active_limits, broken_limits, released_versions
+from dlc_matrix.locking.limits import find_active_limits, find_broken_limits, get_released_versions
 from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.locking.request import get_project_versions
 from dlc_matrix.locking.uv import OPTIONAL_FAMILY
-from dlc_matrix.matrix.versions import fits
+from dlc_matrix.matrix.versions import satisfies
 from dlc_matrix.projects.model import Declared
 from dlc_matrix.util.text import join_names
 
 _UPGRADE = "`dlc-matrix lock --upgrade`"
 
 
-def notes_on(locked: LockedCell, choices: Mapping[str, Choice]) -> tuple[str, ...]:
+def list_notes(locked: LockedCell, choices: Mapping[str, Choice]) -> tuple[str, ...]:
     return (*_held_back(locked, choices), *_applied_limits(locked), *_moved_from_project_lock(locked))
 
 
-def warnings_on(locked: LockedCell) -> tuple[str, ...]:
+def list_warnings(locked: LockedCell) -> tuple[str, ...]:
     return (*locked.declared.warnings, *_broken_limits(locked), *_other_builds(locked))
 
 
-def unmet_declarations(locked: LockedCell, declared: Declared, indexes: Mapping[str, str]) -> Iterator[str]:
+def list_unmet_declarations(locked: LockedCell, declared: Declared, indexes: Mapping[str, str]) -> Iterator[str]:
     """For a lock from release 0.1.0, name what the project declares and those pins do not follow."""
     if declared.problem:
         yield f"the lock is from an earlier dlc-matrix, and {_UPGRADE} would fail: {declared.problem.message}"
@@ -43,7 +43,7 @@ def unmet_declarations(locked: LockedCell, declared: Declared, indexes: Mapping[
         if pin is None:
             if not (one.constraint or requirement.name in (*overridden, *declared.excluded)):
                 yield f"the lock is from an earlier dlc-matrix and lacks {asked}; {_UPGRADE} adds it"
-        elif (requirement.url and not pin.url) or not fits(pin.version, str(requirement.specifier)):
+        elif (requirement.url and not pin.url) or not satisfies(pin.version, str(requirement.specifier)):
             yield f"the lock is from an earlier dlc-matrix and has {pin}, not {asked}; {_UPGRADE} changes that"
         elif requirement.name in sources and pin.index is None:
             index = f'the index "{sources[pin.name]}"'
@@ -54,7 +54,7 @@ def unmet_declarations(locked: LockedCell, declared: Declared, indexes: Mapping[
 
 def _held_back(locked: LockedCell, choices: Mapping[str, Choice]) -> Iterator[str]:
     origins = {str(one.requirement): one.origin for one in locked.declared.overrides} | locked.declared.origins
-    limited = {limit.limited for limit in active_limits(locked.pins)}
+    limited = {limit.limited for limit in find_active_limits(locked.pins)}
     for name, choice in choices.items():
         # A known limit has a note of its own, and a companion is expected to follow its framework.
         if not (choice.obstacles or (choice.unbounded and name not in limited)):
@@ -70,9 +70,9 @@ def _held_back(locked: LockedCell, choices: Mapping[str, Choice]) -> Iterator[st
 
 def _applied_limits(locked: LockedCell) -> Iterator[str]:
     """Where several limits concern one pair of packages, the first in the table is the tightest."""
-    versions = released_versions(locked.pins)
+    versions = get_released_versions(locked.pins)
     applied: dict[tuple[str, str], Limit] = {}
-    for limit in active_limits(locked.pins):
+    for limit in find_active_limits(locked.pins):
         if not limit.companion and limit.allows(versions[limit.limited]):
             applied.setdefault((limit.limited, limit.package), limit)
     by_requirement: dict[str, list[Limit]] = {}
@@ -86,10 +86,10 @@ def _applied_limits(locked: LockedCell) -> Iterator[str]:
 def _moved_from_project_lock(locked: LockedCell) -> Iterator[str]:
     if not locked.declared.locked:
         return
-    before = project_versions(locked.declared, locked.target)
+    before = get_project_versions(locked.declared, locked.target)
     moved = [
         f"{name} {before[name]} to {version}"
-        for name, version in released_versions(locked.pins).items()
+        for name, version in get_released_versions(locked.pins).items()
         if name in before and name not in locked.cell.packages and Version(version) != Version(before[name])
     ]
     if moved:
@@ -97,9 +97,9 @@ def _moved_from_project_lock(locked: LockedCell) -> Iterator[str]:
 
 
 def _broken_limits(locked: LockedCell) -> Iterator[str]:
-    versions = released_versions(locked.pins)
+    versions = get_released_versions(locked.pins)
     pairs: dict[tuple[str, str], Limit] = {}
-    for limit in broken_limits(locked.pins):
+    for limit in find_broken_limits(locked.pins):
         pairs.setdefault((limit.package, limit.limited), limit)
     for limit in pairs.values():
         yield (

@@ -8,20 +8,22 @@ import tempfile
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import tomli_w
+from packaging import tags
 from packaging.requirements import Requirement
 from uv import find_uv_bin
 
+from dlc_matrix.catalog.tables import split_version
 from dlc_matrix.errors import BuildError, HostError
 from dlc_matrix.host.build_errors import summarize_build_failure
 from dlc_matrix.host.network import REFUSED, UNREACHABLE, Network, undated, without_logins
 from dlc_matrix.host.secrets import build_masker
-from dlc_matrix.locking.model import SOURCE, Inputs, Pin, Pins
-from dlc_matrix.locking.wheels import usable_files, uv_platform, wheel_label
+from dlc_matrix.locking.model import SOURCE, Pin, Pins, ResolveRequest, Target
 from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.git_source import GitSource
 from dlc_matrix.util.processes import run_process
@@ -39,64 +41,64 @@ _LIFETIMES = {"api": "max-age=600", "files": "max-age=365000000, immutable"}
 _BINARY: Once[str] = Once()
 
 
-class Unsatisfiable(Exception):
+class UnsatisfiableError(Exception):
     """No set of releases meets the requirements. The message is uv's reasoning, without addresses."""
 
 
-def uv_binary() -> str:
+def find_uv() -> str:
     return _BINARY.get(None, find_uv_bin)
 
 
 def resolve(
-    inputs: Inputs,
+    request: ResolveRequest,
     network: Network,
     cancellation: Cancellation,
     preferred: Mapping[str, str],
     wheels_only: Sequence[str] = (),
 ) -> Pins:
     """Pin everything that `inputs` needs, keeping the `preferred` versions wherever they still fit."""
-    compiler = _Compiler(network, cancellation, _stated_metadata(inputs, network))
+    compiler = _Compiler(network, cancellation, _read_sdist_metadata(request, network))
     options = [f"--only-binary={name}" for name in wheels_only]
-    if inputs.lowest:
-        inputs = dataclasses.replace(inputs, constraints=(*inputs.constraints, *_lowest(inputs, compiler)))
-    pins = compiler.compile(inputs, preferred, options)
-    if not inputs.index:
+    if request.lowest:
+        request = dataclasses.replace(request, constraints=(*request.constraints, *_pin_lowest(request, compiler)))
+    pins = compiler.compile(request, preferred, options)
+    if not request.index:
         return pins
     # uv takes a package from a named index only where it is asked for directly.
     if strays := tuple(pin.name for pin in pins if pin.name in TORCH_FAMILY and not (pin.index or pin.url)):
-        inputs = dataclasses.replace(inputs, requires=inputs.requires + strays)
-        pins = compiler.compile(inputs, preferred, options)
+        request = dataclasses.replace(request, requires=request.requires + strays)
+        pins = compiler.compile(request, preferred, options)
     for name in [pin.name for pin in pins if pin.name in OPTIONAL_FAMILY and not (pin.index or pin.url)]:
         moved = dataclasses.replace(
-            inputs, requires=(*inputs.requires, name), sources=(*inputs.sources, (name, str(inputs.index)))
+            request, requires=(*request.requires, name), sources=(*request.sources, (name, str(request.index)))
         )
         # The lock then warns that this package was not built for the cell's CUDA.
-        with contextlib.suppress(Unsatisfiable):
-            pins, inputs = compiler.compile(moved, preferred, options), moved
+        with contextlib.suppress(UnsatisfiableError):
+            pins, request = compiler.compile(moved, preferred, options), moved
     return pins
 
 
-def _lowest(inputs: Inputs, compiler: "_Compiler") -> list[str]:
+def _pin_lowest(request: ResolveRequest, compiler: "_Compiler") -> list[str]:
     """Found apart from the rest, since uv's lowest-direct would lower pytest, and all that has no lower bound."""
-    kept = [r for r in map(Requirement, inputs.requires) if r.name in inputs.lowest or r.url or is_exact(r)]
-    alone = dataclasses.replace(inputs, requires=tuple(map(str, kept)))
+    kept = [r for r in map(Requirement, request.requires) if r.name in request.lowest or r.url or is_exact(r)]
+    alone = dataclasses.replace(request, requires=tuple(map(str, kept)))
     lowering = ["--resolution", "lowest-direct"]
     try:  # an old release seldom builds on a Python that it has no wheel for
-        pins = compiler.compile(alone, {}, [*lowering, *(f"--only-binary={name}" for name in inputs.lowest)])
-    except Unsatisfiable:
+        pins = compiler.compile(alone, {}, [*lowering, *(f"--only-binary={name}" for name in request.lowest)])
+    except UnsatisfiableError:
         pins = compiler.compile(alone, {}, lowering)
-    return [f"{pin.name}=={pin.version}" for pin in pins if pin.name in inputs.lowest]
+    return [f"{pin.name}=={pin.version}" for pin in pins if pin.name in request.lowest]
 
 
-def _stated_metadata(inputs: Inputs, network: Network) -> list[dict[str, object]]:
+def _read_sdist_metadata(request: ResolveRequest, network: Network) -> list[dict[str, object]]:
     """For the packages that cannot be built on the host."""
     stated: list[dict[str, object]] = []
-    for requirement in map(Requirement, inputs.requires):
-        if requirement.name in inputs.unisolated and is_exact(requirement):
-            from dlc_matrix.locking.releases import Listing
+    for requirement in map(Requirement, request.requires):
+        if requirement.name in request.unisolated and is_exact(requirement):
+            from dlc_matrix.locking.index import IndexListing
 
             name, version = requirement.name, str(requirement.specifier).removeprefix("==")
-            needs = Listing(name, network, dict(inputs.sources).get(name)).declared_needs(version)
+            needs = IndexListing(name, network, dict(request.sources).get(name)).declared_needs(version)
             entry = {"name": name, "version": version, "requires-dist": needs, "provides-extra": [*requirement.extras]}
             if needs is not None:
                 stated.append(dict(entry))
@@ -109,73 +111,73 @@ class _Compiler:
     cancellation: Cancellation
     stated_metadata: list[dict[str, object]]
 
-    def compile(self, inputs: Inputs, preferred: Mapping[str, str], options: Sequence[str] = ()) -> Pins:
-        requirements = [Requirement(text) for text in inputs.requires]
+    def compile(self, request: ResolveRequest, preferred: Mapping[str, str], options: Sequence[str] = ()) -> Pins:
+        requirements = [Requirement(text) for text in request.requires]
         names = {one.name for one in requirements} - {one.name for one in requirements if one.url}
-        sources = dict.fromkeys(names & TORCH_FAMILY, inputs.index) if inputs.index else {}
-        sources |= {name: index for name, index in inputs.sources if name in names}
+        sources = dict.fromkeys(names & TORCH_FAMILY, request.index) if request.index else {}
+        sources |= {name: index for name, index in request.sources if name in names}
         # uv passes over a preference for a package with an index of its own, unless it names that index.
         own = {name: {"index": self.network.address_of(index)} for name, index in sources.items()}
         earlier = [{"name": name, "version": version, **own.get(name, {})} for name, version in preferred.items()]
         files = {
-            "pyproject.toml": tomli_w.dumps(self._project(inputs, sources)),
-            "uv.toml": tomli_w.dumps(self._settings(inputs)),
-            "without.txt": "\n".join(inputs.without),
-            "constraints.txt": "\n".join(inputs.constraints),
-            "overrides.txt": "\n".join(inputs.overrides),
+            "pyproject.toml": tomli_w.dumps(self._project(request, sources)),
+            "uv.toml": tomli_w.dumps(self._settings(request)),
+            "without.txt": "\n".join(request.without),
+            "constraints.txt": "\n".join(request.constraints),
+            "overrides.txt": "\n".join(request.overrides),
             "pylock.toml": tomli_w.dumps({"lock-version": "1.0", "created-by": "uv", "packages": earlier}),
         }
         with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
             folder = Path(scratch)
             for name, text in files.items():
                 (folder / name).write_text(text, encoding="utf-8")
-            command = [*_command(inputs), *options]
-            finished = run_process(command, self.cancellation, env=self._environment(inputs), cwd=folder)
+            command = [*_build_command(request), *options]
+            finished = run_process(command, self.cancellation, env=self._environment(request), cwd=folder)
             if finished.code:
-                raise _failure(build_masker(self.network).text(finished.output.replace(scratch, ".")))
+                raise _classify_failure(build_masker(self.network).text(finished.output.replace(scratch, ".")))
             packages = tomllib.loads((folder / "pylock.toml").read_text(encoding="utf-8")).get("packages", ())
-        return tuple(_pin(entry, inputs, sources.get(entry["name"])) for entry in packages)
+        return tuple(_parse_pin(entry, request, sources.get(entry["name"])) for entry in packages)
 
-    def _project(self, inputs: Inputs, sources: Mapping[str, str]) -> dict[str, object]:
+    def _project(self, request: ResolveRequest, sources: Mapping[str, str]) -> dict[str, object]:
         names = {index: index.replace("/", "-") for index in sources.values()}
         indexes = [{"name": name, "url": self.network.address_of(i), "explicit": True} for i, name in names.items()]
         return {
-            "project": {"name": _PROJECT, "version": "0", "dependencies": inputs.requires},
+            "project": {"name": _PROJECT, "version": "0", "dependencies": request.requires},
             "tool": {"uv": {"index": indexes, "sources": {name: {"index": names[i]} for name, i in sources.items()}}},
         }
 
-    def _settings(self, inputs: Inputs) -> dict[str, object]:
+    def _settings(self, request: ResolveRequest) -> dict[str, object]:
         settings: dict[str, object] = {"dependency-metadata": self.stated_metadata}
-        if self.network.page_cache and not inputs.nightly:
+        if self.network.page_cache and not request.nightly:
             settings["index"] = [{"url": self.network.default_index, "default": True, "cache-control": _LIFETIMES}]
         return settings
 
-    def _environment(self, inputs: Inputs) -> dict[str, str]:
+    def _environment(self, request: ResolveRequest) -> dict[str, str]:
         environment = {**self.network.host_environment(), "GIT_TERMINAL_PROMPT": "0"}
-        if self.network.page_cache and not inputs.nightly:
+        if self.network.page_cache and not request.nightly:
             environment.pop("UV_DEFAULT_INDEX", None)  # it would hide the entry in uv.toml
             return environment | {"UV_CACHE_DIR": str(self.network.page_cache)}
-        if not (inputs.index and inputs.nightly):
+        if not (request.index and request.nightly):
             return environment
         # A nightly torch needs builds of triton that only its own index has. That index is the last resort.
         return environment | {
             "UV_INDEX": " ".join([*self.network.indexes.extra, self.network.default_index]),
-            "UV_DEFAULT_INDEX": self.network.address_of(inputs.index),
+            "UV_DEFAULT_INDEX": self.network.address_of(request.index),
             "UV_INDEX_STRATEGY": "unsafe-first-match",
         }
 
 
-def _command(inputs: Inputs) -> list[str]:
-    command = [uv_binary(), "pip", "compile", "pyproject.toml", "--output-file", "pylock.toml"]
+def _build_command(request: ResolveRequest) -> list[str]:
+    command = [find_uv(), "pip", "compile", "pyproject.toml", "--output-file", "pylock.toml"]
     command += ["--config-file", "uv.toml", "--color", "never", "--python", sys.executable, "--no-python-downloads"]
-    command += ["--python-version", inputs.target.python, "--python-platform", uv_platform(inputs.target)]
+    command += ["--python-version", request.target.python, "--python-platform", get_uv_platform(request.target)]
     command += ["--excludes", "without.txt", "--constraints", "constraints.txt", "--overrides", "overrides.txt"]
     # Left to itself, uv takes a pre-release only where no release fits.
-    early = {r.name for r in map(Requirement, (*inputs.requires, *inputs.overrides)) if r.specifier.prereleases}
+    early = {r.name for r in map(Requirement, (*request.requires, *request.overrides)) if r.specifier.prereleases}
     command += [f"--prerelease-package={name}=allow" for name in sorted(early)]
     # PyTorch's indexes have no upload times.
-    return command + as_of_options(
-        inputs.target.as_of, inputs.requires, TORCH_FAMILY | OPTIONAL_FAMILY if inputs.index else ()
+    return command + build_as_of_options(
+        request.target.as_of, request.requires, TORCH_FAMILY | OPTIONAL_FAMILY if request.index else ()
     )
 
 
@@ -183,7 +185,7 @@ def is_exact(requirement: Requirement) -> bool:
     return bool(re.fullmatch(r"==[^*,]+", str(requirement.specifier)))
 
 
-def as_of_options(day: str | None, requirements: Iterable[str], exempt: Iterable[str] = ()) -> list[str]:
+def build_as_of_options(day: str | None, requirements: Iterable[str], exempt: Iterable[str] = ()) -> list[str]:
     if day is None:
         return []
     exact = [r.name for r in map(Requirement, requirements) if is_exact(r)]
@@ -191,34 +193,34 @@ def as_of_options(day: str | None, requirements: Iterable[str], exempt: Iterable
     return ["--exclude-newer", f"{day}T23:59:59Z", *spared]
 
 
-def _pin(entry: dict[str, Any], inputs: Inputs, index: str | None) -> Pin:
+def _parse_pin(entry: dict[str, Any], request: ResolveRequest, index: str | None) -> Pin:
     name, version = entry["name"], entry.get("version", "0")
     if vcs := entry.get("vcs"):
         return Pin(name, version, url=str(GitSource(vcs["url"], vcs["commit-id"], vcs.get("subdirectory"))))
-    if inputs.nightly and re.search(r"\+|dev", version):
-        index = index or inputs.index
-    files = {wheel_label(_filename(wheel)): wheel["hashes"].get("sha256") for wheel in entry.get("wheels", ())}
+    if request.nightly and re.search(r"\+|dev", version):
+        index = index or request.index
+    files = {get_wheel_label(_get_filename(wheel)): wheel["hashes"].get("sha256") for wheel in entry.get("wheels", ())}
     if "sdist" in entry:
         files[SOURCE] = entry["sdist"]["hashes"].get("sha256")
     if archive := entry.get("archive"):
-        label = wheel_label(_filename(archive)) if _filename(archive).endswith(".whl") else SOURCE
+        label = get_wheel_label(_get_filename(archive)) if _get_filename(archive).endswith(".whl") else SOURCE
         files[label] = archive.get("hashes", {}).get("sha256")
-    usable = usable_files({label: sha for label, sha in files.items() if sha}, inputs.target)
+    usable = select_usable_files({label: sha for label, sha in files.items() if sha}, request.target)
     if not usable:
         raise BuildError(
             "no-hash",
             f"{name} {version} cannot be locked: it comes without a SHA-256; serve it from a package index",
         )
-    sizes = [wheel.get("size") for wheel in entry.get("wheels", ()) if wheel_label(_filename(wheel)) in usable]
+    sizes = [wheel.get("size") for wheel in entry.get("wheels", ()) if get_wheel_label(_get_filename(wheel)) in usable]
     size = sizes[0] if sizes else (archive or entry.get("sdist", {})).get("size")
     return Pin(name, version, index, usable, archive and archive.get("url"), size)
 
 
-def _filename(file: dict[str, str]) -> str:
+def _get_filename(file: dict[str, str]) -> str:
     return file.get("name") or unquote(urlsplit(file.get("url") or file["path"]).path).rpartition("/")[2]
 
 
-def _failure(output: str) -> Exception:
+def _classify_failure(output: str) -> Exception:
     if file := re.search(r"(\S+) is missing an upload date", output):
         return undated(file[1])
     text = without_logins(re.sub(r"^warning: .*\n", "", output, flags=re.M).strip())
@@ -234,4 +236,50 @@ def _failure(output: str) -> Exception:
     reasoning = " ".join(text.partition("cause:")[2].split() or text.split())
     reasoning = reasoning.replace(f"{_PROJECT} depends on", "the cell asks for").replace(_PROJECT, "the cell")
     reasoning = reasoning.replace("your requirements", "the cell's requirements")
-    return Unsatisfiable(re.sub(r"\w+://[^\s`)]+", "the index", reasoning))
+    return UnsatisfiableError(re.sub(r"\w+://[^\s`)]+", "the index", reasoning))
+
+
+_LEGACY_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+
+
+def select_usable_files(files: Mapping[str, str], target: Target) -> dict[str, str]:
+    """The wheels that fit, or else the source archive."""
+    wheels = {label: sha for label, sha in files.items() if label != SOURCE and _is_supported(label, target)}
+    return wheels or {label: sha for label, sha in files.items() if label == SOURCE}
+
+
+def get_wheel_label(filename: str) -> str:
+    """What follows the name and version: the tags, after any build number."""
+    return filename.removesuffix(".whl").split("-", 2)[2]
+
+
+def get_uv_platform(target: Target) -> str:
+    return f"{target.platform}-manylinux_2_{_get_glibc_minor(target)}"
+
+
+def _get_glibc_minor(target: Target) -> int:
+    """The newest glibc that uv has a name for and the target satisfies."""
+    minor = split_version(target.glibc)[1]
+    return minor if minor >= 31 else 28 if minor >= 28 else 17
+
+
+@cache
+def _is_supported(label: str, target: Target) -> bool:
+    return not _list_supported_tags(target).isdisjoint(tags.parse_tag("-".join(label.split("-")[-3:])))
+
+
+@cache
+def _list_supported_tags(target: Target) -> frozenset[tags.Tag]:
+    minors = range(_get_glibc_minor(target), 4, -1)
+    names = [
+        *(f"manylinux_2_{minor}" for minor in minors),
+        *(_LEGACY_MANYLINUX[m] for m in minors if m in _LEGACY_MANYLINUX),
+        "linux",
+    ]
+    platforms = [f"{name}_{target.platform}" for name in names]
+    python = split_version(target.python)[:2]
+    interpreter = f"cp{python[0]}{python[1]}"
+    abi = interpreter + ("m" if python < (3, 8) else "")
+    return frozenset(
+        [*tags.cpython_tags(python, [abi], platforms), *tags.compatible_tags(python, interpreter, platforms)]
+    )

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from dlc_matrix.errors import UsageError
 from dlc_matrix.host.network import Network
-from dlc_matrix.locking.answers import Answers, Asking
-from dlc_matrix.locking.limits import released_versions
+from dlc_matrix.locking.limits import get_released_versions
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import Lock, Resolution, read_lock
-from dlc_matrix.locking.model import Conflict, Inputs, LockedCell
-from dlc_matrix.matrix.axes import in_order
+from dlc_matrix.locking.model import Conflict, LockedCell, ResolveRequest
+from dlc_matrix.locking.resolver import Resolver, UpdatePolicy
+from dlc_matrix.matrix.axes import sort_axes
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.versions import wanted
+from dlc_matrix.matrix.versions import parse_version_spec
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.util.concurrency import Cancellation
 
@@ -40,9 +40,9 @@ class Variations:
         except UsageError:
             raise UsageError(f"{path} is no lock that this release can read; give an earlier matrix.lock") from None
         usable = [
-            (inputs.target, resolution.cells, resolution.answer)
-            for inputs, resolution in resolutions.items()
-            if inputs.target.platform == like.target.platform and not isinstance(resolution.answer, Conflict)
+            (request.target, resolution.cells, resolution.answer)
+            for request, resolution in resolutions.items()
+            if request.target.platform == like.target.platform and not isinstance(resolution.answer, Conflict)
         ]
         # An id changes with its axes, so a lock's only cell stands for it under any name.
         found = [entry for entry in usable if like.cell.id in entry[1]] or usable[: len(usable) == 1]
@@ -60,21 +60,21 @@ class Variations:
         held = {
             name: start.versions[name]
             for name in plain & start.versions.keys()
-            if cell.packages[name].exact or name == cell.framework or not cell.options_of(name).isolated
+            if cell.packages[name].exact or name == cell.framework or not cell.get_options(name).isolated
         }
         varied = _with(cell, {**held, **versions}, start.target.python)
-        earlier = {Inputs(start.target, ()): Resolution((cell.id,), start.pins)}
+        earlier = {ResolveRequest(start.target, ()): Resolution((cell.id,), start.pins)}
         return self._locker(self._choices, earlier).lock(
-            varied, floating=plain - held.keys() - versions.keys(), trusted=released_versions(start.pins)
+            varied, floating=plain - held.keys() - versions.keys(), trusted=get_released_versions(start.pins)
         )
 
-    def _locker(self, choices: dict[str, str | Conflict], resolutions: dict[Inputs, Resolution]) -> Locker:
+    def _locker(self, choices: dict[str, str | Conflict], resolutions: dict[ResolveRequest, Resolution]) -> Locker:
         lock = Lock(dict(choices), resolutions)
-        return Locker(Answers(lock, Asking.WHAT_IS_MISSING, self._network, self._cancellation), self._declarations)
+        return Locker(Resolver(lock, UpdatePolicy.MISSING, self._network, self._cancellation), self._declarations)
 
 
 def _with(cell: Cell, versions: Mapping[str, str], python: str) -> Cell:
-    exact = {name: wanted(f"=={version.partition('+')[0]}").text for name, version in versions.items()}
+    exact = {name: parse_version_spec(f"=={version.partition('+')[0]}").text for name, version in versions.items()}
     axes = {**cell.axes, **exact, "python": python}
     places = {**dict.fromkeys(axes, "the matrix"), **cell.places}
-    return dataclasses.replace(cell, axes={axis: axes[axis] for axis in in_order(axes)}, places=places)
+    return dataclasses.replace(cell, axes={axis: axes[axis] for axis in sort_axes(axes)}, places=places)

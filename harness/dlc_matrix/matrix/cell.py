@@ -1,18 +1,36 @@
 """One combination of versions, with everything the matrix says about it."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
-from dlc_matrix.catalog.frameworks import CPU, DEFAULT_PYTHON, FRAMEWORKS, X86_64, default_python, defaults_to_cpu
-from dlc_matrix.catalog.specs import Spec, spec_of
-from dlc_matrix.catalog.tables import minor_of
+from dlc_matrix.catalog.frameworks import (
+    CPU,
+    DEFAULT_PYTHON,
+    FRAMEWORKS,
+    X86_64,
+    choose_default_os,
+    choose_default_python,
+    defaults_to_cpu,
+    find_release,
+)
+from dlc_matrix.catalog.specs import DlcSpec, load_spec
+from dlc_matrix.catalog.tables import truncate_to_minor
 from dlc_matrix.errors import CellError
-from dlc_matrix.matrix.axes import ENTRY, ENV, is_package
-from dlc_matrix.matrix.long_form import PLAIN, Options
+from dlc_matrix.matrix.axes import ENTRY_AXIS, ENV_PREFIX, IMAGE_AXES, is_package, sort_axes
 from dlc_matrix.matrix.settings import Settings
 from dlc_matrix.matrix.values import NOW
-from dlc_matrix.matrix.versions import NONE, Wanted, narrowed, wanted
+from dlc_matrix.matrix.versions import (
+    DEFAULT_OPTIONS,
+    NONE,
+    OLDEST,
+    PackageOptions,
+    VersionSpec,
+    narrow_to_pin,
+    parse_version_spec,
+)
+from dlc_matrix.util.text import digest
 
 
 @dataclass(frozen=True)
@@ -43,7 +61,7 @@ class Cell:
     # The axes that come from its DLC or image, and not from the matrix.
     implied: frozenset[str] = frozenset()
     # For the packages that were written in the long form.
-    options: Mapping[str, Options] = field(default_factory=dict)
+    options: Mapping[str, PackageOptions] = field(default_factory=dict)
     # Where each axis was typed, as "file:line".
     places: Mapping[str, str] = field(default_factory=dict, compare=False)
     # Set when a rule needed a version that could not be had, so the settings may be incomplete.
@@ -68,18 +86,20 @@ class Cell:
     @property
     def definition(self) -> dict[str, object]:
         """Every axis and setting by its key. Two cells with equal definitions run the same thing."""
-        axes = {axis: (value, self.options_of(axis)) for axis, value in self.axes.items()}
+        axes = {axis: (value, self.get_options(axis)) for axis, value in self.axes.items()}
         return {**axes, **{key.replace("_", "-"): value for key, value in vars(self.settings).items()}}
 
     @cached_property
-    def packages(self) -> dict[str, Wanted]:
+    def packages(self) -> dict[str, VersionSpec]:
         ranges = {name: options.within for name, options in self.options.items() if options.within}
         pins = {**(self.spec.pins if self.spec else {}), **ranges}
-        typed = {name: wanted(text) for name, text in self.axes.items() if is_package(name) and text != NONE}
-        return {name: narrowed(value, pins[name]) if name in pins else value for name, value in typed.items()}
+        typed = {
+            name: parse_version_spec(text) for name, text in self.axes.items() if is_package(name) and text != NONE
+        }
+        return {name: narrow_to_pin(value, pins[name]) if name in pins else value for name, value in typed.items()}
 
-    def options_of(self, package: str) -> Options:
-        return self.options.get(package, PLAIN)
+    def get_options(self, package: str) -> PackageOptions:
+        return self.options.get(package, DEFAULT_OPTIONS)
 
     @property
     def indexes(self) -> dict[str, str]:
@@ -87,8 +107,8 @@ class Cell:
         return {**self.settings.indexes, **{name: address for name, address in inline.items() if address}}
 
     @property
-    def spec(self) -> Spec | None:
-        return spec_of(self.axes["dlc"]) if "dlc" in self.axes else None
+    def spec(self) -> DlcSpec | None:
+        return load_spec(self.axes["dlc"]) if "dlc" in self.axes else None
 
     @property
     def image(self) -> str | None:
@@ -105,14 +125,14 @@ class Cell:
 
     @property
     def env(self) -> dict[str, str]:
-        return {name.removeprefix(ENV): text for name, text in self.axes.items() if name.startswith(ENV)}
+        return {name.removeprefix(ENV_PREFIX): text for name, text in self.axes.items() if name.startswith(ENV_PREFIX)}
 
     @property
     def shown_axes(self) -> dict[str, str]:
         """The axes for plans and reports: a variable that does not vary is only a setting there."""
-        axes = {name: text for name, text in self.axes.items() if name in self.named or not name.startswith(ENV)}
+        axes = {name: text for name, text in self.axes.items() if name in self.named or not name.startswith(ENV_PREFIX)}
         axes |= self.replaced
-        return {**axes, ENTRY: self.entry.label} if self.entry and self.entry.shown else axes
+        return {**axes, ENTRY_AXIS: self.entry.label} if self.entry and self.entry.shown else axes
 
     @cached_property
     def framework(self) -> str | None:
@@ -125,7 +145,7 @@ class Cell:
         framework = self.framework
         if framework is None:
             return DEFAULT_PYTHON
-        return default_python(framework, self.packages[framework].specifier, self.planned_platform)
+        return choose_default_python(framework, self.packages[framework].specifier, self.planned_platform)
 
     @property
     def planned_platform(self) -> str:
@@ -136,13 +156,13 @@ class Cell:
     def cuda(self) -> str | None:
         """Major and minor, or "cpu"; None leaves it to the framework's default build."""
         if "cuda" in self.axes:
-            return minor_of(self.axes["cuda"])
+            return truncate_to_minor(self.axes["cuda"])
         return None if self.framework in ("torch", "tensorflow") else CPU
 
     @property
     def cpu_build(self) -> bool:
         """Whether the cell is known to have no CUDA build of a framework. On Arm, PyPI's wheel often is not one."""
-        if self.cuda is not None or self.framework is None or self.image or self.options_of(self.framework).index:
+        if self.cuda is not None or self.framework is None or self.image or self.get_options(self.framework).index:
             return self.cuda == CPU
         return defaults_to_cpu(self.framework, self.packages[self.framework].specifier, self.planned_platform)
 
@@ -157,6 +177,75 @@ class Cell:
 
 
 # The release that a cell's package comes to. Raises CellError when there is none, or no index to ask.
-Choose = Callable[[Cell, str], str]
+ChooseVersion = Callable[[Cell, str], str]
 # The values that a package's `pick` comes to. It raises likewise.
-Pick = Callable[[Cell, str], Sequence[str]]
+PickVersions = Callable[[Cell, str], Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Deviation:
+    kind: str  # "base", "cuda", "gpus", or a check of `verify`
+    wanted: str
+    got: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: wanted {self.wanted}, got {self.got}"
+
+
+def choose_os(cell: Cell, framework_version: str | None) -> str:
+    release = find_release(cell.framework, framework_version, cell.planned_platform)
+    cuda = cell.axes.get("toolkit-cuda") or cell.axes.get("cuda") or (release.default_cuda if release else CPU)
+    return cell.axes.get("os") or choose_default_os(None if cuda == CPU else cuda)
+
+
+MAX_ID_LENGTH = 128  # Docker's limit for a tag
+_OPERATORS = {">=": "ge", "<=": "le", "==": "eq", "!=": "ne", "~=": "like", ">": "gt", "<": "lt", ",": "-"}
+
+
+def make_cell_id(prefix: str | None, axes: Mapping[str, str]) -> str:
+    parts = [_format_id_part(axis, axes[axis]) for axis in sort_axes(axes)]
+    return _shorten_id("-".join([prefix, *parts] if prefix else parts) or "default")
+
+
+def add_id_suffix(identifier: str, suffix: str) -> str:
+    return _shorten_id(f"{identifier}-{suffix}")
+
+
+def _shorten_id(whole: str) -> str:
+    return whole if len(whole) <= MAX_ID_LENGTH else f"{whole[: MAX_ID_LENGTH - 9]}-{digest(whole, length=8)}"
+
+
+@cache
+def _format_id_part(axis: str, value: str) -> str:
+    if axis in ("os", "platform") or (axis, value) == ("cuda", CPU):
+        return value
+    if axis in IMAGE_AXES:
+        return _format_image_part(axis, value)
+    if axis.startswith(ENV_PREFIX):
+        # Lower case only, or two ids could be one folder on a disk that ignores case.
+        return f"{axis.removeprefix(ENV_PREFIX)}-{_sanitize(value)}"
+    if axis in ("gpu-model", "resolution"):
+        return _sanitize(value.lower().replace(" ", "-"))
+    if git := is_package(axis) and parse_version_spec(value).git:
+        revision = re.sub(r"[^a-z0-9.]+", "_", (git.revision or "head").lower())[:20]
+        return f"{axis}-git-{revision}-{digest(value, length=6)}"
+    name = "py" if axis == "python" else axis
+    if value != OLDEST:
+        value = value.replace(OLDEST, f"{OLDEST}-")
+    spelled = _sanitize(re.sub("|".join(_OPERATORS), lambda sign: _OPERATORS[sign[0]], value).replace("*", "x"))
+    return f"{name}{spelled}" if spelled[0].isdigit() and not name[-1].isdigit() else f"{name}-{spelled}"
+
+
+def _format_image_part(axis: str, reference: str) -> str:
+    """Without the registry, so that a move to another region or a mirror renames nothing."""
+    name, _, sha = reference.partition("@sha256:")
+    if axis == "dlc":
+        return _sanitize(name.rpartition("/")[2].replace(":", "-"))
+    path = re.sub(r"^(localhost|[^/]*[.:][^/]*)/", "", name)
+    return _sanitize("-".join(filter(None, [axis, *re.split("[/:]", path), sha[:12]])))
+
+
+def _sanitize(value: str) -> str:
+    """The value itself where it can be; else what is left of it, with a hash to keep it distinct."""
+    kept = re.sub(r"[^a-z0-9._-]+", "_", value.lower()).strip("._-")
+    return value if kept and kept == value else f"{kept[:24]}_{digest(value, length=6)}"

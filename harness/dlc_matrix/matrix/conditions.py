@@ -5,25 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from dlc_matrix.catalog.bases import default_os
-from dlc_matrix.catalog.frameworks import CPU, release_of
-from dlc_matrix.matrix.axes import ORIGINS, is_package, read_axis
-from dlc_matrix.matrix.cell import Cell, Choose
-from dlc_matrix.matrix.document import Invalid
-from dlc_matrix.matrix.positions import KeyPath
-from dlc_matrix.matrix.values import text
-from dlc_matrix.matrix.versions import LATEST, NIGHTLY, NONE, fits, wanted
+from dlc_matrix.catalog.frameworks import CPU, choose_default_os, find_release
+from dlc_matrix.matrix.axes import IMAGE_AXES, is_package, parse_axis_value
+from dlc_matrix.matrix.cell import Cell, ChooseVersion
+from dlc_matrix.matrix.document import InvalidValueError, KeyPath
+from dlc_matrix.matrix.values import parse_text
+from dlc_matrix.matrix.versions import LATEST, NIGHTLY, NONE, parse_version_spec, satisfies
 
 TABLE_NAME = "name"
-_ORDERED = ("python", "cuda", "toolkit-cuda", "gpus")
+_NUMERIC_AXES = ("python", "cuda", "toolkit-cuda", "gpus")
 
 
-def read_pattern(axis: str, value: object) -> str:
-    if axis in (TABLE_NAME, *ORIGINS):
-        return text(value)
-    if axis in _ORDERED and isinstance(value, str) and _is_range(value):
-        return wanted(value).specifier
-    return read_axis(axis, value)
+def parse_pattern(axis: str, value: object) -> str:
+    if axis in (TABLE_NAME, *IMAGE_AXES):
+        return parse_text(value)
+    if axis in _NUMERIC_AXES and isinstance(value, str) and _is_range(value):
+        return parse_version_spec(value).specifier
+    return parse_axis_value(axis, value)
 
 
 def _is_range(pattern: str) -> bool:
@@ -37,48 +35,53 @@ class Condition:
     patterns: Mapping[str, tuple[str, ...]]
     path: KeyPath
 
-    def holds(self, cell: Cell, choose: Choose) -> bool:
+    def holds(self, cell: Cell, choose: ChooseVersion) -> bool:
         # Axes that can be decided as typed go first: they often spare a question to the index.
         axes = sorted(self.patterns, key=lambda axis: axis in cell.packages and not cell.packages[axis].exact)
-        return all(any(_fits(cell, axis, pattern, choose) for pattern in self.patterns[axis]) for axis in axes)
+        return all(any(_axis_matches(cell, axis, pattern, choose) for pattern in self.patterns[axis]) for axis in axes)
 
 
-def _fits(cell: Cell, axis: str, pattern: str, choose: Choose) -> bool:
+def _axis_matches(cell: Cell, axis: str, pattern: str, choose: ChooseVersion) -> bool:
     if axis == TABLE_NAME:
         return pattern in cell.names
-    if axis in ORIGINS:
+    if axis in IMAGE_AXES:
         return axis in cell.axes and any(fnmatchcase(cell.axes[axis], glob) for glob in (pattern, f"*/{pattern}"))
     if is_package(axis):
-        return _package_fits(cell, axis, pattern, choose)
-    value = _value(cell, axis, choose)
-    if value is None or axis not in _ORDERED or not (value[0].isdigit() and pattern[-1] in "*0123456789"):
+        return _package_matches(cell, axis, pattern, choose)
+    value = _get_effective_value(cell, axis, choose)
+    if value is None or axis not in _NUMERIC_AXES or not (value[0].isdigit() and pattern[-1] in "*0123456789"):
         return value == pattern
     if _is_range(pattern):
         # "<=3.10" is meant to take in 3.10.12, so the patch counts only when the pattern has one.
         parts = max(2, *(piece.count(".") + 1 for piece in pattern.split(",")))
-        return fits(".".join(value.split(".")[:parts]), pattern)
+        return satisfies(".".join(value.split(".")[:parts]), pattern)
     return f"{value}.".startswith(f"{pattern}.")
 
 
-def _package_fits(cell: Cell, name: str, pattern: str, choose: Choose) -> bool:
+def _package_matches(cell: Cell, name: str, pattern: str, choose: ChooseVersion) -> bool:
     typed = cell.axes.get(name, NONE)
     if typed == pattern:
         return True
-    if typed == NONE or pattern in (NONE, LATEST, NIGHTLY) or wanted(pattern).git or wanted(pattern).oldest:
+    if (
+        typed == NONE
+        or pattern in (NONE, LATEST, NIGHTLY)
+        or parse_version_spec(pattern).git
+        or parse_version_spec(pattern).oldest
+    ):
         return False
     asked = cell.packages[name]
     version = asked.exact or (asked.minor if cell.image else choose(cell, name))
-    return version is not None and fits(version, wanted(pattern).specifier)
+    return version is not None and satisfies(version, parse_version_spec(pattern).specifier)
 
 
-def _value(cell: Cell, axis: str, choose: Choose) -> str | None:
+def _get_effective_value(cell: Cell, axis: str, choose: ChooseVersion) -> str | None:
     """What the cell has on this axis, also where it was left to the default."""
     if axis in cell.axes:
         return cell.axes[axis]
     if axis == "resolution":
         return "highest"
     if axis == "platform":
-        return cell.settings.platform or _this_platform()
+        return cell.settings.platform or _detect_platform()
     if cell.image:  # only a look inside would tell
         return None
     if axis == "python":
@@ -86,19 +89,19 @@ def _value(cell: Cell, axis: str, choose: Choose) -> str | None:
     if axis == "gpus":
         return cell.gpus
     if axis == "toolkit-cuda":
-        return _value(cell, "cuda", choose)
+        return _get_effective_value(cell, "cuda", choose)
     if axis == "os":
-        cuda = _value(cell, "toolkit-cuda", choose)
-        return default_os(None if cuda == CPU else cuda)
+        cuda = _get_effective_value(cell, "toolkit-cuda", choose)
+        return choose_default_os(None if cuda == CPU else cuda)
     if axis == "cuda" and cell.framework and cell.cuda is None:
         version = cell.packages[cell.framework].minor or choose(cell, cell.framework)
-        release = release_of(cell.framework, version, cell.planned_platform)
+        release = find_release(cell.framework, version, cell.planned_platform)
         return release.default_cuda if release else None
     return cell.cuda if axis == "cuda" else None
 
 
-def _this_platform() -> str | None:
+def _detect_platform() -> str | None:
     try:
-        return read_axis("platform", platform.machine())
-    except Invalid:
+        return parse_axis_value("platform", platform.machine())
+    except InvalidValueError:
         return None

@@ -9,19 +9,116 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from dlc_matrix.errors import MatrixError
-from dlc_matrix.matrix.positions import KeyPath, line_numbers
-from dlc_matrix.matrix.spelling import usual_key, usual_path
+
+KeyPath = tuple[str | int, ...]
+
+_TOKEN = re.compile(
+    r'''
+      \s+ | \#[^\n]*
+    | (?P<token>
+          """(?:\\.|[^\\])*?"{3,5} | \'\'\'.*?\'{3,5} | "(?:\\.|[^"\\])*" | \'[^\']*\'
+        | [\[\]{}=,] | [^\s\[\]{}=,\#"\']+
+      )
+    ''',
+    re.VERBOSE | re.DOTALL,
+)
+
+
+def find_line_numbers(document: str) -> dict[KeyPath, int]:
+    """`document` must be valid TOML."""
+    return _LineScanner(document).scan()
+
+
+class _LineScanner:
+    def __init__(self, document: str) -> None:
+        tokens = []
+        line = 1
+        for match in _TOKEN.finditer(document):
+            if match["token"]:
+                tokens.append((match["token"], line))
+            line += match[0].count("\n")
+        self._tokens = tokens[::-1]
+        self._lines: dict[KeyPath, int] = {}
+        self._last_index: dict[KeyPath, int] = {}
+
+    def scan(self) -> dict[KeyPath, int]:
+        table: KeyPath = ()
+        while self._tokens:
+            if self._accept("["):
+                table = self._header()
+            else:
+                self._pair(table)
+        return self._lines
+
+    def _accept(self, token: str) -> bool:
+        found = self._tokens[-1][0] == token
+        if found:
+            self._tokens.pop()
+        return found
+
+    def _key(self, end: str) -> list[str]:
+        text = ""
+        while not self._accept(end):
+            text += self._tokens.pop()[0]
+        if re.fullmatch(r"[\w.-]+", text):
+            return text.split(".")
+        parts = []
+        level = tomllib.loads(f"{text} = 0")
+        while isinstance(level, dict):
+            [(part, level)] = level.items()
+            parts.append(part)
+        return parts
+
+    def _header(self) -> KeyPath:
+        line = self._tokens[-1][1]
+        repeats = self._accept("[")
+        parts = self._key("]")
+        path: KeyPath = ()
+        for position, part in enumerate(parts, start=1):
+            path += (part,)
+            self._lines.setdefault(path, line)
+            if repeats and position == len(parts):
+                self._last_index[path] = self._last_index.get(path, -1) + 1
+                self._accept("]")
+            if path in self._last_index:
+                path += (self._last_index[path],)
+                self._lines.setdefault(path, line)
+        return path
+
+    def _pair(self, path: KeyPath) -> None:
+        line = self._tokens[-1][1]
+        for part in self._key("="):
+            path += (part,)
+            self._lines.setdefault(path, line)
+        self._value(path)
+
+    def _value(self, path: KeyPath) -> None:
+        token, _ = self._tokens.pop()
+        if token == "[":
+            index = 0
+            while not self._accept("]"):
+                self._lines[(*path, index)] = self._tokens[-1][1]
+                self._value((*path, index))
+                self._accept(",")
+                index += 1
+        elif token == "{":
+            while not self._accept("}"):
+                self._pair(path)
+                self._accept(",")
+        elif re.fullmatch(r"\d{4}-\d\d-\d\d", token) and self._tokens and self._tokens[-1][0][2:3] == ":":
+            self._tokens.pop()  # the time of a date that was written with a space
+
 
 T = TypeVar("T")
 
-LARGEST = 2**20
+MAX_FILE_SIZE = 2**20
 
 
-class Decimal(str):
+class RawFloat(str):
     """A bare TOML float as it was typed, since 3.10 must not become 3.1."""
 
 
-class Invalid(ValueError):
+class InvalidValueError(ValueError):
     """A value is wrong. The message names the cause and the fix; the reader adds the place."""
 
 
@@ -30,9 +127,9 @@ class Document:
         self.name = name
         self._verbatim = verbatim
         self._text = self._decode(content)
-        self._mistakes: dict[str, int] = {}
+        self._errors: dict[str, int] = {}
         try:
-            self.values: dict[str, Any] = self._respelled(tomllib.loads(self._text, parse_float=Decimal), ())
+            self.values: dict[str, Any] = self._respelled(tomllib.loads(self._text, parse_float=RawFloat), ())
         except tomllib.TOMLDecodeError as error:
             raise MatrixError([self._explain_syntax(str(error))]) from None
         except RecursionError:
@@ -46,16 +143,16 @@ class Document:
         keys = [part for part in path if isinstance(part, str)]
         return f"{self.place(path)}: {'.'.join(keys[1:] or keys)}: {message}"
 
-    def mistake(self, path: KeyPath, message: str) -> None:
-        self._mistakes[self.describe(path, message)] = self._line(path)
+    def add_error(self, path: KeyPath, message: str) -> None:
+        self._errors[self.describe(path, message)] = self._line(path)
 
     @contextlib.contextmanager
     def collect_errors(self, path: KeyPath) -> Iterator[None]:
         """Record an invalid value in the block as an error at `path`, and continue after the block."""
         try:
             yield
-        except Invalid as error:
-            self.mistake(path, str(error))
+        except InvalidValueError as error:
+            self.add_error(path, str(error))
 
     def parse_items(self, raw: object, path: KeyPath, parse: Callable[[object], T]) -> list[tuple[KeyPath, T]]:
         """Return the valid items of a list with their paths. A single value counts as a list of one item."""
@@ -66,16 +163,16 @@ class Document:
                 parsed.append((item_path, parse(item)))
         return parsed
 
-    def has_mistake(self, path: KeyPath) -> bool:
-        return self._line(path) in self._mistakes.values()
+    def has_error(self, path: KeyPath) -> bool:
+        return self._line(path) in self._errors.values()
 
-    def raise_mistakes(self) -> None:
-        if self._mistakes:
-            raise MatrixError(sorted(self._mistakes, key=self._mistakes.__getitem__))
+    def raise_errors(self) -> None:
+        if self._errors:
+            raise MatrixError(sorted(self._errors, key=self._errors.__getitem__))
 
     @cached_property
     def _lines(self) -> dict[KeyPath, int]:
-        return {usual_path(path, self._verbatim): line for path, line in line_numbers(self._text).items()}
+        return {_normalize_path(path, self._verbatim): line for path, line in find_line_numbers(self._text).items()}
 
     def _respelled(self, value: Any, path: KeyPath) -> Any:
         if isinstance(value, list):
@@ -84,8 +181,8 @@ class Document:
             return value
         usual = {}
         for typed, item in value.items():
-            if (key := usual_key(path, typed, self._verbatim)) in usual:
-                self.mistake((*path, key), f'"{typed}" sets it a second time; keep one of the two')
+            if (key := _normalize_key(path, typed, self._verbatim)) in usual:
+                self.add_error((*path, key), f'"{typed}" sets it a second time; keep one of the two')
             usual[key] = self._respelled(item, (*path, key))
         return usual
 
@@ -95,7 +192,7 @@ class Document:
         return self._lines.get(path, 1)
 
     def _decode(self, content: bytes) -> str:
-        if len(content) > LARGEST:
+        if len(content) > MAX_FILE_SIZE:
             raise MatrixError([f"{self.name}:1: the file is over the limit of 1 MiB; is it the matrix?"])
         utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
@@ -121,3 +218,38 @@ class Document:
         elif re.search(r"[=\[,]\s*(\d+\.\d+\.\d|(?!true|false)[A-Za-z<>])", line) and "=" in line:
             fix = '; text and versions need quotes, as in torch = "2.8.0"'
         return f"{self.name}:{number}: not valid TOML: {cause}, in `{line}`{fix}"
+
+
+_ALIASES = {
+    "pytorch": "torch",
+    "tf": "tensorflow",
+    "paddle": "paddlepaddle",
+    "py": "python",
+    "default": "defaults",
+    "overrides": "override",
+}
+
+
+def _normalize_key(parents: KeyPath, key: str, verbatim: Collection[str]) -> str:
+    """`parents` is already in the usual spelling."""
+    keys = [part for part in parents if isinstance(part, str)]
+    group = keys[-1] if keys else None
+    if group in verbatim:
+        return key
+    plain = key.strip().lower().replace("_", "-")
+    if group == "packages":
+        return "torch" if plain == "pytorch" else key
+    if group == "indexes":
+        return "pytorch" if plain == "torch" else plain
+    if plain == "default" and parents:  # a table's own key
+        return plain
+    # As in a GitHub workflow: python-version, cuda-version.
+    plain = plain.removesuffix("-version")
+    return _ALIASES.get(plain, plain)
+
+
+def _normalize_path(path: KeyPath, verbatim: Collection[str]) -> KeyPath:
+    usual: KeyPath = ()
+    for part in path:
+        usual = (*usual, _normalize_key(usual, part, verbatim) if isinstance(part, str) else part)
+    return usual

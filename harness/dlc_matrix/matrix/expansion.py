@@ -4,19 +4,27 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from dlc_matrix.catalog.frameworks import (
+    CPU,
+    FRAMEWORKS,
+    explain_missing_framework,
+    explain_missing_transformers,
+    find_nearest_cuda_image,
+    list_cuda_systems,
+)
 from dlc_matrix.errors import CellError
-from dlc_matrix.matrix.axes import in_order
-from dlc_matrix.matrix.cell import Cell, Choose
+from dlc_matrix.matrix.axes import IMAGE_AXES, sort_axes
+from dlc_matrix.matrix.cell import Cell, ChooseVersion
 from dlc_matrix.matrix.conditions import Condition
-from dlc_matrix.matrix.feasibility import contradiction, why_dropped
-from dlc_matrix.matrix.long_form import PLAIN
-from dlc_matrix.matrix.positions import KeyPath
-from dlc_matrix.matrix.product import with_platform, with_settings
-from dlc_matrix.matrix.sections import Matrix, Section, Table
+from dlc_matrix.matrix.document import KeyPath
+from dlc_matrix.matrix.parser import Matrix, Section, Table
+from dlc_matrix.matrix.product import apply_platform, apply_settings
+from dlc_matrix.matrix.versions import DEFAULT_OPTIONS
+from dlc_matrix.util.text import join_names
 
 
 @dataclass(frozen=True)
-class Dropped:
+class DroppedCell:
     cell: Cell
     reason: str
 
@@ -25,47 +33,53 @@ class Dropped:
 class Expansion:
     # A cell that two tables share appears once for each, so that either table selects it.
     cells: tuple[Cell, ...]
-    dropped: tuple[Dropped, ...]
+    dropped: tuple[DroppedCell, ...]
     warnings: tuple[str, ...]
 
 
-def expand(matrix: Matrix, candidates: Sequence[tuple[Table, Cell]], choose: Choose) -> Expansion:
+def expand(matrix: Matrix, candidates: Sequence[tuple[Table, Cell]], choose: ChooseVersion) -> Expansion:
     rules = _Rules(matrix, choose)
     cells, dropped = [], []
     first_with_id: dict[str, tuple[Table, Cell]] = {}
     for table, candidate in candidates:
         if (cell := rules.apply(table, candidate)) is None:
             continue
-        if wrong := contradiction(cell):
-            matrix.document.mistake(table.path, wrong)
-        elif reason := why_dropped(cell):
-            dropped.append((table, Dropped(cell, reason)))
+        if wrong := find_cell_error(cell):
+            matrix.document.add_error(table.path, wrong)
+        elif reason := explain_drop(cell):
+            dropped.append((table, DroppedCell(cell, reason)))
         else:
             cells.append((table, cell))
-            _check_same(matrix, first_with_id.setdefault(cell.id, (table, cell)), (table, cell))
+            _check_duplicate_id(matrix, first_with_id.setdefault(cell.id, (table, cell)), (table, cell))
     for table in matrix.tables:
         reasons = [entry.reason for owner, entry in dropped if owner is table]
         if not any(owner is table for owner, _ in cells) and (reasons or table.excludes):
             why = reasons[0] if reasons else "exclude removes them all"
-            matrix.document.mistake(table.path, f"this table is left with no cell: {why}")
-    matrix.document.raise_mistakes()
-    warnings = (*rules.warnings(), *_lost_values(cells, dropped), *_guessed_specs(cell for _, cell in cells))
+            matrix.document.add_error(table.path, f"this table is left with no cell: {why}")
+    matrix.document.raise_errors()
+    warnings = (
+        *rules.warnings(),
+        *_warn_of_untested_values(cells, dropped),
+        *_warn_of_unknown_dlcs(cell for _, cell in cells),
+    )
     return Expansion(tuple(cell for _, cell in cells), tuple(entry for _, entry in dropped), warnings)
 
 
-def _lost_values(cells: Sequence[tuple[Table, Cell]], dropped: Sequence[tuple[Table, Dropped]]) -> list[str]:
+def _warn_of_untested_values(
+    cells: Sequence[tuple[Table, Cell]], dropped: Sequence[tuple[Table, DroppedCell]]
+) -> list[str]:
     """Someone who lists a version believes that it is tested."""
     used = {(table.path, *pair) for table, cell in cells for pair in cell.axes.items()}
     lost: dict[tuple[object, ...], str] = {}
     for table, entry in dropped:
         for axis, value in entry.cell.axes.items():
-            listed = axis in entry.cell.named and entry.cell.options_of(axis).pick in (None, "ends")
+            listed = axis in entry.cell.named and entry.cell.get_options(axis).pick in (None, "ends")
             if listed and (key := (table.path, axis, value)) not in used:
                 lost.setdefault(key, f'{entry.cell.places[axis]}: {axis}: "{value}" is in no cell: {entry.reason}')
     return list(lost.values())
 
 
-def _guessed_specs(cells: Iterable[Cell]) -> list[str]:
+def _warn_of_unknown_dlcs(cells: Iterable[Cell]) -> list[str]:
     warnings = (
         f"{cell.places['dlc']}: dlc: {cell.spec.name} is not among the released images that this dlc-matrix knows; "
         "it is built from what its tag says, without the image's other pins"
@@ -75,7 +89,7 @@ def _guessed_specs(cells: Iterable[Cell]) -> list[str]:
     return list(dict.fromkeys(warnings))
 
 
-def overridden(matrix: Matrix, cell: Cell, choose: Choose) -> Cell:
+def apply_overrides(matrix: Matrix, cell: Cell, choose: ChooseVersion) -> Cell:
     """For a cell that no table made."""
     return _Rules(matrix, choose).override(cell, [])
 
@@ -83,7 +97,7 @@ def overridden(matrix: Matrix, cell: Cell, choose: Choose) -> Cell:
 class _Rules:
     """Applies excludes and overrides, and remembers which of them ever matched."""
 
-    def __init__(self, matrix: Matrix, choose: Choose) -> None:
+    def __init__(self, matrix: Matrix, choose: ChooseVersion) -> None:
         self._matrix = matrix
         self._choose = choose
         self._matched: set[KeyPath] = set()
@@ -130,29 +144,107 @@ class _Rules:
         places = {axis: self._matrix.document.place(found.path) for axis, found in section.axes.items()}
         changed = dataclasses.replace(
             cell,
-            axes={axis: axes[axis] for axis in in_order(axes)},
-            settings=with_settings(cell.settings, section),
-            options={axis: found for axis, found in options.items() if found != PLAIN},
+            axes={axis: axes[axis] for axis in sort_axes(axes)},
+            settings=apply_settings(cell.settings, section),
+            options={axis: found for axis, found in options.items() if found != DEFAULT_OPTIONS},
             implied=cell.implied.difference(section.axes),
             places={**cell.places, **places},
         )
-        return with_platform(changed)
+        return apply_platform(changed)
 
 
-def _check_same(matrix: Matrix, first: tuple[Table, Cell], second: tuple[Table, Cell]) -> None:
+def _check_duplicate_id(matrix: Matrix, first: tuple[Table, Cell], second: tuple[Table, Cell]) -> None:
     (first_table, one), (table, other) = first, second
     if one is other:
         return
     mine, theirs = one.definition, other.definition
     differing = ", ".join(sorted(key for key in mine.keys() | theirs.keys() if mine.get(key) != theirs.get(key)))
     if differing and table is first_table:
-        matrix.document.mistake(
+        matrix.document.add_error(
             (*table.path, "one-of"),
             f"two entries make the cell {one.id}, and they differ in {differing}; give the entries different names",
         )
     elif differing:
-        matrix.document.mistake(
+        matrix.document.add_error(
             table.path,
             f"cell {one.id} also comes from {matrix.document.place(first_table.path)}, with another "
             f"{differing}; give the tables different names",
         )
+
+
+def find_cell_error(cell: Cell) -> str | None:
+    """A mistake in the matrix."""
+    frameworks = [name for name in FRAMEWORKS if name in cell.packages]
+    if len(frameworks) > 1:
+        return f'a cell has one framework, and these have {join_names(frameworks)}; set the others to "none"'
+    if cell.framework == "paddlepaddle" and cell.cuda != CPU:
+        return 'paddlepaddle for CUDA is not supported by this release; set cuda = "cpu"'
+    if cell.framework and cell.packages[cell.framework].git:
+        return f'{cell.framework} takes hours to build from git; use "nightly", or an image that has it'
+    if cell.image and (unlocked := _find_lock_only_feature(cell)):
+        return f"an image keeps the packages that it has, so it takes no {unlocked}; make it the base instead"
+    for name, options in cell.options.items():
+        if options.index == "pytorch" and cell.framework != "torch":
+            return f'{name} has index = "pytorch", which follows the cell\'s torch; give it a torch'
+        if options.index and options.index not in ("pytorch", *cell.indexes):
+            return f'{name} has index = "{options.index}", which only another table names; move it to [defaults]'
+    if cell.framework and "+" in (typed := cell.axes[cell.framework]):
+        return f'write {cell.framework} = "{typed.partition("+")[0]}", and name the build as in cuda = "12.8"'
+    if "toolkit-cuda" in cell.axes and (cell.settings.base or cell.spec or cell.image):
+        other = next((origin for origin in IMAGE_AXES if origin in cell.axes), "base")
+        return f"toolkit-cuda and {other} both choose the base image; remove one of them"
+    if "pytest" in cell.absent:
+        return 'every cell needs pytest; remove pytest = "none"'
+    return None
+
+
+def _find_lock_only_feature(cell: Cell) -> str | None:
+    if cell.axes.get("resolution") == "locked":
+        return "versions from a lock file"
+    if cell.axes.get("resolution") == "lowest-direct" or any(wanted.oldest for wanted in cell.packages.values()):
+        return "oldest release"
+    nightly = cell.framework and cell.packages[cell.framework].nightly
+    return "build from PyTorch's index" if nightly or "pytorch" in (o.index for o in cell.options.values()) else None
+
+
+def explain_drop(cell: Cell) -> str | None:
+    """A corner of the product for which nothing was ever published."""
+    if cell.framework and cell.cuda == CPU and cell.gpus != "0":
+        return f"the CPU build of {cell.framework} cannot use a GPU; the nearest is gpus = 0"
+    if cell.framework and cell.cpu_build and cell.gpus != "0":
+        return (
+            f"PyPI's {cell.planned_platform} wheel of {cell.framework} {cell.axes[cell.framework]} is a CPU build, "
+            "which cannot use a GPU; set cuda, or gpus = 0"
+        )
+    if cell.spec and cell.axes.get("platform", cell.spec.architecture) != cell.spec.architecture:
+        return f"{cell.spec.name} is an image for {cell.spec.architecture}"
+    if "gpu-model" in cell.axes and cell.gpus == "0":
+        return f"a cell with no GPU has no {cell.axes['gpu-model']}; give it a table without gpu-model"
+    # AWS published builds that nobody else did, and the tables are about public ones.
+    if cell.spec or cell.image:
+        return None
+    return _explain_missing_wheels(cell) or _explain_missing_base(cell)
+
+
+def _explain_missing_wheels(cell: Cell) -> str | None:
+    specifier = cell.packages[cell.framework].specifier if cell.framework else ""
+    reason = None
+    # A package's own index may have builds that the tables do not know.
+    if cell.framework and not cell.get_options(cell.framework).index:
+        os = cell.axes.get("os")
+        reason = explain_missing_framework(cell.framework, specifier, cell.python, cell.cuda, os, cell.planned_platform)
+    if not reason and "transformers" in cell.packages:
+        reason = explain_missing_transformers(
+            cell.packages["transformers"].specifier, cell.python, cell.framework, specifier
+        )
+    return reason
+
+
+def _explain_missing_base(cell: Cell) -> str | None:
+    toolkit = cell.axes.get("toolkit-cuda")
+    if toolkit and (nearest := find_nearest_cuda_image(toolkit)):
+        return f"NVIDIA has no image of CUDA {toolkit}; the nearest is CUDA {nearest}"
+    cuda, os = toolkit or cell.axes.get("cuda", CPU), cell.axes.get("os")
+    if cuda != CPU and os and not cell.settings.base and (systems := list_cuda_systems(cuda)) and os not in systems:
+        return f"NVIDIA has no CUDA {cuda} image for {os}; it has {join_names(systems)}"
+    return None

@@ -14,8 +14,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from dlc_matrix.matrix import values
-from dlc_matrix.matrix.document import Document, Invalid
-from dlc_matrix.matrix.positions import KeyPath
+from dlc_matrix.matrix.document import Document, InvalidValueError, KeyPath
 from dlc_matrix.util.text import suggest_choice
 
 T = TypeVar("T")
@@ -113,7 +112,7 @@ class ListKey(SettingKey):
 
     def read(self, raw: object, path: KeyPath, document: Document) -> tuple[object, ...]:
         if self.shell_split and isinstance(raw, str):
-            raw = values.words(raw)
+            raw = values.split_arguments(raw)
         return tuple(item for _, item in document.parse_items(raw, path, self.parse_item))
 
     def json_schema(self) -> Schema:
@@ -130,7 +129,7 @@ class MappingKey(SettingKey):
 
     def read(self, raw: object, path: KeyPath, document: Document) -> dict[str, object]:
         parsed = {}
-        for name, value in values.table(raw, self.example).items():
+        for name, value in values.parse_table(raw, self.example).items():
             with document.collect_errors((*path, name)):
                 self.check_name(name)
                 parsed[name] = self.parse_value(value)
@@ -156,10 +155,10 @@ class TableKey(SettingKey):
 
     def read(self, raw: object, path: KeyPath, document: Document) -> dict[str, object]:
         parsed = {}
-        for name, value in values.table(raw, self.example).items():
+        for name, value in values.parse_table(raw, self.example).items():
             with document.collect_errors((*path, name)):
                 if name not in self.keys:
-                    raise Invalid(f"unknown key; {suggest_choice(name, self.keys)}")
+                    raise InvalidValueError(f"unknown key; {suggest_choice(name, self.keys)}")
                 parsed[name] = self.keys[name].read(value, (*path, name), document)
         return parsed
 

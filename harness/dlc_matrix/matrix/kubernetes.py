@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, TypeVar
 
 from dlc_matrix.matrix import values
-from dlc_matrix.matrix.document import Invalid
+from dlc_matrix.matrix.document import InvalidValueError
 from dlc_matrix.matrix.keys import (
     SCALAR,
     SCALAR_OR_BOOLEAN,
@@ -20,7 +20,7 @@ from dlc_matrix.matrix.keys import (
 T = TypeVar("T")
 
 # Labels and annotations with this prefix are reserved for dlc-matrix.
-OWN_PREFIX = "dlc-matrix/"
+RESERVED_PREFIX = "dlc-matrix/"
 
 _NAME = r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?"
 _LABEL_PART = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
@@ -31,9 +31,9 @@ _RESOURCES = ("cpu", "memory", "ephemeral-storage")
 _LABELS_SCHEMA = mapping_schema(SCALAR_OR_BOOLEAN)
 _RESOURCES_SCHEMA = table_schema(dict.fromkeys(_RESOURCES, SCALAR))
 
-_parse_label_key = values.matching(_LABEL_KEY, 'a label\'s name, such as "example.com/team"')
-_parse_label_value = values.matching(f"(?:{_LABEL_PART})?", "a label's value: up to 63 letters, digits and -_.")
-_parse_cores = values.matching(r"\d+m|\d+(\.\d+)?", 'a number of cores, such as 4 or "500m"')
+_parse_label_key = values.pattern_parser(_LABEL_KEY, 'a label\'s name, such as "example.com/team"')
+_parse_label_value = values.pattern_parser(f"(?:{_LABEL_PART})?", "a label's value: up to 63 letters, digits and -_.")
+_parse_cores = values.pattern_parser(r"\d+m|\d+(\.\d+)?", 'a number of cores, such as 4 or "500m"')
 
 
 @dataclass(frozen=True)
@@ -43,27 +43,29 @@ class Volume:
     read_only: bool
 
 
-def model_key(model: str) -> str:
+def normalize_gpu_model(model: str) -> str:
     """Normalise the name of a GPU model, so that "a100-80gb" and "A100 80GB" are equal."""
     return " ".join(re.split(r"[\s_-]+", model.strip().upper()))
 
 
 def _name_parser(kind: str) -> Callable[[object], str]:
-    return values.matching(_NAME, f"the name of {kind}, in lower case")
+    return values.pattern_parser(_NAME, f"the name of {kind}, in lower case")
 
 
 def _list_parser(parse_item: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
-    return lambda value: tuple(map(parse_item, values.several(value)))
+    return lambda value: tuple(map(parse_item, values.as_list(value)))
 
 
 def _labels_parser(parse_value: Callable[[object], str]) -> Callable[[object], dict[str, str]]:
     def parse(value: object) -> dict[str, str]:
         labels = {}
-        for key, item in values.table(value, '{ "example.com/team" = "ml" }').items():
+        for key, item in values.parse_table(value, '{ "example.com/team" = "ml" }').items():
             if isinstance(item, dict):
-                raise Invalid(f'"{key}" holds a table; put a name that has dots in quotes')
-            if key.startswith(OWN_PREFIX):
-                raise Invalid(f'"{key}" starts with {OWN_PREFIX}, which the harness keeps for itself; rename it')
+                raise InvalidValueError(f'"{key}" holds a table; put a name that has dots in quotes')
+            if key.startswith(RESERVED_PREFIX):
+                raise InvalidValueError(
+                    f'"{key}" starts with {RESERVED_PREFIX}, which the harness keeps for itself; rename it'
+                )
             labels[_parse_label_key(key)] = parse_value(str(item).lower() if isinstance(item, bool) else item)
         return labels
 
@@ -72,11 +74,13 @@ def _labels_parser(parse_value: Callable[[object], str]) -> Callable[[object], d
 
 def _parse_gpu_models(value: object) -> dict[str, tuple[str, str]]:
     example = '"nvidia.com/gpu.product=Tesla-T4"'
-    parse_label = values.matching(f"{_LABEL_KEY}={_LABEL_PART}", f"a node's label with its value, such as {example}")
+    parse_label = values.pattern_parser(
+        f"{_LABEL_KEY}={_LABEL_PART}", f"a node's label with its value, such as {example}"
+    )
     models = {}
-    for model, text in values.table(value, f"{{ T4 = {example} }}").items():
+    for model, text in values.parse_table(value, f"{{ T4 = {example} }}").items():
         label, _, label_value = parse_label(text).partition("=")
-        models[model_key(model)] = (label, label_value)
+        models[normalize_gpu_model(model)] = (label, label_value)
     return models
 
 
@@ -85,27 +89,30 @@ def _parse_toleration(value: object) -> dict[str, str]:
     effects = ", ".join(_TAINT_EFFECTS)
     what = f'a taint such as "key", "key=value" or "key=value:EFFECT", where EFFECT is one of {effects}'
     pattern = rf"({_LABEL_KEY})(?:=({_LABEL_PART}))?(?::({'|'.join(_TAINT_EFFECTS)}))?"
-    match = re.fullmatch(pattern, values.scalar(value, what).strip())
+    match = re.fullmatch(pattern, values.parse_scalar(value, what).strip())
     if not match:
-        raise values.expected(what, value)
+        raise values.mismatch_error(what, value)
     parts = {"key": match[1], "operator": "Equal" if match[2] else "Exists", "value": match[2], "effect": match[3]}
     return {name: part for name, part in parts.items() if part}
 
 
 def _parse_volume(value: object) -> Volume:
     what = '"claim:/cell-path", with ":ro" at the end for read-only'
-    match = re.fullmatch(rf"({_NAME}):(/[^:]*[^:/])/?(:r[ow])?", values.scalar(value, what).strip())
+    match = re.fullmatch(rf"({_NAME}):(/[^:]*[^:/])/?(:r[ow])?", values.parse_scalar(value, what).strip())
     if not match:
-        raise values.expected(what, value)
+        raise values.mismatch_error(what, value)
     return Volume(claim=match[1], target=match[2], read_only=match[3] == ":ro")
 
 
 def _parse_resources(value: object) -> dict[str, str]:
     if isinstance(value, dict) and any("gpu" in key for key in value):
-        raise Invalid("the Job asks for as many GPUs as the cell has; set gpus, outside this table")
-    table = values.table(value, '{ cpu = 4, memory = "16g" }', _RESOURCES)
+        raise InvalidValueError("the Job asks for as many GPUs as the cell has; set gpus, outside this table")
+    table = values.parse_table(value, '{ cpu = 4, memory = "16g" }', _RESOURCES)
     # Sizes are converted to bytes, because Kubernetes reads "512m" as half a byte and rejects "16g".
-    return {name: _parse_cores(amount) if name == "cpu" else str(values.size(amount)) for name, amount in table.items()}
+    return {
+        name: _parse_cores(amount) if name == "cpu" else str(values.parse_size(amount))
+        for name, amount in table.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -115,7 +122,7 @@ class Kubernetes:
     namespace: Annotated[
         str | None,
         ValueKey(
-            values.matching(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "a namespace's name"),
+            values.pattern_parser(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "a namespace's name"),
             schema=STRING,
             default_help="kubectl's current namespace",
             help="The namespace in which the Jobs are created.",
@@ -133,7 +140,7 @@ class Kubernetes:
     annotations: Annotated[
         Mapping[str, str],
         ValueKey(
-            _labels_parser(lambda value: values.scalar(value, "text")),
+            _labels_parser(lambda value: values.parse_scalar(value, "text")),
             schema=_LABELS_SCHEMA,
             verbatim=True,
             help="Annotations for the Job and its pod.",
@@ -227,7 +234,7 @@ class Kubernetes:
     queue_timeout: Annotated[
         float,
         ValueKey(
-            values.seconds,
+            values.parse_duration,
             schema=STRING,
             default_help='`"1h"`',
             help="How long a cell waits for a node. The time is reset while another cell of the run has a node.",
@@ -236,7 +243,7 @@ class Kubernetes:
     start_timeout: Annotated[
         float,
         ValueKey(
-            values.seconds,
+            values.parse_duration,
             schema=STRING,
             default_help='`"30m"`',
             help="How long the node may take to pull the image and start the container.",

@@ -10,11 +10,10 @@ from packaging.utils import canonicalize_name
 
 from dlc_matrix.catalog.frameworks import FRAMEWORKS
 from dlc_matrix.errors import UsageError
-from dlc_matrix.matrix.axes import in_order, is_package, read_axis
+from dlc_matrix.matrix.axes import is_package, parse_axis_value, sort_axes
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.document import Invalid
-from dlc_matrix.matrix.long_form import PLAIN
-from dlc_matrix.matrix.versions import NONE, wanted
+from dlc_matrix.matrix.document import InvalidValueError
+from dlc_matrix.matrix.versions import DEFAULT_OPTIONS, NONE, parse_version_spec
 from dlc_matrix.util.text import join_names
 
 # The axes that hold a version and are not packages.
@@ -49,7 +48,7 @@ def parse_replacements(arguments: Sequence[str]) -> tuple[Replacement, ...]:
     for argument in arguments:
         try:
             replacement = _parse(argument.strip())
-        except Invalid as error:
+        except InvalidValueError as error:
             # The argument is not quoted whole, because an address in it may hold a login.
             raise UsageError(f"--with {re.split('[=@:]', argument)[0]}: {error}") from None
         if (earlier := found.setdefault(replacement.axis, replacement)) != replacement:
@@ -60,28 +59,32 @@ def parse_replacements(arguments: Sequence[str]) -> tuple[Replacement, ...]:
 def _parse(argument: str) -> Replacement:
     form = _FORM.fullmatch(argument)
     if not form:
-        raise Invalid("expected NAME=VERSION, such as transformers=4.57.1 or transformers=../transformers")
+        raise InvalidValueError("expected NAME=VERSION, such as transformers=4.57.1 or transformers=../transformers")
     name = canonicalize_name(form["name"])
     axis, value = _ALIASES.get(name, name), form["value"]
     extras = tuple(sorted({canonicalize_name(extra) for extra in re.findall(r"[\w.-]+", form["extras"] or "")}))
     if not is_package(axis):
         if axis not in _SYSTEM_AXES or extras:
-            raise Invalid(f"only a package, {join_names(_SYSTEM_AXES)} can be replaced; change this in the matrix")
-        return Replacement(axis, read_axis(axis, value.removeprefix("==")))
+            raise InvalidValueError(
+                f"only a package, {join_names(_SYSTEM_AXES)} can be replaced; change this in the matrix"
+            )
+        return Replacement(axis, parse_axis_value(axis, value.removeprefix("==")))
     if re.match(r"(https?|ssh)://|git@", value):
-        raise Invalid('write a git address as pip takes it, such as "git+https://host/owner/name@main"')
+        raise InvalidValueError('write a git address as pip takes it, such as "git+https://host/owner/name@main"')
     if not _is_path(value):
-        return Replacement(axis, read_axis(axis, value), extras)
+        return Replacement(axis, parse_axis_value(axis, value), extras)
     if axis in FRAMEWORKS:
-        raise Invalid(f"{axis} takes hours to build from a folder; use {axis}=nightly, or an image that has it")
+        raise InvalidValueError(
+            f"{axis} takes hours to build from a folder; use {axis}=nightly, or an image that has it"
+        )
     return Replacement(axis, "", extras, folder=value)
 
 
 def _is_path(value: str) -> bool:
     """A valid version is never a path, so a folder named "latest" has to be written "./latest"."""
     try:
-        wanted(value)
-    except Invalid:
+        parse_version_spec(value)
+    except InvalidValueError:
         return not value.lower().startswith("git+") and ("/" in value or Path(value).is_dir())
     return False
 
@@ -96,16 +99,16 @@ def replace_axes(cell: Cell, replacements: Sequence[Replacement]) -> Cell:
             if cell.image:
                 raise UsageError(f"--with {replacement}: the image of {cell.id} decides its {axis}; select other cells")
             continue
-        own = cell.options_of(axis)
+        own = cell.get_options(axis)
         own = dataclasses.replace(own, pick=None, within="", extras=tuple(sorted({*own.extras, *replacement.extras})))
-        if wanted(value).git:
+        if parse_version_spec(value).git:
             own = dataclasses.replace(own, index=None, address=None)
-        options[axis] = PLAIN if value == NONE else own
+        options[axis] = DEFAULT_OPTIONS if value == NONE else own
     replaced = [replacement.axis for replacement in replacements]
     return dataclasses.replace(
         cell,
-        axes={axis: axes[axis] for axis in in_order(axes)},
-        options={axis: own for axis, own in options.items() if own != PLAIN},
+        axes={axis: axes[axis] for axis in sort_axes(axes)},
+        options={axis: own for axis, own in options.items() if own != DEFAULT_OPTIONS},
         implied=cell.implied.difference(replaced),
         places={**cell.places, **dict.fromkeys(replaced, "--with")},
         replaced={replacement.axis: replacement.shown for replacement in replacements},

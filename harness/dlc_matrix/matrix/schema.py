@@ -16,11 +16,11 @@ from dlc_matrix.matrix.keys import (
     schema_reference,
     table_schema,
 )
-from dlc_matrix.matrix.long_form import PICKS
 from dlc_matrix.matrix.settings import SETTINGS
+from dlc_matrix.matrix.versions import PICKS
 
 
-def matrix_schema() -> Schema:
+def build_schema() -> Schema:
     keys = _section_keys()
     section = {name: schema_reference(name) for name in keys}
     condition = {

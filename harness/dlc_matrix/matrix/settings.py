@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from dlc_matrix.matrix import values
+from dlc_matrix.matrix.gates import GATE_SCHEMA, METRIC_SCHEMA, Gate, Metric, parse_gate, parse_metric
 from dlc_matrix.matrix.keys import (
     BOOLEAN,
     STRING,
@@ -18,8 +19,7 @@ from dlc_matrix.matrix.keys import (
     table_schema,
 )
 from dlc_matrix.matrix.kubernetes import Kubernetes
-from dlc_matrix.matrix.measures import GATE_SCHEMA, METRIC_SCHEMA, Gate, Metric, read_gate, read_metric
-from dlc_matrix.matrix.runners import Runners, read_runners
+from dlc_matrix.matrix.values import Runners, parse_runners
 
 # A placeholder in `install` for the default command, so that `extend-install` can keep that command.
 INSTALL_PROJECT = ""
@@ -39,7 +39,7 @@ class Settings:
     tests: Annotated[
         tuple[str, ...],
         ListKey(
-            values.text,
+            values.parse_text,
             default_help="what pytest finds",
             help="The test paths or node ids to run, relative to `workdir`.",
         ),
@@ -47,30 +47,31 @@ class Settings:
     pytest_args: Annotated[
         tuple[str, ...],
         ListKey(
-            lambda value: values.scalar(value, "an argument"),
+            lambda value: values.parse_scalar(value, "an argument"),
             shell_split=True,
             help="More arguments for pytest. Give a list, or one string, which is split as a shell would split it.",
         ),
     ] = ()
     workdir: Annotated[
-        str, ValueKey(values.inner_path, help="The directory in which pytest runs, relative to the matrix file.")
+        str,
+        ValueKey(values.parse_relative_path, help="The directory in which pytest runs, relative to the matrix file."),
     ] = "."
     workers: Annotated[
         str,
         ValueKey(
-            values.count_or("per-gpu"),
+            values.count_parser("per-gpu"),
             default_help="`0`",
             help="The number of pytest-xdist workers. They share the cell's GPUs. "
             'With [`"per-gpu"`](cells.md#gpus), there is one worker for each GPU, and it sees only that GPU.',
         ),
     ] = "0"
     command: Annotated[
-        tuple[str, ...], ListKey(values.text, help="[Commands](cells.md#commands) to run instead of pytest.")
+        tuple[str, ...], ListKey(values.parse_text, help="[Commands](cells.md#commands) to run instead of pytest.")
     ] = ()
     timeout: Annotated[
         float,
         ValueKey(
-            values.seconds,
+            values.parse_duration,
             default_help='`"1h"`',
             help='The time limit for a cell\'s `install` commands and tests, such as `"90s"`, `"20m"` or `"1h30m"`. '
             "Building the image does not count.",
@@ -79,13 +80,13 @@ class Settings:
     test_timeout: Annotated[
         float,
         ValueKey(
-            values.seconds,
+            values.parse_duration,
             default_help="no limit",
             help="The time limit for one test or command. One that exceeds it is stopped, and the others still run.",
         ),
     ] = 0.0
     retries: Annotated[
-        int, ValueKey(values.count, help="How many times a failed test is [retried](faults.md#retries).")
+        int, ValueKey(values.parse_count, help="How many times a failed test is [retried](faults.md#retries).")
     ] = 0
 
     # What the cell gets from the host.
@@ -93,7 +94,7 @@ class Settings:
     pass_env: Annotated[
         tuple[str, ...],
         ListKey(
-            values.matching(r"[\w*?\[\]!-]+", 'a variable\'s name or a glob such as "HF_*"'),
+            values.pattern_parser(r"[\w*?\[\]!-]+", 'a variable\'s name or a glob such as "HF_*"'),
             help="The names or globs of environment variables to pass into the cell. Their values are never stored, "
             "and they are [masked](faults.md#secrets-and-artifacts) in the cell's output.",
         ),
@@ -101,18 +102,18 @@ class Settings:
     mounts: Annotated[
         tuple[str, ...],
         ListKey(
-            values.mount,
+            values.parse_mount,
             help='Host paths to mount in the cell, each as `"host-path:/cell-path"`. Add `:ro` for read-only. '
             "A relative host path starts from the directory of the matrix file.",
         ),
     ] = ()
     memory: Annotated[
         int | None,
-        ValueKey(values.size, default_help="no limit", help='The container\'s memory limit, such as `"16g"`.'),
+        ValueKey(values.parse_size, default_help="no limit", help='The container\'s memory limit, such as `"16g"`.'),
     ] = None
     # This is a limit and reserves nothing. NCCL, DeepSpeed and data loaders all need more than Docker's 64 MiB.
     shm_size: Annotated[
-        int, ValueKey(values.size, default_help='`"8g"`', help="The size of the container's shared memory.")
+        int, ValueKey(values.parse_size, default_help='`"8g"`', help="The size of the container's shared memory.")
     ] = 8 * 2**30
 
     # What counts as a failure.
@@ -120,7 +121,7 @@ class Settings:
     allow_failure: Annotated[
         bool,
         ValueKey(
-            values.boolean,
+            values.parse_boolean,
             schema=BOOLEAN,
             help="If this is true, a failing cell is still reported as failing, but it does not change the exit code.",
         ),
@@ -128,7 +129,7 @@ class Settings:
     without_gpu: Annotated[
         str,
         ValueKey(
-            values.one_of(*_WITHOUT_GPU),
+            values.choice_parser(*_WITHOUT_GPU),
             schema=enum_schema(*_WITHOUT_GPU),
             help='What happens if the host has too few GPUs. `"require"` leaves the cell unrun and gives exit code 3, '
             '`"skip"` skips the cell, and `"cpu"` runs it with whatever the host has.',
@@ -137,7 +138,7 @@ class Settings:
     substitutes: Annotated[
         bool,
         ValueKey(
-            values.boolean,
+            values.parse_boolean,
             schema=BOOLEAN,
             help="If this is true, the cell may use [another base image, CUDA build or runtime](images.md#substitutes) "
             "when the right one is not available.",
@@ -149,7 +150,7 @@ class Settings:
     base: Annotated[
         str | None,
         ValueKey(
-            values.image_reference,
+            values.parse_image,
             default_help="chosen from `cuda` and `os`",
             help="A Debian or Ubuntu image to build on. If it is older than Ubuntu 22.04, set `os` to match it.",
         ),
@@ -157,7 +158,7 @@ class Settings:
     toolkit: Annotated[
         str | None,
         ValueKey(
-            values.one_of(*_TOOLKITS),
+            values.choice_parser(*_TOOLKITS),
             schema=enum_schema(*_TOOLKITS),
             default_help="[as needed](images.md#the-base)",
             help='How much of the CUDA toolkit the base image has. `"runtime"` has the CUDA libraries, '
@@ -167,14 +168,14 @@ class Settings:
     apt: Annotated[
         tuple[str, ...],
         ListKey(
-            values.matching(r"[a-z0-9][\w+.:=~-]*", 'one system package, such as "git" or "git=1:2.34"'),
+            values.pattern_parser(r"[a-z0-9][\w+.:=~-]*", 'one system package, such as "git" or "git=1:2.34"'),
             help="System packages to install in the image.",
         ),
     ] = ()
     setup: Annotated[
         tuple[str, ...],
         ListKey(
-            values.text,
+            values.parse_text,
             help="Bash commands that run while the image is built, after the packages are installed. "
             "The code under test has not been copied in at that point.",
         ),
@@ -182,8 +183,8 @@ class Settings:
     indexes: Annotated[
         Mapping[str, str],
         MappingKey(
-            values.index_name,
-            values.url,
+            values.parse_index_name,
+            values.parse_url,
             example='{ pytorch = "https://…" }',
             schema=STRING,
             default_help="[your own configuration](images.md#mirrors-and-certificates)",
@@ -194,7 +195,7 @@ class Settings:
     as_of: Annotated[
         str | None,
         ValueKey(
-            values.day,
+            values.parse_date,
             schema={},  # TOML has a date type, which JSON Schema cannot express.
             default_help='the date of the DLC, or else `"now"`',
             help="Resolve packages as they were at the end of this day (UTC). Exact versions and pytest are exempt. "
@@ -209,7 +210,7 @@ class Settings:
     metrics: Annotated[
         tuple[Metric, ...],
         ListKey(
-            read_metric,
+            parse_metric,
             schema=METRIC_SCHEMA,
             help="[Values to read from the log](metrics.md#metrics). Each has a name and a regular expression.",
         ),
@@ -217,7 +218,7 @@ class Settings:
     gates: Annotated[
         tuple[Gate, ...],
         ListKey(
-            read_gate,
+            parse_gate,
             schema=GATE_SCHEMA,
             help="[Limits on metrics](metrics.md#gates). Each gate is reported as a test case.",
         ),
@@ -228,7 +229,7 @@ class Settings:
     runs_on: Annotated[
         Runners | None,
         ValueKey(
-            read_runners,
+            parse_runners,
             schema={"anyOf": [list_schema(STRING), table_schema({"group": STRING, "labels": list_schema(STRING)})]},
             default_help='`["self-hosted", "linux", "gpu"]`, or `"ubuntu-latest"` for a cell without GPUs. '
             "[Arm](#arm) has other defaults",
@@ -238,7 +239,7 @@ class Settings:
     registry: Annotated[
         str | None,
         ValueKey(
-            values.repository,
+            values.parse_repository,
             help="The image repository that [images are pushed to and pulled from](images.md#through-a-registry).",
         ),
     ] = None
@@ -252,7 +253,7 @@ class Settings:
     project: Annotated[
         str | None,
         ValueKey(
-            values.project,
+            values.parse_project,
             manual_table="code",
             help='The directory of the package to install, with any extras, such as `".[test]"`. '
             "Its dependencies are locked.",
@@ -261,7 +262,7 @@ class Settings:
     requirements: Annotated[
         tuple[str, ...],
         ListKey(
-            values.inner_path,
+            values.parse_relative_path,
             manual_table="code",
             help="[Requirements files, dependency groups and environments](projects.md) to lock and install.",
         ),
@@ -269,7 +270,7 @@ class Settings:
     ignore_bounds: Annotated[
         tuple[str, ...],
         ListKey(
-            values.package_name,
+            values.parse_package_name,
             manual_table="code",
             help="Packages for which the matrix's version wins over the bounds in `project` and `requirements`. "
             "The results list each bound that was ignored.",
@@ -278,7 +279,7 @@ class Settings:
     install: Annotated[
         tuple[str, ...],
         ListKey(
-            values.text,
+            values.parse_text,
             manual_table="code",
             default_help="installs `project` without its dependencies",
             help="Commands that build and install the copied code. They run before the cell is given a GPU. "
@@ -286,12 +287,12 @@ class Settings:
         ),
     ] = (INSTALL_PROJECT,)
     before: Annotated[
-        tuple[str, ...], ListKey(values.text, manual_table="code", help="Commands to run before the tests.")
+        tuple[str, ...], ListKey(values.parse_text, manual_table="code", help="Commands to run before the tests.")
     ] = ()
     copy: Annotated[
         tuple[str, ...],
         ListKey(
-            values.inner_path,
+            values.parse_relative_path,
             manual_table="code",
             help='Globs of files that git ignores but that the cell needs. Add `".git"` to copy the commits and tags.',
         ),

@@ -4,13 +4,16 @@ import dataclasses
 import re
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from dlc_matrix.matrix.document import Invalid
+from dlc_matrix.matrix import values
+from dlc_matrix.matrix.document import InvalidValueError
 from dlc_matrix.util.git_source import GitSource
-from dlc_matrix.util.text import find_nearest
+from dlc_matrix.util.text import digest, find_nearest, suggest_choice
 
 LATEST = "latest"
 NONE = "none"
@@ -23,7 +26,7 @@ _FORMS = (
 
 
 @dataclass(frozen=True)
-class Wanted:
+class VersionSpec:
     text: str  # as typed, normalised
     specifier: str  # as a requirement takes it; empty for any release
     exact: str | None = None
@@ -37,55 +40,55 @@ class Wanted:
 
 
 @cache
-def wanted(typed: str) -> Wanted:
+def parse_version_spec(typed: str) -> VersionSpec:
     if typed.strip().lower().startswith("git+"):
-        return _git(typed.strip())
+        return _parse_git(typed.strip())
     text = "".join(typed.lower().split())
     if text in (LATEST, "*"):
-        return Wanted(LATEST, "")
+        return VersionSpec(LATEST, "")
     if text == NONE:
-        return Wanted(NONE, "")
+        return VersionSpec(NONE, "")
     if text == NIGHTLY:
-        return Wanted(NIGHTLY, ">=0.dev0")  # naming a pre-release lets the resolver take one
+        return VersionSpec(NIGHTLY, ">=0.dev0")  # naming a pre-release lets the resolver take one
     if text == OLDEST:
-        return Wanted(OLDEST, "", oldest=True)
+        return VersionSpec(OLDEST, "", oldest=True)
     if text.startswith(OLDEST):
-        span = _range(typed, text.removeprefix(OLDEST))
-        return Wanted(OLDEST + span.text, span.specifier, oldest=True)
+        span = _parse_range(typed, text.removeprefix(OLDEST))
+        return VersionSpec(OLDEST + span.text, span.specifier, oldest=True)
     if series := re.fullmatch(r"v?(\d+(?:\.\d+)?)(?:\.[*x])?|==(\d+(?:\.\d+)?)\.\*", text):
         prefix = ".".join(str(int(part)) for part in (series[1] or series[2]).split("."))
-        return Wanted(prefix, f"=={prefix}.*", minor=prefix if "." in prefix else None)
+        return VersionSpec(prefix, f"=={prefix}.*", minor=prefix if "." in prefix else None)
     try:
         version = Version(text.removeprefix("=="))
     except InvalidVersion:
-        return _range(typed, text)
+        return _parse_range(typed, text)
     # "==1.0" keeps its sign, or it would read as the series.
     shown = f"=={version}" if re.fullmatch(r"\d+(\.\d+)?", str(version)) else str(version)
-    return Wanted(shown, f"=={version}", exact=str(version), minor=f"{version.major}.{version.minor}")
+    return VersionSpec(shown, f"=={version}", exact=str(version), minor=f"{version.major}.{version.minor}")
 
 
-def _git(typed: str) -> Wanted:
+def _parse_git(typed: str) -> VersionSpec:
     try:
         source = GitSource.parse(typed)
     except ValueError as error:
-        raise Invalid(str(error)) from None
-    return Wanted(str(source), "", git=source)
+        raise InvalidValueError(str(error)) from None
+    return VersionSpec(str(source), "", git=source)
 
 
-def _range(typed: str, text: str) -> Wanted:
+def _parse_range(typed: str, text: str) -> VersionSpec:
     try:
         if len(SpecifierSet(text)) and "===" not in text:
-            return Wanted(text.strip(","), text.strip(","))
+            return VersionSpec(text.strip(","), text.strip(","))
     except InvalidSpecifier:
         pass
     word = find_nearest(text, (LATEST, OLDEST, NIGHTLY, NONE))
-    raise Invalid(f'"{typed}" is not a version; ' + (f'did you mean "{word}"?' if word else _FORMS))
+    raise InvalidValueError(f'"{typed}" is not a version; ' + (f'did you mean "{word}"?' if word else _FORMS))
 
 
-def narrowed(value: Wanted, pin: str) -> Wanted:
+def narrow_to_pin(value: VersionSpec, pin: str) -> VersionSpec:
     """The value, held to a DLC's pin or a picked range as far as it leaves room for that."""
-    pinned = wanted(pin)
-    if value.exact or value.git or value.nightly or (pinned.exact and not fits(pinned.exact, value.specifier)):
+    pinned = parse_version_spec(pin)
+    if value.exact or value.git or value.nightly or (pinned.exact and not satisfies(pinned.exact, value.specifier)):
         return value
     if pinned.exact:
         return dataclasses.replace(pinned, text=value.text)
@@ -93,7 +96,7 @@ def narrowed(value: Wanted, pin: str) -> Wanted:
     return dataclasses.replace(value, specifier=both)
 
 
-def floor_of(specifier: str) -> str:
+def get_lower_bounds(specifier: str) -> str:
     """Return the lower bounds that a specifier implies, as a specifier. It is empty if there is none."""
     floors = []
     for clause in sorted(SpecifierSet(specifier), key=str):
@@ -105,5 +108,79 @@ def floor_of(specifier: str) -> str:
 
 
 @cache
-def fits(version: str, specifier: str) -> bool:
+def satisfies(version: str, specifier: str) -> bool:
     return SpecifierSet(specifier).contains(version, prereleases=True)
+
+
+_LONG_FORM_KEYS = ("version", "range", "pick", "extras", "index", "build-isolation")
+PICKS = ("all", "minors", "ends")
+_parse_extra = values.pattern_parser(
+    r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", 'an extra\'s name, or a list such as ["a", "b"]'
+)
+
+
+@dataclass(frozen=True)
+class PackageOptions:
+    extras: tuple[str, ...] = ()
+    index: str | None = None
+    address: str | None = None  # where the index was given by its address, and so has a made-up name
+    isolated: bool = True
+    pick: str | None = None
+    within: str = ""  # the range that was picked from
+
+
+DEFAULT_OPTIONS = PackageOptions()
+
+
+def parse_long_form(raw: dict[str, Any]) -> list[tuple[str, PackageOptions]]:
+    for key in raw.keys() - _LONG_FORM_KEYS:
+        raise InvalidValueError(f'"{key}" is not a key of a package; {suggest_choice(key, _LONG_FORM_KEYS)}')
+    options = PackageOptions(
+        tuple(sorted({canonicalize_name(_parse_extra(item)) for item in values.as_list(raw.get("extras", []))})),
+        *_parse_index(raw.get("index")),
+        isolated=values.parse_boolean(raw.get("build-isolation", True)),
+    )
+    if "range" in raw or "pick" in raw:
+        return _parse_range_and_pick(raw, options)
+    versions = [
+        parse_version_spec(values.parse_scalar(item, "a version"))
+        for item in values.as_list(raw.get("version", LATEST))
+    ]
+    if not versions:
+        raise InvalidValueError("an empty list leaves no cells; give a version")
+    if options.index and any(version.git for version in versions):
+        raise InvalidValueError("a version from git has no index; remove one")
+    return [(version.text, DEFAULT_OPTIONS if version.text == NONE else options) for version in versions]
+
+
+def _parse_range_and_pick(raw: dict[str, Any], options: PackageOptions) -> list[tuple[str, PackageOptions]]:
+    if "version" in raw or not {"range", "pick"} <= raw.keys():
+        raise InvalidValueError(
+            'range and pick go together, and without version, as in { range = ">=4.40", pick = "minors" }'
+        )
+    span, pick = (
+        parse_version_spec(values.parse_scalar(raw["range"], "a range")),
+        values.choice_parser(*PICKS)(raw["pick"]),
+    )
+    if not _has_lower_bound(span):
+        raise InvalidValueError(f'"{span.text}" is no range with a lower bound; write one such as ">=4.40"')
+    options = dataclasses.replace(options, pick=pick, within=span.specifier)
+    # Each end is chosen for the cell's own Python and framework, like any other range.
+    texts = [parse_version_spec(OLDEST + span.specifier).text, span.text] if pick == "ends" else [span.text]
+    return [(text, options) for text in texts]
+
+
+def _has_lower_bound(span: VersionSpec) -> bool:
+    plain = not (span.exact or span.oldest or span.nightly)
+    return plain and any(one.operator in (">=", ">", "~=", "==") for one in SpecifierSet(span.specifier))
+
+
+def _parse_index(value: object) -> tuple[str | None, str | None]:
+    if value is None:
+        return None, None
+    if "://" in values.parse_text(value):
+        address = values.parse_url(value)
+        # Without any login, which may change.
+        return f"index-{digest(address.partition('://')[2].rpartition('@')[2], length=8)}", address
+    name = values.parse_index_name(value)
+    return None if name == "pypi" else name, None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from dlc_matrix.catalog.frameworks import release_of
+from dlc_matrix.catalog.frameworks import find_release
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.settings import INSTALL_PROJECT
 from dlc_matrix.projects import pyproject
@@ -105,7 +105,7 @@ def declare(cell: Cell, collected: Collector, lock: ProjectLock | None) -> Decla
         ignored=(*declared.ignored, *lifted),
         overrides=tuple(_unbounded(one) if one in lifted else one for one in overrides),
         excluded=tuple(sorted(set(excluded) - {"", project.name if project else ""})),
-        sources=tuple(sorted(item for item in collected.sources.items() if not cell.options_of(item[0]).index)),
+        sources=tuple(sorted(item for item in collected.sources.items() if not cell.get_options(item[0]).index)),
         unisolated=tuple(sorted(set(collected.unisolated))),
         warnings=tuple(dict.fromkeys([*warnings, *_left_to_the_matrix(cell, collected)])),
         locked=lock,
@@ -147,7 +147,7 @@ def _left_to_the_matrix(cell: Cell, collected: Collector) -> Iterator[str]:
     if collected.cuda and torch and "cuda" not in cell.axes:
         pins = [bound.version for requirement in torch for bound in requirement.specifier if bound.operator == "=="]
         release = (
-            release_of("torch", pins[0].removesuffix(".*")) if pins and "." in pins[0].removesuffix(".*") else None
+            find_release("torch", pins[0].removesuffix(".*")) if pins and "." in pins[0].removesuffix(".*") else None
         )
         if not release or release.default_cuda != collected.cuda:
             yield f'the project asks for a build of torch that the matrix does not; set cuda = "{collected.cuda}"'

@@ -10,7 +10,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from dlc_matrix.catalog.frameworks import CPU
-from dlc_matrix.catalog.tables import rows
+from dlc_matrix.catalog.tables import read_table
 from dlc_matrix.projects import requirement_files
 from dlc_matrix.projects.collector import Collector
 from dlc_matrix.projects.files import read_text, relative_name
@@ -130,7 +130,7 @@ def _parse_spec(spec: str, origin: str) -> tuple[str, str, str]:
 def _pypi_name(name: str, build: str) -> str | None:
     """Return None for a package that is not a Python package, or that only conda has."""
     if not build.startswith("pypi"):
-        table = rows("conda_names")
+        table = read_table("conda_names")
         row = next((row for row in table if row["conda"] == name), None)
         if row := row or next((row for row in table if fnmatchcase(name, row["conda"])), None):
             return row["pypi"] or None

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from dlc_matrix.incell.junit import INTERRUPTED, BadReport, JunitCase, parse_report, read_cases
-from dlc_matrix.matrix.axes import read_axis
-from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.matrix.document import Invalid
+from dlc_matrix.matrix.axes import parse_axis_value
+from dlc_matrix.matrix.cell import Deviation
+from dlc_matrix.matrix.document import InvalidValueError
 from dlc_matrix.results.model import OWN, Case, CellResult, Outcome, Reason, Status
 from dlc_matrix.results.verdict import Verdict, verdict_of_pass
 from dlc_matrix.util.text import pluralize
@@ -63,6 +63,6 @@ def _axes_in(name: str) -> dict[str, str]:
     axes = {}
     for word, version in re.findall(r"(?<![^-_ ])([a-z]+)[-_=]?(\d+(?:\.\d+)*)(?![^-_ ])", name.lower()):
         axis = _SHORT_NAMES.get(word, word)
-        with contextlib.suppress(Invalid):
-            axes[axis] = read_axis(axis, version) if axis in ("python", "cuda") else version
+        with contextlib.suppress(InvalidValueError):
+            axes[axis] = parse_axis_value(axis, version) if axis in ("python", "cuda") else version
     return axes

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.matrix.measures import Gate, Margin
+from dlc_matrix.matrix.cell import Deviation
+from dlc_matrix.matrix.gates import Gate, Margin
 from dlc_matrix.results.diagnosis import Diagnosis
 from dlc_matrix.results.model import Case, CellResult, Outcome, Reason, Status
 

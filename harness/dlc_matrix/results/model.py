@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from dlc_matrix.errors import ExitCode
-from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.matrix.measures import Gate
+from dlc_matrix.matrix.cell import Deviation
+from dlc_matrix.matrix.gates import Gate
 from dlc_matrix.results.diagnosis import Diagnosis
 
 NOT_REACHED = "not reached"

@@ -10,8 +10,7 @@ from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.results.model import Ending
 from dlc_matrix.scheduling.gpus import Gpu
 

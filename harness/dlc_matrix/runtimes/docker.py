@@ -20,8 +20,7 @@ from dlc_matrix.images.builder import Builder, Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.images.sharing import Sharer
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes import gpu_probe, neighbours
 from dlc_matrix.runtimes.base import GpuTaken, Job, Output, Session

@@ -13,8 +13,7 @@ from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import THIS_MACHINE, Image
 from dlc_matrix.images.venvs import uv_venv
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.runtimes.base import Job, Output, Session
 from dlc_matrix.runtimes.local import Environment, LocalSetup, find_container_settings, open_local_session
 from dlc_matrix.runtimes.payload import list_install_commands

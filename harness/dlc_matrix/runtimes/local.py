@@ -16,8 +16,7 @@ from pathlib import Path
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.presence import this_run
 from dlc_matrix.host.pytest_files import find_configuration
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.base import Job, Output, Session
 from dlc_matrix.runtimes.payload import CODE, CellPaths, Stage, build_payload, build_variables

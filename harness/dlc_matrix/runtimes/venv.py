@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from dlc_matrix.catalog import conventions
-from dlc_matrix.catalog.tables import minor_of
+from dlc_matrix.catalog.specs import build_dlc_environment
+from dlc_matrix.catalog.tables import truncate_to_minor
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import processor, require_processor
 from dlc_matrix.host.network import Network
@@ -20,8 +20,7 @@ from dlc_matrix.images.image import Image
 from dlc_matrix.images.venv_copies import private_copy
 from dlc_matrix.images.venvs import VenvBuilder
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.runtimes.base import Job, Output, Session
 from dlc_matrix.runtimes.local import Environment, LocalSetup, find_container_settings, open_local_session
 from dlc_matrix.util.concurrency import Cancellation
@@ -52,7 +51,7 @@ class VenvRuntime:
         wanted = {"dlc": cell.spec and cell.spec.name, "base": settings.base, "os": cell.axes.get("os")}
         found += [Deviation(key, value, system) for key, value in wanted.items() if value and value != system]
         if toolkit := cell.axes.get("toolkit-cuda"):
-            if (nvcc := _nvcc_version()) != minor_of(toolkit):
+            if (nvcc := _nvcc_version()) != truncate_to_minor(toolkit):
                 found.append(Deviation("toolkit-cuda", toolkit, nvcc))
         elif settings.toolkit and not shutil.which("nvcc"):
             found.append(Deviation("toolkit", settings.toolkit, "none"))
@@ -86,7 +85,7 @@ def _nvcc_version() -> str:
 
 def _inherited(job: Job) -> dict[str, str]:
     kept = {name: os.environ[name] for name in _KEPT if name in os.environ}
-    return {**kept, **_AS_IN_AN_IMAGE, **(conventions.environment(job.cell.spec) if job.cell.spec else {})}
+    return {**kept, **_AS_IN_AN_IMAGE, **(build_dlc_environment(job.cell.spec) if job.cell.spec else {})}
 
 
 @contextmanager

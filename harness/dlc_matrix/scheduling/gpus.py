@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlc_matrix.catalog.frameworks import CPU, X86_64, release_of
-from dlc_matrix.catalog.hardware import capability_of, oldest_driver, why_no_code
-from dlc_matrix.catalog.tables import numbers
+from dlc_matrix.catalog.frameworks import CPU, X86_64, find_release
+from dlc_matrix.catalog.hardware import explain_unsupported_gpu, find_compute_capability, find_oldest_driver
+from dlc_matrix.catalog.tables import split_version
 from dlc_matrix.errors import HostError
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
@@ -144,14 +144,14 @@ def get_framework_build(cell: Cell, locked: LockedCell | None) -> tuple[str | No
         return locked.versions.get(cell.framework or "", "").partition("+")[0] or None, locked.cuda
     wanted = cell.packages.get(cell.framework or "")
     version = (wanted.exact or wanted.minor) if wanted else None
-    release = None if cell.image else release_of(cell.framework, version, cell.planned_platform)
+    release = None if cell.image else find_release(cell.framework, version, cell.planned_platform)
     return version, cell.cuda or (release.default_cuda if release else None)
 
 
 def _check_driver(cell: Cell, cuda: str, driver: str, axis: str) -> None:
-    oldest = oldest_driver(cuda)
+    oldest = find_oldest_driver(cuda)
     waived = cell.env.get(DISABLE_DRIVER_CHECK, os.environ.get(DISABLE_DRIVER_CHECK, "")).lower() in ("1", "t", "true")
-    if oldest and not waived and driver.replace(".", "").isdigit() and numbers(driver) < numbers(oldest):
+    if oldest and not waived and driver.replace(".", "").isdigit() and split_version(driver) < split_version(oldest):
         raise HostError(
             "driver-too-old",
             f"CUDA {cuda} needs NVIDIA driver {oldest} or later, and this host has {driver}; upgrade the driver, "
@@ -161,5 +161,5 @@ def _check_driver(cell: Cell, cuda: str, driver: str, axis: str) -> None:
 
 def _why_unsuitable(torch: str, cuda: str, gpu: Gpu) -> str | None:
     reported = gpu.capability if gpu.capability and gpu.capability[0].isdigit() else None  # it may read [N/A]
-    capability = reported or capability_of(gpu.name)
-    return why_no_code(torch, cuda, gpu.name, capability) if capability else None
+    capability = reported or find_compute_capability(gpu.name)
+    return explain_unsupported_gpu(torch, cuda, gpu.name, capability) if capability else None

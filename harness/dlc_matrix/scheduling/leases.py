@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.presence import shared_folder, try_lock
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import pluralize

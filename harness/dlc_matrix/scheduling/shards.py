@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dlc_matrix.errors import UsageError
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.runners import Runners, default_runners
+from dlc_matrix.matrix.values import Runners, choose_default_runners
 from dlc_matrix.scheduling.order import get_family_key, group_by_family
 from dlc_matrix.util.text import pluralize
 
@@ -57,7 +57,9 @@ def plan_runner_jobs(cells: Sequence[Cell], most: int | None, past: Mapping[str,
     """A job for each framework layer on each kind of runner, or else `most` jobs. The longest come first."""
     fleets: dict[Runners, Share] = defaultdict(list)
     for cell in cells:
-        fleets[cell.settings.runs_on or default_runners(cell.settings.platform, gpus=cell.gpus != "0")].append(cell)
+        fleets[cell.settings.runs_on or choose_default_runners(cell.settings.platform, gpus=cell.gpus != "0")].append(
+            cell
+        )
     wanted = min(most or sum(len(group_by_family(fleet)) for fleet in fleets.values()), MAX_JOBS, len(cells))
     if len(fleets) > wanted:
         raise UsageError(f"the cells have {len(fleets)} kinds of runs-on, which is more than {wanted} jobs can take")

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-from dlc_matrix.catalog.modules import find_plugins, known_providers
+from dlc_matrix.catalog.modules import find_plugins, list_providers
 from dlc_matrix.host.snapshot import contents_of
 from dlc_matrix.starting.imports import Need, Scan, scan_file
 from dlc_matrix.starting.pytest_config import PytestConfig, read_pytest_config
@@ -80,7 +80,7 @@ class _Files:
             if not top or top in _STANDARD or self.own_modules(path, one.module):
                 continue
             # A file such as integrations/wandb.py is named after the package that it imports.
-            if top not in self._names or known_providers(top):
+            if top not in self._names or list_providers(top):
                 yield top, one.need
 
     def own_modules(self, importer: PurePosixPath, module: str) -> list[PurePosixPath]:
@@ -92,7 +92,7 @@ class _Files:
             # pytest puts the first folder above a test that is not a package on sys.path.
             above = (folder for folder in importer.parents if folder / "__init__.py" not in self._files)
             beside = [next(above, PurePosixPath())]
-            bases = [PurePosixPath(), PurePosixPath("src"), *(() if known_providers(parts[0]) else beside)]
+            bases = [PurePosixPath(), PurePosixPath("src"), *(() if list_providers(parts[0]) else beside)]
         for base in bases:
             prefixes = [base.joinpath(*parts[: count + 1]) for count in range(len(parts))]
             names = (path for prefix in prefixes for path in (prefix / "__init__.py", PurePosixPath(f"{prefix}.py")))

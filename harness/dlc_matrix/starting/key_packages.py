@@ -7,12 +7,12 @@ from datetime import UTC, datetime, timedelta
 
 from packaging.version import Version
 
-from dlc_matrix.catalog.frameworks import published
-from dlc_matrix.catalog.modules import Role, modules_of, packages_with_role
+from dlc_matrix.catalog.frameworks import list_published
+from dlc_matrix.catalog.modules import Role, list_modules, list_packages_with_role
 from dlc_matrix.errors import HostError
 from dlc_matrix.locking.bounds import Bounds, applies_to, join_specifiers
 from dlc_matrix.locking.model import LockedCell, Target
-from dlc_matrix.matrix.versions import LATEST, OLDEST, fits, floor_of, wanted
+from dlc_matrix.matrix.versions import LATEST, OLDEST, get_lower_bounds, parse_version_spec, satisfies
 from dlc_matrix.starting.survey import Survey
 from dlc_matrix.starting.trial import Trial
 
@@ -52,11 +52,11 @@ def find_framework(survey: Survey, installed: Collection[str]) -> str | None:
 def choose_key_packages(survey: Survey, framework: str | None) -> list[str]:
     """Return the framework and the ML libraries that the project's users install. Pinned ones cannot vary."""
     optional = set(survey.packages).union(*(one.packages for one in survey.chosen if not one.is_for_development))
-    imported = {name for name in optional if survey.code.required.intersection(modules_of(name))}
+    imported = {name for name in optional if survey.code.required.intersection(list_modules(name))}
     runtime = survey.runtime_packages | imported
 
     def most_used(role: Role) -> list[str]:
-        names = [name for name in packages_with_role(role) if name in runtime and not is_pinned(survey, name)]
+        names = [name for name in list_packages_with_role(role) if name in runtime and not is_pinned(survey, name)]
         return sorted(names, key=lambda name: -round(_usage(survey, name), 1))
 
     libraries, numeric = most_used(Role.MODEL), most_used(Role.NUMERIC)
@@ -68,7 +68,7 @@ def choose_key_packages(survey: Survey, framework: str | None) -> list[str]:
 
 def is_pinned(survey: Survey, name: str) -> bool:
     bounds = Bounds(tuple(one for one in survey.needs if one.requirement.name == name and not one.requirement.marker))
-    value = wanted(survey.packages.get(name, LATEST))
+    value = parse_version_spec(survey.packages.get(name, LATEST))
     return bool(bounds.exact or bounds.has_url or value.exact or value.git)
 
 
@@ -76,9 +76,9 @@ def describe_key_package(name: str, survey: Survey, trial: Trial, newest: Locked
     """`newest` is the cell with the newest releases, if it could be locked."""
     target = newest.target if newest else Target("x86_64", "", f"{python}.99")
     declared = [one for one in survey.needs if one.requirement.name == name]
-    within = wanted(survey.packages.get(name, LATEST)).specifier
+    within = parse_version_spec(survey.packages.get(name, LATEST)).specifier
     bounds = join_specifiers([Bounds(tuple(one for one in declared if applies_to(one, target))).specifier, within])
-    stated = OLDEST + within if floor_of(bounds) else None
+    stated = OLDEST + within if get_lower_bounds(bounds) else None
     releases = _Releases(name, trial, newest)
     allowed = releases.series(bounds)
     if newest and name in newest.versions:
@@ -108,7 +108,7 @@ class _Releases:
     def series(self, specifier: str, age: timedelta | None = None) -> list[tuple[int, ...]]:
         """Return the minor releases that match and are at least this old, oldest first."""
         day = (datetime.now(UTC) - age).date().isoformat() if age else None
-        rows = [row for row in published(self.name) if fits(row["version"], specifier)]
+        rows = [row for row in list_published(self.name) if satisfies(row["version"], specifier)]
         versions = [Version(row["version"]) for row in rows if not day or row["day"] <= day]
         if self.cell:
             with contextlib.suppress(HostError):
@@ -117,4 +117,4 @@ class _Releases:
 
 
 def _usage(survey: Survey, package: str) -> float:
-    return max(survey.code.usage.get(module, 0) for module in modules_of(package))
+    return max(survey.code.usage.get(module, 0) for module in list_modules(package))

@@ -2,10 +2,10 @@
 
 from packaging.specifiers import SpecifierSet
 
-from dlc_matrix.catalog.frameworks import DEFAULT_PYTHON, published
-from dlc_matrix.catalog.tables import numbers
+from dlc_matrix.catalog.frameworks import DEFAULT_PYTHON, list_published
+from dlc_matrix.catalog.tables import split_version
 from dlc_matrix.locking.bounds import join_specifiers
-from dlc_matrix.matrix.versions import fits
+from dlc_matrix.matrix.versions import satisfies
 from dlc_matrix.starting.survey import Survey
 
 _PYTHONS = [f"3.{minor}" for minor in range(6, 16)]
@@ -28,7 +28,9 @@ def named_pythons(survey: Survey) -> list[str]:
 
 def nearest_first(pythons: list[str], wanted: str = DEFAULT_PYTHON) -> list[str]:
     """Of two that are equally near, the older comes first, since it has more wheels."""
-    return sorted(pythons, key=lambda python: (abs(numbers(python)[1] - numbers(wanted)[1]), numbers(python)))
+    return sorted(
+        pythons, key=lambda python: (abs(split_version(python)[1] - split_version(wanted)[1]), split_version(python))
+    )
 
 
 def oldest_first(pythons: list[str]) -> list[str]:
@@ -37,16 +39,16 @@ def oldest_first(pythons: list[str]) -> list[str]:
 
 
 def maintained(pythons: list[str]) -> list[str]:
-    return [python for python in pythons if numbers(python) >= numbers(_OLDEST_MAINTAINED)]
+    return [python for python in pythons if split_version(python) >= split_version(_OLDEST_MAINTAINED)]
 
 
 def with_wheels(pythons: list[str], framework: str, specifier: str, *, for_oldest: bool) -> list[str]:
     """Keep the versions that the framework has wheels for. Where that is unknown or leaves none, keep them all."""
-    releases = [row["python"].split() for row in published(framework) if fits(row["version"], specifier)]
+    releases = [row["python"].split() for row in list_published(framework) if satisfies(row["version"], specifier)]
     usable = [python for python in pythons if any(python in release for release in releases)]
     if not for_oldest:
         return usable or pythons
-    practical = [python for python in usable if numbers(python) >= numbers(_OLDEST_PRACTICAL)]
+    practical = [python for python in usable if split_version(python) >= split_version(_OLDEST_PRACTICAL)]
     oldest = next((release for release in releases if set(release) & set(practical)), None)
     return [python for python in practical if python in oldest] if oldest else usable or pythons
 

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING
 
 from dlc_matrix.errors import BuildError, CellError, HostError, MatrixError
 from dlc_matrix.host.network import Network
-from dlc_matrix.locking.answers import Answers, Asking
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import Lock
 from dlc_matrix.locking.model import SOURCE, LockedCell
+from dlc_matrix.locking.resolver import Resolver, UpdatePolicy
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.expansion import expand
-from dlc_matrix.matrix.product import combinations
-from dlc_matrix.matrix.reading import read_matrix
+from dlc_matrix.matrix.parser import parse_matrix
+from dlc_matrix.matrix.product import list_combinations
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.starting.draft import Axes, Draft
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory
 
 if TYPE_CHECKING:
-    from dlc_matrix.locking.releases import Listing
+    from dlc_matrix.locking.index import IndexListing
 
 Outcome = LockedCell | CellError
 
@@ -34,20 +34,20 @@ class Trial:
     ) -> None:
         self._name = name
         self._cancellation = cancellation
-        self._answers = Answers(
+        self._resolver = Resolver(
             Lock(),
-            Asking.WHAT_IS_MISSING,
+            UpdatePolicy.MISSING,
             # `lock` does not use this cache, so it never misses a release because of it.
             lambda: dataclasses.replace(network(), page_cache=cache_directory("init") / "uv"),
             cancellation,
         )
-        self._locker = Locker(self._answers, declarations)
+        self._locker = Locker(self._resolver, declarations)
         # Set once an index has not answered. Nothing more is asked after that.
         self.offline: HostError | None = None
 
     def cells(self, draft: Draft) -> tuple[Cell, ...]:
-        matrix = read_matrix(self._name, draft.render().encode())
-        return expand(matrix, combinations(matrix, self._locker.chooser.pick), self._locker.chooser.choose).cells
+        matrix = parse_matrix(self._name, draft.render().encode())
+        return expand(matrix, list_combinations(matrix, self._locker.chooser.pick), self._locker.chooser.choose).cells
 
     def lock_one(self, settings: Mapping[str, object], axes: Axes, chosen: Collection[str]) -> Outcome:
         """Lock one cell. Any CUDA build will do, since they all allow the same packages.
@@ -70,8 +70,8 @@ class Trial:
             outcomes = pool.map(lambda cell: self._lock(cell, {*chosen, cell.framework or ""}), cells)
             return dict(zip((cell.id for cell in cells), outcomes, strict=True))
 
-    def listing(self, package: str, locked: LockedCell) -> "Listing":
-        return self._answers.listing(package, locked.cell, dict(locked.declared.sources).get(package))
+    def listing(self, package: str, locked: LockedCell) -> "IndexListing":
+        return self._resolver.listing(package, locked.cell, dict(locked.declared.sources).get(package))
 
     def lacks_wheels(self, locked: LockedCell) -> list[set[str]]:
         """For each package that has wheels only for other Pythons than the cell's, return those Pythons."""

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection
 
-from dlc_matrix.catalog.modules import Role, find_provider, known_providers, packages_with_role, role_of
+from dlc_matrix.catalog.modules import Role, find_provider, get_role, list_packages_with_role, list_providers
 from dlc_matrix.matrix.versions import LATEST
 from dlc_matrix.starting.code import Code
 from dlc_matrix.starting.imports import Need
@@ -62,10 +62,10 @@ def _missing_packages(survey: Survey, installed: Collection[str]) -> set[str]:
     for module, need in code.test_needs.items():
         if need is Need.OPTIONAL or find_provider(module, installed):
             continue
-        package = find_provider(module, declared) or next(iter(known_providers(module)), None)
-        if package and (need is Need.REQUIRED or role_of(package) is Role.COMMON or package == "numpy"):
+        package = find_provider(module, declared) or next(iter(list_providers(module)), None)
+        if package and (need is Need.REQUIRED or get_role(package) is Role.COMMON or package == "numpy"):
             missing.add(package)
-    frameworks = packages_with_role(Role.FRAMEWORK)
+    frameworks = list_packages_with_role(Role.FRAMEWORK)
     if not {*installed, *missing}.intersection(frameworks) and (framework := _imported_framework(code, frameworks)):
         missing.add(framework)
     return missing.difference(installed)

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from dlc_matrix.catalog.frameworks import FRAMEWORKS
-from dlc_matrix.catalog.tables import numbers
+from dlc_matrix.catalog.tables import split_version
 from dlc_matrix.locking.bounds import join_specifiers
-from dlc_matrix.locking.inputs import TOOLS
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.versions import LATEST, OLDEST, wanted
+from dlc_matrix.locking.request import TOOLS
+from dlc_matrix.matrix.versions import LATEST, OLDEST, parse_version_spec
 from dlc_matrix.starting import pythons
 from dlc_matrix.starting.draft import Axes, Draft
 from dlc_matrix.starting.key_packages import (
@@ -132,7 +132,7 @@ class _Planner:
         """Where old releases of several packages do not fit together, the least important gives way."""
         candidates = self._with_wheels(self._pythons, axes)
         if name == "oldest":
-            earlier = [python for python in candidates if numbers(python) <= numbers(newest.axes["python"])]
+            earlier = [python for python in candidates if split_version(python) <= split_version(newest.axes["python"])]
             order = pythons.oldest_first(earlier or candidates)
         else:
             order = pythons.nearest_first(candidates, newest.axes["python"])
@@ -150,7 +150,7 @@ class _Planner:
         """The two cells would hold the same releases, so one of them moves to another Python that works."""
         python = latest.axes["python"]
         others = [one for one in self._with_wheels(pythons.supported_pythons(self._survey)) if one != python]
-        newer = [one for one in others if numbers(one) > numbers(python)]
+        newer = [one for one in others if split_version(one) > split_version(python)]
         for candidates in filter(None, (newer, pythons.nearest_first(others, python))):
             axes = {key: value for key, value in latest.axes.items() if key != "python"}
             other = self._on_best_python(axes, candidates[:2])
@@ -183,7 +183,7 @@ class _Planner:
     def _with_wheels(self, candidates: list[str], axes: Axes | None = None) -> list[str]:
         if not self._framework:
             return candidates
-        value = wanted({**self.base, **(axes or {})}[self._framework])
+        value = parse_version_spec({**self.base, **(axes or {})}[self._framework])
         needs = [one.requirement for one in self._survey.needs if one.requirement.name == self._framework]
         specifier = join_specifiers([value.specifier, *(str(one.specifier) for one in needs if not one.marker)])
         return pythons.with_wheels(candidates, self._framework, specifier, for_oldest=value.oldest)

@@ -12,8 +12,8 @@ from packaging.version import InvalidVersion, Version
 
 from dlc_matrix.analysis.searches import Boundary, boundary, fewest
 from dlc_matrix.errors import BuildError, UsageError
+from dlc_matrix.locking.index import IndexListing
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.locking.releases import Listing
 from dlc_matrix.locking.variations import Variations
 from dlc_matrix.matrix.axes import is_package
 from dlc_matrix.matrix.cell import Cell
@@ -259,9 +259,9 @@ class Search:
         except BuildError:
             return None
 
-    def _listing(self, package: str, start: LockedCell) -> Listing:
-        index = start.cell.options_of(package).index
-        return Listing(package, self._network, None if index == "pytorch" else index)
+    def _listing(self, package: str, start: LockedCell) -> IndexListing:
+        index = start.cell.get_options(package).index
+        return IndexListing(package, self._network, None if index == "pytorch" else index)
 
 
 def _plain(locked: LockedCell) -> dict[str, str]:
@@ -269,7 +269,7 @@ def _plain(locked: LockedCell) -> dict[str, str]:
     return {pin.name: pin.version.partition("+")[0] for pin in locked.pins if not pin.url}
 
 
-def _release(listing: Listing, package: str, typed: str) -> str:
+def _release(listing: IndexListing, package: str, typed: str) -> str:
     """As in the matrix, a series stands for its newest release."""
     try:
         version = Version(Version(typed.removeprefix("==")).public)

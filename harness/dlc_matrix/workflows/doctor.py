@@ -12,16 +12,16 @@ from urllib.parse import urlsplit
 
 from docker.errors import APIError
 
-from dlc_matrix.catalog.hardware import oldest_driver
-from dlc_matrix.catalog.tables import numbers, rows
+from dlc_matrix.catalog.hardware import find_oldest_driver
+from dlc_matrix.catalog.tables import read_table, split_version
 from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.engine import Engine, engine_faults, processor
 from dlc_matrix.host.network import Network, without_logins
 from dlc_matrix.images.bases import NoRegistry, pull_failure
 from dlc_matrix.images.buildkit import buildkit_client
-from dlc_matrix.locking.conda import newest_python
+from dlc_matrix.locking.conda import find_newest_python
+from dlc_matrix.locking.index import IndexListing
 from dlc_matrix.locking.model import Target
-from dlc_matrix.locking.releases import Listing
 from dlc_matrix.runtimes.gpu_probe import remote_nvidia_smi
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus
 from dlc_matrix.util.concurrency import Cancellation, Once
@@ -145,14 +145,14 @@ class _Doctor:
 
     def index(self) -> Answer:
         address = without_logins(self._network.default_index)
-        if Listing("pytest", self._network, None).versions("", as_of=None):
+        if IndexListing("pytest", self._network, None).versions("", as_of=None):
             return "ok", address
         return "fault", f"{address} has no pytest; check the address (it usually ends in /simple), or set indexes.pypi"
 
     def pytorch_index(self) -> Answer:
         address = self._network.address_of("pytorch")
         try:
-            if Listing("torch", self._network, "pytorch/cpu").versions("", as_of=None):
+            if IndexListing("torch", self._network, "pytorch/cpu").versions("", as_of=None):
                 return "ok", without_logins(address)
         except HostError:
             pass
@@ -163,7 +163,7 @@ class _Doctor:
         )
 
     def conda_forge(self) -> Answer:
-        version = newest_python(Target(processor(), "2.35", "3.12"), self._network, self._cancellation)
+        version = find_newest_python(Target(processor(), "2.35", "3.12"), self._network, self._cancellation)
         return "ok", f"it has Python {version}"
 
     def registry(self, images: Sequence[str]) -> Answer:
@@ -184,8 +184,8 @@ def _driver(cards: Sequence[Gpu], cudas: Collection[str] | None) -> Answer:
     if not cards:
         return "unchecked", "it needs a GPU"
     driver = cards[0].driver
-    for cuda in sorted((row["cuda"] for row in rows("drivers")) if cudas is None else cudas, key=numbers):
-        if (oldest := oldest_driver(cuda)) and numbers(driver) < numbers(oldest):
+    for cuda in sorted((row["cuda"] for row in read_table("drivers")) if cudas is None else cudas, key=split_version):
+        if (oldest := find_oldest_driver(cuda)) and split_version(driver) < split_version(oldest):
             return "warning", f"{driver} cannot run CUDA {cuda} or later; upgrade to {oldest}"
     return "ok", driver
 

@@ -20,8 +20,7 @@ from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.results.masking import masked
 from dlc_matrix.results.model import CellResult, Ending, Reason, Status
 from dlc_matrix.results.record import Record

@@ -4,17 +4,15 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dlc_matrix.catalog.bases import DEFAULT_OS, base_image
-from dlc_matrix.catalog.frameworks import CPU, releases
+from dlc_matrix.catalog.frameworks import CPU, DEFAULT_OS, choose_base_image, load_releases
 from dlc_matrix.errors import CellError, UsageError
 from dlc_matrix.images.layers import wanted_base
 from dlc_matrix.images.venvs import find_python
-from dlc_matrix.locking.answers import Asking
-from dlc_matrix.locking.builds import own_index
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.locking.request import choose_torch_index
+from dlc_matrix.locking.resolver import UpdatePolicy
+from dlc_matrix.matrix.cell import Cell, choose_os
 from dlc_matrix.matrix.selection import Selection
-from dlc_matrix.matrix.systems import os_of
 from dlc_matrix.scheduling.gpus import get_framework_build
 from dlc_matrix.workflows.project import Project
 
@@ -69,20 +67,20 @@ def list_base_images(project: Project) -> list[str]:
             with contextlib.suppress(CellError):
                 return wanted_base(locked)
         if toolkit := cell.axes.get("toolkit-cuda"):
-            return base_image(toolkit, os_of(cell, None), cell.toolkit, cudnn=cell.framework == "tensorflow")
+            return choose_base_image(toolkit, choose_os(cell, None), cell.toolkit, cudnn=cell.framework == "tensorflow")
         plain = cell.cpu_build or not (cell.cuda or cell.framework)
-        return base_image(None, os_of(cell, None), None, cudnn=False) if plain else get_usual_base()
+        return choose_base_image(None, choose_os(cell, None), None, cudnn=False) if plain else get_usual_base()
 
     return list(dict.fromkeys(image_of(cell, locked) for cell, locked in _planned(project, Selection())))
 
 
 def get_usual_base() -> str:
-    return base_image(releases("torch")["2.8"].default_cuda, DEFAULT_OS, None, cudnn=False)
+    return choose_base_image(load_releases("torch")["2.8"].default_cuda, DEFAULT_OS, None, cudnn=False)
 
 
 def _planned(project: Project, selection: Selection) -> _Cells:
     try:
-        plan = project.plan(selection, Asking.NOTHING)
+        plan = project.plan(selection, UpdatePolicy.NOTHING)
     except UsageError:  # `plan` reports these
         return []
 
@@ -126,7 +124,7 @@ def _uses_pytorch_index(cell: Cell, locked: LockedCell | None) -> bool:
     if cell.image:
         return False
     version, _ = get_framework_build(cell, locked)
-    return own_index(cell, version, locked.target.platform if locked else cell.planned_platform) is not None
+    return choose_torch_index(cell, version, locked.target.platform if locked else cell.planned_platform) is not None
 
 
 def _cudas(cells: _Cells) -> frozenset[str] | None:

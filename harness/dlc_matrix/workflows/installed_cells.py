@@ -11,12 +11,10 @@ from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.engine import processor
 from dlc_matrix.host.installed import Installed, installed_python
 from dlc_matrix.locking.model import LockedCell, Pin, Target
-from dlc_matrix.matrix.axes import ENV, in_order
-from dlc_matrix.matrix.baselines import with_baselines
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.ids import cell_id, with_suffix
-from dlc_matrix.matrix.selection import Selection
-from dlc_matrix.matrix.versions import wanted
+from dlc_matrix.matrix.axes import ENV_PREFIX, sort_axes
+from dlc_matrix.matrix.cell import Cell, add_id_suffix, make_cell_id
+from dlc_matrix.matrix.selection import Selection, assign_baselines
+from dlc_matrix.matrix.versions import parse_version_spec
 from dlc_matrix.projects.metadata import build_system_of
 from dlc_matrix.projects.model import Declared, Installation
 from dlc_matrix.util.text import join_names
@@ -58,7 +56,7 @@ def _with_baselines(project: Project, cell: Cell, original: Cell) -> Cell:
     for gate in cell.settings.gates:
         if gate.drift and gate.baseline not in here.values():
             alone = dataclasses.replace(original, settings=dataclasses.replace(cell.settings, gates=(gate,)))
-            meant = str(with_baselines([alone], everything, str(project.file))[0].settings.gates[0].baseline)
+            meant = str(assign_baselines([alone], everything, str(project.file))[0].settings.gates[0].baseline)
             # One that differs only in its versions is not here, and the cell must not stand in for it.
             gate = dataclasses.replace(
                 gate, baseline=meant if here[meant] == cell.id and meant != original.id else here[meant]
@@ -80,13 +78,13 @@ def _fitting_first(cells: Sequence[Cell]) -> list[Cell]:
 
 
 def _renamed(cell: Cell) -> Cell:
-    named = tuple(axis for axis in cell.named if axis in _HARDWARE or axis.startswith(ENV))
-    identity = cell_id(f"{cell.table}-host" if cell.table else "host", {axis: cell.axes[axis] for axis in named})
+    named = tuple(axis for axis in cell.named if axis in _HARDWARE or axis.startswith(ENV_PREFIX))
+    identity = make_cell_id(f"{cell.table}-host" if cell.table else "host", {axis: cell.axes[axis] for axis in named})
     entry = cell.entry
     if entry:
         # Entries that differ only in what is installed become one cell.
         entry = dataclasses.replace(entry, shown=bool(entry.varied - _IMAGE_SETTINGS))
-        identity = with_suffix(identity, entry.label) if entry.shown else identity
+        identity = add_id_suffix(identity, entry.label) if entry.shown else identity
     # The count is kept, so that a CUDA cell does not pass on a build for the CPU.
     axes = {**cell.axes, "gpus": cell.gpus}
     return dataclasses.replace(cell, id=identity, named=named, axes=axes, problem=None, entry=entry)
@@ -97,15 +95,15 @@ def _as_installed(cell: Cell, installed: Installed) -> Cell:
         raise HostError(
             "not-installed", f"{installed.executable} lacks {join_names(missing)}; install what the cell names"
         )
-    axes = {axis: value for axis, value in cell.axes.items() if axis in _HARDWARE or axis.startswith(ENV)}
+    axes = {axis: value for axis, value in cell.axes.items() if axis in _HARDWARE or axis.startswith(ENV_PREFIX)}
     versions = {
         name: installed.packages[name].partition("+")[0] for name in cell.packages if name in installed.packages
     }
-    axes |= {name: wanted(f"=={version}").text for name, version in versions.items()}
+    axes |= {name: parse_version_spec(f"=={version}").text for name, version in versions.items()}
     axes["python"] = installed.python
     if cell.framework == "torch" and installed.torch_cuda:
         axes["cuda"] = installed.torch_cuda
-    return dataclasses.replace(cell, axes={axis: axes[axis] for axis in in_order(axes)}, options={})
+    return dataclasses.replace(cell, axes={axis: axes[axis] for axis in sort_axes(axes)}, options={})
 
 
 def _lacks_backend(project: Project, path: str, installed: Installed) -> bool:

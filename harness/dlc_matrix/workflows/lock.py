@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dlc_matrix.errors import CellError, HostError, UsageError
 from dlc_matrix.host.engine import processor
-from dlc_matrix.locking.answers import Asking, NotLocked
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import Lock, read_lock, render_lock
 from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.locking.resolver import NotLockedError, UpdatePolicy
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.projects.model import Undeclared
@@ -21,7 +21,7 @@ from dlc_matrix.workflows.project import Plan, Project
 
 # uv mostly waits for the index.
 _RESOLVERS = 8
-_UNASKED = (NotLocked, Undeclared, HostError)
+_UNASKED = (NotLockedError, Undeclared, HostError)
 _EVERYTHING = Selection(everything=True)
 
 Locked = dict[str, LockedCell | CellError]
@@ -31,14 +31,14 @@ def lock(
     project: Project, selection: Selection, progress: Progress, *, upgrade: bool, strict: bool = False
 ) -> tuple[Plan, Locked]:
     """The `lock` command."""
-    before = _attempt_all(project.plan(_EVERYTHING, Asking.NOTHING)) if upgrade and selection.patterns else {}
-    plan = project.plan(selection, Asking.EVERYTHING if upgrade else Asking.WHAT_IS_MISSING, strict=strict)
+    before = _attempt_all(project.plan(_EVERYTHING, UpdatePolicy.NOTHING)) if upgrade and selection.patterns else {}
+    plan = project.plan(selection, UpdatePolicy.EVERYTHING if upgrade else UpdatePolicy.MISSING, strict=strict)
     project.check_code(plan.cells)
     locked = _attempt_shown(plan, plan.cells, progress)
     # Other cells share the upgraded choices, and must not be left stale by them.
     if others := [glob.escape(id) for id, was in before.items() if id not in locked and isinstance(was, LockedCell)]:
-        rest = project.plan(_EVERYTHING, Asking.WHAT_IS_MISSING)
-        _attempt_shown(rest, list(filter(Selection(tuple(others)).takes, rest.cells)), progress)
+        rest = project.plan(_EVERYTHING, UpdatePolicy.MISSING)
+        _attempt_shown(rest, list(filter(Selection(tuple(others)).includes, rest.cells)), progress)
     try:
         changed = _save(project)
     except OSError as error:
@@ -50,7 +50,7 @@ def lock(
 
 def require_fresh(project: Project, plan: Plan) -> None:
     """For --locked."""
-    stale = [f"  {id}: {found}" for id, found in _attempt_all(plan).items() if isinstance(found, NotLocked)]
+    stale = [f"  {id}: {found}" for id, found in _attempt_all(plan).items() if isinstance(found, NotLockedError)]
     if stale:
         state = f"is stale for {pluralize(len(stale), 'cell')}" if project.lock_path.exists() else "does not exist"
         raise UsageError("\n".join([f"{project.lock_path} {state}; run `dlc-matrix lock` and commit it", *stale[:10]]))
@@ -130,13 +130,13 @@ def _pruned(project: Project) -> Lock:
     """What the whole matrix still uses, on each kind of machine that the lock was ever written on."""
     lock, kept = project.lock, Lock()
     for platform in sorted({processor(), *(inputs.target.platform for inputs in lock.resolutions)}):
-        survey = project.plan(_EVERYTHING, Asking.NOTHING, platform=platform)
+        survey = project.plan(_EVERYTHING, UpdatePolicy.NOTHING, platform=platform)
         # A cell that is not locked afresh keeps its old pins, to stay close to them when it is.
         waiting = {id for id, found in _attempt_all(survey).items() if isinstance(found, _UNASKED)}
-        kept.choices |= {key: lock.choices[key] for key in survey.answers.questions if key in lock.choices}
-        kept.obstacles |= {key: lock.obstacles[key] for key in survey.answers.questions if key in lock.obstacles}
+        kept.choices |= {key: lock.choices[key] for key in survey.resolver.used_choices if key in lock.choices}
+        kept.obstacles |= {key: lock.obstacles[key] for key in survey.resolver.used_choices if key in lock.obstacles}
         for inputs, resolution in lock.resolutions.items():
-            users = survey.answers.users.get(inputs, set()) | waiting.intersection(resolution.cells)
+            users = survey.resolver.used_requests.get(inputs, set()) | waiting.intersection(resolution.cells)
             if users and inputs.target.platform == platform:
                 kept.resolutions[inputs] = dataclasses.replace(resolution, cells=tuple(sorted(users)))
     return kept

@@ -9,8 +9,7 @@ from dlc_matrix.errors import ALLOW_SUBSTITUTES, HostError
 from dlc_matrix.host.network import CERTIFICATE_VARIABLES, Network
 from dlc_matrix.host.secrets import inherited_secrets, secrets_of
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.runtimes.base import Placement, Runtime
 from dlc_matrix.runtimes.container import host_mounts
 from dlc_matrix.runtimes.docker import DockerRuntime

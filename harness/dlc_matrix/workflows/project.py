@@ -8,19 +8,18 @@ from pathlib import Path
 
 from dlc_matrix.errors import CellError, MatrixError, UsageError
 from dlc_matrix.host.network import Network
-from dlc_matrix.locking.answers import Answers, Asking, NotLocked
 from dlc_matrix.locking.bounds import require_lower_bounds
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import read_lock
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.baselines import with_baselines
+from dlc_matrix.locking.resolver import NotLockedError, Resolver, UpdatePolicy
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.document import LARGEST
-from dlc_matrix.matrix.expansion import Dropped, Expansion, expand, overridden
-from dlc_matrix.matrix.product import combinations
-from dlc_matrix.matrix.reading import read_matrix
+from dlc_matrix.matrix.document import MAX_FILE_SIZE
+from dlc_matrix.matrix.expansion import DroppedCell, Expansion, apply_overrides, expand
+from dlc_matrix.matrix.parser import parse_matrix
+from dlc_matrix.matrix.product import list_combinations
 from dlc_matrix.matrix.replacements import Replacement
-from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.matrix.selection import Selection, assign_baselines
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.model import Undeclared
 from dlc_matrix.util.concurrency import Cancellation, Once
@@ -31,9 +30,9 @@ from dlc_matrix.workflows.replacements import describe_duplicates, replace_in_ce
 @dataclass(frozen=True)
 class Plan:
     cells: tuple[Cell, ...]
-    dropped: tuple[Dropped, ...]
+    dropped: tuple[DroppedCell, ...]
     warnings: tuple[str, ...]
-    answers: Answers
+    resolver: Resolver
     locker: Locker
     # For cells that are made from what is installed, and so have no part in the lock.
     settled: Mapping[str, LockedCell | CellError] | None = None
@@ -45,13 +44,13 @@ class Project:
     def __init__(self, file: Path, cancellation: Cancellation) -> None:
         self.cancellation = cancellation
         self.root = file.absolute().parent.resolve()
-        self._matrix = read_matrix(str(file), _content(file))
+        self._matrix = parse_matrix(str(file), _content(file))
         self.hash = digest(repr(self._matrix.document.values))
         self._network: Once[Network] = Once()
         self.declarations = Declarations(
             self.root, self.network, cancellation, self._locked_requirements, lambda: self.lock.has_first_rules()
         )
-        self._unpicked = combinations(self._matrix, _not_yet)
+        self._unpicked = list_combinations(self._matrix, _not_yet)
         self.default_indexes = self._matrix.defaults.indexes
         self.file = file
         self.lock_path = file.with_suffix(".lock")
@@ -66,61 +65,61 @@ class Project:
 
     def stored_locker(self, platform: str | None = None) -> Locker:
         """One that answers from the lock alone."""
-        return Locker(self._answers(Asking.NOTHING), self.declarations, platform)
+        return Locker(self._resolver(UpdatePolicy.NOTHING), self.declarations, platform)
 
     def plan(
         self,
         selection: Selection,
-        asking: Asking,
+        policy: UpdatePolicy,
         *,
         strict: bool = False,
         platform: str | None = None,
         replacements: Sequence[Replacement] = (),
     ) -> Plan:
-        answers = self._answers(asking)
-        locker = Locker(answers, self.declarations, platform)
+        resolver = self._resolver(policy)
+        locker = Locker(resolver, self.declarations, platform)
         # The whole matrix is checked, but only the selected cells are worth a question to the index.
         asker, offline = locker.chooser, self.stored_locker(platform).chooser
         tables = {table.name for table in self._matrix.tables}
 
         def pick(cell: Cell, name: str) -> list[str]:
-            return (asker if selection.may_take(cell, tables) else offline).pick(cell, name)
+            return (asker if selection.may_include(cell, tables) else offline).pick(cell, name)
 
         picks = any(cell.problem for _, cell in self._unpicked)
-        candidates = combinations(self._matrix, pick) if picks else self._unpicked
+        candidates = list_combinations(self._matrix, pick) if picks else self._unpicked
         selection.check_names([cell for _, cell in candidates])
-        selected = {cell.id for _, cell in candidates if selection.takes(cell)}
+        selected = {cell.id for _, cell in candidates if selection.includes(cell)}
 
         def choose(cell: Cell, name: str) -> str:
             return (asker if cell.id in selected else offline).choose(cell, name)
 
         expansion = expand(self._matrix, candidates, choose)
         self.cancellation.check()
-        cells: Sequence[Cell] = selection.cells_of(expansion)
-        dropped = [entry for entry in expansion.dropped if selection.takes(entry.cell)]
+        cells: Sequence[Cell] = selection.select_cells(expansion)
+        dropped = [entry for entry in expansion.dropped if selection.includes(entry.cell)]
         warnings = expansion.warnings
         if replacements:
-            by_id = {cell.id: cell for _, cell in reversed(candidates) if selection.takes(cell)}
+            by_id = {cell.id: cell for _, cell in reversed(candidates) if selection.includes(cell)}
             cells, impossible = replace_in_cells(
-                cells, by_id, replacements, lambda cell: overridden(self._matrix, cell, choose)
+                cells, by_id, replacements, lambda cell: apply_overrides(self._matrix, cell, choose)
             )
             dropped += impossible
             warnings += (*(f"dropped {one.cell.id}: {one.reason}" for one in impossible), *describe_duplicates(cells))
-        cells = with_baselines(cells, expansion.cells, str(self.file))
+        cells = assign_baselines(cells, expansion.cells, str(self.file))
         cells = tuple(map(make_strict, cells)) if strict else cells
-        return Plan(cells, tuple(dropped), warnings, answers, locker, replacements=tuple(map(str, replacements)))
+        return Plan(cells, tuple(dropped), warnings, resolver, locker, replacements=tuple(map(str, replacements)))
 
     def combinations(self, selection: Selection) -> list[Cell]:
         """As the tables make them, before any rule, and with no question to an index."""
         cells = [cell for _, cell in self._unpicked]
         selection.check_names(cells)
-        return list(selection.cells_of(Expansion(tuple(cells), (), ())))
+        return list(selection.select_cells(Expansion(tuple(cells), (), ())))
 
     def overridden(self, cell: Cell) -> Cell:
-        return overridden(self._matrix, cell, self.stored_locker().chooser.choose)
+        return apply_overrides(self._matrix, cell, self.stored_locker().chooser.choose)
 
     def plan_of(self, cells: Sequence[Cell], settled: Mapping[str, LockedCell | CellError]) -> Plan:
-        return Plan(tuple(cells), (), (), self._answers(Asking.NOTHING), self.stored_locker(), settled)
+        return Plan(tuple(cells), (), (), self._resolver(UpdatePolicy.NOTHING), self.stored_locker(), settled)
 
     def check_code(self, cells: Sequence[Cell]) -> None:
         """A file or extra that the matrix names and the code lacks is a mistake, so nothing runs."""
@@ -135,12 +134,12 @@ class Project:
         if mistakes:
             raise MatrixError(list(dict.fromkeys(mistakes)))
 
-    def _answers(self, asking: Asking) -> Answers:
-        return Answers(self.lock, asking, self.network, self.cancellation)
+    def _resolver(self, policy: UpdatePolicy) -> Resolver:
+        return Resolver(self.lock, policy, self.network, self.cancellation)
 
 
 def _not_yet(cell: Cell, name: str) -> list[str]:
-    raise NotLocked(f"list of {name}'s releases")
+    raise NotLockedError(f"list of {name}'s releases")
 
 
 def make_strict(cell: Cell) -> Cell:
@@ -152,7 +151,7 @@ def make_strict(cell: Cell) -> Cell:
 def _content(file: Path) -> bytes:
     try:
         with file.open("rb") as stream:
-            return stream.read(LARGEST + 1)
+            return stream.read(MAX_FILE_SIZE + 1)
     except OSError as error:
         fix = "write one with `dlc-matrix init`, or name it with -f FILE"
         with contextlib.suppress(OSError):

@@ -7,8 +7,7 @@ from pathlib import Path
 from dlc_matrix.errors import UsageError
 from dlc_matrix.host.checkouts import commit_folder
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.expansion import Dropped
-from dlc_matrix.matrix.feasibility import contradiction, why_dropped
+from dlc_matrix.matrix.expansion import DroppedCell, explain_drop, find_cell_error
 from dlc_matrix.matrix.replacements import Replacement, describe_replacement, replace_axes
 from dlc_matrix.projects.files import has_build_files
 from dlc_matrix.util.text import join_names
@@ -32,7 +31,7 @@ def replace_in_cells(
     candidates: Mapping[str, Cell],
     replacements: Sequence[Replacement],
     apply_overrides: Callable[[Cell], Cell],
-) -> tuple[list[Cell], list[Dropped]]:
+) -> tuple[list[Cell], list[DroppedCell]]:
     """Return the cells with the new values, and those that cannot exist with them.
 
     `candidates` has each cell as its table made it. The conditions of [[override]] see the new values, so that a cell
@@ -43,10 +42,10 @@ def replace_in_cells(
     for original in cells:
         cell = replace_axes(apply_overrides(replace_axes(candidates[original.id], replacements)), replacements)
         cell = dataclasses.replace(cell, notes=tuple(describe_replacement(one, original) for one in replacements))
-        if wrong := contradiction(cell):
+        if wrong := find_cell_error(cell):
             raise UsageError(f"{arguments} does not fit {cell.id}: {wrong}")
-        if reason := why_dropped(cell):
-            dropped.append(Dropped(cell, f"with {arguments}, {reason}"))
+        if reason := explain_drop(cell):
+            dropped.append(DroppedCell(cell, f"with {arguments}, {reason}"))
         else:
             kept.append(cell)
     if not kept:

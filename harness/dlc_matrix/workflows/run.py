@@ -11,7 +11,7 @@ from dlc_matrix.errors import CellError, ExitCode, HostError
 from dlc_matrix.host.presence import this_run
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.images.image import Image
-from dlc_matrix.locking.lockfile import answer_hashes
+from dlc_matrix.locking.lockfile import hash_lock_entries
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.results.model import seconds_of
@@ -102,7 +102,7 @@ class _Stages:
             tuple(cell.id for cell in self._plan.cells),
             self._sources.hash(),
             project.hash,
-            answer_hashes(project.lock),
+            hash_lock_entries(project.lock),
             self._plan.replacements,
         )
 

@@ -7,14 +7,14 @@ import re
 from collections.abc import Mapping
 
 from dlc_matrix.images.pushed import name_to_pull
-from dlc_matrix.matrix.kubernetes import OWN_PREFIX
+from dlc_matrix.matrix.kubernetes import RESERVED_PREFIX
 from dlc_matrix.runtimes.base import Job
 from dlc_matrix.runtimes.container import FOLDERS
 from dlc_matrix.runtimes.kubernetes.kubectl import Object
 from dlc_matrix.runtimes.payload import INCELL, Variables, build_variables
 from dlc_matrix.scheduling.gpus import Gpu
 
-RUN_LABEL, JOB_LABEL, CELL_ANNOTATION = (f"{OWN_PREFIX}{name}" for name in ("run", "job", "cell"))
+RUN_LABEL, JOB_LABEL, CELL_ANNOTATION = (f"{RESERVED_PREFIX}{name}" for name in ("run", "job", "cell"))
 GPU, ARCHITECTURE = "nvidia.com/gpu", "kubernetes.io/arch"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 CELL, SIDECAR = "cell", "courier"

@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import processor
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
-from dlc_matrix.matrix.kubernetes import model_key
+from dlc_matrix.matrix.cell import Cell, Deviation
+from dlc_matrix.matrix.kubernetes import normalize_gpu_model
 from dlc_matrix.runtimes.base import Placement
 from dlc_matrix.runtimes.kubernetes.kubectl import REFUSED, Object
 from dlc_matrix.runtimes.kubernetes.manifests import ARCHITECTURE, ARCHITECTURES, GPU
@@ -21,7 +20,7 @@ def choose_placement(cell: Cell, nodes: Callable[[], list[Object]]) -> tuple[Pla
     if cell.gpus == "0":
         return Placement(), ()
     table, model = cell.settings.kubernetes, cell.axes.get("gpu-model")
-    named = table.gpu_models.get(model_key(model or ""))
+    named = table.gpu_models.get(normalize_gpu_model(model or ""))
     labels = {named[0]: (named[1],)} if named else dict[str, tuple[str, ...]]()
     needs_nodes = cell.gpus == "all" or bool(model and not named)
     # A cluster that scales from zero has no node to show, so a cell that requires its GPUs just asks for them.

@@ -13,8 +13,7 @@ from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.images.pushed import Pushed, is_plain, name_to_pull, plain_image
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.matrix.deviation import Deviation
+from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.base import Job, Output, Placement, Session
 from dlc_matrix.runtimes.docker import DockerRuntime

@@ -8,9 +8,9 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from dlc_matrix.errors import BuildError
-from dlc_matrix.locking.limits import broken_limits
+from dlc_matrix.locking.limits import find_broken_limits
 from dlc_matrix.locking.model import Pins
-from dlc_matrix.locking.uv import Unsatisfiable
+from dlc_matrix.locking.uv import UnsatisfiableError
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,10 @@ class Search:
         """Return the release that was resolved, or else uv's explanation."""
         try:
             pins = self.resolve(specifier)
-        except Unsatisfiable as error:
+        except UnsatisfiableError as error:
             return None, str(error)
         except BuildError:  # uv went back to a release of another package that is too old to build
             return None, ""
-        if any(self.name in (limit.package, limit.limited) for limit in broken_limits(pins)):
+        if any(self.name in (limit.package, limit.limited) for limit in find_broken_limits(pins)):
             return None, ""
         return next(Version(Version(pin.version).public) for pin in pins if pin.name == self.name), ""

@@ -28,7 +28,7 @@ class _Session(requests.Session):
         return {**super().merge_environment_settings(*args, **kwargs), "verify": self.verify}
 
 
-class Listing:
+class IndexListing:
     def __init__(self, name: str, network: Network, index: str | None) -> None:
         self._name = name
         self._session = _Session()

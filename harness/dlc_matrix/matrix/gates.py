@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from dlc_matrix.matrix import values
-from dlc_matrix.matrix.axes import AXES, axis_of, read_axis
-from dlc_matrix.matrix.document import Invalid
+from dlc_matrix.matrix.axes import AXES, get_group_axis, parse_axis_value
+from dlc_matrix.matrix.document import InvalidValueError
 from dlc_matrix.matrix.keys import SCALAR, STRING, table_schema
 
 METRIC_KEYS = ("name", "regex")
@@ -67,62 +67,66 @@ class Gate:
         return f"{self.metric}{f' of {self.test}' if self.test else ''} {' and '.join(limits)}"
 
 
-def read_metric(value: object) -> Metric:
-    raw = values.table(value, "{ name = \"loss\", regex = 'loss = (\\S+)' }", METRIC_KEYS, required=METRIC_KEYS)
-    regex = values.text(raw["regex"])
+def parse_metric(value: object) -> Metric:
+    raw = values.parse_table(value, "{ name = \"loss\", regex = 'loss = (\\S+)' }", METRIC_KEYS, required=METRIC_KEYS)
+    regex = values.parse_text(raw["regex"])
     try:
         groups = re.compile(regex).groups
     except (re.error, OverflowError, RecursionError) as error:
-        raise Invalid(f"the regex is not valid: {error}; write it in single quotes, as Python reads it") from None
+        raise InvalidValueError(
+            f"the regex is not valid: {error}; write it in single quotes, as Python reads it"
+        ) from None
     if not groups:
-        raise Invalid("the regex has no group for the value; put that part in brackets, as in 'loss = (\\S+)'")
+        raise InvalidValueError(
+            "the regex has no group for the value; put that part in brackets, as in 'loss = (\\S+)'"
+        )
     if "\b" in regex:
-        raise Invalid("in double quotes, \\b is a backspace; write the regex in single quotes")
-    return Metric(values.text(raw["name"]).strip(), regex)
+        raise InvalidValueError("in double quotes, \\b is a backspace; write the regex in single quotes")
+    return Metric(values.parse_text(raw["name"]).strip(), regex)
 
 
-def read_gate(value: object) -> Gate:
-    raw = values.table(value, '{ metric = "loss", max = 0.5 }', GATE_KEYS, required=["metric"])
-    fields: dict[str, Any] = {key: values.text(raw[key]).strip() for key in ("metric", "test") if key in raw}
-    fields |= {key: _number(raw[key], f"a number for {key}") for key in ("min", "max", "value") if key in raw}
-    fields |= {key: _margin(raw[key], key) for key in ("tolerance", "drift") if key in raw}
-    gate = Gate(**fields, baseline=_baseline(raw["baseline"]) if "baseline" in raw else None)
+def parse_gate(value: object) -> Gate:
+    raw = values.parse_table(value, '{ metric = "loss", max = 0.5 }', GATE_KEYS, required=["metric"])
+    fields: dict[str, Any] = {key: values.parse_text(raw[key]).strip() for key in ("metric", "test") if key in raw}
+    fields |= {key: _parse_number(raw[key], f"a number for {key}") for key in ("min", "max", "value") if key in raw}
+    fields |= {key: _parse_margin(raw[key], key) for key in ("tolerance", "drift") if key in raw}
+    gate = Gate(**fields, baseline=_parse_baseline(raw["baseline"]) if "baseline" in raw else None)
     if not raw.keys() & {"min", "max", "value", "drift"}:
-        raise Invalid("this gate could not fail; give it a min, a max, a value or a drift")
+        raise InvalidValueError("this gate could not fail; give it a min, a max, a value or a drift")
     if ("value" in raw) != ("tolerance" in raw):
-        raise Invalid("value and tolerance go together, as in value = 83.9, tolerance = 0.5")
+        raise InvalidValueError("value and tolerance go together, as in value = 83.9, tolerance = 0.5")
     if "baseline" in raw and "drift" not in raw:
-        raise Invalid('a baseline needs a limit, as in drift = "2%"')
+        raise InvalidValueError('a baseline needs a limit, as in drift = "2%"')
     if gate.min is not None and gate.max is not None and gate.min > gate.max:
-        raise Invalid("min is above max, so this gate could not pass; swap them")
+        raise InvalidValueError("min is above max, so this gate could not pass; swap them")
     return gate
 
 
-def _number(value: object, what: str) -> float:
+def _parse_number(value: object, what: str) -> float:
     try:
-        number = float(values.scalar(value, what))
+        number = float(values.parse_scalar(value, what))
     except (ValueError, OverflowError):
-        raise values.expected(what, value) from None
+        raise values.mismatch_error(what, value) from None
     if not math.isfinite(number):
-        raise values.expected(what, value)
+        raise values.mismatch_error(what, value)
     return number
 
 
-def _margin(value: object, key: str) -> Margin:
+def _parse_margin(value: object, key: str) -> Margin:
     what = f'a {key} from 0, such as 0.5 or "2%"'
-    typed = values.scalar(value, what).strip()
-    if (amount := _number(typed.removesuffix("%"), what)) < 0:
-        raise values.expected(what, value)
+    typed = values.parse_scalar(value, what).strip()
+    if (amount := _parse_number(typed.removesuffix("%"), what)) < 0:
+        raise values.mismatch_error(what, value)
     return Margin(amount, typed.endswith("%"))
 
 
-def _baseline(value: object) -> str | tuple[tuple[str, str], ...]:
+def _parse_baseline(value: object) -> str | tuple[tuple[str, str], ...]:
     if not isinstance(value, dict) or not value:
-        return values.scalar(value, 'a cell\'s id, or axes as in { transformers = "4.57.6" }').strip()
+        return values.parse_scalar(value, 'a cell\'s id, or axes as in { transformers = "4.57.6" }').strip()
     axes: dict[str, object] = {}
     for key, item in value.items():
         if key in ("packages", "env") and isinstance(item, dict):
-            axes |= {axis_of(key, name): one for name, one in item.items()}
+            axes |= {get_group_axis(key, name): one for name, one in item.items()}
         else:
-            axes[key if key in AXES else axis_of("packages", key)] = item
-    return tuple((axis, read_axis(axis, item)) for axis, item in axes.items())
+            axes[key if key in AXES else get_group_axis("packages", key)] = item
+    return tuple((axis, parse_axis_value(axis, item)) for axis, item in axes.items())

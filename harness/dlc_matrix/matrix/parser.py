@@ -1,36 +1,82 @@
-"""Checks every key of a matrix file. It goes on after a mistake, so that all are told at once."""
+"""A matrix file, checked and normalised but not yet multiplied out."""
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from dlc_matrix.matrix import values
-from dlc_matrix.matrix.axes import AXES, AXIS_GROUPS, ORIGINS, axis_of, is_package, read_values
-from dlc_matrix.matrix.conditions import TABLE_NAME, Condition, read_pattern
-from dlc_matrix.matrix.document import Document, Invalid
+from dlc_matrix.matrix.axes import AXES, AXIS_GROUPS, IMAGE_AXES, get_group_axis, is_package, parse_axis_item
+from dlc_matrix.matrix.conditions import TABLE_NAME, Condition, parse_pattern
+from dlc_matrix.matrix.document import Document, InvalidValueError, KeyPath
 from dlc_matrix.matrix.keys import ListKey, find_verbatim_tables
-from dlc_matrix.matrix.long_form import Options
-from dlc_matrix.matrix.positions import KeyPath
-from dlc_matrix.matrix.sections import AxisValues, Matrix, Override, Section, Table
 from dlc_matrix.matrix.settings import INDEXES, SETTINGS
+from dlc_matrix.matrix.versions import PackageOptions
 from dlc_matrix.util.text import find_nearest, suggest_choice
+
+
+@dataclass(frozen=True)
+class AxisValues:
+    values: Mapping[str, PackageOptions]
+    named: bool  # whether it is part of the id
+    path: KeyPath
+
+
+@dataclass
+class Section:
+    """The axes and settings of [defaults], a table, an entry of `one-of` or an override."""
+
+    axes: dict[str, AxisValues] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    extensions: dict[str, tuple[object, ...]] = field(default_factory=dict)
+    name: str | None = None  # Only an entry of `one-of` has one.
+
+    @property
+    def indexes(self) -> dict[str, str]:
+        """The package indexes that this section itself sets."""
+        return dict(self.settings.get("indexes", {}))
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str | None
+    default: bool
+    section: Section
+    one_of: tuple[Section, ...]
+    excludes: tuple[Condition, ...]
+    path: KeyPath
+
+
+@dataclass(frozen=True)
+class Override:
+    when: Condition
+    section: Section
+
+
+@dataclass(frozen=True)
+class Matrix:
+    document: Document
+    defaults: Section
+    tables: tuple[Table, ...]
+    overrides: tuple[Override, ...]
+
 
 _SECTIONS = ("defaults", "matrix", "override")
 _SECTION_KEYS = {**AXES, **AXIS_GROUPS, **SETTINGS}
 _EXTEND_KEYS = {f"extend-{name}": name for name, key in SETTINGS.items() if isinstance(key, ListKey)}
 _TABLE_KEYS = ("name", "default", "one-of", "exclude")
-_read_name = values.matching(
+_parse_name = values.pattern_parser(
     r"[A-Za-z0-9]([\w.-]{0,38}\w)?", "a name of up to 40 letters, digits, dots, dashes and underscores"
 )
 
 
-def read_matrix(name: str, content: bytes) -> Matrix:
+def parse_matrix(name: str, content: bytes) -> Matrix:
     """Mistakes are left on the matrix's document, and what was wrong is left out."""
-    return _Reader(Document(name, content, verbatim=set(find_verbatim_tables(_SECTION_KEYS)))).matrix()
+    return _Parser(Document(name, content, verbatim=set(find_verbatim_tables(_SECTION_KEYS)))).matrix()
 
 
-class _Reader:
+class _Parser:
     def __init__(self, document: Document) -> None:
         self._document = document
         self._packages: set[str] = set()
@@ -42,12 +88,14 @@ class _Reader:
         for key in top.keys() - _SECTIONS:
             misplaced = key in _SECTION_KEYS
             fix = "put it under [defaults] or [[matrix]]" if misplaced else suggest_choice(key, _SECTIONS)
-            self._document.mistake((key,), f"unknown at the top of the file; {fix}")
+            self._document.add_error((key,), f"unknown at the top of the file; {fix}")
         if not top.get("matrix"):
-            self._document.mistake(("matrix",), 'there is no table; add [[matrix]] and an axis, as in python = "3.12"')
+            self._document.add_error(
+                ("matrix",), 'there is no table; add [[matrix]] and an axis, as in python = "3.12"'
+            )
         defaults = Section()
         with self._document.collect_errors(("defaults",)):
-            defaults = self._section(values.table(top.get("defaults", {}), "[defaults]"), ("defaults",))
+            defaults = self._section(values.parse_table(top.get("defaults", {}), "[defaults]"), ("defaults",))
         tables = [(path, raw, self._section(raw, path, _TABLE_KEYS)) for path, raw in self._tables(top, "matrix")]
         overrides = [(path, raw, self._section(raw, path, ("when",))) for path, raw in self._tables(top, "override")]
         one_ofs = [self._one_of(raw, path, section) for path, raw, section in tables]
@@ -65,31 +113,33 @@ class _Reader:
         for path, name in named.items():
             if name not in (*INDEXES, *used.values()):
                 choices = suggest_choice(name, [*INDEXES, *used.values()])
-                self._document.mistake(path, f'no package has index = "{name}"; {choices}')
+                self._document.add_error(path, f'no package has index = "{name}"; {choices}')
         for path, name in used.items():
             if name not in ("pytorch", *named.values()):
-                self._document.mistake(path, f'there is no index "{name}"; add indexes = {{ {name} = "https://…" }}')
+                self._document.add_error(path, f'there is no index "{name}"; add indexes = {{ {name} = "https://…" }}')
 
     def _tables(self, raw: dict[str, Any], key: str, path: KeyPath = ()) -> list[tuple[KeyPath, dict[str, Any]]]:
         example = '{ torch = "2.8.0" }' if path else f"[[{key}]]"
-        return self._document.parse_items(raw.get(key, []), (*path, key), lambda item: values.table(item, example))
+        return self._document.parse_items(
+            raw.get(key, []), (*path, key), lambda item: values.parse_table(item, example)
+        )
 
     def _table(self, path: KeyPath, raw: dict[str, Any], section: Section, one_of: list[Section]) -> Table:
         name, default = self._name(raw, path), True
         with self._document.collect_errors((*path, "default")):
-            default = values.boolean(raw.get("default", True))
+            default = values.parse_boolean(raw.get("default", True))
         excludes = [self._condition(entry, where) for where, entry in self._tables(raw, "exclude", path)]
         return Table(name, default, section, tuple(one_of), tuple(excludes), path)
 
     def _name(self, raw: dict[str, Any], path: KeyPath) -> str | None:
         with self._document.collect_errors((*path, "name")):
             if "name" in raw:
-                return _read_name(raw["name"])
+                return _parse_name(raw["name"])
         return None
 
     def _one_of(self, raw: dict[str, Any], path: KeyPath, table: Section) -> list[Section]:
         if raw.get("one-of") == []:
-            self._document.mistake((*path, "one-of"), "an empty list leaves no cells; add an entry or remove it")
+            self._document.add_error((*path, "one-of"), "an empty list leaves no cells; add an entry or remove it")
         entries = [
             dataclasses.replace(self._section(entry, where, ("name",)), name=self._name(entry, where))
             for where, entry in self._tables(raw, "one-of", path)
@@ -98,20 +148,20 @@ class _Reader:
             for axis in entry.axes.keys() & table.axes.keys():
                 # A single platform is like a setting, which an entry may change.
                 if axis != "platform" or table.axes[axis].named:
-                    self._document.mistake(entry.axes[axis].path, "the table sets it too; keep one of the two")
+                    self._document.add_error(entry.axes[axis].path, "the table sets it too; keep one of the two")
         return entries
 
     def _override(self, path: KeyPath, raw: dict[str, Any], section: Section) -> Override:
         for name, axis in section.axes.items():
-            if name in ORIGINS:
-                self._document.mistake(axis.path, "an override cannot change it; give it a [[matrix]] table")
+            if name in IMAGE_AXES:
+                self._document.add_error(axis.path, "an override cannot change it; give it a [[matrix]] table")
             elif len(axis.values) > 1 or any(options.pick for options in axis.values.values()):
-                self._document.mistake(axis.path, "an override sets one value; put a list in a [[matrix]] table")
+                self._document.add_error(axis.path, "an override sets one value; put a list in a [[matrix]] table")
         when = Condition({}, (*path, "when"))
         with self._document.collect_errors(when.path):
             if "when" not in raw:
-                raise Invalid('missing; say which cells to change, as in when = { python = "<3.9" }')
-            when = self._condition(values.table(raw["when"], '{ python = "<3.9" }'), when.path)
+                raise InvalidValueError('missing; say which cells to change, as in when = { python = "<3.9" }')
+            when = self._condition(values.parse_table(raw["when"], '{ python = "<3.9" }'), when.path)
         return Override(when, section)
 
     def _section(self, raw: dict[str, Any], path: KeyPath, own_keys: Collection[str] = ()) -> Section:
@@ -137,34 +187,34 @@ class _Reader:
             extended = _EXTEND_KEYS[key]
             section.extensions[extended] = SETTINGS[extended].read(value, path, self._document)
         else:
-            raise _unknown_key(key, own_keys)
+            raise _unknown_key_error(key, own_keys)
 
     def _note_index_names(self, raw: object, path: KeyPath) -> None:
         """Remember the names for `_check_indexes`, including those whose URL is invalid."""
         if isinstance(raw, dict):
             for name in raw:
-                with contextlib.suppress(Invalid):
-                    self._indexes_named[*path, name] = values.index_name(name)
+                with contextlib.suppress(InvalidValueError):
+                    self._indexes_named[*path, name] = values.parse_index_name(name)
 
     def _group(self, group: str, raw: object, path: KeyPath) -> Iterator[tuple[str, object, KeyPath]]:
         example = '{ accelerate = "latest" }' if group == "packages" else '{ NAME = "value" }'
-        for key, value in values.table(raw, example).items():
+        for key, value in values.parse_table(raw, example).items():
             with self._document.collect_errors((*path, key)):
-                yield axis_of(group, key), value, (*path, key)
+                yield get_group_axis(group, key), value, (*path, key)
 
     def _axis(self, section: Section, axis: str, raw: object, path: KeyPath, *, named: bool) -> None:
         if is_package(axis):
             self._packages.add(axis)
         if raw == []:
-            self._document.mistake(path, "an empty list leaves no cells; give a value or remove the key")
+            self._document.add_error(path, "an empty list leaves no cells; give a value or remove the key")
         if axis in section.axes:
-            self._document.mistake(path, f"{axis} is already set here; keep one of the two")
-        items = self._document.parse_items(raw, path, lambda item: read_values(axis, item))
-        found: dict[str, Options] = {}
+            self._document.add_error(path, f"{axis} is already set here; keep one of the two")
+        items = self._document.parse_items(raw, path, lambda item: parse_axis_item(axis, item))
+        found: dict[str, PackageOptions] = {}
         for where, several in items:
             for value, options in several:
                 if found.setdefault(value, options) != options:
-                    self._document.mistake(where, f'"{value}" is listed twice, in two ways; use two named tables')
+                    self._document.add_error(where, f'"{value}" is listed twice, in two ways; use two named tables')
                 if options.index and not options.address:
                     self._indexes_used[where] = options.index
         if found:
@@ -173,7 +223,7 @@ class _Reader:
 
     def _condition(self, raw: dict[str, Any], path: KeyPath) -> Condition:
         if not raw:
-            self._document.mistake(path, 'this would match every cell; name an axis, as in { python = "3.9" }')
+            self._document.add_error(path, 'this would match every cell; name an axis, as in { python = "3.9" }')
         patterns = {}
         for key, value in raw.items():
             with self._document.collect_errors((*path, key)):
@@ -186,20 +236,24 @@ class _Reader:
             return list(self._group(key, value, path))
         known = [*AXES, TABLE_NAME, *sorted(self._packages - AXES.keys())]
         if key not in known:
-            raise Invalid(f"not an axis of this matrix; {suggest_choice(key, [*known, *AXIS_GROUPS])}")
+            raise InvalidValueError(f"not an axis of this matrix; {suggest_choice(key, [*known, *AXIS_GROUPS])}")
         return [(key, value, path)]
 
     def _patterns(self, axis: str, raw: object, path: KeyPath) -> tuple[str, ...]:
-        return tuple(found for _, found in self._document.parse_items(raw, path, lambda item: read_pattern(axis, item)))
+        return tuple(
+            found for _, found in self._document.parse_items(raw, path, lambda item: parse_pattern(axis, item))
+        )
 
 
-def _unknown_key(key: str, own_keys: Collection[str]) -> Invalid:
+def _unknown_key_error(key: str, own_keys: Collection[str]) -> InvalidValueError:
     if key in (*_TABLE_KEYS, "when"):
-        return Invalid(f"it belongs in {'an [[override]]' if key == 'when' else 'a [[matrix]] table'}; move it there")
+        return InvalidValueError(
+            f"it belongs in {'an [[override]]' if key == 'when' else 'a [[matrix]] table'}; move it there"
+        )
     choices = [*_SECTION_KEYS, *own_keys, *_EXTEND_KEYS]
     if match := find_nearest(key, choices):
-        return Invalid(f'unknown key; did you mean "{match}"?')
-    return Invalid(
+        return InvalidValueError(f'unknown key; did you mean "{match}"?')
+    return InvalidValueError(
         f'unknown key; a package goes in packages = {{ {key} = "…" }}, '
         f'and the nearest key is "{find_nearest(key, choices, cutoff=0)}"'
     )
