@@ -1,6 +1,7 @@
 """A real package index on loopback, serving small wheels made on the spot."""
 
 import base64
+import contextlib
 import hashlib
 import io
 import json
@@ -91,6 +92,11 @@ class Index:
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        # A client may hang up early. The server would print a traceback, into the captured output of the command.
+        with contextlib.suppress(ConnectionError, ssl.SSLError):
+            super().handle()
+
     def do_GET(self):
         index, path = self.server.index, self.path.replace("%2B", "+")
         index.requests.append(path)

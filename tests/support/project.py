@@ -8,14 +8,16 @@ import textwrap
 import tomllib
 from pathlib import Path
 
+from support.in_process import run_in_process
 from support.junit import Report
 
 CHECKOUT = Path(__file__).parents[2]
 
 
 class Project:
-    def __init__(self, root):
+    def __init__(self, root, *, in_process=False):
         self.root = root
+        self.in_process = in_process
         self.command = [sys.executable, "-m", "dlc_matrix"]
         root.mkdir(parents=True)
 
@@ -28,17 +30,23 @@ class Project:
     def matrix(self, text):
         return self.write("matrix.toml", text)
 
-    def start(self, *words, **env):
+    def start(self, *arguments, **env):
+        """Start the command as a separate process, for tests that send signals or run commands side by side."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         environment = {**os.environ, **env}
-        return subprocess.Popen([*self.command, *words], cwd=self.root, env=environment, **pipes)
+        return subprocess.Popen([*self.command, *arguments], cwd=self.root, env=environment, **pipes)
 
-    def cli(self, *words, exits=0, **env):
-        process = self.start(*words, **env)
-        stdout, stderr = process.communicate(timeout=600)
-        assert process.returncode == exits, f"exit {process.returncode}\n{stdout}\n{stderr}"
-        assert "Traceback" not in stderr, stderr
-        return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
+    def cli(self, *arguments, exits=0, **env):
+        """Run the command with extra environment variables, and check its exit code."""
+        if self.in_process:
+            finished = run_in_process(arguments, self.root, env)
+        else:
+            process = self.start(*arguments, **env)
+            stdout, stderr = process.communicate(timeout=600)
+            finished = subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+        assert finished.returncode == exits, f"exit {finished.returncode}\n{finished.stdout}\n{finished.stderr}"
+        assert "Traceback" not in finished.stderr, finished.stderr
+        return finished
 
     def git(self, *words):
         identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
