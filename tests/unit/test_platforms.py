@@ -12,6 +12,7 @@ from dlc_matrix.images.layers import wanted_base
 from dlc_matrix.locking.model import LockedCell, Pin, Target
 from dlc_matrix.locking.request import detect_cuda
 from dlc_matrix.matrix.cell import choose_os
+from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.venv import VenvRuntime
 from dlc_matrix.scheduling.gpus import discover_gpus, find_suitable_gpus
 from dlc_matrix.util.concurrency import Cancellation
@@ -166,6 +167,8 @@ def test_a_venv_deviates_unless_this_machine_has_that_nvcc(tmp_path, monkeypatch
     nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 12.6, V12.6.85'\n")
     nvcc.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    runtime = VenvRuntime(lambda: None, Cancellation())
-    assert runtime.admit(only_cell('toolkit-cuda = "12.6.3"')) == ()
-    assert list(map(str, runtime.admit(only_cell('toolkit-cuda = "12.8"')))) == ["toolkit-cuda: wanted 12.8, got 12.6"]
+    runtime = VenvRuntime(RunContext(tmp_path, lambda: None, Cancellation()))
+    assert runtime.find_deviations(only_cell('toolkit-cuda = "12.6.3"')) == ()
+    assert list(map(str, runtime.find_deviations(only_cell('toolkit-cuda = "12.8"')))) == [
+        "toolkit-cuda: wanted 12.8, got 12.6"
+    ]

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from dlc_matrix import __version__
 from dlc_matrix.errors import UsageError
+from dlc_matrix.runtimes.registry import list_runtimes
 from dlc_matrix.util.text import find_nearest
 
 COMMANDS = {
@@ -131,7 +132,7 @@ def _add_own_options(parser: _Parser, command: str) -> None:
         add("--leftovers", action="store_true", help="only what killed runs left; keep the images and caches")
     elif command == "doctor":
         add("--strict", action="store_true", help="also check what the matrix can do without")
-        add("--runtime", choices=["docker", "venv", "host"], help="check only what this runtime needs")
+        add("--runtime", choices=list_runtimes(command), help="check only what this runtime needs")
     elif command == "init":
         add("--substitutes", action="store_true", help="allow another base, CUDA build or runtime where need be")
         add("--without-gpu", choices=["require", "skip", "cpu"], help="what to do on a host with too few GPUs")
@@ -184,7 +185,7 @@ def _add_cell_options(parser: _Parser, command: str) -> None:
         )
         add("--resume", action="store_true", help="keep the results in --out that passed on the same inputs")
     if command in ("run", "build", "bisect"):
-        runtimes = ["docker", "venv", *["host"] * (command == "run"), *["kubernetes"] * (command != "build")]
+        runtimes = list_runtimes(command)
         add("--runtime", choices=runtimes, help="what runs the cells (default: docker, with venv as its substitute)")
 
 

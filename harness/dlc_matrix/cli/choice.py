@@ -8,6 +8,7 @@ from dlc_matrix.errors import UsageError
 from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.replacements import Replacement, parse_replacements
 from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.runtimes.registry import uses_lock
 from dlc_matrix.scheduling.durations import load_shared_durations
 from dlc_matrix.scheduling.shards import Shard, select_shard
 from dlc_matrix.workflows.project import Plan, Project
@@ -39,11 +40,13 @@ def own_part(project: Project, plan: Plan, arguments: Namespace) -> Plan:
 def plan_to_build(project: Project, arguments: Namespace) -> Plan:
     from dlc_matrix.workflows.lock import require_fresh
 
-    if getattr(arguments, "runtime", None) == "host":
+    if not uses_lock(getattr(arguments, "runtime", None)):
         from dlc_matrix.workflows.installed_cells import plan_installed_cells
 
         if arguments.replacements:
-            raise UsageError("--runtime host tests what is installed, so it takes no --with; use --runtime venv")
+            raise UsageError(
+                f"--runtime {arguments.runtime} tests what is installed, so it takes no --with; use --runtime venv"
+            )
         return plan_installed_cells(project, selection_of(arguments), strict=arguments.strict)
     selection, replacements = selection_of(arguments), replacements_of(arguments)
     if arguments.locked:

@@ -74,11 +74,11 @@ def _lock(project: Project, arguments: Namespace) -> ExitCode:
 def _build(project: Project, arguments: Namespace) -> ExitCode:
     from dlc_matrix.cli.progress import showing_progress
     from dlc_matrix.workflows.build import build
-    from dlc_matrix.workflows.preflight import Host
+    from dlc_matrix.workflows.preflight import RuntimeSelector
 
     plan = own_part(project, plan_to_build(project, arguments), arguments)
     with showing_progress() as progress:
-        built = build(project, plan, Host(project, arguments.runtime), progress, push=True)
+        built = build(project, plan, RuntimeSelector(project, arguments.runtime), progress, push=True)
     for cell_id, found in built.items():
         if not isinstance(found, CellError):
             print(cell_id, found.tag)
@@ -90,11 +90,11 @@ def _verify(project: Project, arguments: Namespace) -> ExitCode:
     from dlc_matrix.cli.progress import showing_progress
     from dlc_matrix.cli.specs import print_checks
     from dlc_matrix.workflows.build import build
-    from dlc_matrix.workflows.preflight import Host
+    from dlc_matrix.workflows.preflight import RuntimeSelector
 
     plan = own_part(project, plan_to_build(project, arguments), arguments)
     with showing_progress() as progress:
-        built = build(project, plan, Host(project, "docker"), progress, verify=True)
+        built = build(project, plan, RuntimeSelector(project, "docker"), progress, verify=True)
     images = {cell_id: found for cell_id, found in built.items() if not isinstance(found, CellError)}
     for cell_id, image in images.items():
         print_checks(cell_id, image)

@@ -8,6 +8,7 @@ from dlc_matrix.analysis.explanation import Explanation
 from dlc_matrix.results.diagnosis import Diagnosis
 from dlc_matrix.results.model import OWN, Status
 from dlc_matrix.results.origin import Origin
+from dlc_matrix.runtimes.registry import uses_lock
 from dlc_matrix.util.text import join_names, pluralize
 
 _MOST_NAMES = 2
@@ -79,7 +80,7 @@ def commands_of(finding: Finding, origin: Origin | None) -> dict[str, str]:
     narrowed = _pytest_words(origin, _choice_of(finding))
     # A gate fails without its metric, so `run` keeps the tests that record it. `bisect` allows for that itself.
     tail = _pytest_words(origin, []) if finding.gated else narrowed
-    if origin.runtime == "host":  # whose cell is made on the spot, and has no id to be named by
+    if not uses_lock(origin.runtime):  # whose cell is made on the spot, and has no id to be named by
         return {"repeat": shlex.join(["dlc-matrix", "run", *options, "--out", f"reports/{AGAIN}", *tail])}
     commands = {"repeat": ["run", finding.cells[0], *finding.baselines, *options, "--out", f"reports/{AGAIN}", *tail]}
     # A bisection runs one cell, which has nothing to drift from.

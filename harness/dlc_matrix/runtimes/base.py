@@ -1,40 +1,62 @@
-"""What a runtime is given, and what it must give back."""
+"""The interface between the workflows and a runtime, which is a way to run a cell."""
 
-from collections.abc import Mapping
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
+from dlc_matrix.errors import ALLOW_SUBSTITUTES, HostError
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.results.model import Ending
-from dlc_matrix.scheduling.gpus import Gpu
+from dlc_matrix.runtimes.context import RunContext
+from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, filter_by_model, find_suitable_gpus
+from dlc_matrix.scheduling.leases import decide_gpu_count
+from dlc_matrix.util.concurrency import Once
+from dlc_matrix.util.text import join_names
 
 
 @dataclass(frozen=True)
 class Placement:
-    """What a cell asks of a cluster, which chooses the cards itself."""
+    """What a cell requests from a cluster, which chooses the GPUs itself."""
 
     gpus: int = 0
-    # The node must have each label, with one of its values.
+    # The node must have each of these labels, with one of the listed values.
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
+class Preflight:
+    """The result of checking a cell before it runs: where it will run, and with what."""
+
+    runtime: "Runtime"
+    deviations: tuple[Deviation, ...] = ()
+    # How many GPUs to lease on this machine, and the GPUs to choose them from.
+    gpus: int = 0
+    eligible: tuple[Gpu, ...] = ()
+    placement: Placement = field(default_factory=Placement)
+
+
+@dataclass(frozen=True)
 class Job:
+    """Everything that a runtime needs to run a cell."""
+
     image: Image
     deviations: tuple[Deviation, ...]
-    root: Path  # of the code under test
+    root: Path  # the directory of the code under test
     pytest_args: tuple[str, ...]  # from the command line
     network: Network
-    # The cards that it may be given, which is what code is compiled for.
+    # The GPUs that the cell may get. Extensions are compiled for these.
     eligible: tuple[Gpu, ...] = ()
+    # The GPUs that it has leased, and the file descriptors that hold the lease.
     gpus: tuple[Gpu, ...] = ()
-    locks: tuple[int, ...] = ()  # of the lease on those
+    locks: tuple[int, ...] = ()
     placement: Placement = field(default_factory=Placement)
 
     @property
@@ -47,47 +69,108 @@ class Job:
 
 
 class GpuTaken(Exception):
-    """A run that this one's leases do not reach has just taken the same card. Nothing has started."""
+    """A run that does not share our leases has just taken the same GPU. The cell has not started."""
 
 
 class WorkerLost(Exception):
-    """The cluster took the cell's pod away, through no fault of the cell's. The message says how."""
+    """A cluster took away the pod or node that ran the cell, which is not the cell's fault. The message says how."""
 
 
 class Output(Protocol):
+    """Receives what a running cell produces."""
+
     def log(self, data: bytes) -> None:
-        """Some of what the cell printed."""
+        """Receive a chunk of what the cell printed."""
 
     def event(self, line: bytes) -> None:
-        """One line of the cell's events. Each is given once, in order."""
+        """Receive one line of the cell's events. Each line is passed once, in order."""
 
     def waiting(self, why: str) -> None:
-        """A cluster has not started the cell yet."""
+        """Report that the cell has not started yet, and why."""
 
     def placed(self, gpus: tuple[Gpu, ...]) -> None:
-        """A cluster is starting it, on these cards."""
+        """Report that a cluster is starting the cell on these GPUs."""
 
 
 class Session(Protocol):
-    """One cell's copy of the code. Both steps raise CellError if this host could not."""
+    """One cell's copy of the code. Both methods raise HostError if the host cannot run the cell."""
 
     def install(self, job: Job) -> Ending:
-        """Run the cell's `install` alone, while it holds no GPU."""
+        """Run only the cell's `install` commands. This is called before GPUs are leased, if the cell needs any."""
 
     def test(self, job: Job) -> Ending:
-        """Run the cell, with its `install` unless that is done."""
+        """Run the cell's tests, after its `install` commands unless `install` was called."""
 
 
-class Runtime(Protocol):
-    """Safe to share between threads."""
+class Runtime(ABC):
+    """A way to run cells. Its methods are called from several threads.
 
-    name: str
+    A subclass must implement `prepare` and `session`. By default, a runtime supports every setting, uses the GPUs
+    of this machine and pushes no images.
+    """
 
-    def admit(self, cell: Cell) -> tuple[Deviation, ...]:
-        """What it cannot honour of the cell. Raises HostError if it cannot run the cell at all."""
+    name: ClassVar[str]
 
+    def __init__(self, context: RunContext) -> None:
+        self.context = context
+        self._gpus: Once[tuple[Gpu, ...]] = Once()
+
+    @abstractmethod
     def prepare(self, locked: LockedCell, step: Step) -> Image:
-        """Build what the cell runs in, unless that is there."""
+        """Return the image or environment that the cell runs in, and build it if it is missing."""
 
+    @abstractmethod
     def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
-        """On the tar archive `source`. Nothing of the session outlives it but the artifacts."""
+        """Open a session on the tar archive `source`. Only the files in `artifacts` may outlive it."""
+
+    def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
+        """Return the settings that this runtime cannot honour. Raise HostError if it cannot run the cell at all."""
+        return ()
+
+    def check_build(self, cell: Cell) -> Preflight:
+        """Check that the cell can be built, which needs no GPU. Raise HostError if it cannot."""
+        deviations = self.find_deviations(cell)
+        if deviations and not cell.settings.substitutes:
+            settings = join_names(deviation.kind for deviation in deviations)
+            raise HostError(
+                "unsupported",
+                f"the {self.name} runtime cannot give the cell its {settings}; "
+                f"use Docker, or {ALLOW_SUBSTITUTES} to run without",
+            )
+        return Preflight(self, deviations)
+
+    def check(self, cell: Cell, locked: LockedCell | None = None) -> Preflight:
+        """Check that the cell can be built and run. Raise HostError if it cannot.
+
+        This is called again as more becomes known: after locking, and after inspecting an existing image.
+        """
+        if cell.gpus == "0":
+            return self.check_build(cell)
+        matching = filter_by_model(cell, self._gpus.get(None, self.discover_gpus))
+        count, shortage = decide_gpu_count(cell, len(matching))
+        eligible = find_suitable_gpus(cell, locked, matching, count)
+        return Preflight(self, (*self.check_build(cell).deviations, *shortage), count, eligible)
+
+    def discover_gpus(self) -> tuple[Gpu, ...]:
+        """Return the GPUs that cells can lease. This is called at most once."""
+        return discover_gpus()
+
+    def default_jobs(self, cells: Sequence[Cell]) -> int:
+        """Return how many cells to test at once without --jobs: one per GPU, or one per four cores."""
+        jobs = max(1, (os.cpu_count() or 1) // 4)
+        if all(cell.gpus == "0" for cell in cells):
+            return jobs
+        try:
+            return max(jobs, len(self._gpus.get(None, self.discover_gpus)))
+        except HostError:
+            return jobs
+
+    def verify(self, locked: LockedCell, step: Step) -> Image:
+        """Like `prepare`, but also compare the image with what the cell asks for, if the runtime can."""
+        return self.prepare(locked, step)
+
+    def publish(self, image: Image, step: Step) -> None:  # noqa: B027, as overriding it is optional
+        """Push the image to the cell's registry, if it has one."""
+
+    def publish_metadata(self, image: Image) -> None:  # noqa: B027, as overriding it is optional
+        """Push the metadata from which a machine without a container engine can find the image."""

@@ -5,7 +5,7 @@ import dataclasses
 import re
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ from docker.types import DeviceRequest, LogConfig, Mount
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import LABEL, Engine, engine_faults, require_processor
-from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Builder, Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.images.sharing import Sharer
@@ -23,52 +22,53 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes import gpu_probe, neighbours
-from dlc_matrix.runtimes.base import GpuTaken, Job, Output, Session
-from dlc_matrix.runtimes.container import FOLDERS, Container, container_of
+from dlc_matrix.runtimes.base import GpuTaken, Job, Output, Preflight, Runtime, Session
+from dlc_matrix.runtimes.container import FOLDERS, Container, container_of, host_mounts
+from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.payload import Variables, build_payload
 from dlc_matrix.runtimes.streams import EVENTS, GRACE_SECONDS, Relay, pack_files, unpack_results
-from dlc_matrix.scheduling.gpus import NvidiaSmi
+from dlc_matrix.scheduling.gpus import Gpu, discover_gpus
 from dlc_matrix.util.concurrency import Cancellation, Once
 
 _GPU_REFUSED = re.compile(r"device driver|CDI|nvidia|prestart hook", re.I)
 
 
-class DockerRuntime:
+class DockerRuntime(Runtime):
     name = "docker"
 
-    def __init__(self, network: Callable[[], Network], cancellation: Cancellation) -> None:
-        self._network = network
-        self._cancellation = cancellation
-        self._engine: Once[Engine] = Once()
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self._network = context.network
+        self._cancellation = context.cancellation
         self._builder: Once[Builder] = Once()
         self._sharer: Once[Sharer] = Once()
 
     @property
     def engine(self) -> Engine:
-        return self._engine.get(None, _tidied_engine)
+        return self.context.engine
 
-    def held_cards(self) -> set[str]:
-        try:
-            engine = self.engine
-        except HostError:
-            return set()  # another runtime is at work, on a machine with no engine
-        neighbours.remove_abandoned(engine)
-        return neighbours.held_cards(engine)
+    def discover_gpus(self) -> tuple[Gpu, ...]:
+        return discover_gpus(gpu_probe.remote_nvidia_smi(lambda: self.engine, self._cancellation))
 
-    def remote_nvidia_smi(self) -> NvidiaSmi | None:
-        return gpu_probe.remote_nvidia_smi(lambda: self.engine, self._cancellation)
-
-    def admit(self, cell: Cell) -> tuple[Deviation, ...]:
+    def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
         require_processor(cell, self.engine.processor)
         return ()
 
-    def prepare(self, locked: LockedCell, step: Step, *, verify: bool = False) -> Image:
-        return self._the_builder().image_for(locked, step, verify=verify)
+    def check(self, cell: Cell, locked: LockedCell | None = None) -> Preflight:
+        preflight = super().check(cell, locked)
+        host_mounts(cell, self.context.root)  # raises if a mount is missing
+        return preflight
 
-    def share(self, image: Image, step: Step) -> None:
+    def prepare(self, locked: LockedCell, step: Step) -> Image:
+        return self._the_builder().image_for(locked, step, verify=False)
+
+    def verify(self, locked: LockedCell, step: Step) -> Image:
+        return self._the_builder().image_for(locked, step, verify=True)
+
+    def publish(self, image: Image, step: Step) -> None:
         self._the_sharer().share(image, step)
 
-    def share_notes(self, image: Image) -> None:
+    def publish_metadata(self, image: Image) -> None:
         self._the_sharer().share_notes(image)
 
     def _the_builder(self) -> Builder:
@@ -86,12 +86,6 @@ class DockerRuntime:
             if session.installed:
                 with contextlib.suppress(DockerException, OSError):
                     self.engine.api.remove_image(session.installed, force=True, noprune=True)
-
-
-def _tidied_engine() -> Engine:
-    engine = Engine()
-    neighbours.remove_abandoned(engine)
-    return engine
 
 
 @contextlib.contextmanager

@@ -14,20 +14,16 @@ from dlc_matrix.images.image import THIS_MACHINE, Image
 from dlc_matrix.images.venvs import uv_venv
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
-from dlc_matrix.runtimes.base import Job, Output, Session
+from dlc_matrix.runtimes.base import Job, Output, Runtime, Session
 from dlc_matrix.runtimes.local import Environment, LocalSetup, find_container_settings, open_local_session
 from dlc_matrix.runtimes.payload import list_install_commands
-from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory
 
 
-class HostRuntime:
+class HostRuntime(Runtime):
     name = "host"
 
-    def __init__(self, cancellation: Cancellation) -> None:
-        self._cancellation = cancellation
-
-    def admit(self, cell: Cell) -> tuple[Deviation, ...]:
+    def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
         return tuple(find_container_settings(cell))
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
@@ -36,7 +32,7 @@ class HostRuntime:
 
     def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
         ground = LocalSetup(None, lambda job: {**os.environ, "PYTHONUNBUFFERED": "1"}, self._environment)
-        return open_local_session(ground, source, output, artifacts, self._cancellation)
+        return open_local_session(ground, source, output, artifacts, self.context.cancellation)
 
     @contextmanager
     def _environment(self, job: Job) -> Iterator[Environment]:
@@ -51,7 +47,7 @@ class HostRuntime:
     def _overlay(self, job: Job, folder: Path) -> str:
         """An empty environment that sees through to the installed one."""
         below = installed_python(job.cell.framework)
-        uv_venv(below.executable, folder, self._cancellation)
+        uv_venv(below.executable, folder, self.context.cancellation)
         [site] = folder.glob("lib/*/site-packages")
         # Named to be read last, after what the cell installs.
         (site / "zz-host.pth").write_text("".join(f"import site; site.addsitedir({path!r})\n" for path in below.sites))

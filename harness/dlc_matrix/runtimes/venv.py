@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -14,16 +14,14 @@ from dlc_matrix.catalog.specs import build_dlc_environment
 from dlc_matrix.catalog.tables import truncate_to_minor
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.engine import processor, require_processor
-from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.images.venv_copies import private_copy
 from dlc_matrix.images.venvs import VenvBuilder
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
-from dlc_matrix.runtimes.base import Job, Output, Session
+from dlc_matrix.runtimes.base import Job, Output, Runtime, Session
 from dlc_matrix.runtimes.local import Environment, LocalSetup, find_container_settings, open_local_session
-from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory
 
 # What a process needs to find this machine's tools and CUDA. A cell gets nothing else that `pass-env` does not name.
@@ -31,14 +29,10 @@ _KEPT = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_H
 _AS_IN_AN_IMAGE = {"LANG": "C.UTF-8", "LC_ALL": "C.UTF-8", "PYTHONUNBUFFERED": "1", "PIP_CONFIG_FILE": os.devnull}
 
 
-class VenvRuntime:
+class VenvRuntime(Runtime):
     name = "venv"
 
-    def __init__(self, network: Callable[[], Network], cancellation: Cancellation) -> None:
-        self._network = network
-        self._cancellation = cancellation
-
-    def admit(self, cell: Cell) -> tuple[Deviation, ...]:
+    def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
         if cell.image:
             raise HostError("unsupported", "an image needs Docker; or use --runtime host from inside it")
         if sys.platform != "linux" or platform.libc_ver()[0] != "glibc":
@@ -58,11 +52,11 @@ class VenvRuntime:
         return (*found, *find_container_settings(cell))
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
-        return VenvBuilder(self._network(), self._cancellation).image_for(locked, step)
+        return VenvBuilder(self.context.network(), self.context.cancellation).image_for(locked, step)
 
     def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
         ground = LocalSetup(str(cache_directory("cells")), _inherited, _environment)
-        return open_local_session(ground, source, output, artifacts, self._cancellation)
+        return open_local_session(ground, source, output, artifacts, self.context.cancellation)
 
 
 def _system() -> str:

@@ -15,11 +15,12 @@ from dlc_matrix.images.builder import Action, Log, Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.runtimes.base import Runtime
 from dlc_matrix.scheduling.order import order_for_building
 from dlc_matrix.util.files import BUILD_LOGS, cache_directory
 from dlc_matrix.util.text import format_duration
 from dlc_matrix.workflows.lock import lock_missing
-from dlc_matrix.workflows.preflight import Host
+from dlc_matrix.workflows.preflight import RuntimeSelector
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 
@@ -32,14 +33,14 @@ def count_builders() -> int:
 
 
 def build(
-    project: Project, plan: Plan, host: Host, progress: Progress, *, verify: bool = False, push: bool = False
+    project: Project, plan: Plan, host: RuntimeSelector, progress: Progress, *, verify: bool = False, push: bool = False
 ) -> Built:
     """The `build` and `verify` commands. They need no GPU."""
     built: Built = {}
     admitted = {}
     for cell in plan.cells:
         try:
-            admitted[cell.id] = host.admit_to_build(cell)
+            admitted[cell.id] = host.check_build(cell)
         except CellError as problem:
             built[cell.id] = problem
     locked = lock_missing(project, plan, [cell for cell in plan.cells if cell.id in admitted], progress)
@@ -51,12 +52,12 @@ def build(
             admission, log = admitted[found.cell.id], cache_directory(BUILD_LOGS) / f"{found.cell.id}.txt"
             log.write_bytes(b"")
             if verify:  # which shows the differences itself
-                return host.docker.prepare(found, make_step_reporter(found.cell, log, progress), verify=True)
+                return admission.runtime.verify(found, make_step_reporter(found.cell, log, progress))
             image = admission.runtime.prepare(found, make_step_reporter(found.cell, log, progress))
             image.require_spec()
-            if push and admission.runtime is host.docker:
-                host.docker.share(image, make_step_reporter(found.cell, log, progress))
-                _leave_notes(host, image, progress)
+            if push:
+                admission.runtime.publish(image, make_step_reporter(found.cell, log, progress))
+                _leave_notes(admission.runtime, image, progress)
             return dataclasses.replace(image, substitutions=(*admission.deviations, *image.substitutions))
         except CellError as problem:
             return problem
@@ -67,10 +68,10 @@ def build(
     return {cell.id: built[cell.id] for cell in plan.cells}
 
 
-def _leave_notes(host: Host, image: Image, progress: Progress) -> None:
+def _leave_notes(runtime: Runtime, image: Image, progress: Progress) -> None:
     """Only a cluster's runner needs them, and a registry may refuse to move a tag."""
     try:
-        host.docker.share_notes(image)
+        runtime.publish_metadata(image)
     except HostError as problem:
         progress.warn(f"{image.locked.cell.id}: a runner without Docker will not find the image: {problem}")
 

@@ -25,14 +25,13 @@ from dlc_matrix.results.masking import masked
 from dlc_matrix.results.model import CellResult, Ending, Reason, Status
 from dlc_matrix.results.record import Record
 from dlc_matrix.results.verdict import Verdict, verdict_of_run
-from dlc_matrix.runtimes.base import GpuTaken, Job, Session, WorkerLost
+from dlc_matrix.runtimes.base import GpuTaken, Job, Preflight, Session, WorkerLost
 from dlc_matrix.runtimes.kubernetes.states import POD_LOST
 from dlc_matrix.runtimes.payload import list_install_commands
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.scheduling.leases import SKIPPED, GpuPool
 from dlc_matrix.util.concurrency import Cancellation, with_retries
 from dlc_matrix.util.text import digest, first_line, pluralize
-from dlc_matrix.workflows.preflight import Admission
 from dlc_matrix.workflows.progress import Progress
 
 UNFINISHED: Verdict = Status.NOT_RUN, Reason("unfinished", "the run has not finished this cell")
@@ -52,7 +51,7 @@ class Attempt:
     root: Path  # of the code under test
     secrets: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()  # about the copy of the code
-    admission: Admission | None = None
+    admission: Preflight | None = None
     pins: dict[str, str] = field(default_factory=dict)
     image: Image | None = None
     gpus: tuple[Gpu, ...] = ()
@@ -66,7 +65,7 @@ class Attempt:
     def deviations(self) -> tuple[Deviation, ...]:
         return tuple(found for stage in (self.image, self.admission) if stage for found in stage.deviations)
 
-    def run(self, admission: Admission, job: Job, source: Path, log: Path, around: Surroundings) -> Verdict:
+    def run(self, admission: Preflight, job: Job, source: Path, log: Path, around: Surroundings) -> Verdict:
         job = dataclasses.replace(job, placement=admission.placement)
         for pods in itertools.count(1):
             try:
@@ -86,7 +85,7 @@ class Attempt:
             around.cancellation.sleep(2 * pods)
         raise HostError(POD_LOST, f"the cell lost {MOST_PODS} pods, so check the cluster; the last time, {how}")
 
-    def _run(self, admission: Admission, job: Job, source: Path, log: Path, around: Surroundings) -> Verdict:
+    def _run(self, admission: Preflight, job: Job, source: Path, log: Path, around: Surroundings) -> Verdict:
         masker = Masker(self.secrets)
         self.record.mask, self.record.on_host = masker.text, job.image.on_host
         self.metrics = PrintedMetrics(self.cell.settings.metrics)
@@ -115,7 +114,7 @@ class Attempt:
         )
 
     def _test(
-        self, admission: Admission, job: Job, session: Session, output: "_Output", around: Surroundings
+        self, admission: Preflight, job: Job, session: Session, output: "_Output", around: Surroundings
     ) -> Ending:
         while True:
             with (
@@ -190,7 +189,7 @@ def _is_release(found: str, version: str) -> bool:
         return False
 
 
-def fingerprint_of(job: Job, admission: Admission, code: str) -> str:
+def fingerprint_of(job: Job, admission: Preflight, code: str) -> str:
     """Of all that a verdict depends on, as far as it can be known and may be stored."""
     cards = sorted({(gpu.name, gpu.driver) for gpu in admission.eligible})
     inputs = (job.image.tag, job.locked.pins, job.cell.axes, job.cell.settings, job.pytest_args, job.deviations)

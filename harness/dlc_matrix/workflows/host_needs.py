@@ -13,6 +13,7 @@ from dlc_matrix.locking.request import choose_torch_index
 from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.cell import Cell, choose_os
 from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.runtimes.registry import get_runtime_info
 from dlc_matrix.scheduling.gpus import get_framework_build
 from dlc_matrix.workflows.project import Project
 
@@ -42,18 +43,19 @@ class HostNeeds:
 
 def find_host_needs(project: Project | None, runtime: str | None, *, strict: bool = False) -> HostNeeds:
     """Asks no index. With `strict`, only the runtime rules a check out."""
+    info = get_runtime_info(runtime)
     unneeded = {}
-    if runtime in ("venv", "host"):
+    if not info.uses_docker:
         unneeded = dict.fromkeys(_DOCKER_CHECKS, f"the {runtime} runtime does not use Docker")
-    if runtime == "host":
-        unneeded |= dict.fromkeys(_INDEX_CHECKS, "the host runtime uses what is installed")
+    if not info.uses_lock:
+        unneeded |= dict.fromkeys(_INDEX_CHECKS, f"the {runtime} runtime uses what is installed")
     images = list_base_images(project) if project else []
     cells = _planned(project, Selection(everything=True)) if project and not strict else []
     if not cells:
         return HostNeeds(unneeded, images=images)
-    large = runtime != "host" and any(map(_is_large, cells))
+    large = info.uses_lock and any(map(_is_large, cells))
     # The host runtime's CUDA is that of the installed framework, whatever the matrix says.
-    cudas = None if runtime == "host" else _cudas(cells)
+    cudas = _cudas(cells) if info.uses_lock else None
     return HostNeeds(_unneeded(cells, runtime) | unneeded, _tolerated(cells, runtime), images, cudas, large)
 
 
@@ -100,7 +102,7 @@ def _unneeded(cells: _Cells, runtime: str | None) -> dict[str, str]:
     if not any(_uses_pytorch_index(cell, locked) for cell, locked in cells):
         unneeded["pytorch-index"] = "no cell takes a package from it"
     # Locking asks conda-forge for the newest patch of each Python.
-    if runtime == "venv" and all(locked for _, locked in cells):
+    if get_runtime_info(runtime).uses_local_python and all(locked for _, locked in cells):
         pythons = {cell.python for cell, _ in cells}
         if all(map(find_python, pythons)):
             unneeded["conda-forge"] = "the cells are locked, and this machine has their Pythons"

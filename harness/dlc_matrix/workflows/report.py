@@ -17,6 +17,7 @@ from dlc_matrix.reports.folder import SAFE_ID, ReportFolder
 from dlc_matrix.reports.reading import StoredRun, read_runs
 from dlc_matrix.results.model import CellResult, Reason, Status
 from dlc_matrix.results.origin import Origin
+from dlc_matrix.runtimes.registry import uses_lock
 from dlc_matrix.workflows.explain import Baseline, Explainer
 
 Sources = list[tuple[CellResult, Path]]
@@ -40,8 +41,8 @@ def report(paths: Sequence[Path], options: ReportOptions) -> Explanation:
     _check_apart(runs, folder.path)
     origin = common_origin(runs)
     runs = [with_arguments_noted(run, origin) for run in runs]
-    if planned and origin and origin.runtime == "host":
-        raise UsageError("the host runtime makes cells of its own, which no plan has; leave out --plan")
+    if planned and origin and not uses_lock(origin.runtime):
+        raise UsageError(f"the {origin.runtime} runtime makes cells of its own, which no plan has; leave out --plan")
     sources: dict[str, Sources] = defaultdict(list)
     for result, cell_folder in (cell for run in runs for cell in run.cells):
         sources[result.id].append((result, cell_folder))

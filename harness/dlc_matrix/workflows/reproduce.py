@@ -13,14 +13,16 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.runtimes.base import Job
 from dlc_matrix.runtimes.by_hand import docker_run_words
+from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.kubernetes.kubectl import Object
 from dlc_matrix.runtimes.kubernetes.manifests import build_job_manifest, make_job_name
+from dlc_matrix.runtimes.kubernetes.runtime import KubernetesRuntime
 from dlc_matrix.runtimes.streams import EVENTS
 from dlc_matrix.util.text import digest, join_names
 from dlc_matrix.workflows.build import build
 from dlc_matrix.workflows.lock import lock_missing
 from dlc_matrix.workflows.omitted_files import OmittedFiles
-from dlc_matrix.workflows.preflight import Host
+from dlc_matrix.workflows.preflight import RuntimeSelector
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 from dlc_matrix.workflows.sources import find_cell_contents
@@ -35,13 +37,13 @@ def build_docker_command(
         name = "shell" if shell else "command"
         raise UsageError("\n".join([f"{name} takes one cell, and {len(plan.cells)} match; name one of them", *ids]))
     [cell] = plan.cells
-    host = Host(project, "docker")
-    host.admit(cell)
+    host = RuntimeSelector(project, "docker")
+    host.check(cell)
     results = prepare_results_directory(folder, cell.id)
     image = build(project, plan, host, progress)[cell.id]
     if isinstance(image, CellError):
         raise image
-    admission = host.admit(image.locked.cell, image.locked)
+    admission = host.check(image.locked.cell, image.locked)
     deviations = (*image.deviations, *admission.deviations)
     for deviation in deviations:
         progress.warn(str(deviation))
@@ -72,7 +74,7 @@ def prepare_results_directory(folder: ReportFolder, cell_id: str) -> Path:
 
 def build_manifests(project: Project, plan: Plan, progress: Progress) -> dict[str, Object | CellError]:
     """Each cell's Job. Nothing is built, and the cluster is asked only for what takes its nodes."""
-    cluster = Host(project, "kubernetes").cluster
+    cluster = KubernetesRuntime(RunContext(project.root, project.network, project.cancellation))
 
     def image_of(locked: LockedCell) -> Image:
         try:
@@ -86,7 +88,7 @@ def build_manifests(project: Project, plan: Plan, progress: Progress) -> dict[st
         if isinstance(found, CellError):
             return found
         try:
-            cluster.admit(found.cell)
+            cluster.find_deviations(found.cell)
             image = image_of(found)
             placement, _ = cluster.place(image.locked.cell)
             job = Job(image, (), project.root, (), project.network(), placement=placement)

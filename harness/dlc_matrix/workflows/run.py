@@ -16,9 +16,8 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.results.model import seconds_of
 from dlc_matrix.results.origin import Origin
-from dlc_matrix.runtimes.base import Job
+from dlc_matrix.runtimes.base import Job, Preflight, Runtime
 from dlc_matrix.scheduling.durations import load_local_durations, save_local_durations
-from dlc_matrix.scheduling.leases import GpuPool
 from dlc_matrix.scheduling.order import order_for_testing
 from dlc_matrix.scheduling.shards import Shard
 from dlc_matrix.util.files import BUILD_LOGS, cache_directory
@@ -27,7 +26,7 @@ from dlc_matrix.workflows.collector import Ledger
 from dlc_matrix.workflows.executor import UNFINISHED, Attempt, Surroundings, fingerprint_of
 from dlc_matrix.workflows.explain import Baseline, Explainer, make_rules_loader
 from dlc_matrix.workflows.lock import lock_missing
-from dlc_matrix.workflows.preflight import Admission, Host, collect_secrets
+from dlc_matrix.workflows.preflight import RuntimeSelector, collect_secrets
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 from dlc_matrix.workflows.sources import Snapshots, describe_missing_files
@@ -87,8 +86,8 @@ class _Stages:
         self._progress = progress
         self._sources = sources
         self._ledger = ledger
-        self._host = Host(project, options.runtime)
-        pool = GpuPool(project.cancellation, self._host.docker.held_cards)
+        self._host = RuntimeSelector(project, options.runtime)
+        pool = self._host.context.gpu_pool
         self._around = Surroundings(pool, progress, project.cancellation)
 
     def origin(self) -> Origin:
@@ -117,7 +116,7 @@ class _Stages:
     def admit(self) -> None:
         for attempt in self._ledger.unsettled():
             with self._ledger.on_its_own(attempt):
-                attempt.admission = self._host.admit(attempt.cell)
+                attempt.admission = self._host.check(attempt.cell)
                 attempt.secrets = collect_secrets(attempt.cell, self._project.network(), attempt.admission.runtime.name)
 
     def lock(self) -> dict[str, LockedCell]:
@@ -140,7 +139,7 @@ class _Stages:
         cells = [attempt.cell for attempt in attempts.values()]
         if not cells:
             return
-        jobs = self._options.jobs or self._host.default_jobs(cells)
+        jobs = self._options.jobs or self._host.preferred.default_jobs(cells)
         if jobs > 1:  # one at a time, the order gains nothing
             cells = order_for_testing(cells, load_local_durations(self._project.file))
         building, testing, pushing = (ThreadPoolExecutor(count) for count in (count_builders(), jobs, 1))
@@ -150,12 +149,8 @@ class _Stages:
             with self._ledger.on_its_own(attempt):
                 admission, image = self._build(attempt, locked[attempt.cell.id])
                 testing.submit(self._test, attempt, admission, image)
-                if (
-                    attempt.cell.settings.registry
-                    and admission.runtime is self._host.docker
-                    and not self._options.trial
-                ):
-                    pushes.append(pushing.submit(self._share, image))
+                if attempt.cell.settings.registry and not self._options.trial:
+                    pushes.append(pushing.submit(self._share, admission.runtime, image))
 
         builds = [building.submit(build, attempts[cell.id]) for cell in cells]
         self._ledger.wait(self.origin())
@@ -164,26 +159,26 @@ class _Stages:
         for executor in (building, testing, pushing):
             executor.shutdown(wait=False, cancel_futures=True)
 
-    def _build(self, attempt: Attempt, locked: LockedCell) -> tuple[Admission, Image]:
-        attempt.admission = self._host.admit(locked.cell, locked)
+    def _build(self, attempt: Attempt, locked: LockedCell) -> tuple[Preflight, Image]:
+        attempt.admission = self._host.check(locked.cell, locked)
         step = make_step_reporter(locked.cell, self._options.folder.log(locked.cell.id), self._progress)
         attempt.image = image = attempt.admission.runtime.prepare(locked, step)
         image.require_spec()
-        attempt.admission = self._host.admit(image.locked.cell, image.locked)
+        attempt.admission = self._host.check(image.locked.cell, image.locked)
         return attempt.admission, image
 
-    def _share(self, image: Image) -> None:
+    def _share(self, runtime: Runtime, image: Image) -> None:
         """Beside the tests, whose verdict does not depend on it."""
         cell_id = image.locked.cell.id
         try:
-            self._host.docker.share(
+            runtime.publish(
                 image,
                 make_step_reporter(image.locked.cell, cache_directory(BUILD_LOGS) / f"{cell_id}.txt", self._progress),
             )
         except (HostError, OSError) as problem:
             self._progress.warn(f"{cell_id}: {problem}")
 
-    def _test(self, attempt: Attempt, admission: Admission, image: Image) -> None:
+    def _test(self, attempt: Attempt, admission: Preflight, image: Image) -> None:
         project, options, cell = self._project, self._options, attempt.cell
         with self._ledger.on_its_own(attempt):
             job = Job(

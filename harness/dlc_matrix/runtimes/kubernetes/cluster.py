@@ -56,6 +56,7 @@ class Namespace:
     def __init__(self, name: str | None, run: str, cancellation: Cancellation) -> None:
         """Raises HostError if the cluster is not there, or does not let this account look."""
         self.name = name
+        self.run_id = run
         self._cancellation = cancellation
         self._created: dict[str, float] = {}
         self._sweeping = threading.Lock()

@@ -1,44 +1,51 @@
 """The runtime that runs cells on a cluster, on images from the matrix's `registry`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, HostError
 from dlc_matrix.host.engine import require_processor
-from dlc_matrix.host.network import Network
-from dlc_matrix.host.presence import this_run
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.images.pushed import Pushed, is_plain, name_to_pull, plain_image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.results.model import Ending
-from dlc_matrix.runtimes.base import Job, Output, Placement, Session
+from dlc_matrix.runtimes.base import Job, Output, Placement, Preflight, Runtime, Session
+from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.docker import DockerRuntime
 from dlc_matrix.runtimes.kubernetes import kubectl
 from dlc_matrix.runtimes.kubernetes.cluster import Namespace
 from dlc_matrix.runtimes.kubernetes.manifests import VISIBLE_DEVICES
 from dlc_matrix.runtimes.kubernetes.placement import choose_placement
 from dlc_matrix.runtimes.kubernetes.session import JobSession
-from dlc_matrix.util.concurrency import Cancellation, Once
+from dlc_matrix.util.concurrency import Once
 
 # The default of --jobs. Each Job that has a node costs this machine one kubectl process.
 AT_ONCE = 64
 
 
-class KubernetesRuntime:
+class KubernetesRuntime(Runtime):
     name = "kubernetes"
 
-    def __init__(self, docker: DockerRuntime, network: Callable[[], Network], cancellation: Cancellation) -> None:
-        self._docker = docker
-        self._network = network
-        self._cancellation = cancellation
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self._docker = DockerRuntime(context)
         self._namespaces: Once[Namespace] = Once()
         self._nodes: Once[list[kubectl.Object]] = Once()
 
-    def admit(self, cell: Cell) -> tuple[Deviation, ...]:
+    def check(self, cell: Cell, locked: LockedCell | None = None) -> Preflight:
+        deviations = self.find_deviations(cell)
+        self.namespace_of(cell)
+        placement, shortage = self.place(cell)
+        return Preflight(self, (*deviations, *shortage), placement=placement)
+
+    def default_jobs(self, cells: Sequence[Cell]) -> int:
+        return AT_ONCE
+
+    def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
         settings = cell.settings
         if not settings.registry:
             raise HostError("unsupported", 'a cluster pulls its images; set registry, as in "ghcr.io/team/cells"')
@@ -52,7 +59,7 @@ class KubernetesRuntime:
     def namespace_of(self, cell: Cell) -> Namespace:
         """Raises HostError if the cluster cannot be used."""
         name = cell.settings.kubernetes.namespace
-        return self._namespaces.get(name, lambda: Namespace(name, this_run().id, self._cancellation))
+        return self._namespaces.get(name, lambda: Namespace(name, self.context.run_id, self.context.cancellation))
 
     def place(self, cell: Cell) -> tuple[Placement, tuple[Deviation, ...]]:
         return choose_placement(cell, lambda: self._nodes.get(None, lambda: kubectl.list_objects(None, "nodes")))
@@ -64,20 +71,20 @@ class KubernetesRuntime:
             return self.pushed(locked)
         # What the registry has need not come to this engine at all.
         with contextlib.suppress(HostError):
-            if is_plain(locked) and Pushed(locked, self._network()).has(plain_image(locked).tag):
+            if is_plain(locked) and Pushed(locked, self.context.network()).has(plain_image(locked).tag):
                 return plain_image(locked)
         image = self._docker.prepare(locked, step)
         image.require_spec()
         name_to_pull(image)
-        self._docker.share(image, step)
+        self._docker.publish(image, step)
         with contextlib.suppress(HostError):  # this run does not need them, and `build` warns
-            self._docker.share_notes(image)
+            self._docker.publish_metadata(image)
         return image
 
     def pushed(self, locked: LockedCell) -> Image:
         """As an earlier `build` left it in the registry."""
         try:
-            return Pushed(locked, self._network()).image()
+            return Pushed(locked, self.context.network()).image()
         except HostError as problem:
             if problem.code == "no-registry" and is_plain(locked):
                 return plain_image(locked)  # the nodes may have a login that this machine lacks
@@ -87,7 +94,7 @@ class KubernetesRuntime:
     def session(self, source: Path, output: Output, artifacts: Path) -> Iterator[Session]:
         yield _Session(
             lambda job: JobSession(
-                job, self.namespace_of(job.cell), self._cancellation, source, output, artifacts
+                job, self.namespace_of(job.cell), self.context.cancellation, source, output, artifacts
             ).run()
         )
 

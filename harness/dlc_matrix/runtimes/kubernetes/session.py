@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import IO
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.presence import this_run
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.base import Job, Output, WorkerLost
 from dlc_matrix.runtimes.container import FOLDERS
@@ -67,7 +66,7 @@ class JobSession:
         job = self._job
         secret = partial(manifests.build_secret_manifest, values=manifests.build_pod_variables(job).of_the_caller)
         try:
-            self._namespace.submit(manifests.build_job_manifest(job, self._name, this_run().id), secret)
+            self._namespace.submit(manifests.build_job_manifest(job, self._name, self._namespace.run_id), secret)
             self._wait_for_pod()
             self._say(f"pod {self._pod['metadata']['name']} on {self._pod['spec']['nodeName']}")
             cards = self._cards() if job.placement.gpus else ()
