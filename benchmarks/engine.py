@@ -10,12 +10,14 @@ from functools import cached_property
 from pathlib import Path
 
 from benchmarks.measures import Folder, call
+from dlc_matrix.engines.base import find_image_id
+from dlc_matrix.engines.docker import DockerEngine
+from dlc_matrix.engines.docker_cli import find_buildkit_client
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.engine import Engine
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.bases import pull
 from dlc_matrix.images.bootstrap import bootstrap, bootstrap_tag
-from dlc_matrix.images.buildkit import build_layer, buildkit_client, secret_options
+from dlc_matrix.images.buildkit import build_layer, write_secrets
 from dlc_matrix.images.layers import Layer, layers_of
 from dlc_matrix.images.pythons import host_python
 from dlc_matrix.locking.model import LockedCell
@@ -38,14 +40,14 @@ class Bench:
         self._unique = uuid.uuid4().hex[:8]
 
     @cached_property
-    def engine(self) -> Engine:
-        return Engine()
+    def engine(self) -> DockerEngine:
+        return DockerEngine.connect()
 
     @cached_property
     def base(self) -> str:
         """New in each run, so that the engine has nothing that is built on it."""
         debian = bootstrap_tag(self.engine)
-        if not self.engine.image_id(debian):
+        if not find_image_id(self.engine, debian):
             try:
                 pull(self.engine, "debian:12-slim", Cancellation(), _ignore)
                 debian = "debian:12-slim"
@@ -59,10 +61,10 @@ class Bench:
         folder = self.project("start", 'torch = "1.12.1"')
         [locked] = locked_cells(folder)
         host_python(locked.target, self.network, Cancellation())
-        parent, identity = self.base, str(self.engine.image_id(self.base))
+        parent, identity = self.base, str(find_image_id(self.engine, self.base))
         for layer in layers_of(locked)[:2]:
             identity = layer.tag_on(identity)
-            build_layer(layer, parent, identity, self.network, Cancellation(), _ignore)
+            build_layer(self.engine, layer, parent, identity, self.network, Cancellation(), _ignore)
             parent = identity
         return self._extend(parent, "start", "uv pip install --system --no-cache pip setuptools wheel")
 
@@ -91,8 +93,9 @@ class Bench:
                     f"--file={_PEERS / name}.Dockerfile",
                 ]
                 words += [f"--build-arg=BASE={self.start}", f"--build-arg=CACHE={self._unique}"]
-                words += secret_options(Layer("", "", ""), self.network, Path(scratch))
-                call([buildkit_client(), "build", *words, context.path], env={"DOCKER_BUILDKIT": "1"})
+                secrets = write_secrets(Layer("", "", ""), self.network, Path(scratch))
+                words += [f"--secret=id={secret},src={path}" for secret, path in secrets.items()]
+                call([find_buildkit_client(), "build", *words, context.path], env={"DOCKER_BUILDKIT": "1"})
 
         by_id = {locked.cell.id: locked for locked in cells}
         with ThreadPoolExecutor(count_builders()) as pool:
@@ -128,7 +131,7 @@ class Bench:
 
     def _extend(self, parent: str, name: str, command: str) -> str:
         layer = Layer("setup", name, "setup", files={"setup.sh": command})
-        build_layer(layer, parent, f"{_NAME}:{name}", self.network, Cancellation(), _ignore)
+        build_layer(self.engine, layer, parent, f"{_NAME}:{name}", self.network, Cancellation(), _ignore)
         return f"{_NAME}:{name}"
 
 

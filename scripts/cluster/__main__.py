@@ -18,8 +18,9 @@ import sys
 import time
 from pathlib import Path
 
+from dlc_matrix.engines.base import find_image_id
+from dlc_matrix.engines.connection import connect_engine
 from dlc_matrix.errors import CellError, HostError
-from dlc_matrix.host.engine import Engine
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.bases import pull
 from dlc_matrix.images.bootstrap import bootstrap, bootstrap_tag
@@ -55,8 +56,8 @@ def free_port() -> int:
 
 
 def node_image(network: Network) -> str:
-    engine, base = Engine(), "debian:12-slim"
-    if engine.image_id(bootstrap_tag(engine)):
+    engine, base = connect_engine(), "debian:12-slim"
+    if find_image_id(engine, bootstrap_tag(engine)):
         base = bootstrap_tag(engine)
     else:
         try:
@@ -66,9 +67,9 @@ def node_image(network: Network) -> str:
             base = bootstrap_tag(engine)
     layer = Layer("cluster", "the cluster's node", "system", {"PACKAGES": DEBIAN})
     tag = layer.tag_on(base)
-    if not engine.image_id(tag):
+    if not find_image_id(engine, tag):
         print("building the node's image", file=sys.stderr)
-        build_layer(layer, base, tag, network, Cancellation(), lambda line: None)
+        build_layer(engine, layer, base, tag, network, Cancellation(), lambda line: None)
     return tag
 
 

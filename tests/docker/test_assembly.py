@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
+from dlc_matrix.engines.base import find_image_id
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.buildkit import build_layer
 from dlc_matrix.images.image import tags_of
 from dlc_matrix.images.layers import Layer, layers_of
-from dlc_matrix.images.loading import can_load
 from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.util.concurrency import Cancellation
@@ -37,7 +37,7 @@ SITE = "/opt/conda/lib/python3.12/site-packages"
 
 @pytest.fixture(autouse=True)
 def loadable(engine):
-    if not (engine.is_local and can_load(engine)):
+    if not (engine.info.is_local and engine.info.can_add_layers):
         pytest.skip("this engine builds every layer from its Dockerfile")
 
 
@@ -88,15 +88,15 @@ def test_it_holds_what_the_dockerfile_would(repo, with_tool, engine, base, uniqu
         monkeypatch.setenv(name, value)
     plan = Project(repo.root / "matrix.toml", Cancellation()).plan(Selection(), UpdatePolicy.NOTHING)
     layers = layers_of(plan.locker.lock(plan.cells[0]))
-    below, reference = tags_of(layers, engine.image_id(base))[-2], f"dlc-matrix-test:{unique}"
+    below, reference = tags_of(layers, find_image_id(engine, base))[-2], f"dlc-matrix-test:{unique}"
     discard(reference)
-    build_layer(layers[-1], below, reference, Network.of_this_machine(repo.root), Cancellation(), print)
+    build_layer(engine, layers[-1], below, reference, Network.of_this_machine(repo.root), Cancellation(), print)
 
     ours, theirs = (json.loads(inside(one, "python", "-B", "-c", DESCRIBE)) for one in (image, reference))
     theirs.pop("/opt/conda/.lock", None)
     assert ours == theirs
     assert ours[f"{SITE}/tool/__pycache__/cli.cpython-312.pyc"][-1] is True
-    settings = [engine.inspect(one)["Config"] for one in (image, reference)]
+    settings = [engine.api.inspect_image(one)["Config"] for one in (image, reference)]
     for key in ("Env", "Cmd", "Entrypoint", "User", "WorkingDir", "Labels"):
         assert settings[0].get(key) == settings[1].get(key)
     said = inside(
@@ -132,7 +132,7 @@ def test_a_bases_own_release_of_a_package_is_replaced(repo, with_tool, base, eng
         printf 'tool/old.py,,\\ntool-0.1.dist-info/METADATA,,\\ntool-0.1.dist-info/RECORD,,\\n' > {old}/RECORD
     """
     layer = Layer("setup", "", "setup", files={"setup.sh": script})
-    build_layer(layer, base, own, Network.of_this_machine(repo.root), Cancellation(), print)
+    build_layer(engine, layer, base, own, Network.of_this_machine(repo.root), Cancellation(), print)
     image = repo.cli("build", **with_tool(settings=f'base = "{own}"')).stdout.split()[1]
     discard(image)
     discard(own)

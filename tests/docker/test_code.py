@@ -3,6 +3,7 @@
 import subprocess
 
 from dlc_matrix.cli.main import main
+from dlc_matrix.engines.base import find_image_id
 from dlc_matrix.runtimes import docker
 
 INSTALLED = """
@@ -40,7 +41,7 @@ def test_the_code_is_installed_without_a_gpu_and_tested_in_a_second_container(re
     (first_cards, _, _), (second_cards, installed, variables) = seen
     assert (first_cards, second_cards) == ((), (uuid,))
     assert "hush" not in str(variables)
-    assert not engine.image_id(installed)
+    assert not find_image_id(engine, installed)
 
 
 def test_shell_opens_in_the_prepared_code_and_exits_as_the_shell_does(repo):

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from dlc_matrix.images.buildkit import buildkit_client
+from dlc_matrix.engines.docker_cli import find_buildkit_client
 
 DLC = "pytorch-training:2.7.1-gpu-py312-cu128-ubuntu22.04-sagemaker"
 CELL = DLC.replace(":", "-")
@@ -20,7 +20,7 @@ def derive(unique, discard, tmp_path):
     def build(parent, instructions, name):
         tag = name.format(unique)
         discard(tag)
-        command = ["env", "DOCKER_BUILDKIT=1", buildkit_client(), "build", "-t", tag, "-"]
+        command = ["env", "DOCKER_BUILDKIT=1", find_buildkit_client(), "build", "-t", tag, "-"]
         subprocess.run(command, input=f"FROM {parent}\n{instructions}", text=True, check=True, capture_output=True)
         return tag
 

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from dlc_matrix.images.buildkit import buildkit_client
+from dlc_matrix.engines.docker_cli import find_buildkit_client
 from support.index import Index, closed_port
 from support.project import CHECKOUT
 
@@ -137,5 +137,5 @@ def test_a_dockerfile_builds_by_hand(built, project, unique, discard):
     tag = f"dlc-matrix-test:{unique}"
     discard(tag)
     words = ["-f", CHECKOUT / "Dockerfiles/setup.Dockerfile", "--build-arg", f"BASE={built.image}", "-t", tag]
-    subprocess.run(["env", "DOCKER_BUILDKIT=1", buildkit_client(), "build", *words, project.root], check=True)
+    subprocess.run(["env", "DOCKER_BUILDKIT=1", find_buildkit_client(), "build", *words, project.root], check=True)
     assert subprocess.run(["docker", "run", "--rm", tag, "test", "-f", "/by-hand"], check=False).returncode == 0

@@ -20,8 +20,8 @@ def test_a_second_machine_pulls_and_builds_nothing(repo, registry, unique, engin
     image = repo.results["one"]["image"]
     discard(image)
     assert "built 1 setup command" in first
-    assert f"pushed {registry.address}/team/cells:{image.partition(':')[2]}-{engine.processor}" in first
-    assert engine.inspect(image)["RepoTags"] == [image]
+    assert f"pushed {registry.address}/team/cells:{image.partition(':')[2]}-{engine.info.architecture}" in first
+    assert engine.api.inspect_image(image)["RepoTags"] == [image]
 
     subprocess.run(["docker", "rmi", image], check=True, capture_output=True)
     second = repo.cli("run", **registry.login).stderr

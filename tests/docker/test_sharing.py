@@ -28,7 +28,7 @@ def test_a_card_that_a_container_holds_is_not_given_out_although_its_lease_is_fr
 
 
 def test_the_probe_finds_no_cards_on_an_engine_without_the_toolkit(engine, built, monkeypatch):
-    if "nvidia" in str(engine.info["Runtimes"]):
+    if engine.info.lists_nvidia_support:
         pytest.skip("this engine has NVIDIA's toolkit")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert discover_gpus(lambda words: gpu_probe.nvidia_smi(engine, Cancellation(), words)) == ()

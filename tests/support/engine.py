@@ -3,11 +3,11 @@
 import pytest
 from filelock import FileLock
 
+from dlc_matrix.engines.base import find_image_id
+from dlc_matrix.engines.connection import connect_engine
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.engine import Engine
 from dlc_matrix.images.bases import pull
 from dlc_matrix.images.bootstrap import bootstrap, bootstrap_tag
-from dlc_matrix.images.buildkit import buildkit_client
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory
 from support.project import Project
@@ -24,8 +24,8 @@ def unavailable(pytestconfig):
 @pytest.fixture(scope="session")
 def engine(unavailable):
     try:
-        found = Engine()
-        buildkit_client()
+        found = connect_engine()
+        found.check_builder()
     except HostError as problem:
         unavailable(f"needs Docker: {problem.message.splitlines()[0]}")
     return found
@@ -35,7 +35,7 @@ def engine(unavailable):
 def base(engine):
     """A small image that the engine has, so that cells pass without substitutes."""
     with FileLock(cache_directory("locks") / "tests"):  # against the other xdist workers
-        if not engine.image_id(bootstrap_tag(engine)):
+        if not find_image_id(engine, bootstrap_tag(engine)):
             try:
                 pull(engine, "debian:12-slim", Cancellation(), print)
             except HostError:

@@ -1,9 +1,10 @@
 from types import SimpleNamespace
 
 import pytest
+from docker.errors import NotFound
 
+from dlc_matrix.engines.docker import DockerEngine
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.engine import Engine
 from dlc_matrix.runtimes import gpu_probe
 from dlc_matrix.scheduling import gpus as discovery
 from dlc_matrix.scheduling.leases import decide_gpu_count
@@ -68,8 +69,11 @@ def test_a_probe_with_no_image_to_be_had_is_a_fault_only_on_an_engine_that_knows
     def pull(*_, **__):
         return [{"error": "no such host"}]
 
-    api = SimpleNamespace(images=lambda *_, **__: [], pull=pull)
-    engine = object.__new__(Engine)
-    vars(engine).update(api=api, image_id=lambda name: None, info={"Runtimes": runtimes})
+    def inspect_image(name):
+        raise NotFound(name)
+
+    api = SimpleNamespace(base_url="https://remote", images=lambda *_: [], inspect_image=inspect_image, pull=pull)
+    system = {"ServerVersion": "28", "Architecture": "x86_64", "DockerRootDir": "/", "Runtimes": runtimes}
+    engine = DockerEngine(api, system)
     with pytest.raises(HostError if "nvidia" in runtimes else FileNotFoundError):
         gpu_probe._any_image(engine, Cancellation())

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dlc_matrix.cli.tables import print_json, print_styled
+from dlc_matrix.engines.errors import EngineError
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import pluralize
@@ -68,8 +69,10 @@ def _clean(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
         try:
             if not arguments.dry_run:
                 item.remove()
-        except OSError as error:  # which the engine's errors are too
-            warn(f"kept {item.kind} {item.name}: {getattr(error, 'explanation', error)}")
+        except EngineError as error:
+            warn(f"kept {item.kind} {item.name}: {error.detail or error}")
+        except OSError as error:
+            warn(f"kept {item.kind} {item.name}: {error}")
         else:
             print(done, item.kind, item.name)
             count += 1

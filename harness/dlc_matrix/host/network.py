@@ -25,6 +25,8 @@ CERTIFICATE_VARIABLES = (
     "PIP_CERT",
     "GIT_SSL_CAINFO",
 )
+# AWS's images send telemetry from sitecustomize.py and .bashrc unless this is set.
+NO_TELEMETRY = {"OPT_OUT_TRACKING": "true"}
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _UV_TUNING = ("UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES", "UV_CONCURRENT_DOWNLOADS")
 _APT_OPTIONS = re.compile(r"^Acquire::(?:https?::Proxy\S*|Check-Valid-Until|Check-Date|Retries) .*;$", re.M | re.I)

@@ -12,14 +12,15 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from dlc_matrix.catalog.tables import split_version
+from dlc_matrix.engines.base import ContainerEngine
+from dlc_matrix.engines.model import LABEL, LayerRequest
 from dlc_matrix.errors import CellError
+from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.host.disk import has_room
-from dlc_matrix.host.engine import Engine, processor
 from dlc_matrix.host.network import Network
 from dlc_matrix.host.presence import this_run
 from dlc_matrix.images.inspection import shell_output
 from dlc_matrix.images.layers import Layer
-from dlc_matrix.images.loading import can_load, load_layer
 from dlc_matrix.images.pythons import host_glibc, host_python
 from dlc_matrix.images.staging import compile_bytecode, install_wheels
 from dlc_matrix.locking.conda import PREFIX
@@ -55,7 +56,7 @@ class LayerBelow:
 
 
 class Assembler:
-    def __init__(self, engine: Engine, cancellation: Cancellation) -> None:
+    def __init__(self, engine: ContainerEngine, cancellation: Cancellation) -> None:
         self._engine = engine
         self._cancellation = cancellation
         self._glibcs: Once[tuple[int, ...]] = Once()
@@ -63,14 +64,14 @@ class Assembler:
     def suits(self, layers: list[Layer], own_base: str | None) -> bool:
         """For the layers that a cell lacks. The bases that the harness chooses are known to do."""
         engine, targets = self._engine, [layer.wheels_for for layer in layers if layer.wheels_for]
-        folders = (cache_directory("sessions"), Path(engine.info["DockerRootDir"]))
+        folders = (cache_directory("sessions"), engine.info.storage_directory)
         return bool(
             targets
             and sys.platform == "linux"
             and host_glibc()
-            and engine.is_local
-            and engine.processor == processor()
-            and can_load(engine)
+            and engine.info.is_local
+            and engine.info.architecture == host_architecture()
+            and engine.info.can_add_layers
             and all(has_room(folder, [layer.kind for layer in layers] * _ROOM) for folder in folders)
             and (own_base is None or self._glibc_if_plain(own_base) >= split_version(targets[0].glibc))
         )
@@ -103,7 +104,8 @@ class Assembler:
                 done("installed on the host")
                 compile_bytecode(python, root, stop)
                 done("compiled")
-                load_layer(self._engine, layer, root, parent, tag, stop)
+                request = LayerRequest(root, tag, {f"{LABEL}.layer": layer.kind}, f"uv pip install  # {layer.title}")
+                self._engine.add_layer(request, parent, stop)
                 done("stored")
         except (CellError, OSError) as problem:
             below.result()

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable
 
+from dlc_matrix.engines.base import ContainerEngine
+from dlc_matrix.engines.errors import CredentialsError, RegistryError
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError, CellError, HostError
-from dlc_matrix.host.engine import Engine, engine_faults
 from dlc_matrix.host.network import UNREACHABLE
 from dlc_matrix.util.concurrency import Cancellation
 
@@ -21,25 +22,17 @@ class NoRegistry(HostError):
         self.detail = detail
 
 
-def pull(engine: Engine, reference: str, cancellation: Cancellation, log: Callable[[str], None]) -> None:
-    from docker.errors import APIError, DockerException
-
-    with engine_faults():
-        try:
-            for entry in engine.api.pull(reference, stream=True, decode=True):
-                cancellation.check()
-                # A failure after the first byte is an entry in the stream, not an exception.
-                if "error" in entry:
-                    raise pull_failure(reference, entry["error"])
-                if not entry.get("progressDetail"):
-                    log(f"{entry.get('id', '')} {entry.get('status', '')}".strip())
-        except APIError as error:
-            raise pull_failure(reference, str(error.explanation)) from None
-        except DockerException as error:  # the user's credential helper
-            raise _refused(reference, str(error)) from None
+def pull(engine: ContainerEngine, reference: str, cancellation: Cancellation, log: Callable[[str], None]) -> None:
+    try:
+        engine.pull(reference, cancellation, log)
+    except RegistryError as error:
+        raise pull_failure(engine, reference, error) from None
 
 
-def pull_failure(reference: str, detail: str) -> CellError:
+def pull_failure(engine: ContainerEngine, reference: str, error: RegistryError) -> CellError:
+    detail = error.detail
+    if isinstance(error, CredentialsError):
+        return _refused(engine, reference, detail)
     if "no space left" in detail.lower():
         return HostError("no-disk", f"the disk filled up while pulling {reference}; free some space\n{detail}")
     if UNREACHABLE.search(detail):
@@ -48,15 +41,15 @@ def pull_failure(reference: str, detail: str) -> CellError:
         return BuildError(
             "no-such-base", f"there is no image {reference}; check its name, or the cuda and os that chose it\n{detail}"
         )
-    return _refused(reference, detail)
+    return _refused(engine, reference, detail)
 
 
-def _refused(reference: str, detail: str) -> HostError:
-    fix = f"check its name, and `{login_for(reference)}`"
+def _refused(engine: ContainerEngine, reference: str, detail: str) -> HostError:
+    fix = f"check its name, and `{login_for(reference, engine.info.command)}`"
     return HostError("no-registry", f"could not pull {reference}; {fix}\n{detail}")
 
 
-def login_for(reference: str) -> str:
+def login_for(reference: str, program: str) -> str:
     if ecr := re.match(r"\d{12}\.dkr\.ecr\.([a-z0-9-]+)\.[^/]+", reference):
-        return f"aws ecr get-login-password --region {ecr[1]} | docker login -u AWS --password-stdin {ecr[0]}"
-    return "docker login"
+        return f"aws ecr get-login-password --region {ecr[1]} | {program} login -u AWS --password-stdin {ecr[0]}"
+    return f"{program} login"

@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from dlc_matrix.engines.base import ContainerEngine
+from dlc_matrix.engines.model import LABEL
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.engine import LABEL, Engine, engine_faults
 from dlc_matrix.host.network import apt_options, without_logins
 from dlc_matrix.images.layers import REPOSITORY
 from dlc_matrix.util.concurrency import Cancellation
@@ -24,15 +25,15 @@ _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 Run = Callable[[Sequence[str]], None]
 
 
-def bootstrap_tag(engine: Engine) -> str:
-    return tag_for(engine.processor)
+def bootstrap_tag(engine: ContainerEngine) -> str:
+    return tag_for(engine.info.architecture)
 
 
 def tag_for(processor: str) -> str:
     return f"{REPOSITORY}:base-{_SUITE}-{processor}"
 
 
-def bootstrap(engine: Engine, cancellation: Cancellation, log: Callable[[str], None]) -> None:
+def bootstrap(engine: ContainerEngine, cancellation: Cancellation, log: Callable[[str], None]) -> None:
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
         folder = Path(scratch)
         folder.chmod(0o755)  # apt and mmdebstrap both work as another user
@@ -48,19 +49,15 @@ def bootstrap(engine: Engine, cancellation: Cancellation, log: Callable[[str], N
             [
                 *_mmdebstrap(folder, run),
                 "--variant=apt",
-                f"--architectures={_ARCHITECTURES[engine.processor]}",
+                f"--architectures={_ARCHITECTURES[engine.info.architecture]}",
                 *(f"--aptopt={option}" for option in apt_options()),
                 "--customize-hook=rm -f " + " ".join(f'"$1/{path}"' for path in _HOST_FILES),
                 _SUITE,
                 str(archive),
             ]
         )
-        repository, _, tag = bootstrap_tag(engine).partition(":")
         changes = [f"ENV PATH={_PATH}", 'CMD ["bash"]', f"LABEL {LABEL}.layer=base"]
-        with engine_faults():
-            reply = engine.api.import_image_from_file(str(archive), repository, tag, changes)
-    if not engine.image_id(bootstrap_tag(engine)):
-        raise _cannot("the engine did not import it", str(reply))
+        engine.import_image(archive, bootstrap_tag(engine), changes)
 
 
 def _mmdebstrap(folder: Path, run: Run) -> list[str]:

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Literal, Protocol
 
 from filelock import FileLock
 
+from dlc_matrix.engines.base import ContainerEngine, find_image_id
 from dlc_matrix.errors import CancelledError, CellError, HostError
+from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.host.disk import require_room
-from dlc_matrix.host.engine import Engine, processor
 from dlc_matrix.host.network import Network
 from dlc_matrix.host.presence import this_run
 from dlc_matrix.images import adoption, bootstrap
@@ -46,7 +46,7 @@ class Step(Protocol):
 class Builder:
     """Safe to share between threads: cells that need the same layer wait for one build of it."""
 
-    def __init__(self, engine: Engine, network: Network, cancellation: Cancellation) -> None:
+    def __init__(self, engine: ContainerEngine, network: Network, cancellation: Cancellation) -> None:
         self._engine = engine
         self._network = network
         self._cancellation = cancellation
@@ -70,8 +70,9 @@ class Builder:
         except NoRegistry as problem:
             message = f"no registry answers for {reference}; load or mirror that image\n{problem.detail}"
             raise HostError(problem.code, message) from None
-        built_for = processor((self._engine.inspect(reference) or {}).get("Architecture"))
-        if built_for != self._engine.processor:
+        details = self._engine.inspect_image(reference)
+        built_for = details.architecture if details else host_architecture()
+        if built_for != self._engine.info.architecture:
             raise HostError("wrong-processor", f"{reference} is for {built_for}; use a host of that kind")
         before = self._facts(reference)
         locked = adoption.adopted(unseen, before)
@@ -94,7 +95,7 @@ class Builder:
             substitute = bootstrap.bootstrap_tag(self._engine)
             return substitute, substitute, (Deviation("base", wanted, bootstrap.DESCRIPTION),)
         # A user's own image may be rebuilt under the same name, and then so must everything on it.
-        return wanted, (self._engine.image_id(wanted) or wanted) if own else wanted, ()
+        return wanted, (find_image_id(self._engine, wanted) or wanted) if own else wanted, ()
 
     def _build(
         self, cell: Cell, base: str, layers: list[Layer], tags: list[str], step: Step, *, substituted: bool = False
@@ -104,7 +105,7 @@ class Builder:
         built = self._held(cell, layers, tags, step)
         if built == len(layers):
             return
-        require_room(Path(self._engine.info["DockerRootDir"]), [layer.kind for layer in layers[built:]])
+        require_room(self._engine.info.storage_directory, [layer.kind for layer in layers[built:]])
         network = self._network.with_indexes(cell.indexes)
         assembles = self._assembler.suits(layers[built:], None if substituted else cell.settings.base)
 
@@ -118,7 +119,7 @@ class Builder:
             below = LayerBelow(future)
 
             def from_dockerfile(log: Log) -> None:
-                build_layer(layer, below.result(), tag, network, self._cancellation, log)
+                build_layer(self._engine, layer, below.result(), tag, network, self._cancellation, log)
 
             if assembles and layer.wheels_for:
                 shortcut = partial(self._assembler.assemble, layer, layer.wheels_for, below, tag, network)
@@ -140,11 +141,11 @@ class Builder:
         registry = Registry(repository, self._engine, self._cancellation) if repository else None
         # From the top down, so that a finished image costs one question.
         for count, tag in reversed(list(enumerate(tags, 1))):
-            if self._engine.image_id(tag):
+            if find_image_id(self._engine, tag):
                 return count
             try:
                 if registry and registry.has(tag):
-                    require_room(Path(self._engine.info["DockerRootDir"]), [layer.kind for layer in layers[:count]])
+                    require_room(self._engine.info.storage_directory, [layer.kind for layer in layers[:count]])
                     self._make(tag, registry.name_of(tag), step, partial(registry.pull, tag), "pull")
                     return count
             except CancelledError:
@@ -174,7 +175,7 @@ class Builder:
             # The file lock keeps another run on this machine from building the same gigabytes at once.
             with FileLock(cache_directory("locks") / digest(tag)):
                 self._cancellation.check()
-                if not self._engine.image_id(tag):
+                if not find_image_id(self._engine, tag):
                     with step(title, action, waited) as log:
                         if not shortcut(log):
                             with_retries(partial(work, log), self._cancellation, log)

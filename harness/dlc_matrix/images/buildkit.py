@@ -1,27 +1,23 @@
-"""Builds one layer with the docker command: the SDK has no BuildKit, and so no secrets."""
+"""Builds one layer from its Dockerfile."""
 
-import os
 import shlex
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 
-from dlc_matrix.errors import HostError
-from dlc_matrix.host.engine import LABEL, NO_TELEMETRY
-from dlc_matrix.host.network import CERTIFICATE_VARIABLES, Network, apt_options
+from dlc_matrix.engines.base import ContainerEngine
+from dlc_matrix.engines.model import LABEL, BuildRequest
+from dlc_matrix.host.network import CERTIFICATE_VARIABLES, NO_TELEMETRY, Network, apt_options
 from dlc_matrix.images.context import index_variables, write_context
-from dlc_matrix.images.failures import BuildOutput, failure_of
+from dlc_matrix.images.failures import failure_of, output_masker
 from dlc_matrix.images.layers import Layer, dockerfile_path
 from dlc_matrix.util.concurrency import Cancellation
-from dlc_matrix.util.processes import run_process
 
 _SECRETS = "/run/secrets"
 
 
 def build_layer(
+    engine: ContainerEngine,
     layer: Layer,
     parent: str,
     tag: str,
@@ -29,11 +25,7 @@ def build_layer(
     cancellation: Cancellation,
     log: Callable[[str], None],
 ) -> None:
-    command = [buildkit_client(), "build", "--progress", "plain"]
-    # The host's network, because a mirror or proxy may listen on its loopback or behind its VPN.
-    command += ["--network", "host", "--tag", tag, "--label", f"{LABEL}.layer={layer.kind}"]
-    for name, value in {"BASE": parent, **layer.arguments}.items():
-        command += ["--build-arg", f"{name}={value}"]
+    engine.check_builder()  # before the context is downloaded
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
         # Some builders know a context by its folder's name, and would mix up two that share one.
         context = Path(scratch, Path(scratch).name)
@@ -42,43 +34,29 @@ def build_layer(
         if layer.appended:
             text = "\n".join([dockerfile.read_text(encoding="utf-8"), *layer.appended, ""])
             (dockerfile := context / "Dockerfile").write_text(text, encoding="utf-8")
-        command += ["--file", str(dockerfile)]
         write_context(layer, context, network, cancellation, log)
-        command += secret_options(layer, network, Path(scratch))
-        log(f"$ {shlex.join([*command, str(context)])}")
-        output = BuildOutput(log, network)
-        finished = run_process([*command, str(context)], cancellation, env=_environment(), on_line=output.add)
-    if finished.code:
-        raise failure_of(layer, output.text)
+        request = BuildRequest(
+            dockerfile=dockerfile,
+            context=context,
+            tag=tag,
+            arguments={"BASE": parent, **layer.arguments},
+            labels={f"{LABEL}.layer": layer.kind},
+            secrets=write_secrets(layer, network, Path(scratch)),
+        )
+        mask = output_masker(network)
+        outcome = engine.build(request, cancellation, lambda line: log(mask(line)))
+    if not outcome.succeeded:
+        output = "\n".join(map(mask, outcome.output.split("\n")))
+        command_output = [mask(line) for line in outcome.command_output]
+        raise failure_of(layer, output, command_output=command_output, engine_lost=outcome.engine_lost)
 
 
-def secret_options(layer: Layer, network: Network, folder: Path) -> list[str]:
-    """For `docker build`. The secrets are written to `folder`, which must outlast it."""
-    options = []
-    for name, secret in _secrets(layer, network).items():
-        (folder / name).write_bytes(secret)
-        options += ["--secret", f"id={name},src={folder / name}"]
-    return options
-
-
-@cache
-def buildkit_client() -> str:
-    """The first docker on PATH that can use BuildKit. From version 23, one without the buildx plugin cannot."""
-    clients = [found for folder in os.get_exec_path() if (found := shutil.which("docker", path=folder))]
-    for client in dict.fromkeys(clients):
-        usage = subprocess.run([client, "build", "--help"], env=_environment(), capture_output=True, check=False)
-        if b"--secret" in usage.stdout:
-            return client
-    cause = f"{clients[0]} cannot use BuildKit" if clients else "there is no docker command on PATH"
-    raise HostError(
-        "no-builder",
-        f"{cause}; install Docker's client and its buildx plugin (docker-buildx-plugin or docker-buildx)",
-    )
-
-
-def _environment() -> dict[str, str]:
-    # Only the engine's own builder sees the layers below.
-    return {**{k: v for k, v in os.environ.items() if k != "BUILDX_BUILDER"}, "DOCKER_BUILDKIT": "1"}
+def write_secrets(layer: Layer, network: Network, directory: Path) -> dict[str, Path]:
+    """Write the build's secrets to `directory`, which must outlast the build, and return their paths by id."""
+    secrets = _secrets(layer, network)
+    for name, content in secrets.items():
+        (directory / name).write_bytes(content)
+    return {name: directory / name for name in secrets}
 
 
 def _secrets(layer: Layer, network: Network) -> dict[str, bytes]:

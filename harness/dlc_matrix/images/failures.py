@@ -1,7 +1,7 @@
 """Whose fault it is that a layer did not build."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from dlc_matrix.errors import BuildError, CellError, HostError
 from dlc_matrix.host.build_errors import summarize_build_failure
@@ -12,16 +12,22 @@ from dlc_matrix.images.layers import Layer
 _SHOWN_LINES = 15
 
 
+def output_masker(network: Network) -> Callable[[str], str]:
+    """Return a function that hides logins and other secrets in a line of build output."""
+    masker = build_masker(network)
+    return lambda line: masker.text(without_logins(line))
+
+
 class BuildOutput:
     """Logs each line and keeps them all, since uv names the package above its build's output, which can be long."""
 
     def __init__(self, log: Callable[[str], None], network: Network) -> None:
         self._log = log
-        self._masker = build_masker(network)
+        self._mask = output_masker(network)
         self._lines: list[str] = []
 
     def add(self, line: str) -> None:
-        self._lines.append(self._masker.text(without_logins(line)))
+        self._lines.append(self._mask(line))
         self._log(self._lines[-1])
 
     @property
@@ -29,14 +35,15 @@ class BuildOutput:
         return "\n".join(self._lines)
 
 
-def failure_of(layer: Layer, output: str, *, on_host: bool = False) -> CellError:
-    # What the step itself printed: BuildKit's own lines repeat the Dockerfile.
-    printed = re.findall(r"^#\d+ \d+\.\d+ (.*\S)", output, re.M) or output.strip().splitlines()
+def failure_of(
+    layer: Layer, output: str, *, command_output: Sequence[str] = (), engine_lost: bool = False, on_host: bool = False
+) -> CellError:
+    printed = list(command_output) or output.strip().splitlines()
     detail = "\n".join(printed[-_SHOWN_LINES:])
     if "no space left on device" in output.lower():
         return HostError("no-disk", f"the disk filled up while building {layer.title}; free some space\n{detail}")
-    if re.search("Cannot connect to the Docker daemon|error during connect|code = Unavailable", output):
-        return HostError("no-engine", f"the Docker engine went away while building {layer.title}\n{detail}")
+    if engine_lost:
+        return HostError("no-engine", f"the container engine stopped responding while building {layer.title}\n{detail}")
     # `setup` may fetch from anywhere, and an address that is wrong there is the matrix's fault.
     if layer.kind != "setup" and (UNREACHABLE.search(detail) or REFUSED.search(detail)):
         return HostError("no-index", f"could not download {layer.title}; check the network and login\n{detail}")

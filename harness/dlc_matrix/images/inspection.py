@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dlc_matrix.engines.base import ContainerEngine, temporary_container
+from dlc_matrix.engines.errors import ContainerStartError
+from dlc_matrix.engines.model import LABEL, ContainerRequest
 from dlc_matrix.errors import BuildError
-from dlc_matrix.host.engine import LABEL, NO_TELEMETRY, Engine, engine_faults
+from dlc_matrix.host.network import NO_TELEMETRY
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.text import digest
@@ -40,22 +43,20 @@ class Facts:
     litter: list[str]
 
 
-def facts_of(engine: Engine, reference: str, cancellation: Cancellation) -> Facts:
+def facts_of(engine: ContainerEngine, reference: str, cancellation: Cancellation) -> Facts:
     """An image's id is a hash of its content, so each is probed once."""
-    image = engine.inspect(reference)
+    image = engine.inspect_image(reference)
     if image is None:
         raise BuildError("no-such-base", f"the image {reference} was removed during the run; run again")
     source = _PROBE.read_text(encoding="utf-8")
-    cached = cache_directory("facts") / f"{digest(image['Id'], source)}.json"
+    cached = cache_directory("facts") / f"{digest(image.id, source)}.json"
     if not cached.exists():
-        write_atomically(cached, json.dumps(_probe(engine, reference, image["Id"], source, cancellation)))
-    config = image.get("Config") or {}
-    env = {name: value for name, _, value in (entry.partition("=") for entry in config.get("Env") or ())}
+        write_atomically(cached, json.dumps(_probe(engine, reference, image.id, source, cancellation)))
     inside = json.loads(cached.read_text())
-    return Facts(image["Id"], image.get("RepoDigests") or [], env, config.get("Labels") or {}, **inside)
+    return Facts(image.id, list(image.digests), dict(image.environment), dict(image.labels), **inside)
 
 
-def _probe(engine: Engine, reference: str, image_id: str, source: str, cancellation: Cancellation) -> Any:
+def _probe(engine: ContainerEngine, reference: str, image_id: str, source: str, cancellation: Cancellation) -> Any:
     printed, ending = shell_output(engine, reference, image_id, [_SHELL, source], cancellation)
     with contextlib.suppress(ValueError, IndexError):
         return json.loads(printed.splitlines()[-1])
@@ -63,35 +64,32 @@ def _probe(engine: Engine, reference: str, image_id: str, source: str, cancellat
 
 
 def shell_output(
-    engine: Engine, reference: str, image_id: str, script: list[str], cancellation: Cancellation
+    engine: ContainerEngine, reference: str, image_id: str, script: list[str], cancellation: Cancellation
 ) -> tuple[str, str]:
     """What a script, with its arguments, prints in the image; and the end of that with its errors."""
-    from docker.errors import APIError
-    from docker.types import LogConfig
-
-    api, name = engine.api, f"{LABEL}-probe-{uuid.uuid4().hex[:8]}"
-    with engine_faults(), engine.removing(name):
-        api.create_container(
-            image_id,
-            entrypoint=["/bin/sh"],
-            command=["-c", *script],
-            name=name,
-            user="0",
-            working_dir="/",
-            environment={**NO_TELEMETRY, "NVIDIA_VISIBLE_DEVICES": "void"},
-            labels={f"{LABEL}.probe": reference},
-            host_config=api.create_host_config(network_mode="none", log_config=LogConfig(type="json-file")),
-        )
+    name = f"{LABEL}-probe-{uuid.uuid4().hex[:8]}"
+    request = ContainerRequest(
+        image=image_id,
+        entrypoint="/bin/sh",
+        arguments=("-c", *script),
+        user="0",
+        working_directory="/",
+        environment={**NO_TELEMETRY, "NVIDIA_VISIBLE_DEVICES": "void"},
+        labels={f"{LABEL}.probe": reference},
+        network=False,
+        keep_logs=True,
+    )
+    with temporary_container(engine, name, request):
         try:
-            api.start(name)
-        except APIError as error:
-            if "/bin/sh" not in str(error.explanation):
+            engine.start(name)
+        except ContainerStartError as error:
+            if "/bin/sh" not in error.detail:
                 raise
             raise _unusable(reference, "it has no /bin/sh") from None
         with cancellation.stopping(lambda: engine.kill(name)):
-            api.wait(name)
+            engine.wait(name)
         cancellation.check()
-        return api.logs(name, stderr=False).decode(errors="replace"), api.logs(name, tail=10).decode(errors="replace")
+        return engine.read_logs(name, stderr=False), engine.read_logs(name, tail=10)
 
 
 def _unusable(reference: str, cause: str) -> BuildError:

@@ -4,9 +4,12 @@ import dataclasses
 import io
 import json
 import tarfile
+import tempfile
+from pathlib import Path
 from typing import Any
 
-from dlc_matrix.host.engine import LABEL, Engine, engine_faults
+from dlc_matrix.engines.base import ContainerEngine
+from dlc_matrix.engines.model import LABEL
 from dlc_matrix.images.inspection import Facts
 from dlc_matrix.images.layers import REPOSITORY
 from dlc_matrix.images.registry import Registry
@@ -34,16 +37,15 @@ def read_note(layer: bytes | None) -> Note | None:
         return None
 
 
-def push_note(engine: Engine, registry: Registry, tag: str, note: Note) -> None:
-    content, archive = json.dumps(note).encode(), io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        member = tarfile.TarInfo(_FILE)
-        member.size = len(content)
-        tar.addfile(member, io.BytesIO(content))
-    with engine_faults():
-        repository, _, version = tag.partition(":")
-        engine.api.import_image_from_data(archive.getvalue(), repository, version, [f"LABEL {LABEL}.layer=note"])
-        try:
-            registry.push(tag, lambda line: None)
-        finally:
-            engine.api.remove_image(tag)
+def push_note(engine: ContainerEngine, registry: Registry, tag: str, note: Note) -> None:
+    with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
+        content, archive = json.dumps(note).encode(), Path(scratch, "note.tar")
+        with tarfile.open(archive, mode="w") as tar:
+            member = tarfile.TarInfo(_FILE)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+        engine.import_image(archive, tag, [f"LABEL {LABEL}.layer=note"])
+    try:
+        registry.push(tag, lambda line: None)
+    finally:
+        engine.remove_image(tag)

@@ -1,10 +1,11 @@
 """Reads from an image registry over HTTP, for a machine with no engine to ask through."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dlc_matrix.engines.credentials import load_login
+from dlc_matrix.engines.errors import CredentialsError
 from dlc_matrix.errors import HostError
 from dlc_matrix.images.bases import login_for
 
@@ -50,7 +51,6 @@ class RegistryApi:
         return None if reply is None else reply.content
 
     def _get(self, path: str) -> "Response | None":
-        from docker.errors import DockerException
         from requests import RequestException
 
         try:
@@ -58,7 +58,7 @@ class RegistryApi:
             if reply.status_code == 401:
                 self._authorization = self._answer(reply.headers.get("WWW-Authenticate", ""))
                 reply = self._ask(path)
-        except (RequestException, DockerException) as error:
+        except (RequestException, CredentialsError) as error:
             raise self._unreadable(str(error)) from None
         if reply.status_code not in (200, 404):
             raise self._unreadable(f"{reply.status_code} {reply.reason}")
@@ -80,21 +80,18 @@ class RegistryApi:
 
     def _answer(self, challenge: str) -> str:
         """The Authorization header that the registry asks for."""
-        from docker.auth import load_config
         from requests import Request
 
-        stored: Mapping[str, str] = load_config().resolve_authconfig(self._host) or {}
-        login = {key.lower(): value for key, value in stored.items()}  # a helper's keys are capitalised
-        basic = (login["username"], login["password"]) if login.get("username") and login.get("password") else None
+        login = load_login(self._host)
         terms = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
         if not challenge.lower().startswith("bearer") or "realm" not in terms:
-            return str(Request("GET", "http://unused", auth=basic).prepare().headers.get("Authorization", ""))
+            return str(Request("GET", "http://unused", auth=login.basic).prepare().headers.get("Authorization", ""))
         wanted = {"service": terms.get("service", self._host), "scope": f"repository:{self._path}:pull"}
-        if refresh := login.get("identitytoken"):
+        if refresh := login.identity_token:
             grant = {"grant_type": "refresh_token", "refresh_token": refresh, "client_id": "dlc-matrix"}
             reply = self._request("POST", terms["realm"], data={**wanted, **grant})
         else:
-            reply = self._request("GET", terms["realm"], params=wanted, auth=basic)
+            reply = self._request("GET", terms["realm"], params=wanted, auth=login.basic)
         reply.raise_for_status()
         return f"Bearer {reply.json().get('token') or reply.json().get('access_token')}"
 
@@ -107,5 +104,6 @@ class RegistryApi:
         )
 
     def _unreadable(self, detail: str) -> HostError:
-        fix = f"check its name, and give this machine the config.json that `{login_for(self._repository)}` writes"
+        login = login_for(self._repository, "docker")
+        fix = f"check its name, and give this machine the config.json that `{login}` writes"
         return HostError("no-registry", f"could not read the registry {self._repository}; {fix}\n{detail}")

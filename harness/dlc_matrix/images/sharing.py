@@ -5,8 +5,8 @@ from functools import partial
 
 from filelock import FileLock
 
+from dlc_matrix.engines.base import ContainerEngine, find_image_id
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.engine import Engine
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import Image
@@ -21,7 +21,7 @@ from dlc_matrix.util.text import digest
 class Sharer:
     """Safe to share between threads: a layer that cells have in common is pushed once."""
 
-    def __init__(self, engine: Engine, network: Network, cancellation: Cancellation) -> None:
+    def __init__(self, engine: ContainerEngine, network: Network, cancellation: Cancellation) -> None:
         self._engine = engine
         self._network = network
         self._cancellation = cancellation
@@ -35,7 +35,7 @@ class Sharer:
         registry = Registry(repository, self._engine, self._cancellation)
 
         def push(tag: str) -> None:
-            if self._engine.image_id(tag) and not registry.has(tag):
+            if find_image_id(self._engine, tag) and not registry.has(tag):
                 with step(registry.name_of(tag), "push") as log:
                     with_retries(partial(registry.push, tag, log), self._cancellation, log)
 

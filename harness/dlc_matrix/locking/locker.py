@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dlc_matrix.catalog.frameworks import CPU, find_release
 from dlc_matrix.catalog.specs import derive_axes
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError, CellError, HostError
-from dlc_matrix.host.engine import processor
+from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.host.network import without_logins
 from dlc_matrix.locking.chooser import CellChooser, Chooser
 from dlc_matrix.locking.lockfile import Resolution
@@ -28,7 +28,7 @@ class Locker:
     def __init__(self, resolver: Resolver, declarations: Declarations, platform: str | None = None) -> None:
         self._resolver = resolver
         self._declarations = declarations
-        self._platform = platform or processor()
+        self._platform = platform or host_architecture()
         self.chooser = Chooser(resolver, declarations, self._platform)
 
     def lock(self, cell: Cell, *, floating: Collection[str] = (), trusted: Mapping[str, str] = {}) -> LockedCell:

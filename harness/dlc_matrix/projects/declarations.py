@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dlc_matrix.catalog.frameworks import DEFAULT_PYTHON
 from dlc_matrix.errors import CellError
-from dlc_matrix.host.engine import processor
+from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.host.network import Network
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.projects import assembly, first_release, pyproject
@@ -107,7 +107,7 @@ class Declarations:
         )
 
     def _collector(self, interpreter: Interpreter | None = None) -> Collector:
-        interpreter = interpreter or Interpreter(DEFAULT_PYTHON, processor())
+        interpreter = interpreter or Interpreter(DEFAULT_PYTHON, host_architecture())
         return Collector(self._root, interpreter, self._load, self._find_name)
 
     def _folders(self, cell: Cell) -> list[Path]:
@@ -124,7 +124,7 @@ class Declarations:
 
     def _collect(self, cell: Cell) -> Collector:
         settings = cell.settings
-        interpreter = Interpreter(cell.python, settings.platform or processor())
+        interpreter = Interpreter(cell.python, settings.platform or host_architecture())
 
         def collect() -> Collector:
             collector = self._collector(interpreter)

@@ -1,9 +1,11 @@
 """A cell's container, described once: for the SDK, and for the `docker run` line that repeats it."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from dlc_matrix.engines.model import ContainerRequest, Mount
 from dlc_matrix.errors import HostError
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.runtimes.base import Job
@@ -11,14 +13,6 @@ from dlc_matrix.runtimes.payload import CellPaths, Variables, build_variables
 
 FOLDERS = CellPaths("/dlc-matrix", "/cache")
 VOLUMES = {name: f"dlc-matrix-{name}" for name in ("models", "extensions")}
-
-
-@dataclass(frozen=True)
-class Mount:
-    kind: str  # "bind" or "volume"
-    source: str
-    target: str
-    read_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,6 +25,21 @@ class Container:
     shm_size: int
     memory: int | None
     timeout: float = 0
+
+    def to_request(self, labels: Mapping[str, str], environment: Mapping[str, str]) -> ContainerRequest:
+        return ContainerRequest(
+            image=self.image,
+            entrypoint=self.python,
+            arguments=(FOLDERS.harness,),
+            user="0",
+            environment=environment,
+            labels=labels,
+            gpus=self.gpus,
+            mounts=self.mounts,
+            shm_size=self.shm_size,
+            memory=self.memory,
+            init=True,
+        )
 
 
 def container_of(job: Job) -> Container:

@@ -4,8 +4,9 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+from dlc_matrix.engines.base import ContainerEngine
+from dlc_matrix.engines.connection import connect_engine
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.engine import Engine
 from dlc_matrix.host.network import Network
 from dlc_matrix.runtimes import neighbours
 from dlc_matrix.scheduling.leases import GpuPool
@@ -24,10 +25,10 @@ class RunContext:
         self.network = network
         self.cancellation = cancellation
         self.gpu_pool = GpuPool(cancellation, self._find_gpus_in_containers)
-        self._engine: Once[Engine] = Once()
+        self._engine: Once[ContainerEngine] = Once()
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> ContainerEngine:
         """The container engine, which is connected on first use. Raises HostError if there is none."""
         return self._engine.get(None, _connect_engine)
 
@@ -41,7 +42,7 @@ class RunContext:
         return neighbours.held_cards(engine)
 
 
-def _connect_engine() -> Engine:
-    engine = Engine()
+def _connect_engine() -> ContainerEngine:
+    engine = connect_engine()
     neighbours.remove_abandoned(engine)
     return engine

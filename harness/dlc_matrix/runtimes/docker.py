@@ -1,20 +1,18 @@
-"""Runs a cell in a container, through the docker SDK."""
+"""Runs a cell in a container."""
 
 import contextlib
 import dataclasses
-import re
 import threading
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from docker.errors import APIError, DockerException, NotFound
-from docker.types import DeviceRequest, LogConfig, Mount
-
+from dlc_matrix.engines.base import ContainerEngine, temporary_container
+from dlc_matrix.engines.errors import EngineError, GpuStartError
+from dlc_matrix.engines.model import LABEL
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.engine import LABEL, Engine, engine_faults, require_processor
+from dlc_matrix.host.architecture import require_architecture
 from dlc_matrix.images.builder import Builder, Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.images.sharing import Sharer
@@ -30,8 +28,6 @@ from dlc_matrix.runtimes.streams import EVENTS, GRACE_SECONDS, Relay, pack_files
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus
 from dlc_matrix.util.concurrency import Cancellation, Once
 
-_GPU_REFUSED = re.compile(r"device driver|CDI|nvidia|prestart hook", re.I)
-
 
 class DockerRuntime(Runtime):
     name = "docker"
@@ -44,14 +40,14 @@ class DockerRuntime(Runtime):
         self._sharer: Once[Sharer] = Once()
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> ContainerEngine:
         return self.context.engine
 
     def discover_gpus(self) -> tuple[Gpu, ...]:
         return discover_gpus(gpu_probe.remote_nvidia_smi(lambda: self.engine, self._cancellation))
 
     def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
-        require_processor(cell, self.engine.processor)
+        require_architecture(cell, self.engine.info.architecture)
         return ()
 
     def check(self, cell: Cell, locked: LockedCell | None = None) -> Preflight:
@@ -84,55 +80,26 @@ class DockerRuntime(Runtime):
             yield session
         finally:
             if session.installed:
-                with contextlib.suppress(DockerException, OSError):
-                    self.engine.api.remove_image(session.installed, force=True, noprune=True)
+                with contextlib.suppress(EngineError, OSError):
+                    self.engine.remove_image(session.installed, force=True, keep_parents=True)
 
 
 @contextlib.contextmanager
-def created(engine: Engine, container: Container, cell_id: str) -> Iterator[str]:
+def created(engine: ContainerEngine, container: Container, cell_id: str) -> Iterator[str]:
     """The container's name. It is removed on every way out."""
     name = f"{LABEL}-{cell_id}-{uuid.uuid4().hex[:8]}"
-    # As `--gpus device=…` sends it. For no GPU there must be no request: an empty one can mean all of them.
-    requests = [DeviceRequest(device_ids=list(container.gpus), capabilities=[["gpu"]])] if container.gpus else None
-    host_config = engine.api.create_host_config(
-        init=True,
-        device_requests=requests,
-        shm_size=container.shm_size,
-        mem_limit=container.memory,
-        memswap_limit=container.memory,
-        mounts=[Mount(m.target, m.source, m.kind, m.read_only) for m in container.mounts],  # type: ignore[arg-type]
-        log_config=LogConfig(type="none"),
-    )
-    with engine.removing(name):
-        engine.api.create_container(
-            container.image,
-            entrypoint=[container.python],
-            command=[FOLDERS.harness],
-            user="0",
-            name=name,
-            environment={**container.variables.values, **container.variables.of_the_caller},
-            labels=neighbours.labels_for(cell_id, container.gpus, container.timeout),
-            host_config=host_config,
-        )
-        _require_all_kept(engine.api.inspect_container(name)["HostConfig"], container)
+    labels = neighbours.labels_for(cell_id, container.gpus, container.timeout)
+    environment = {**container.variables.values, **container.variables.of_the_caller}
+    with temporary_container(engine, name, container.to_request(labels, environment)):
         # Looked for after the create, so that of two runs that take a card at once, at least one sees the other.
         if container.gpus and neighbours.held_cards(engine, but_for=name).intersection(container.gpus):
             raise GpuTaken
         yield name
 
 
-def _require_all_kept(kept: dict[str, Any], container: Container) -> None:
-    """An engine drops what it cannot honour, with a warning at most."""
-    if container.gpus and not kept.get("DeviceRequests"):
-        raise HostError("gpu-unusable", "the engine dropped the request for GPUs; use Docker 19.03 or later")
-    if container.memory and kept.get("Memory") != container.memory:
-        fix = "turn on the kernel's memory cgroup, or remove memory"
-        raise HostError("unsupported", f"the engine dropped the cell's memory limit; {fix}")
-
-
 @dataclass
 class _Session:
-    engine: Engine
+    engine: ContainerEngine
     cancellation: Cancellation
     source: Path
     output: Output
@@ -145,10 +112,10 @@ class _Session:
         # In a file that the cell deletes: a container's own variables would be part of the image.
         files = build_payload(job, FOLDERS, "install", more=container.variables.of_the_caller)
         bare = dataclasses.replace(container, variables=Variables(container.variables.values, ()))
-        with engine_faults(), created(self.engine, bare, job.cell.id) as name:
+        with created(self.engine, bare, job.cell.id) as name:
             ending = self._run(name, job, files)
             if not ending.exit_code:
-                self.installed = self.engine.api.commit(name)["Id"]
+                self.installed = self.engine.commit(name)
             return ending
 
     def test(self, job: Job) -> Ending:
@@ -158,42 +125,41 @@ class _Session:
             values = {"NVIDIA_VISIBLE_DEVICES": ",".join(container.gpus), **container.variables.values}
             variables = Variables(values, container.variables.passed)
             container = dataclasses.replace(container, image=self.installed, variables=variables)
-        with engine_faults(), created(self.engine, container, job.cell.id) as name:
+        with created(self.engine, container, job.cell.id) as name:
             return self._run(name, job, build_payload(job, FOLDERS, "test" if self.installed else "all"))
 
     def _run(self, name: str, job: Job, files: dict[str, bytes]) -> Ending:
-        api, relay = self.engine.api, Relay(self.output)
-        api.put_archive(name, "/", pack_files(files, FOLDERS.harness))
+        engine, relay = self.engine, Relay(self.output)
+        engine.copy_in(name, "/", pack_files(files, FOLDERS.harness))
         if not self.installed:
             with self.source.open("rb") as archive:
-                api.put_archive(name, FOLDERS.top, archive)
+                engine.copy_in(name, FOLDERS.top, archive)
         self.cancellation.check()
         # Attached before the start, so that nothing is missed although the engine keeps no log.
-        frames = api.attach(name, stream=True, demux=True)
-        with contextlib.closing(frames):
+        with engine.attach(name) as frames:
             self._start(name, job)
             with self._killed_when_due(name, job.cell.settings.timeout) as overdue:
                 for frame in frames:
                     relay.feed(*frame)
-                code = api.wait(name)["StatusCode"]
-        state = api.inspect_container(name)["State"]
+                exited = engine.wait(name)
         # A cancelled run has no time for artifacts, but keeps the tests that finished.
         wanted = f"{FOLDERS.results}/{EVENTS}" if self.cancellation.requested else FOLDERS.results
-        with contextlib.suppress(NotFound):  # it died before it made the folder
-            unpack_results(api.get_archive(name, wanted)[0], relay.given, self.output, self.artifacts)
+        if archive_chunks := engine.copy_out(name, wanted):  # None if it died before it made the directory
+            unpack_results(archive_chunks, relay.given, self.output, self.artifacts)
         self.cancellation.check()
-        return Ending(code, state["OOMKilled"], overdue.is_set())
+        return Ending(exited.code, exited.out_of_memory, overdue.is_set())
 
     def _start(self, name: str, job: Job) -> None:
         try:
-            self.engine.api.start(name)
-        except APIError as error:
-            if not (job.gpus and _GPU_REFUSED.search(str(error.explanation))):
+            self.engine.start(name)
+        except GpuStartError as error:
+            if not job.gpus:
                 raise
             raise HostError(
                 "gpu-unusable",
-                "the engine could not give the cell its GPU; install the NVIDIA Container Toolkit and restart Docker, "
-                f"and check that the driver is new enough for {job.image.base}\n{error.explanation}",
+                "the engine could not give the cell its GPU; install the NVIDIA Container Toolkit and restart "
+                f"{self.engine.info.name}, and check that the driver is new enough for {job.image.base}"
+                f"\n{error.detail}",
             ) from None
 
     @contextlib.contextmanager

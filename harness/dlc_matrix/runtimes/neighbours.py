@@ -3,11 +3,10 @@
 import contextlib
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from docker.errors import APIError
-
-from dlc_matrix.host.engine import LABEL, Engine, engine_faults
+from dlc_matrix.engines.base import ContainerEngine
+from dlc_matrix.engines.errors import RequestRefusedError
+from dlc_matrix.engines.model import LABEL
 from dlc_matrix.host.presence import live_runs, machine, this_run
 
 GPUS = f"{LABEL}.gpus"
@@ -30,26 +29,20 @@ def is_abandoned(labels: Mapping[str, str]) -> bool:
     return labels.get(_UNTIL, "").isdigit() and time.time() > int(labels[_UNTIL])
 
 
-def abandoned_containers(engine: Engine) -> list[str]:
-    return [_name(found) for found in _containers(engine, RUN) if is_abandoned(found["Labels"])]
+def abandoned_containers(engine: ContainerEngine) -> list[str]:
+    return [container.name for container in engine.list_containers(RUN) if is_abandoned(container.labels)]
 
 
-def remove_abandoned(engine: Engine) -> None:
+def remove_abandoned(engine: ContainerEngine) -> None:
     for name in abandoned_containers(engine):
-        with engine_faults(), contextlib.suppress(APIError):  # another run may be at it too
-            engine.api.remove_container(name, force=True, v=True)
+        with contextlib.suppress(RequestRefusedError):  # another run may be at it too
+            engine.remove_container(name)
 
 
-def held_cards(engine: Engine, *, but_for: str = "") -> set[str]:
+def held_cards(engine: ContainerEngine, *, but_for: str = "") -> set[str]:
     """Also by a container that is yet to start."""
-    others = [found for found in _containers(engine, GPUS) if _name(found) != but_for]
-    return {card for found in others if found["State"] != "exited" for card in found["Labels"][GPUS].split(",")} - {""}
-
-
-def _containers(engine: Engine, label: str) -> list[dict[str, Any]]:
-    with engine_faults():
-        return list(engine.api.containers(all=True, filters={"label": label}))
-
-
-def _name(container: Mapping[str, Any]) -> str:
-    return str((container["Names"] or [container["Id"]])[0]).lstrip("/")
+    held = set()
+    for container in engine.list_containers(GPUS):
+        if container.name != but_for and not container.has_exited:
+            held.update(container.labels[GPUS].split(","))
+    return held - {""}

@@ -9,8 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
-from dlc_matrix.host.engine import NO_TELEMETRY
-from dlc_matrix.host.network import CERTIFICATE_VARIABLES
+from dlc_matrix.host.network import CERTIFICATE_VARIABLES, NO_TELEMETRY
 from dlc_matrix.host.snapshot import Contents
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell

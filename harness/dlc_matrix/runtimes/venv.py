@@ -13,7 +13,7 @@ from pathlib import Path
 from dlc_matrix.catalog.specs import build_dlc_environment
 from dlc_matrix.catalog.tables import truncate_to_minor
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.engine import processor, require_processor
+from dlc_matrix.host.architecture import host_architecture, require_architecture
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.images.venv_copies import private_copy
@@ -37,7 +37,7 @@ class VenvRuntime(Runtime):
             raise HostError("unsupported", "an image needs Docker; or use --runtime host from inside it")
         if sys.platform != "linux" or platform.libc_ver()[0] != "glibc":
             raise HostError("unsupported", "cells are locked for Linux with glibc; use Docker")
-        require_processor(cell, processor())
+        require_architecture(cell, host_architecture())
         settings, system = cell.settings, _system()
         # These commands are written for root in a container, and must not run on someone's own machine.
         unmet = {"apt": " ".join(settings.apt), "setup": "; ".join(settings.setup)}

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from dlc_matrix.engines.base import ContainerEngine
+from dlc_matrix.engines.connection import connect_engine
 from dlc_matrix.errors import HostError
 from dlc_matrix.host import checkouts
-from dlc_matrix.host.engine import Engine, engine_faults
 from dlc_matrix.host.presence import folder_prefix, live_runs
 from dlc_matrix.images.layers import REPOSITORY
 from dlc_matrix.runtimes import neighbours
@@ -19,7 +19,7 @@ from dlc_matrix.runtimes.container import VOLUMES
 from dlc_matrix.util.files import BUILD_LOGS, cache_directory
 
 _OWN_TAG = re.compile(rf"{REPOSITORY}:([a-z]+-[0-9a-f]{{16}}|base-\w+-\w+)")
-# How BuildKit describes the steps of this tool's Dockerfiles.
+# Matches the steps of this tool's Dockerfiles.
 _OWN_STEP = re.compile(r"/run/secrets/network|/opt/conda|mkdir -p \$\{FOLDERS\} && find /tmp /var/tmp")
 # The names that this tool gives within each cache folder. DLC_MATRIX_CACHE may be a folder that holds other things.
 _BUILT = {"venvs": r"[0-9a-f]{16}", "pythons": r"3\.\d+\.\d+\w*"}
@@ -41,14 +41,13 @@ class Item:
 def find_removable(*, leftovers_only: bool, warn: Callable[[str], None]) -> Iterator[Item]:
     """Each is judged as it is given, so remove it before asking for the next."""
     try:
-        engine = Engine()
+        engine = connect_engine()
     except HostError:
         warn("no Docker engine answers, so only files are cleaned")
     else:
-        with engine_faults():
-            yield from _leftovers_on(engine)
-            if not leftovers_only:
-                yield from _built_on(engine)
+        yield from _leftovers_on(engine)
+        if not leftovers_only:
+            yield from _built_on(engine)
     for parent in (Path(tempfile.gettempdir()), cache_directory("sessions")):
         for path in parent.glob(f"{folder_prefix()}*-*"):
             if path.name.split("-")[3] not in live_runs():
@@ -77,41 +76,25 @@ def _in_use(name: str) -> bool:
     return any(name in used for used in live_runs().values())
 
 
-def _leftovers_on(engine: Engine) -> Iterator[Item]:
-    api = engine.api
+def _leftovers_on(engine: ContainerEngine) -> Iterator[Item]:
     for name in neighbours.abandoned_containers(engine):
-        yield Item("container", name, partial(api.remove_container, name, force=True, v=True))
-    for image in api.images(filters={"label": neighbours.RUN, "dangling": True}):  # what an `install` left
-        if neighbours.is_abandoned(image["Labels"]):
-            yield Item("image", image["Id"], partial(api.remove_image, image["Id"], noprune=True))
+        yield Item("container", name, partial(engine.remove_container, name))
+    for image in engine.list_untagged_images(neighbours.RUN):  # left by an `install` step
+        if neighbours.is_abandoned(image.labels):
+            yield Item("image", image.id, partial(engine.remove_image, image.id, keep_parents=True))
 
 
-def _built_on(engine: Engine) -> Iterator[Item]:
-    api = engine.api
-    containers = api.containers(all=True)
-    busy = [found for found in containers if not neighbours.is_abandoned(found["Labels"] or {})]
-    for image in sorted(api.images(REPOSITORY), key=lambda image: -image["Created"]):
-        if all(found["ImageID"] != image["Id"] for found in busy):
-            tags = (tag for tag in image["RepoTags"] if _OWN_TAG.fullmatch(tag) and not _in_use(tag))
-            yield from (Item("image", tag, partial(api.remove_image, tag)) for tag in tags)
+def _built_on(engine: ContainerEngine) -> Iterator[Item]:
+    busy = [container for container in engine.list_containers() if not neighbours.is_abandoned(container.labels)]
+    for image in sorted(engine.list_images(REPOSITORY), key=lambda image: -image.created):
+        if all(container.image_id != image.id for container in busy):
+            tags = (tag for tag in image.tags if _OWN_TAG.fullmatch(tag) and not _in_use(tag))
+            yield from (Item("image", tag, partial(engine.remove_image, tag)) for tag in tags)
     if live_runs():
         return
-    mounted = {mount.get("Name") for found in busy for mount in found["Mounts"]}
-    for volume in api.volumes()["Volumes"] or ():
-        if volume["Name"] in VOLUMES.values() and volume["Name"] not in mounted:
-            yield Item("volume", volume["Name"], partial(api.remove_volume, volume["Name"]))
-    if ids := _own_steps(api.df().get("BuildCache") or []):
-        prune = partial(api.prune_builds, filters={"id": "|".join(ids)}, all=True)  # type: ignore[arg-type]
-        yield Item("build cache", f"({len(ids)} steps)", prune)
-
-
-def _own_steps(records: list[dict[str, Any]]) -> list[str]:
-    """With the steps below them, which hold on to the layers. BuildKit keeps those that another build stands on."""
-    parents = {record["ID"]: record.get("Parents") or [record.get("Parent")] for record in records}
-    pending = [record["ID"] for record in records if _OWN_STEP.search(record["Description"]) and not record["InUse"]]
-    found: dict[str, None] = {}
-    while pending:
-        if (step := pending.pop()) in parents and step not in found:
-            found[step] = None
-            pending += parents[step]
-    return list(found)
+    mounted = {volume for container in busy for volume in container.volumes}
+    for volume in engine.list_volumes():
+        if volume in VOLUMES.values() and volume not in mounted:
+            yield Item("volume", volume, partial(engine.remove_volume, volume))
+    if ids := engine.find_build_cache(_OWN_STEP):
+        yield Item("build cache", f"({len(ids)} steps)", partial(engine.remove_build_cache, ids))

@@ -6,19 +6,18 @@ import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from docker.errors import APIError
-
 from dlc_matrix.catalog.hardware import find_oldest_driver
 from dlc_matrix.catalog.tables import read_table, split_version
+from dlc_matrix.engines.base import ContainerEngine, find_image_id
+from dlc_matrix.engines.connection import connect_engine
+from dlc_matrix.engines.errors import RegistryError
 from dlc_matrix.errors import CellError, HostError
-from dlc_matrix.host.engine import Engine, engine_faults, processor
+from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.host.network import Network, without_logins
 from dlc_matrix.images.bases import NoRegistry, pull_failure
-from dlc_matrix.images.buildkit import buildkit_client
 from dlc_matrix.locking.conda import find_newest_python
 from dlc_matrix.locking.index import IndexListing
 from dlc_matrix.locking.model import Target
@@ -89,12 +88,12 @@ class _Doctor:
         self._uses_docker = uses_docker
         self._network = network
         self._cancellation = cancellation
-        self._connection: Once[Engine] = Once()
+        self._connection: Once[ContainerEngine] = Once()
         self._cards: Once[tuple[Gpu, ...]] = Once()
 
     @property
-    def _engine(self) -> Engine:
-        return self._connection.get(None, Engine)
+    def _engine(self) -> ContainerEngine:
+        return self._connection.get(None, connect_engine)
 
     def cards(self) -> tuple[Gpu, ...]:
         """As a run finds them, which for a remote engine is on its machine."""
@@ -110,17 +109,17 @@ class _Doctor:
             return True
 
     def engine(self) -> Answer:
-        return "ok", f"Docker {self._engine.info['ServerVersion']} on {self._engine.processor}"
+        info = self._engine.info
+        return "ok", f"{info.name} {info.version} on {info.architecture}"
 
     def builder(self) -> Answer:
-        self.engine()
-        return "ok", f"BuildKit, through {buildkit_client()}"
+        return "ok", self._engine.check_builder()
 
     def toolkit(self, *, optional: bool) -> Answer:
         """`optional` says that the cells can do without GPUs."""
         if optional and not self.has_cards():
             return "unchecked", "it needs a GPU"
-        if self._engine.knows_nvidia:
+        if self._engine.info.lists_nvidia_support:
             return "ok", "the engine knows NVIDIA's runtime or devices"
         # `--gpus` needs only this program on the engine's PATH.
         if hook := next(filter(None, map(shutil.which, _TOOLKIT_PROGRAMS)), None):
@@ -131,7 +130,7 @@ class _Doctor:
         folders = [cache_directory(".")]
         if self._uses_docker:
             with contextlib.suppress(HostError):
-                images = Path(self._engine.info["DockerRootDir"])
+                images = self._engine.info.storage_directory
                 folders += [images] if os.access(images, os.F_OK) else []
         free, folder = min((shutil.disk_usage(folder).free / 1e9, folder) for folder in folders)
         found = f"{free:.0f} GB free in {folder}"
@@ -163,17 +162,16 @@ class _Doctor:
         )
 
     def conda_forge(self) -> Answer:
-        version = find_newest_python(Target(processor(), "2.35", "3.12"), self._network, self._cancellation)
+        version = find_newest_python(Target(host_architecture(), "2.35", "3.12"), self._network, self._cancellation)
         return "ok", f"it has Python {version}"
 
     def registry(self, images: Sequence[str]) -> Answer:
-        lacking = [image for image in images if not self._engine.image_id(image)]
+        lacking = [image for image in images if not find_image_id(self._engine, image)]
         for image in lacking:
-            with engine_faults():
-                try:
-                    self._engine.api.inspect_distribution(image)  # type: ignore[no-untyped-call]
-                except APIError as error:
-                    raise pull_failure(image, str(error.explanation)) from None
+            try:
+                self._engine.check_remote_image(image)
+            except RegistryError as error:
+                raise pull_failure(self._engine, image, error) from None
         return (
             "ok",
             f"it has {join_names(lacking)}" if lacking else f"not needed, as the engine has {join_names(images)}",

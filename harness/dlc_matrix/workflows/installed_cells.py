@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 
 from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.errors import CellError, HostError
-from dlc_matrix.host.engine import processor
+from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.host.installed import Installed, installed_python
 from dlc_matrix.locking.model import LockedCell, Pin, Target
 from dlc_matrix.matrix.axes import ENV_PREFIX, sort_axes
@@ -74,7 +74,7 @@ def _fitting_first(cells: Sequence[Cell]) -> list[Cell]:
         except HostError:
             return True
 
-    return sorted(cells, key=lambda cell: (cell.settings.platform not in (None, processor()), misfit(cell)))
+    return sorted(cells, key=lambda cell: (cell.settings.platform not in (None, host_architecture()), misfit(cell)))
 
 
 def _renamed(cell: Cell) -> Cell:
@@ -124,5 +124,5 @@ def _locked(project: Project, cell: Cell, installed: Installed) -> LockedCell:
         local = tuple(one._replace(isolated=_lacks_backend(project, one.path, installed)) for one in local)
         installation = dataclasses.replace(installation, local=local)
     pins = tuple(Pin(name, version) for name, version in installed.packages.items())
-    target = Target(processor(), "", installed.python)
+    target = Target(host_architecture(), "", installed.python)
     return LockedCell(cell, target, "", cell.cuda or CPU, pins, declared=Declared(installation=installation))

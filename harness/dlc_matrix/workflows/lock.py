@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from dlc_matrix.errors import CellError, HostError, UsageError
-from dlc_matrix.host.engine import processor
+from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import Lock, read_lock, render_lock
 from dlc_matrix.locking.model import LockedCell
@@ -129,7 +129,7 @@ def _save(project: Project) -> bool:
 def _pruned(project: Project) -> Lock:
     """What the whole matrix still uses, on each kind of machine that the lock was ever written on."""
     lock, kept = project.lock, Lock()
-    for platform in sorted({processor(), *(inputs.target.platform for inputs in lock.resolutions)}):
+    for platform in sorted({host_architecture(), *(inputs.target.platform for inputs in lock.resolutions)}):
         survey = project.plan(_EVERYTHING, UpdatePolicy.NOTHING, platform=platform)
         # A cell that is not locked afresh keeps its old pins, to stay close to them when it is.
         waiting = {id for id, found in _attempt_all(survey).items() if isinstance(found, _UNASKED)}

@@ -59,7 +59,9 @@ def build_docker_command(
             f"unlike `run`, this keeps links as they are, so {join_names(links)} will lead nowhere in the cell"
         )
     own = [os.path.relpath(results.resolve(), project.root)]  # the cell writes there before it copies the code
-    return docker_run_words(job, replace(contents, ignored=(*contents.ignored, *own)), results, shell=shell)
+    return docker_run_words(
+        host.context.engine, job, replace(contents, ignored=(*contents.ignored, *own)), results, shell=shell
+    )
 
 
 def prepare_results_directory(folder: ReportFolder, cell_id: str) -> Path:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.engine import processor
+from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.matrix.kubernetes import normalize_gpu_model
 from dlc_matrix.runtimes.base import Placement
@@ -43,7 +43,7 @@ def choose_placement(cell: Cell, nodes: Callable[[], list[Object]]) -> tuple[Pla
 
 def _fits(cell: Cell, node: Object, named: tuple[str, str] | None) -> bool:
     labels = node["metadata"].get("labels", {})
-    wanted = {ARCHITECTURE: ARCHITECTURES.get(cell.settings.platform or processor())}
+    wanted = {ARCHITECTURE: ARCHITECTURES.get(cell.settings.platform or host_architecture())}
     wanted |= {**cell.settings.kubernetes.node_selector, **dict([named] if named else [])}
     by_name = named or "gpu-model" not in cell.axes or (PRODUCT in labels and matches_model(cell, labels[PRODUCT]))
     return bool(by_name) and wanted.items() <= labels.items()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, HostError
-from dlc_matrix.host.engine import require_processor
+from dlc_matrix.host.architecture import require_architecture
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.images.pushed import Pushed, is_plain, name_to_pull, plain_image
@@ -66,7 +66,7 @@ class KubernetesRuntime(Runtime):
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
         try:
-            require_processor(locked.cell, self._docker.engine.processor)
+            require_architecture(locked.cell, self._docker.engine.info.architecture)
         except HostError:  # no engine, or none that can build this cell
             return self.pushed(locked)
         # What the registry has need not come to this engine at all.
