@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.engine import Bench, locked_cells
 from benchmarks.measures import Folder, Row, Words, call, faster, medians, program, timed, within
-from dlc_matrix.images.pythons import host_python
+from dlc_matrix.images.pythons import install_host_python
 from dlc_matrix.locking.model import LockedCell, Pin
 from dlc_matrix.util.concurrency import Cancellation
 
@@ -40,7 +40,7 @@ def builds(bench: Bench) -> Iterator[Row]:
         layered_again = timed(lambda: bench.build_peer("layered", added))
     yield faster("Cold build of six cells", ours, "B", layered, 1.5)
     yield faster("One more transformers version", ours_again, "B", layered_again, 3)
-    python = host_python(six[0].target, bench.network, Cancellation())
+    python = install_host_python(six[0].target, bench.network, Cancellation())
     limit, distinct = _limit(bench, python, six)
     yield within("Cold build of six cells", ours, "uv alone", limit, 2)
     row = within("Disk for their images", (after.images - before.images) / 1e9, "distinct", distinct / 1e9, 1.15, "GB")

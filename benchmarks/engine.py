@@ -15,11 +15,10 @@ from dlc_matrix.engines.docker import DockerEngine
 from dlc_matrix.engines.docker_cli import find_buildkit_client
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import Network
-from dlc_matrix.images.bases import pull
-from dlc_matrix.images.bootstrap import bootstrap, bootstrap_tag
-from dlc_matrix.images.buildkit import build_layer, write_secrets
-from dlc_matrix.images.layers import Layer, layers_of
-from dlc_matrix.images.pythons import host_python
+from dlc_matrix.images.bases import bootstrap_base, bootstrap_tag, pull_image
+from dlc_matrix.images.layer_build import build_layer, write_secrets
+from dlc_matrix.images.layers import Layer, plan_layers
+from dlc_matrix.images.pythons import install_host_python
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.selection import Selection
@@ -36,7 +35,7 @@ _PEERS = Path(__file__).with_name("peers")
 class Bench:
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
-        self.network = Network.of_this_machine(scratch)
+        self.network = Network.from_environment(scratch)
         self._unique = uuid.uuid4().hex[:8]
 
     @cached_property
@@ -49,10 +48,10 @@ class Bench:
         debian = bootstrap_tag(self.engine)
         if not find_image_id(self.engine, debian):
             try:
-                pull(self.engine, "debian:12-slim", Cancellation(), _ignore)
+                pull_image(self.engine, "debian:12-slim", Cancellation(), _ignore)
                 debian = "debian:12-slim"
             except HostError:
-                bootstrap(self.engine, Cancellation(), _ignore)
+                bootstrap_base(self.engine, Cancellation(), _ignore)
         return self._extend(debian, "base", f"echo {self._unique} > /benchmark")
 
     @cached_property
@@ -60,10 +59,10 @@ class Bench:
         """The harness's own compiler and Python, with pip; and that Python on the host. No one is timed for these."""
         folder = self.project("start", 'torch = "1.12.1"')
         [locked] = locked_cells(folder)
-        host_python(locked.target, self.network, Cancellation())
+        install_host_python(locked.target, self.network, Cancellation())
         parent, identity = self.base, str(find_image_id(self.engine, self.base))
-        for layer in layers_of(locked)[:2]:
-            identity = layer.tag_on(identity)
+        for layer in plan_layers(locked)[:2]:
+            identity = layer.compute_tag(identity)
             build_layer(self.engine, layer, parent, identity, self.network, Cancellation(), _ignore)
             parent = identity
         return self._extend(parent, "start", "uv pip install --system --no-cache pip setuptools wheel")

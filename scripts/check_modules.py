@@ -30,7 +30,7 @@ def check(row: dict[str, str], network: Network) -> str | None:
 
 
 def main() -> int:
-    network = Network.of_this_machine(Path.cwd())
+    network = Network.from_environment(Path.cwd())
     with ThreadPoolExecutor(8) as pool:
         mistakes = list(filter(None, pool.map(lambda row: check(row, network), read_table("modules"))))
     print("\n".join([*mistakes, f"modules.csv: {len(mistakes)} of {len(read_table('modules'))} rows are wrong"]))

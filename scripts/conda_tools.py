@@ -20,7 +20,7 @@ async def install(folder: str, *packages: str) -> None:
 if __name__ == "__main__":
     if CHANNEL not in os.environ:
         # Again, since rattler takes its certificates and proxies from the environment that it starts in.
-        network = Network.of_this_machine(Path.cwd())
+        network = Network.from_environment(Path.cwd())
         env = {**network.host_environment(), CHANNEL: network.conda_forge}
         os.execve(sys.executable, [sys.executable, *sys.argv], env)
     asyncio.run(install(*sys.argv[1:]))

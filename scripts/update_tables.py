@@ -31,7 +31,7 @@ LEGACY_GLIBC = {"manylinux1": "2.5", "manylinux2010": "2.12", "manylinux2014": "
 
 @cache
 def client() -> PyPISimple:
-    return PyPISimple(Network.of_this_machine(Path()).default_index)
+    return PyPISimple(Network.from_environment(Path()).default_index)
 
 
 @cache

@@ -22,9 +22,8 @@ from dlc_matrix.engines.base import find_image_id
 from dlc_matrix.engines.connection import connect_engine
 from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.network import Network
-from dlc_matrix.images.bases import pull
-from dlc_matrix.images.bootstrap import bootstrap, bootstrap_tag
-from dlc_matrix.images.buildkit import build_layer
+from dlc_matrix.images.bases import bootstrap_base, bootstrap_tag, pull_image
+from dlc_matrix.images.layer_build import build_layer
 from dlc_matrix.images.layers import Layer
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory
@@ -61,12 +60,12 @@ def node_image(network: Network) -> str:
         base = bootstrap_tag(engine)
     else:
         try:
-            pull(engine, base, Cancellation(), lambda line: None)
+            pull_image(engine, base, Cancellation(), lambda line: None)
         except HostError:
-            bootstrap(engine, Cancellation(), lambda line: None)
+            bootstrap_base(engine, Cancellation(), lambda line: None)
             base = bootstrap_tag(engine)
     layer = Layer("cluster", "the cluster's node", "system", {"PACKAGES": DEBIAN})
-    tag = layer.tag_on(base)
+    tag = layer.compute_tag(base)
     if not find_image_id(engine, tag):
         print("building the node's image", file=sys.stderr)
         build_layer(engine, layer, base, tag, network, Cancellation(), lambda line: None)
@@ -114,7 +113,7 @@ def furnish(api_port: int) -> None:
 def up() -> dict[str, str]:
     if output_of("docker", "ps", "--all", "--quiet", "--filter", f"name=^{NODE}$"):
         raise SystemExit("error: the cluster is there already; stop it with `python scripts/cluster down`")
-    network = Network.of_this_machine(CHECKOUT)
+    network = Network.from_environment(CHECKOUT)
     install_programs()
     image, api_port, port = node_image(network), free_port(), free_port()
     print("starting the cluster", file=sys.stderr)

@@ -36,7 +36,7 @@ def run_plain(locked: LockedCell, venv: Path, repository: Path, directory: Path,
         raise TrialError("the matrix sets `command`, so there is no plain pytest run to compare it with")
     directory.mkdir(parents=True)
     git(directory, "clone", str(repository), str(code))
-    network = Network.of_this_machine(repository).with_indexes(locked.cell.indexes)
+    network = Network.from_environment(repository).with_indexes(locked.cell.indexes)
     with (
         tempfile.TemporaryDirectory(dir=cache_directory("libraries")) as scratch,
         (directory / "log.txt").open("wb") as log,

@@ -12,7 +12,7 @@ import requests
 from packaging.version import Version
 from pypi_simple import DigestMismatchError, NoSuchProjectError, PyPISimple
 
-from dlc_matrix.host.network import Network, without_logins
+from dlc_matrix.host.network import Network, mask_logins
 
 _TIMEOUT = 120
 _GIT = ["git", "-c", "user.name=Trial", "-c", "user.email=trial@example.invalid", "-c", "commit.gpgsign=false"]
@@ -53,7 +53,7 @@ def download(library: Library, directory: Path) -> Path:
     for suffix in (".tar.gz", ".zip"):
         if (archive := directory / f"{library}{suffix}").exists():
             return archive
-    network = Network.of_this_machine(Path.cwd())
+    network = Network.from_environment(Path.cwd())
     try:
         with PyPISimple(network.default_index) as index:
             index.s.verify = str(network.certificates) if network.certificates else True
@@ -64,7 +64,7 @@ def download(library: Library, directory: Path) -> Path:
                     index.download_package(file, partial, verify=bool(file.digests), timeout=_TIMEOUT)
                     return partial.rename(archive)
     except (requests.RequestException, NoSuchProjectError, DigestMismatchError) as error:
-        raise TrialError(without_logins(f"cannot download it: {error}")) from None
+        raise TrialError(mask_logins(f"cannot download it: {error}")) from None
     raise TrialError("the index has no source distribution of this version")
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from dlc_matrix.engines.base import find_image_id
 from dlc_matrix.host.network import Network
-from dlc_matrix.images.buildkit import build_layer
-from dlc_matrix.images.image import tags_of
-from dlc_matrix.images.layers import Layer, layers_of
+from dlc_matrix.images.image import compute_tags
+from dlc_matrix.images.layer_build import build_layer
+from dlc_matrix.images.layers import Layer, plan_layers
 from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.util.concurrency import Cancellation
@@ -87,10 +87,10 @@ def test_it_holds_what_the_dockerfile_would(repo, with_tool, engine, base, uniqu
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     plan = Project(repo.root / "matrix.toml", Cancellation()).plan(Selection(), UpdatePolicy.NOTHING)
-    layers = layers_of(plan.locker.lock(plan.cells[0]))
-    below, reference = tags_of(layers, find_image_id(engine, base))[-2], f"dlc-matrix-test:{unique}"
+    layers = plan_layers(plan.locker.lock(plan.cells[0]))
+    below, reference = compute_tags(layers, find_image_id(engine, base))[-2], f"dlc-matrix-test:{unique}"
     discard(reference)
-    build_layer(engine, layers[-1], below, reference, Network.of_this_machine(repo.root), Cancellation(), print)
+    build_layer(engine, layers[-1], below, reference, Network.from_environment(repo.root), Cancellation(), print)
 
     ours, theirs = (json.loads(inside(one, "python", "-B", "-c", DESCRIBE)) for one in (image, reference))
     theirs.pop("/opt/conda/.lock", None)
@@ -132,7 +132,7 @@ def test_a_bases_own_release_of_a_package_is_replaced(repo, with_tool, base, eng
         printf 'tool/old.py,,\\ntool-0.1.dist-info/METADATA,,\\ntool-0.1.dist-info/RECORD,,\\n' > {old}/RECORD
     """
     layer = Layer("setup", "", "setup", files={"setup.sh": script})
-    build_layer(engine, layer, base, own, Network.of_this_machine(repo.root), Cancellation(), print)
+    build_layer(engine, layer, base, own, Network.from_environment(repo.root), Cancellation(), print)
     image = repo.cli("build", **with_tool(settings=f'base = "{own}"')).stdout.split()[1]
     discard(image)
     discard(own)

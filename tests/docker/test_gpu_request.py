@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from dlc_matrix.runtimes.container import Container
+from dlc_matrix.runtimes.container import CellContainer
 from dlc_matrix.runtimes.docker import created
 from dlc_matrix.runtimes.payload import Variables
 
@@ -21,7 +21,7 @@ def host_config_by_cli(engine, *words):
 
 
 def host_config_by_harness(engine, image, uuids):
-    container = Container(image, "python", uuids, Variables({}, ()), (), 2**30, None)
+    container = CellContainer(image, "python", uuids, Variables({}, ()), (), 2**30, None)
     with created(engine, container, "request") as name:
         return engine.api.inspect_container(name)["HostConfig"]
 

@@ -14,7 +14,7 @@ from support.project import CHECKOUT, Project
 @pytest.mark.parametrize("form", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_harness_runs_another_folders_tests(repo, tmp_path, form, unique, discard):
     def uv(*words):
-        subprocess.run([find_uv_bin(), *words], env=Network.of_this_machine(tmp_path).host_environment(), check=True)
+        subprocess.run([find_uv_bin(), *words], env=Network.from_environment(tmp_path).host_environment(), check=True)
 
     source = Project(tmp_path / "source")
     for name in (

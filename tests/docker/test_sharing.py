@@ -2,10 +2,10 @@
 
 import pytest
 
-from dlc_matrix.runtimes import gpu_probe
 from dlc_matrix.runtimes.base import GpuTaken
-from dlc_matrix.runtimes.container import Container
+from dlc_matrix.runtimes.container import CellContainer
 from dlc_matrix.runtimes.docker import created
+from dlc_matrix.runtimes.gpu_probe import run_nvidia_smi
 from dlc_matrix.runtimes.payload import Variables
 from dlc_matrix.scheduling.gpus import discover_gpus
 from dlc_matrix.util.concurrency import Cancellation
@@ -13,7 +13,7 @@ from support.index import Index
 
 
 def holding(engine, image, *uuids):
-    return created(engine, Container(image, "python", uuids, Variables({}, ()), (), 2**30, None), "holder")
+    return created(engine, CellContainer(image, "python", uuids, Variables({}, ()), (), 2**30, None), "holder")
 
 
 def test_a_card_that_a_container_holds_is_not_given_out_although_its_lease_is_free(repo, engine, base, gpus):
@@ -31,7 +31,7 @@ def test_the_probe_finds_no_cards_on_an_engine_without_the_toolkit(engine, built
     if engine.info.lists_nvidia_support:
         pytest.skip("this engine has NVIDIA's toolkit")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert discover_gpus(lambda words: gpu_probe.nvidia_smi(engine, Cancellation(), words)) == ()
+    assert discover_gpus(lambda words: run_nvidia_smi(engine, Cancellation(), words)) == ()
     assert engine.api.containers(all=True, filters={"label": "dlc-matrix.cell=gpus"}) == []
 
 

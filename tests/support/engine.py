@@ -6,8 +6,7 @@ from filelock import FileLock
 from dlc_matrix.engines.base import find_image_id
 from dlc_matrix.engines.connection import connect_engine
 from dlc_matrix.errors import HostError
-from dlc_matrix.images.bases import pull
-from dlc_matrix.images.bootstrap import bootstrap, bootstrap_tag
+from dlc_matrix.images.bases import bootstrap_base, bootstrap_tag, pull_image
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory
 from support.project import Project
@@ -37,9 +36,9 @@ def base(engine):
     with FileLock(cache_directory("locks") / "tests"):  # against the other xdist workers
         if not find_image_id(engine, bootstrap_tag(engine)):
             try:
-                pull(engine, "debian:12-slim", Cancellation(), print)
+                pull_image(engine, "debian:12-slim", Cancellation(), print)
             except HostError:
-                bootstrap(engine, Cancellation(), print)
+                bootstrap_base(engine, Cancellation(), print)
             else:
                 return "debian:12-slim"
     return bootstrap_tag(engine)

@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 from dlc_matrix.host.pytest_files import find_configuration
-from dlc_matrix.host.snapshot import contents_of, write_snapshot
+from dlc_matrix.host.snapshot import select_contents, write_snapshot
 from dlc_matrix.reports.ownership import own_paths
 from support.project import Project
 from support.results import cell, passed, write_run
@@ -18,7 +18,7 @@ from support.results import cell, passed, write_run
 @pytest.fixture
 def copy_of(tmp_path):
     def copy(root):
-        write_snapshot(root, contents_of(root, own_paths(root / "reports")), tmp_path / "code.tar", folder="code")
+        write_snapshot(root, select_contents(root, own_paths(root / "reports")), tmp_path / "code.tar", folder="code")
         with tarfile.open(tmp_path / "code.tar") as tar:
             tar.extractall(tmp_path / "far/away", filter="fully_trusted")
         return tmp_path / "far/away/code"
@@ -186,7 +186,7 @@ def test_a_project_deep_in_another_repositorys_ignored_folder_is_copied_whole(pr
     project.write(".gitignore", "build/")
     project.commit()
     root = project.write("build/pkg/test_a.py", "").parent
-    assert (files_in(copy_of(root)), contents_of(root, []).git_error) == (["test_a.py"], None)
+    assert (files_in(copy_of(root)), select_contents(root, []).git_error) == (["test_a.py"], None)
 
 
 def test_a_link_to_the_reports_stays_behind(project, copy_of, tmp_path):

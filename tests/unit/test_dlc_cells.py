@@ -5,7 +5,7 @@ import pytest
 from dlc_matrix.catalog.specs import build_dlc_environment
 from dlc_matrix.catalog.tables import read_table
 from dlc_matrix.errors import MatrixError
-from dlc_matrix.images.layers import wanted_base
+from dlc_matrix.images.layers import choose_base
 from dlc_matrix.locking.model import LockedCell, Target
 from support.matrices import cells, expanded, only_cell
 
@@ -98,7 +98,7 @@ def test_a_tag_newer_than_the_catalogue_works_from_what_it_says():
 )
 def test_the_base_is_a_live_image_with_nvcc(dlc, base):
     cell = only_cell(f'dlc = "{dlc}"')
-    assert wanted_base(LockedCell(cell, Target("x86_64", "2.31", "3.10.1"), cell.axes["os"], cell.cuda, ())) == base
+    assert choose_base(LockedCell(cell, Target("x86_64", "2.31", "3.10.1"), cell.axes["os"], cell.cuda, ())) == base
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from docker.errors import NotFound
 
 from dlc_matrix.engines.docker import DockerEngine
 from dlc_matrix.errors import HostError
-from dlc_matrix.runtimes import gpu_probe
+from dlc_matrix.runtimes.gpu_probe import _choose_probe_image
 from dlc_matrix.scheduling import gpus as discovery
 from dlc_matrix.scheduling.leases import decide_gpu_count
 from dlc_matrix.util.concurrency import Cancellation
@@ -76,4 +76,4 @@ def test_a_probe_with_no_image_to_be_had_is_a_fault_only_on_an_engine_that_knows
     system = {"ServerVersion": "28", "Architecture": "x86_64", "DockerRootDir": "/", "Runtimes": runtimes}
     engine = DockerEngine(api, system)
     with pytest.raises(HostError if "nvidia" in runtimes else FileNotFoundError):
-        gpu_probe._any_image(engine, Cancellation())
+        _choose_probe_image(engine, Cancellation())

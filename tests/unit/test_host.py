@@ -5,15 +5,15 @@ import tarfile
 import pytest
 
 from dlc_matrix.errors import UsageError
-from dlc_matrix.host.indexes import Indexes, user_conda_forge, user_indexes
+from dlc_matrix.host.indexes import Indexes, find_conda_forge, load_user_indexes
 from dlc_matrix.host.network import Network
-from dlc_matrix.host.snapshot import contents_of, write_snapshot
+from dlc_matrix.host.snapshot import select_contents, write_snapshot
 from dlc_matrix.runtimes.streams import unpack_results
 from support.project import Project
 
 
 def snapshot(root, tmp_path):
-    write_snapshot(root, contents_of(root, [root / "out"]), tmp_path / "source.tar", folder="w")
+    write_snapshot(root, select_contents(root, [root / "out"]), tmp_path / "source.tar", folder="w")
     with tarfile.open(tmp_path / "source.tar") as tar:
         return sorted(member.name[2:] for member in tar if not member.isdir())
 
@@ -78,15 +78,15 @@ def test_indexes_come_from_pip_and_uv_in_order(project):
     project.write(
         ".config/pip/pip.conf", "[global]\nindex-url = https://pip/%20\nextra_index_url =\n  https://a\n  https://b"
     )
-    assert user_indexes(environ, project.root) == Indexes("https://pip/%20", ("https://a", "https://b"))
+    assert load_user_indexes(environ, project.root) == Indexes("https://pip/%20", ("https://a", "https://b"))
     project.write("pyproject.toml", '[[tool.uv.index]]\nname = "my-co"\nurl = "https://uv"\ndefault = true')
-    assert user_indexes(environ, project.root).default == "https://me:p%40ss@uv"
-    assert user_indexes(environ | {"PIP_INDEX_URL": "https://env"}, project.root).default == "https://env"
+    assert load_user_indexes(environ, project.root).default == "https://me:p%40ss@uv"
+    assert load_user_indexes(environ | {"PIP_INDEX_URL": "https://env"}, project.root).default == "https://env"
 
 
 def test_conda_forge_follows_the_users_channel_alias(project):
     project.write(".condarc", "channel_alias: 'https://mirror/conda/'\n")
-    assert user_conda_forge({"HOME": str(project.root)}) == "https://mirror/conda/conda-forge"
+    assert find_conda_forge({"HOME": str(project.root)}) == "https://mirror/conda/conda-forge"
 
 
 def test_certificates_from_every_tool_make_one_bundle(project, monkeypatch):
@@ -95,5 +95,5 @@ def test_certificates_from_every_tool_make_one_bundle(project, monkeypatch):
 
     monkeypatch.setenv("PIP_CERT", str(project.write("pip.pem", block("one") + "PRIVATE WORDS")))
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(project.write("requests.pem", block("one") + block("two"))))
-    bundle = Network.of_this_machine(project.root).certificates.read_text()
+    bundle = Network.from_environment(project.root).certificates.read_text()
     assert (bundle.count(block("one")), bundle.count(block("two")), "PRIVATE" in bundle) == (1, 1, False)

@@ -7,7 +7,7 @@ import pytest
 
 from dlc_matrix.errors import HostError, MatrixError
 from dlc_matrix.host.network import Network
-from dlc_matrix.images.pushed import plain_image
+from dlc_matrix.images.publishing import describe_locked_image
 from dlc_matrix.locking.model import LockedCell, Target
 from dlc_matrix.runtimes.base import Job, Placement, WorkerLost
 from dlc_matrix.runtimes.kubernetes.cluster import JobState
@@ -21,7 +21,9 @@ from support.matrices import only_cell
 def job_of(text="", gpus=0):
     cell = only_cell(f'registry = "registry.invalid/cells"\n{text}')
     locked = LockedCell(cell, Target("x86_64", "2.35", "3.12.4"), "ubuntu22.04", "cpu", ())
-    return Job(plain_image(locked), (), Path(), (), Network.of_this_machine(Path()), placement=Placement(gpus))
+    return Job(
+        describe_locked_image(locked), (), Path(), (), Network.from_environment(Path()), placement=Placement(gpus)
+    )
 
 
 @pytest.mark.parametrize(

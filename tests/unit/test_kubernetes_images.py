@@ -10,9 +10,9 @@ import pytest
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import Network
-from dlc_matrix.images.bootstrap import tag_for
-from dlc_matrix.images.image import built_image
-from dlc_matrix.images.pushed import Pushed, name_to_pull, plain_image
+from dlc_matrix.images.bases import bootstrap_tag_for
+from dlc_matrix.images.image import describe_built_image
+from dlc_matrix.images.publishing import PublishedImageFinder, describe_locked_image, pull_reference
 from dlc_matrix.locking.model import LockedCell, Target
 from support.matrices import only_cell
 
@@ -55,14 +55,14 @@ def test_a_substitute_is_taken_only_where_it_is_allowed_and_nothing_better_is_th
         return LockedCell(cell, Target("x86_64", "2.35", "3.12.4"), "ubuntu22.04", "cpu", ())
 
     def found(substitutes):
-        return Pushed(locked(substitutes), Network.of_this_machine(Path())).image()
+        return PublishedImageFinder(locked(substitutes), Network.from_environment(Path())).image()
 
-    on_debian = built_image(locked("true"), tag_for("x86_64"), tag_for("x86_64"), ())
-    registry.tags.add(name_to_pull(on_debian).rpartition(":")[2])
+    on_debian = describe_built_image(locked("true"), bootstrap_tag_for("x86_64"), bootstrap_tag_for("x86_64"), ())
+    registry.tags.add(pull_reference(on_debian).rpartition(":")[2])
     assert (found("true").tag, [deviation.kind for deviation in found("true").deviations]) == (on_debian.tag, ["base"])
     with pytest.raises(HostError, match="run `dlc-matrix build"):
         found("false")
 
-    exact = plain_image(locked("true"))
-    registry.tags.add(name_to_pull(exact).rpartition(":")[2])
+    exact = describe_locked_image(locked("true"))
+    registry.tags.add(pull_reference(exact).rpartition(":")[2])
     assert found("true") == exact

@@ -1,6 +1,6 @@
 import pytest
 
-from dlc_matrix.images.layers import layers_of, wanted_base
+from dlc_matrix.images.layers import choose_base, plan_layers
 from dlc_matrix.locking.model import SOURCE, LockedCell, Pin, Target
 from support.matrices import only_cell
 
@@ -14,8 +14,8 @@ def locked(text, versions=TORCH, cuda="12.8", os="ubuntu22.04", label="py3-none-
 
 def tags(cell):
     found, parent = {}, "base"
-    for layer in layers_of(cell):
-        parent = found[layer.kind] = layer.tag_on(parent)
+    for layer in plan_layers(cell):
+        parent = found[layer.kind] = layer.compute_tag(parent)
     return found
 
 
@@ -57,4 +57,4 @@ def test_a_plain_cell_gets_a_compiler_only_for_a_package_without_a_wheel():
     ],
 )
 def test_the_base_follows_from_cuda_and_os(cell, base):
-    assert wanted_base(cell) == base
+    assert choose_base(cell) == base

@@ -8,7 +8,7 @@ import tomllib
 import pytest
 
 from dlc_matrix.errors import HostError, MatrixError
-from dlc_matrix.images.layers import wanted_base
+from dlc_matrix.images.layers import choose_base
 from dlc_matrix.locking.model import LockedCell, Pin, Target
 from dlc_matrix.locking.request import detect_cuda
 from dlc_matrix.matrix.cell import choose_os
@@ -122,7 +122,7 @@ def test_the_lock_keeps_both_platforms(project, index):
 def test_toolkit_cuda_chooses_the_base(axes, base):
     cell = only_cell(axes)
     locked = LockedCell(cell, Target("x86_64", "2.35", "3.11.9"), choose_os(cell, "2.0.1"), "11.7", ())
-    assert wanted_base(locked) == base
+    assert choose_base(locked) == base
 
 
 def test_toolkit_cuda_in_ids_conditions_and_dropped_cells():

@@ -25,7 +25,7 @@ def declare(project):
     def write(files):
         for name, text in files.items():
             project.write(name, text)
-        return Declarations(project.root, lambda: Network.of_this_machine(project.root), Cancellation())
+        return Declarations(project.root, lambda: Network.from_environment(project.root), Cancellation())
 
     return write
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dlc_matrix.errors import UsageError
-from dlc_matrix.host.checkouts import commit_folder
+from dlc_matrix.host.checkouts import commit_directory
 from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.replacements import parse_replacements
 from dlc_matrix.matrix.selection import Selection
@@ -125,9 +125,9 @@ def test_a_folder_is_committed_as_it_is_now_and_is_only_read(tmp_path):
     for name in ("lib/module.py", "lib/new.py", "lib/build/ignored.py"):
         upstream.write(name, "changed")
     state = upstream.git("status", "--porcelain"), upstream.git("for-each-ref")
-    source = commit_folder(upstream.root / "lib")
+    source = commit_directory(upstream.root / "lib")
     assert source.subdirectory == "lib"
-    assert commit_folder(upstream.root / "lib") == source
+    assert commit_directory(upstream.root / "lib") == source
     assert (upstream.git("status", "--porcelain"), upstream.git("for-each-ref")) == state
 
     clone = Project(tmp_path / "clone")
@@ -138,4 +138,4 @@ def test_a_folder_is_committed_as_it_is_now_and_is_only_read(tmp_path):
     assert clone.git("describe").startswith("v1.0-1-g")
 
     (upstream.root / "lib/new.py").unlink()
-    assert commit_folder(upstream.root / "lib") != source
+    assert commit_directory(upstream.root / "lib") != source

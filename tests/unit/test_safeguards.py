@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlc_matrix.errors import BuildError, HostError
-from dlc_matrix.host.disk import require_room
-from dlc_matrix.host.presence import folder_prefix, this_run
+from dlc_matrix.host.disk import require_disk_space
+from dlc_matrix.host.locks import temporary_prefix, this_run
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.incell.secret_forms import forms_of_variable
 from dlc_matrix.results.kept import read_kept, render_kept
@@ -54,8 +54,8 @@ def test_only_a_passing_fault_of_the_host_is_tried_again(problem, pauses):
 def test_a_build_that_cannot_fit_is_refused(tmp_path):
     too_many = int(shutil.disk_usage(tmp_path).free / 1e9) + 1
     with pytest.raises(HostError, match="dlc-matrix clean"):
-        require_room(tmp_path, ["nvidia"] * too_many)
-    require_room(tmp_path / "on-another-machine", ["nvidia"] * too_many)
+        require_disk_space(tmp_path, ["nvidia"] * too_many)
+    require_disk_space(tmp_path / "on-another-machine", ["nvidia"] * too_many)
 
 
 def test_artifacts_past_the_limit_stay_behind_and_the_log_says_so(tmp_path, monkeypatch):
@@ -79,7 +79,7 @@ def test_format_1_of_a_cells_result_opens_whole():
 
 def test_clean_takes_a_dead_runs_folders_and_spares_a_live_ones_and_a_strangers(project, tmp_path):
     used, unused = cache_directory("venvs") / ("a" * 16), cache_directory("venvs") / ("b" * 16)
-    live, dead = tmp_path / f"{this_run().prefix}x", tmp_path / f"{folder_prefix()}0123-x"
+    live, dead = tmp_path / f"{this_run().prefix}x", tmp_path / f"{temporary_prefix()}0123-x"
     strangers = tmp_path / "dlc-matrix-89abcdef-0123-x"
     for folder in (used, unused, live, dead, strangers):
         folder.mkdir()

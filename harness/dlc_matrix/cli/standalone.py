@@ -41,7 +41,7 @@ def _doctor(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
         project = Project(arguments.file, cancellation)
         network = project.network().with_indexes(project.default_indexes)
     else:
-        network = Network.of_this_machine(Path.cwd())
+        network = Network.from_environment(Path.cwd())
     findings = []
     for finding in examine(network, find_host_needs(project, arguments.runtime, strict=arguments.strict), cancellation):
         findings.append(finding)

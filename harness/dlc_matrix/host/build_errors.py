@@ -3,8 +3,11 @@
 import json
 import re
 import textwrap
+import tomllib
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
 
-from dlc_matrix.host.system_packages import likely_packages
 from dlc_matrix.util.text import join_names
 from dlc_matrix.util.tracebacks import find_last_exception
 
@@ -40,6 +43,31 @@ _CHILD_FAILED = re.compile(
 _PROGRAMMING_ERROR = re.compile(r"(?:Type|Attribute|Name|Syntax|Import|ModuleNotFound)Error\b")
 # No package on an index brings these back under their own names.
 _REMOVED_MODULES = ("distutils", "imp", "pkg_resources")
+_NAME = r"(?P<name>[\w+./-]+)"
+_QUOTED = rf"['\"`]?{_NAME}['\"`]?"
+# How compilers, linkers, shells, Python, CMake and setup scripts say that something is missing.
+_MISSING = (
+    rf"fatal error: {_NAME}: No such file",
+    rf"fatal error: '{_NAME}' file not found",
+    rf"cannot find (?=-l){_NAME}",
+    rf"error: {_NAME}: cannot open shared object file",
+    rf"[ /]{_NAME}: (?:command )?not found",
+    rf"(?:No such file or directory:|(?:cannot|unable to) execute|linker) ['`](?:\S*/)?{_NAME}['`]",
+    rf"command '(?:\S*/)?{_NAME}' failed: No such file",
+    rf"{_QUOTED} (?:executable |command )?(?:is |was )?not (?:found|installed)",
+    rf"{_NAME} (?:must be installed|is required (?:to|for) build)",
+    rf"(?:Could NOT|can't|cannot|unable to) (?:find|run) (?:an? |the )?{_QUOTED}",
+    rf"{_NAME}, the Rust package manager, is not installed",
+    rf"Cannot compile {_NAME} programs",
+)
+# The same for a module that is looked up with pkg-config, which the build then needs too.
+_MISSING_MODULE = (
+    rf"Command 'pkg-config (?:--\S+ )+{_NAME}.*returned non-zero",
+    rf"No package '{_NAME}' found",
+    rf"Package {_QUOTED}(?:, required by \S+,| was)? not found",
+    rf"ERROR: Dependency (?:lookup for )?{_QUOTED}",
+    rf"The system library `{_NAME}` required by crate",
+)
 
 
 def summarize_build_failure(output: str, *, on_host: bool, package: str | None = None) -> str | None:
@@ -113,7 +141,7 @@ def _packaging_fix(error: str, *, own_project: bool) -> str | None:
 def _system_fix(error: str, evidence: str, on_host: bool) -> str | None:
     if re.search(r"CUDA_HOME|\bnvcc\b.*(?:not found|No such file)|No such file.*\bnvcc\b|\bcuda\w*\.h: No such", error):
         return "install the CUDA toolkit on this machine" if on_host else 'try toolkit = "devel"'
-    if packages := likely_packages(evidence):
+    if packages := suggest_system_packages(evidence):
         setting = f"apt = {json.dumps(packages)}"
         return (
             f"install {join_names(packages)} on this machine (for Docker, {setting})" if on_host else f"try {setting}"
@@ -122,3 +150,25 @@ def _system_fix(error: str, evidence: str, on_host: bool) -> str | None:
         where = "install it on this machine" if on_host else "add it to apt"
         return f"if a system package provides {header[1]}, {where}"
     return None
+
+
+def suggest_system_packages(output: str) -> list[str]:
+    """The packages that provide what the output says is missing, as far as the table knows them."""
+    modules = _find_names(_MISSING_MODULE, output)
+    names = _find_names(_MISSING, output) | modules
+    if modules:
+        names.add("pkg-config")
+    return sorted(
+        package
+        for package, patterns in _load_system_packages().items()
+        if any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+    )
+
+
+def _find_names(patterns: tuple[str, ...], output: str) -> set[str]:
+    return {found["name"].lower().rstrip(".") for pattern in patterns for found in re.finditer(pattern, output, re.I)}
+
+
+@cache
+def _load_system_packages() -> dict[str, list[str]]:
+    return tomllib.loads(Path(__file__).with_name("data").joinpath("system_packages.toml").read_text(encoding="utf-8"))

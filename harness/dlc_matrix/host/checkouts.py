@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 from dlc_matrix.errors import UsageError
-from dlc_matrix.host.snapshot import contents_of, snapshot_paths
+from dlc_matrix.host.snapshot import list_snapshot_paths, select_contents
 from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.git_source import GitSource
 from dlc_matrix.util.text import digest
@@ -19,7 +19,7 @@ _IDENTITY = {
 }
 
 
-def commit_folder(folder: Path) -> GitSource:
+def commit_directory(folder: Path) -> GitSource:
     """Commit the files that git does not ignore, with uncommitted changes. The folder itself is only read.
 
     The commit's parent has the folder's latest tag, for a package that takes its version from git. The real history
@@ -33,7 +33,7 @@ def commit_folder(folder: Path) -> GitSource:
     if tag := _latest_tag(top):
         parent = ["-p", _git(repository, top, "commit-tree", "-m", tag, _git(repository, top, "mktree"))]
         _git(repository, top, "tag", "--force", "--annotate", "--message", tag, "--", tag, parent[1])
-    paths = snapshot_paths(top, contents_of(top, []))
+    paths = list_snapshot_paths(top, select_contents(top, []))
     files = [path for path in paths if (top / path).is_symlink() or (top / path).is_file()]
     listing = b"\0".join(os.fsencode(path) for path in files if ".git" not in Path(path).parts)
     try:

@@ -11,13 +11,13 @@ _LEAST_GB = {"nvidia": 2.5, "framework": 1.0}
 _ANY_LAYER_GB = 0.2
 
 
-def has_room(folder: Path, kinds: list[str]) -> bool:
+def has_disk_space(folder: Path, kinds: list[str]) -> bool:
     return _free_gb(folder) >= _needed_gb(kinds)
 
 
-def require_room(folder: Path, kinds: list[str]) -> None:
+def require_disk_space(folder: Path, kinds: list[str]) -> None:
     """For the layers that are still to be built."""
-    if not has_room(folder, kinds):
+    if not has_disk_space(folder, kinds):
         raise HostError(
             "no-disk",
             f"the build needs at least {_needed_gb(kinds):.1f} GB, and {folder} has {_free_gb(folder):.1f}; "

@@ -20,40 +20,40 @@ _HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
 
 
 @dataclass(frozen=True)
-class Ignored:
+class IgnoredPaths:
     paths: tuple[str, ...]
     # Set if the folder is in a repository that git could not read. Some of the paths may then be tracked.
     git_error: str | None = None
 
 
-class _GitFailed(Exception):
+class _GitError(Exception):
     pass
 
 
-def find_ignored(root: Path) -> Ignored:
-    top, error = repository_of(root), None
+def find_ignored(root: Path) -> IgnoredPaths:
+    top, error = find_repository_root(root), None
     try:
         if top and (found := _ask_git(root, top)):
             return found
-    except _GitFailed as failure:
+    except _GitError as failure:
         error = str(failure)
-    return Ignored(tuple(_ignored_by_rules(root, root, [(root, _rules(_CLUTTER))])), error)
+    return IgnoredPaths(tuple(_ignored_by_rules(root, root, [(root, _rules(_CLUTTER))])), error)
 
 
-def repository_of(path: Path) -> Path | None:
+def find_repository_root(path: Path) -> Path | None:
     """Return the top folder of the checkout that holds this path."""
     path = path.resolve()
     return next((folder for folder in (path, *path.parents) if os.path.exists(folder / ".git")), None)  # noqa: PTH110
 
 
-def _ask_git(root: Path, top: Path) -> Ignored | None:
+def _ask_git(root: Path, top: Path) -> IgnoredPaths | None:
     """Return None for a folder that an outer repository ignores as a whole, and so has no say in."""
     try:
         ignored, staged = _list_files(root, {})
-    except _GitFailed as failure:
+    except _GitError as failure:
         try:
             ignored, staged = _list_files_without_configuration(root, top)
-        except (_GitFailed, OSError):
+        except (_GitError, OSError):
             raise failure from None
     paths = [name.rstrip("/") for name in ignored]
     if "." in paths:
@@ -65,7 +65,7 @@ def _ask_git(root: Path, top: Path) -> Ignored | None:
             inner = find_ignored(root / name)
             paths += [f"{name}/{path}" for path in inner.paths]
             errors.append(inner.git_error)
-    return Ignored((".git", *paths), next(filter(None, errors), None))
+    return IgnoredPaths((".git", *paths), next(filter(None, errors), None))
 
 
 def _list_files(root: Path, variables: dict[str, str], *options: str) -> tuple[list[str], list[str]]:
@@ -73,11 +73,11 @@ def _list_files(root: Path, variables: dict[str, str], *options: str) -> tuple[l
     try:
         options += ("--others", "--ignored", "--exclude-standard", "--directory")
         ignored = _git(root, variables, "ls-files", "-z", *options)
-    except _GitFailed as failure:
+    except _GitError as failure:
         # That command also fails deep inside an ignored folder.
         try:
             _git(root, variables, "check-ignore", "--quiet", ".")
-        except _GitFailed:
+        except _GitError:
             raise failure from None
         return ["."], []
     return ignored, _git(root, variables, "ls-files", "-z", "--stage")
@@ -104,9 +104,9 @@ def _git(folder: Path, variables: dict[str, str], *arguments: str) -> list[str]:
     try:
         finished = subprocess.run(["git", *arguments], cwd=folder, env=env, capture_output=True, check=False)
     except FileNotFoundError:
-        raise _GitFailed("git is not installed") from None
+        raise _GitError("git is not installed") from None
     if finished.returncode:
-        raise _GitFailed(first_line(finished.stderr.decode(errors="replace")) or "git failed")
+        raise _GitError(first_line(finished.stderr.decode(errors="replace")) or "git failed")
     return [os.fsdecode(name) for name in finished.stdout.split(b"\0") if name]
 
 

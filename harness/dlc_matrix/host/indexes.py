@@ -24,7 +24,7 @@ class Indexes:
     best_match: bool = False
 
 
-def user_indexes(environ: Mapping[str, str], project: Path) -> Indexes:
+def load_user_indexes(environ: Mapping[str, str], project: Path) -> Indexes:
     """Each setting comes from the first of these that has it: uv's variables, pip's, uv's files, pip's."""
     sources = [
         _uv_variables(environ),
@@ -43,7 +43,7 @@ def is_pytorch_index(address: str) -> bool:
     return bool(re.match(r"https?://download(-r2)?\.pytorch\.org(/|$)", address))
 
 
-def user_conda_forge(environ: Mapping[str, str]) -> str:
+def find_conda_forge(environ: Mapping[str, str]) -> str:
     alias = environ.get("CONDA_CHANNEL_ALIAS") or environ.get("MAMBA_CHANNEL_ALIAS")
     home = _home(environ)
     for path in (environ.get("CONDARC"), home / ".mambarc", home / ".condarc", "/etc/conda/.condarc"):
@@ -52,7 +52,7 @@ def user_conda_forge(environ: Mapping[str, str]) -> str:
     return f"{alias.rstrip('/')}/conda-forge" if alias else "conda-forge"
 
 
-def pip_options(environ: Mapping[str, str]) -> dict[str, str]:
+def load_pip_options(environ: Mapping[str, str]) -> dict[str, str]:
     """The options in pip's files; a later file wins."""
     paths = [Path("/etc/xdg/pip/pip.conf"), Path("/etc/pip.conf"), _home(environ) / ".pip/pip.conf"]
     paths.append(_config_home(environ) / "pip/pip.conf")
@@ -72,7 +72,7 @@ def _uv_variables(environ: Mapping[str, str]) -> Indexes:
 
     def address(entry: str) -> str:
         named = re.fullmatch(r"([\w.-]+)=(.+)", entry)
-        return with_login(named[2], named[1], environ) if named else entry
+        return add_login(named[2], named[1], environ) if named else entry
 
     hosts = tuple(environ.get("UV_INSECURE_HOST", "").split())
     return Indexes(address(default) if default else None, tuple(map(address, extra)), hosts)
@@ -83,7 +83,7 @@ def _pip_variables(environ: Mapping[str, str]) -> Indexes:
 
 
 def _pip_files(environ: Mapping[str, str]) -> Indexes:
-    return _pip(pip_options(environ))
+    return _pip(load_pip_options(environ))
 
 
 def _pip(options: Mapping[str, str]) -> Indexes:
@@ -105,7 +105,7 @@ def _uv_file(path: Path, environ: Mapping[str, str], *, is_users: bool) -> Index
         options = {**options, **options.get("pip", {})}
         default, extra = options.get("index-url"), list(options.get("extra-index-url", ()))
         for index in options.get("index", ()):
-            address = with_login(index["url"], index.get("name", ""), environ)
+            address = add_login(index["url"], index.get("name", ""), environ)
             if index.get("default"):
                 default = address
             elif not index.get("explicit") and index.get("format") != "flat":
@@ -117,7 +117,7 @@ def _uv_file(path: Path, environ: Mapping[str, str], *, is_users: bool) -> Index
         return Indexes()  # uv itself could not use this file either
 
 
-def with_login(address: str, name: str, environ: Mapping[str, str], prefix: str = "UV_INDEX_") -> str:
+def add_login(address: str, name: str, environ: Mapping[str, str], prefix: str = "UV_INDEX_") -> str:
     """Add the login that the environment has for the index of this name."""
     prefix += re.sub(r"\W", "_", name).upper()
     user, password = (quote(environ.get(f"{prefix}_{part}", ""), safe="") for part in ("USERNAME", "PASSWORD"))

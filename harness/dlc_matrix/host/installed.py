@@ -15,7 +15,7 @@ _PROBE = Path(__file__).parents[1] / "incell/facts.py"
 
 
 @dataclass(frozen=True)
-class Installed:
+class InstalledPython:
     executable: str
     python: str
     packages: dict[str, str]
@@ -23,7 +23,7 @@ class Installed:
     sites: list[str]
 
 
-def installed_python(framework: str | None) -> Installed:
+def find_installed_python(framework: str | None) -> InstalledPython:
     """The first on PATH that has pytest and the framework. Under tox or pipx, that is not the harness's own."""
     needed = ["pytest", *filter(None, [framework])]
     candidates = [shutil.which(name, path=folder) for folder in os.get_exec_path() for name in ("python", "python3")]
@@ -37,10 +37,10 @@ def installed_python(framework: str | None) -> Installed:
 
 
 @cache
-def _described(executable: str) -> Installed | None:
+def _described(executable: str) -> InstalledPython | None:
     command = [executable, "-c", _PROBE.read_text(encoding="utf-8"), "installed"]
     try:
         printed = subprocess.run(command, cwd="/", capture_output=True, check=True, timeout=120).stdout
-        return Installed(**json.loads(printed.splitlines()[-1]))
+        return InstalledPython(**json.loads(printed.splitlines()[-1]))
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
         return None  # Python 2, or a shim with nothing behind it

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from dlc_matrix.host.ignored import find_ignored, repository_of
+from dlc_matrix.host.ignored import find_ignored, find_repository_root
 from dlc_matrix.host.pytest_files import find_test_files, is_pytest_file
 
 
 @dataclass
-class Tree:
+class CopyPlan:
     """The copy. Every key is a path in it."""
 
     # Where each entry is read from. For a link that is replaced by a copy of its target, that is the target.
@@ -23,13 +23,13 @@ class Tree:
     stranded: list[str] = field(default_factory=list)
 
 
-def plan_tree(root: Path, paths: Sequence[str], list_folder: Callable[[Path], Sequence[str] | None]) -> Tree:
+def plan_copy(root: Path, paths: Sequence[str], list_folder: Callable[[Path], Sequence[str] | None]) -> CopyPlan:
     """`list_folder` gives the paths to copy from a linked folder, or None if it is too large.
 
     A link's target is copied if it is Python code or belongs to the repository. Anything else may be a large
     data set, or a private file of this machine.
     """
-    tree, repository = Tree(), repository_of(root)
+    tree, repository = CopyPlan(), find_repository_root(root)
     # The name in the copy of each real path.
     names = {root: "."}
     ignored_in_repository = cache(

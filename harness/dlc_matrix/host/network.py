@@ -11,7 +11,7 @@ from enum import Enum
 from pathlib import Path
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.indexes import Indexes, pip_options, user_conda_forge, user_indexes
+from dlc_matrix.host.indexes import Indexes, find_conda_forge, load_pip_options, load_user_indexes
 from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.text import digest
 
@@ -74,12 +74,12 @@ class Network:
     page_cache: Path | None = None
 
     @classmethod
-    def of_this_machine(cls, project: Path) -> "Network":
+    def from_environment(cls, project: Path) -> "Network":
         environ = os.environ
         netrc = Path(environ.get("NETRC") or Path.home() / ".netrc")
         return cls(
-            user_indexes(environ, project),
-            user_conda_forge(environ),
+            load_user_indexes(environ, project),
+            find_conda_forge(environ),
             _certificates(environ),
             netrc if netrc.is_file() else None,
             {name: value for name, value in environ.items() if name.lower() in _PROXY_VARIABLES},
@@ -109,7 +109,7 @@ class Network:
             named={PYPI: own.default or "", **self.named, **named},
         )
 
-    def address_of(self, index: str) -> str:
+    def index_url(self, index: str) -> str:
         """Where an index that the lock names, such as "pytorch/cu126", is for this machine."""
         name, slash, folder = index.partition("/")
         if name == PYPI:
@@ -151,7 +151,7 @@ def _pypi() -> str:
     return PYPI_SIMPLE_ENDPOINT
 
 
-def apt_options() -> list[str]:
+def read_apt_options() -> list[str]:
     """The host's apt options that are about reaching a mirror."""
     if not shutil.which("apt-config"):
         return []
@@ -159,12 +159,12 @@ def apt_options() -> list[str]:
     return _APT_OPTIONS.findall(dump)
 
 
-def undated(package: str) -> HostError:
+def make_upload_times_error(package: str) -> HostError:
     fix = 'use a mirror that does, or set as-of = "now"'
     return HostError("no-index", f"as-of needs upload times, and the index gives none for {package}; {fix}")
 
 
-def without_logins(text: str) -> str:
+def mask_logins(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]+@", "****@", text)
 
 
@@ -176,7 +176,7 @@ def _certificates(environ: Mapping[str, str]) -> Path | None:
     paths = [system.openssl_cafile, "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"]
     paths += [
         *(environ.get(name, "") for name in CERTIFICATE_VARIABLES),
-        pip_options(environ).get("cert", ""),
+        load_pip_options(environ).get("cert", ""),
     ]
     found: dict[bytes, None] = {}
     for path in map(Path, dict.fromkeys(paths)):

@@ -13,7 +13,7 @@ from dlc_matrix.incell.secret_forms import MASK, SECRET_NAME, forms_of, forms_of
 _LOOKS_LIKE_A_TOKEN = re.compile(r"[^/\s]\S{15,}")
 
 
-def secrets_of(passed: Iterable[str], network: Network) -> dict[str, str]:
+def find_secrets(passed: Iterable[str], network: Network) -> dict[str, str]:
     """Each text to mask, with the name of the variable that it comes from, if any."""
     addresses = " ".join([*network.installer_variables().values(), *network.named.values(), network.conda_forge])
     passwords = set()
@@ -29,7 +29,7 @@ def secrets_of(passed: Iterable[str], network: Network) -> dict[str, str]:
     return found
 
 
-def inherited_secrets() -> list[str]:
+def find_secret_variables() -> list[str]:
     """The caller's variables that look like secrets, for processes that get them all without `pass-env`."""
     return [
         name for name, value in os.environ.items() if SECRET_NAME.search(name) and _LOOKS_LIKE_A_TOKEN.fullmatch(value)
@@ -75,6 +75,6 @@ class Masker:
         return self._pattern.sub(MASK.encode(), held)
 
 
-def build_masker(network: Network) -> Masker:
+def make_build_masker(network: Network) -> Masker:
     """For the output of a package's build, which sees the index logins and, on this machine, all variables."""
-    return Masker(secrets_of(inherited_secrets(), network))
+    return Masker(find_secrets(find_secret_variables(), network))

@@ -11,16 +11,22 @@ from filelock import FileLock
 from dlc_matrix.engines.base import ContainerEngine, find_image_id
 from dlc_matrix.errors import CancelledError, CellError, HostError
 from dlc_matrix.host.architecture import host_architecture
-from dlc_matrix.host.disk import require_room
+from dlc_matrix.host.disk import require_disk_space
+from dlc_matrix.host.locks import this_run
 from dlc_matrix.host.network import Network
-from dlc_matrix.host.presence import this_run
-from dlc_matrix.images import adoption, bootstrap
-from dlc_matrix.images.assembly import Assembler, LayerBelow
-from dlc_matrix.images.bases import NoRegistry, pull
-from dlc_matrix.images.buildkit import build_layer
-from dlc_matrix.images.image import Image, adopted_image, built_image, tags_of
-from dlc_matrix.images.inspection import Facts, facts_of
-from dlc_matrix.images.layers import Layer, layers_of, wanted_base
+from dlc_matrix.images.assembly import Assembler, PendingParent
+from dlc_matrix.images.bases import (
+    BOOTSTRAP_DESCRIPTION,
+    RegistryUnreachableError,
+    bootstrap_base,
+    bootstrap_tag,
+    pull_image,
+)
+from dlc_matrix.images.extension import describe_existing_image, plan_extension_layers
+from dlc_matrix.images.image import Image, compute_tags, describe_built_image, describe_extended_image
+from dlc_matrix.images.inspection import ImageInfo, probe_image
+from dlc_matrix.images.layer_build import build_layer
+from dlc_matrix.images.layers import Layer, choose_base, plan_layers
 from dlc_matrix.images.registry import Registry
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
@@ -43,7 +49,7 @@ class Step(Protocol):
     ) -> contextlib.AbstractContextManager[Log]: ...
 
 
-class Builder:
+class ImageBuilder:
     """Safe to share between threads: cells that need the same layer wait for one build of it."""
 
     def __init__(self, engine: ContainerEngine, network: Network, cancellation: Cancellation) -> None:
@@ -53,21 +59,21 @@ class Builder:
         self._assembler = Assembler(engine, cancellation)
         self._made: Once[None] = Once()
 
-    def image_for(self, locked: LockedCell, step: Step, *, verify: bool = False) -> Image:
+    def prepare_image(self, locked: LockedCell, step: Step, *, verify: bool = False) -> Image:
         """A DLC or an existing image is always verified; any other only if asked."""
         if locked.cell.image:
             return self._adopt(locked, locked.cell.image, step)
-        layers = layers_of(locked)
+        layers = plan_layers(locked)
         base, identity, substituted = self._base(locked, layers, step)
-        tags = tags_of(layers, identity)
+        tags = compute_tags(layers, identity)
         self._build(locked.cell, base, layers, tags, step, substituted=bool(substituted))
         facts = self._facts(tags[-1]) if verify or locked.cell.spec else None
-        return built_image(locked, base, identity, substituted, facts)
+        return describe_built_image(locked, base, identity, substituted, facts)
 
     def _adopt(self, unseen: LockedCell, reference: str, step: Step) -> Image:
         try:
             self._pull(reference, step)
-        except NoRegistry as problem:
+        except RegistryUnreachableError as problem:
             message = f"no registry answers for {reference}; load or mirror that image\n{problem.detail}"
             raise HostError(problem.code, message) from None
         details = self._engine.inspect_image(reference)
@@ -75,25 +81,25 @@ class Builder:
         if built_for != self._engine.info.architecture:
             raise HostError("wrong-processor", f"{reference} is for {built_for}; use a host of that kind")
         before = self._facts(reference)
-        locked = adoption.adopted(unseen, before)
-        layers = adoption.additions(locked, before)
-        tags = tags_of(layers, before.id)
+        locked = describe_existing_image(unseen, before)
+        layers = plan_extension_layers(locked, before)
+        tags = compute_tags(layers, before.id)
         self._build(unseen.cell, reference, layers, tags, step)
-        return adopted_image(unseen, before, self._facts(tags[-1] if tags else before.id), tags)
+        return describe_extended_image(unseen, before, self._facts(tags[-1] if tags else before.id), tags)
 
     def _base(self, locked: LockedCell, layers: list[Layer], step: Step) -> tuple[str, str, tuple[Deviation, ...]]:
         """The image to build on, what identifies it, and how it differs from the one wanted."""
-        wanted = wanted_base(locked)
+        wanted = choose_base(locked)
         own = locked.cell.settings.base is not None
-        if not own and self._held(locked.cell, layers, tags_of(layers, wanted), step):
+        if not own and self._held(locked.cell, layers, compute_tags(layers, wanted), step):
             return wanted, wanted, ()
         try:
             self._pull(wanted, step)
-        except NoRegistry:
+        except RegistryUnreachableError:
             if not locked.cell.settings.substitutes:
                 raise
-            substitute = bootstrap.bootstrap_tag(self._engine)
-            return substitute, substitute, (Deviation("base", wanted, bootstrap.DESCRIPTION),)
+            substitute = bootstrap_tag(self._engine)
+            return substitute, substitute, (Deviation("base", wanted, BOOTSTRAP_DESCRIPTION),)
         # A user's own image may be rebuilt under the same name, and then so must everything on it.
         return wanted, (find_image_id(self._engine, wanted) or wanted) if own else wanted, ()
 
@@ -105,18 +111,18 @@ class Builder:
         built = self._held(cell, layers, tags, step)
         if built == len(layers):
             return
-        require_room(self._engine.info.storage_directory, [layer.kind for layer in layers[built:]])
+        require_disk_space(self._engine.info.storage_directory, [layer.kind for layer in layers[built:]])
         network = self._network.with_indexes(cell.indexes)
         assembles = self._assembler.suits(layers[built:], None if substituted else cell.settings.base)
 
         def bottom() -> str:
             if substituted and not built:
-                work = partial(bootstrap.bootstrap, self._engine, self._cancellation)
+                work = partial(bootstrap_base, self._engine, self._cancellation)
                 self._make(base, "Debian base", step, work)
             return [base, *tags][built]
 
         def add(layer: Layer, tag: str, future: Future[str]) -> str:
-            below = LayerBelow(future)
+            below = PendingParent(future)
 
             def from_dockerfile(log: Log) -> None:
                 build_layer(self._engine, layer, below.result(), tag, network, self._cancellation, log)
@@ -145,8 +151,8 @@ class Builder:
                 return count
             try:
                 if registry and registry.has(tag):
-                    require_room(self._engine.info.storage_directory, [layer.kind for layer in layers[:count]])
-                    self._make(tag, registry.name_of(tag), step, partial(registry.pull, tag), "pull")
+                    require_disk_space(self._engine.info.storage_directory, [layer.kind for layer in layers[:count]])
+                    self._make(tag, registry.remote_name_for(tag), step, partial(registry.pull, tag), "pull")
                     return count
             except CancelledError:
                 raise
@@ -155,11 +161,11 @@ class Builder:
         return 0
 
     def _pull(self, reference: str, step: Step) -> None:
-        work = partial(pull, self._engine, reference, self._cancellation)
+        work = partial(pull_image, self._engine, reference, self._cancellation)
         self._make(reference, f"base {reference}", step, work, "pull")
 
-    def _facts(self, reference: str) -> Facts:
-        return facts_of(self._engine, reference, self._cancellation)
+    def _facts(self, reference: str) -> ImageInfo:
+        return probe_image(self._engine, reference, self._cancellation)
 
     def _make(
         self,

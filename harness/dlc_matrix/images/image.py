@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError
-from dlc_matrix.images import adoption, bootstrap
-from dlc_matrix.images.inspection import Facts
-from dlc_matrix.images.layers import Layer, layers_of
-from dlc_matrix.images.notes import Note, tag_for_facts, tag_for_id
-from dlc_matrix.images.verification import Check, checks_of_adoption, checks_of_build
+from dlc_matrix.images.bases import BOOTSTRAP_DESCRIPTION
+from dlc_matrix.images.extension import describe_existing_image
+from dlc_matrix.images.inspection import ImageInfo
+from dlc_matrix.images.layers import Layer, plan_layers
+from dlc_matrix.images.registry import ImageMetadata, id_metadata_tag, info_metadata_tag
+from dlc_matrix.images.verification import Check, check_built_image, check_extended_image
 from dlc_matrix.locking.conda import PREFIX
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Deviation
@@ -33,7 +34,7 @@ class Image:
     digest: str | None = None  # of the existing image that the cell runs in
     layers: tuple[str, ...] = ()  # their tags, from the bottom
     published: bool = False  # whether a registry has that existing image
-    notes: Mapping[str, Note] = field(default_factory=dict)  # by their tags
+    notes: Mapping[str, ImageMetadata] = field(default_factory=dict)  # by their tags
 
     @property
     def on_host(self) -> bool:
@@ -58,34 +59,36 @@ class Image:
         return check.deviation in self.substitutions or ("base" in substituted and check.kind in _FORCED_BY_BASE)
 
 
-def tags_of(layers: list[Layer], base_identity: str) -> list[str]:
-    return list(itertools.accumulate(layers, lambda parent, layer: layer.tag_on(parent), initial=base_identity))[1:]
+def compute_tags(layers: list[Layer], base_identity: str) -> list[str]:
+    return list(itertools.accumulate(layers, lambda parent, layer: layer.compute_tag(parent), initial=base_identity))[
+        1:
+    ]
 
 
-def built_image(
-    locked: LockedCell, base: str, identity: str, substituted: tuple[Deviation, ...], facts: Facts | None = None
+def describe_built_image(
+    locked: LockedCell, base: str, identity: str, substituted: tuple[Deviation, ...], facts: ImageInfo | None = None
 ) -> Image:
     """It is verified if there are `facts` of it."""
-    layers = layers_of(locked)
-    tags = tags_of(layers, identity)
+    layers = plan_layers(locked)
+    tags = compute_tags(layers, identity)
     by_kind = {layer.kind: tag for layer, tag in zip(layers, tags, strict=True)}
-    notes = {tag_for_facts(tags[-1]): asdict(facts)} if facts else {}
+    notes = {info_metadata_tag(tags[-1]): asdict(facts)} if facts else {}
     return Image(
         locked,
         tags[-1],
-        bootstrap.DESCRIPTION if substituted else base,
+        BOOTSTRAP_DESCRIPTION if substituted else base,
         by_kind.get("framework", by_kind["python"]),
         (*substituted, *locked.deviations),
-        tuple(checks_of_build(locked, facts) if facts else ()),
+        tuple(check_built_image(locked, facts) if facts else ()),
         layers=tuple(tags),
-        notes=notes | ({tag_for_id(base): {"id": identity}} if identity != base else {}),
+        notes=notes | ({id_metadata_tag(base): {"id": identity}} if identity != base else {}),
     )
 
 
-def adopted_image(unseen: LockedCell, before: Facts, after: Facts, tags: list[str]) -> Image:
+def describe_extended_image(unseen: LockedCell, before: ImageInfo, after: ImageInfo, tags: list[str]) -> Image:
     """`tags` are of the layers between `before` and `after`."""
     reference, tag = str(unseen.cell.image), tags[-1] if tags else before.id
-    locked = adoption.adopted(unseen, after)
+    locked = describe_existing_image(unseen, after)
     # One image may be known to several registries, each by its own digest.
     digests = sorted(before.digests, key=lambda known: not reference.startswith(known.partition("@")[0]))
     seen = {reference: before, **({tag: after} if tags else {})}
@@ -94,10 +97,10 @@ def adopted_image(unseen: LockedCell, before: Facts, after: Facts, tags: list[st
         tag,
         reference,
         tag,
-        checks=tuple(checks_of_adoption(locked, before, after)),
+        checks=tuple(check_extended_image(locked, before, after)),
         python=before.executable,
         digest=digests[0].partition("@")[2] if digests else before.id,
         layers=tuple(tags),
         published=bool(digests),
-        notes={tag_for_facts(name): asdict(facts) for name, facts in seen.items()},
+        notes={info_metadata_tag(name): asdict(facts) for name, facts in seen.items()},
     )

@@ -25,7 +25,7 @@ _SHELL = (
 
 
 @dataclass(frozen=True)
-class Facts:
+class ImageInfo:
     id: str
     digests: list[str]  # as "repository@sha256:…", for an image that was pulled or pushed
     env: dict[str, str]
@@ -43,7 +43,7 @@ class Facts:
     litter: list[str]
 
 
-def facts_of(engine: ContainerEngine, reference: str, cancellation: Cancellation) -> Facts:
+def probe_image(engine: ContainerEngine, reference: str, cancellation: Cancellation) -> ImageInfo:
     """An image's id is a hash of its content, so each is probed once."""
     image = engine.inspect_image(reference)
     if image is None:
@@ -53,17 +53,17 @@ def facts_of(engine: ContainerEngine, reference: str, cancellation: Cancellation
     if not cached.exists():
         write_atomically(cached, json.dumps(_probe(engine, reference, image.id, source, cancellation)))
     inside = json.loads(cached.read_text())
-    return Facts(image.id, list(image.digests), dict(image.environment), dict(image.labels), **inside)
+    return ImageInfo(image.id, list(image.digests), dict(image.environment), dict(image.labels), **inside)
 
 
 def _probe(engine: ContainerEngine, reference: str, image_id: str, source: str, cancellation: Cancellation) -> Any:
-    printed, ending = shell_output(engine, reference, image_id, [_SHELL, source], cancellation)
+    printed, ending = run_shell_script(engine, reference, image_id, [_SHELL, source], cancellation)
     with contextlib.suppress(ValueError, IndexError):
         return json.loads(printed.splitlines()[-1])
     raise _unusable(reference, ending.strip())
 
 
-def shell_output(
+def run_shell_script(
     engine: ContainerEngine, reference: str, image_id: str, script: list[str], cancellation: Cancellation
 ) -> tuple[str, str]:
     """What a script, with its arguments, prints in the image; and the end of that with its errors."""

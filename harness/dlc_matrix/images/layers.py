@@ -74,7 +74,7 @@ class Layer:
     indexes: tuple[str, ...] = ()  # needed besides the user's
     wheels_for: Target | None = None  # if it is nothing but wheels from an index
 
-    def tag_on(self, parent: str) -> str:
+    def compute_tag(self, parent: str) -> str:
         """`parent` is the tag of the layer below, or whatever identifies the base."""
         python = self.python and (self.python.python, self.python.platform)
         lines = [*_instructions(self.dockerfile), *self.appended, *map(str, filter(None, [self.clone]))]
@@ -88,25 +88,25 @@ def dockerfile_path(name: str) -> Path:
     return (packaged if packaged.is_dir() else Path(__file__).parents[3] / "Dockerfiles") / f"{name}.Dockerfile"
 
 
-def toolkit_of(locked: LockedCell) -> str | None:
+def choose_toolkit(locked: LockedCell) -> str | None:
     cell = locked.cell
     # DeepSpeed compiles CUDA code, and a DLC has nvcc. Only torch's wheels bring their own CUDA libraries.
     compiles = cell.spec or "deepspeed" in locked.versions or not all(o.isolated for o in cell.options.values())
     return cell.toolkit or ("devel" if compiles else None if cell.framework == "torch" else "runtime")
 
 
-def wanted_base(locked: LockedCell) -> str:
+def choose_base(locked: LockedCell) -> str:
     cell = locked.cell
     cuda = cell.axes.get("toolkit-cuda") or cell.axes.get("cuda", locked.cuda)
     if cell.spec and cell.spec.base_cuda and "cuda" in cell.implied and cuda != CPU:
         cuda = cell.spec.base_cuda
     cudnn = cell.framework == "tensorflow" or cell.spec is not None
     return cell.settings.base or choose_base_image(
-        None if cuda == CPU else cuda, locked.os, toolkit_of(locked), cudnn=cudnn
+        None if cuda == CPU else cuda, locked.os, choose_toolkit(locked), cudnn=cudnn
     )
 
 
-def layers_of(locked: LockedCell) -> list[Layer]:
+def plan_layers(locked: LockedCell) -> list[Layer]:
     cell, settings, target = locked.cell, locked.cell.settings, locked.target
     groups: dict[str, list[Pin]] = {"nvidia": [], "framework": [], "common": [], "packages": [], "source": []}
     for pin in locked.pins:
@@ -124,23 +124,23 @@ def layers_of(locked: LockedCell) -> list[Layer]:
         )
     if groups["common"]:
         layers.append(_packages("common", pluralize(len(groups["common"]), "common package"), groups["common"], target))
-    layers += apt_layers(locked)
+    layers += plan_apt_layers(locked)
     plain = {pin.name for pin in groups["packages"]}
     named = [f"{name} {locked.versions[name]}" for name in cell.packages if name in plain][:1]
     rest = pluralize(len(groups["packages"]) - len(named), "package")
     layers.append(_packages("packages", " and ".join([*named, rest]), groups["packages"], target))
     layers += [_source(pin, isolated=cell.get_options(pin.name).isolated) for pin in groups["source"]]
-    return [*layers, *([_dlc(cell.spec)] if cell.spec else []), *setup_layers(cell)]
+    return [*layers, *([_dlc(cell.spec)] if cell.spec else []), *plan_setup_layers(cell)]
 
 
-def apt_layers(locked: LockedCell) -> list[Layer]:
+def plan_apt_layers(locked: LockedCell) -> list[Layer]:
     cell = locked.cell
     from_git = any(pin.git for pin in locked.pins) or any(wanted.git for wanted in cell.packages.values())
     packages = tuple({*cell.settings.apt, *["git"] * (from_git or locked.declared.installation.history)})
     return [_system("apt", pluralize(len(packages), "system package"), packages)] if packages else []
 
 
-def setup_layers(cell: Cell) -> list[Layer]:
+def plan_setup_layers(cell: Cell) -> list[Layer]:
     commands = cell.settings.setup
     # A shell for each command: under `-e` alone, `false && true` in the middle would not fail the build.
     script = "".join(f"bash -e -o pipefail -c {shlex.quote(command)}\n" for command in commands)

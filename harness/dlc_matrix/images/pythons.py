@@ -9,8 +9,8 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
+from dlc_matrix.host.locks import this_run
 from dlc_matrix.host.network import Network
-from dlc_matrix.host.presence import this_run
 from dlc_matrix.locking.conda import unpack_python
 from dlc_matrix.locking.model import Target
 from dlc_matrix.util.concurrency import Cancellation
@@ -20,7 +20,7 @@ from dlc_matrix.util.text import digest
 COMPLETE = ".complete"
 
 
-def host_python(
+def install_host_python(
     target: Target,
     network: Network,
     cancellation: Cancellation,
@@ -42,7 +42,7 @@ def make_once(
 ) -> None:
     """Makes it again if it is no longer `intact`."""
     this_run().uses(str(folder))
-    with folder_lock(folder):
+    with directory_lock(folder):
         cancellation.check()
         if not ((folder / COMPLETE).exists() and intact(folder)):
             shutil.rmtree(folder, ignore_errors=True)
@@ -50,7 +50,7 @@ def make_once(
             (folder / COMPLETE).touch()
 
 
-def folder_lock(folder: Path) -> BaseFileLock:
+def directory_lock(folder: Path) -> BaseFileLock:
     return FileLock(cache_directory("locks") / digest(str(folder)))
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.presence import this_run, try_lock
-from dlc_matrix.images.pythons import COMPLETE, folder_lock
+from dlc_matrix.host.locks import this_run, try_lock
+from dlc_matrix.images.pythons import COMPLETE, directory_lock
 from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.text import digest
 
@@ -60,7 +60,7 @@ def private_copy(venv: Path) -> Iterator[tuple[Path, int]]:
     copy, lock = _reserve(venv)
     try:
         this_run().uses(str(copy))
-        with folder_lock(venv):
+        with directory_lock(venv):
             wanted = _contents(venv)
             if wanted != _manifest(venv)[0]:
                 message = f"the environment in {venv} was changed after it was built; run again to rebuild it"

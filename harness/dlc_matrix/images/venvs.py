@@ -11,14 +11,13 @@ from filelock import FileLock
 
 from dlc_matrix.catalog.tables import split_version
 from dlc_matrix.errors import CellError, HostError
-from dlc_matrix.host.disk import require_room
+from dlc_matrix.host.disk import require_disk_space
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Log, Step
-from dlc_matrix.images.context import index_variables, write_context
-from dlc_matrix.images.failures import BuildOutput, failure_of
 from dlc_matrix.images.image import THIS_MACHINE, Image
-from dlc_matrix.images.layers import Layer, layers_of
-from dlc_matrix.images.pythons import host_glibc, host_python, make_once
+from dlc_matrix.images.layer_build import BuildOutput, index_variables, make_build_error, write_context
+from dlc_matrix.images.layers import Layer, plan_layers
+from dlc_matrix.images.pythons import host_glibc, install_host_python, make_once
 from dlc_matrix.images.venv_copies import is_unchanged, record_contents, was_edited_in_place
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.uv import find_uv
@@ -39,11 +38,11 @@ class VenvBuilder:
         self._network = network
         self._cancellation = cancellation
 
-    def image_for(self, locked: LockedCell, step: Step) -> Image:
+    def prepare_image(self, locked: LockedCell, step: Step) -> Image:
         network = self._network.with_indexes(locked.cell.indexes)
         python, version = find_python(locked.cell.python) or self._conda_python(locked, network, step)
-        layers = [layer for layer in layers_of(locked) if layer.dockerfile in ("packages", "source")]
-        folder = cache_directory("venvs") / digest(python, version, [layer.tag_on("") for layer in layers])
+        layers = [layer for layer in plan_layers(locked) if layer.dockerfile in ("packages", "source")]
+        folder = cache_directory("venvs") / digest(python, version, [layer.compute_tag("") for layer in layers])
 
         options: list[str] = []
 
@@ -55,23 +54,26 @@ class VenvBuilder:
             return False
 
         def build() -> None:
-            require_room(folder.parent, ["packages"])  # the rest may well be in uv's cache
-            uv_venv(python, folder, self._cancellation)
+            require_disk_space(folder.parent, ["packages"])  # the rest may well be in uv's cache
+            create_venv(python, folder, self._cancellation)
             for layer in layers:
                 # Two uv processes would each download the same gigabytes, and keep a copy each.
-                with FileLock(cache_directory("locks") / digest(layer.tag_on(""))), step(layer.title, "install") as log:
+                with (
+                    FileLock(cache_directory("locks") / digest(layer.compute_tag(""))),
+                    step(layer.title, "install") as log,
+                ):
                     install = partial(self._install, layer, folder, locked, network, options, log)
                     with_retries(install, self._cancellation, log)
             record_contents(folder)
 
         make_once(folder, build, self._cancellation, intact)
         found = dataclasses.replace(locked, target=dataclasses.replace(locked.target, python=version))
-        framework = digest(python, [layer.tag_on("") for layer in layers if layer.kind == "framework"])
+        framework = digest(python, [layer.compute_tag("") for layer in layers if layer.kind == "framework"])
         return Image(found, str(folder), THIS_MACHINE, framework, locked.deviations, python=f"{folder}/bin/python")
 
     def _conda_python(self, locked: LockedCell, network: Network, step: Step) -> tuple[str, str]:
         shown = partial(step, f"Python {locked.target.python}", "install")
-        return str(host_python(locked.target, network, self._cancellation, shown)), locked.target.python
+        return str(install_host_python(locked.target, network, self._cancellation, shown)), locked.target.python
 
     def _install(
         self, layer: Layer, venv: Path, locked: LockedCell, network: Network, options: list[str], log: Log
@@ -102,7 +104,7 @@ def find_python(wanted: str) -> tuple[str, str] | None:
     return (os.path.realpath(found), described.stdout.strip()) if described and not described.returncode else None
 
 
-def uv_venv(python: str, folder: Path, cancellation: Cancellation) -> None:
+def create_venv(python: str, folder: Path, cancellation: Cancellation) -> None:
     command = [find_uv(), "venv", "--relocatable", "--no-config", "--no-project", "--python", python, str(folder)]
     finished = run_process(command, cancellation)
     if finished.code:
@@ -117,4 +119,4 @@ def _failure(layer: Layer, locked: LockedCell, output: str) -> CellError:
     ):
         cause = f"the lock is for glibc {locked.target.glibc}, and this machine has {host_glibc()}"
         return HostError("unsupported", f"{cause}; use Docker, or set an older os\n{output}")
-    return failure_of(layer, output, on_host=True)
+    return make_build_error(layer, output, on_host=True)

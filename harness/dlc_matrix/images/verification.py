@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.catalog.specs import DLC_DIRECTORIES, DlcSpec, build_dlc_environment, build_dlc_labels, derive_axes
 from dlc_matrix.catalog.tables import split_version, truncate_to_minor
-from dlc_matrix.images.adoption import kept
-from dlc_matrix.images.inspection import Facts
-from dlc_matrix.images.layers import toolkit_of
+from dlc_matrix.images.extension import list_preserved_packages
+from dlc_matrix.images.inspection import ImageInfo
+from dlc_matrix.images.layers import choose_toolkit
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.axes import is_package
 from dlc_matrix.matrix.cell import Deviation
@@ -30,7 +30,7 @@ class Check:
         return Deviation(self.kind, self.wanted, self.got)
 
 
-def checks_of_build(locked: LockedCell, facts: Facts) -> list[Check]:
+def check_built_image(locked: LockedCell, facts: ImageInfo) -> list[Check]:
     cell, spec = locked.cell, locked.cell.spec
     axes = {"python": cell.python, "cuda": cell.cuda or locked.cuda}
     if "os" in cell.axes or not cell.settings.base:
@@ -42,26 +42,26 @@ def checks_of_build(locked: LockedCell, facts: Facts) -> list[Check]:
         axes |= derive_axes(spec.uri)
     checks = list(_axes(axes, cell.framework, facts))
     nvcc = truncate_to_minor(cell.axes.get("toolkit-cuda", axes["cuda"]))
-    if nvcc != CPU and toolkit_of(locked) == "devel":
+    if nvcc != CPU and choose_toolkit(locked) == "devel":
         checks.append(Check("nvcc", nvcc, facts.nvcc or NONE, facts.nvcc == nvcc))
     checks.append(_all("lock", "every pin", _differing(locked.releases, facts.packages)))
     checks.append(_all("pip-check", "clean", ["no pip"] if facts.pip_complaints is None else facts.pip_complaints))
     return [*checks, *(_conventions(spec, facts) if spec else ())]
 
 
-def checks_of_adoption(locked: LockedCell, before: Facts, after: Facts) -> list[Check]:
+def check_extended_image(locked: LockedCell, before: ImageInfo, after: ImageInfo) -> list[Check]:
     """The image is its own spec, but for what a DLC's tag states and what the cell names."""
     cell = locked.cell
     named = {name: cell.axes[name] for name in (*cell.packages, *cell.absent) if name not in cell.implied}
     complaints = [line for line in after.pip_complaints or () if line not in (before.pip_complaints or ())]
     return [
         *_axes(infer_image_axes(str(cell.image)) | named, cell.framework, after),
-        _all("moved", "nothing", _differing(kept(cell, before), after.distributions)),
+        _all("moved", "nothing", _differing(list_preserved_packages(cell, before), after.distributions)),
         _all("pip-check", "no new complaint", complaints),
     ]
 
 
-def _axes(axes: Mapping[str, str], framework: str | None, facts: Facts) -> Iterator[Check]:
+def _axes(axes: Mapping[str, str], framework: str | None, facts: ImageInfo) -> Iterator[Check]:
     if "os" in axes:
         yield Check("os", axes["os"], facts.os, axes["os"] == facts.os)
     if "python" in axes:
@@ -77,7 +77,7 @@ def _axes(axes: Mapping[str, str], framework: str | None, facts: Facts) -> Itera
         yield Check("cuda", axes["cuda"], built_for or NONE, built_for == axes["cuda"])
 
 
-def _conventions(spec: DlcSpec, facts: Facts) -> Iterator[Check]:
+def _conventions(spec: DlcSpec, facts: ImageInfo) -> Iterator[Check]:
     yield Check("processor", spec.architecture, facts.processor, spec.architecture == facts.processor)
     yield _all("environment", "the DLC's", _unequal(build_dlc_environment(spec), facts.env))
     yield _all("labels", "the DLC's", _unequal(build_dlc_labels(spec), facts.labels))

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from dlc_matrix.errors import BuildError, HostError
-from dlc_matrix.host.network import Network, without_logins
+from dlc_matrix.host.network import Network, mask_logins
 from dlc_matrix.locking.model import Target
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.processes import run_process
@@ -36,7 +36,7 @@ def _run_helper(target: Target, network: Network, cancellation: Cancellation, *d
         cancellation,
         env={**network.host_environment(), "DLC_MATRIX_CHANNEL": network.conda_forge},
     )
-    output = without_logins(finished.output.strip())
+    output = mask_logins(finished.output.strip())
     if finished.code == _NO_SUCH_PYTHON:
         raise BuildError("no-such-python", f"conda-forge has no {target}; choose another python\n{output}")
     if finished.code:

@@ -17,7 +17,7 @@ from packaging.version import InvalidVersion, Version
 from pypi_simple import DistributionPackage, NoSuchProjectError, ProjectPage, PyPISimple
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.network import Network, undated, without_logins
+from dlc_matrix.host.network import Network, make_upload_times_error, mask_logins
 
 _TIMEOUT = 60
 
@@ -33,7 +33,7 @@ class IndexListing:
         self._name = name
         self._session = _Session()
         self._files: dict[Version, list[DistributionPackage]] = {}
-        addresses = [network.address_of(index)] if index else [*network.indexes.extra, network.default_index]
+        addresses = [network.index_url(index)] if index else [*network.indexes.extra, network.default_index]
         for address in () if index else network.indexes.find_links:
             with _asking(address):
                 self._read_links(address, network)
@@ -49,7 +49,7 @@ class IndexListing:
 
         def usable(file: DistributionPackage) -> bool:
             if as_of and not file.upload_time:
-                raise undated(self._name)
+                raise make_upload_times_error(self._name)
             early = not (as_of and file.upload_time) or file.upload_time.date().isoformat() <= as_of
             return early and not file.is_yanked and (python is None or _allows(file.requires_python, python))
 
@@ -111,7 +111,7 @@ def _asking(address: str) -> Iterator[None]:
         yield
     except (requests.RequestException, ValueError) as error:
         message = f"{address} does not answer; check the network and login, or set indexes\n{error}"
-        raise HostError("no-index", without_logins(message)) from None
+        raise HostError("no-index", mask_logins(message)) from None
 
 
 def _metadata_files(archive: bytes) -> dict[str, bytes]:

@@ -10,7 +10,7 @@ from dlc_matrix.catalog.frameworks import CPU, find_release
 from dlc_matrix.catalog.specs import derive_axes
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError, CellError, HostError
 from dlc_matrix.host.architecture import host_architecture
-from dlc_matrix.host.network import without_logins
+from dlc_matrix.host.network import mask_logins
 from dlc_matrix.locking.chooser import CellChooser, Chooser
 from dlc_matrix.locking.lockfile import Resolution
 from dlc_matrix.locking.model import Conflict, LockedCell, ResolveRequest, Target
@@ -108,7 +108,7 @@ class Locker:
                 f"only AWS's image has {cell.framework} {release.minor} for CUDA {cell.cuda}; run in it with "
                 f'image = "…", or {ALLOW_SUBSTITUTES} to use the public build for CUDA {got}',
             )
-        where = without_logins(self._resolver.network(cell).address_of(request.index)) if request.index else None
+        where = mask_logins(self._resolver.network(cell).index_url(request.index)) if request.index else None
         cause = f"{where} does not answer, and the" if where else "the"
         return HostError(
             "no-index",

@@ -181,7 +181,7 @@ class Resolver:
         self, request: ResolveRequest, cell: Cell, preferred: Mapping[str, str], wheels_only: Sequence[str] = ()
     ) -> Pins:
         network = self.network(cell)
-        own = network.address_of(request.index) if request.index else None
+        own = network.index_url(request.index) if request.index else None
         if own in self._silent_indexes:
             raise self._silent_indexes[own]  # uv would spend its retries on it again for every cell
         # The last try of a search for a version often asks exactly what the cell's resolution then asks.

@@ -21,8 +21,8 @@ from uv import find_uv_bin
 from dlc_matrix.catalog.tables import split_version
 from dlc_matrix.errors import BuildError, HostError
 from dlc_matrix.host.build_errors import summarize_build_failure
-from dlc_matrix.host.network import REFUSED, UNREACHABLE, Network, undated, without_logins
-from dlc_matrix.host.secrets import build_masker
+from dlc_matrix.host.network import REFUSED, UNREACHABLE, Network, make_upload_times_error, mask_logins
+from dlc_matrix.host.secrets import make_build_masker
 from dlc_matrix.locking.model import SOURCE, Pin, Pins, ResolveRequest, Target
 from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.git_source import GitSource
@@ -117,7 +117,7 @@ class _Compiler:
         sources = dict.fromkeys(names & TORCH_FAMILY, request.index) if request.index else {}
         sources |= {name: index for name, index in request.sources if name in names}
         # uv passes over a preference for a package with an index of its own, unless it names that index.
-        own = {name: {"index": self.network.address_of(index)} for name, index in sources.items()}
+        own = {name: {"index": self.network.index_url(index)} for name, index in sources.items()}
         earlier = [{"name": name, "version": version, **own.get(name, {})} for name, version in preferred.items()]
         files = {
             "pyproject.toml": tomli_w.dumps(self._project(request, sources)),
@@ -134,13 +134,13 @@ class _Compiler:
             command = [*_build_command(request), *options]
             finished = run_process(command, self.cancellation, env=self._environment(request), cwd=folder)
             if finished.code:
-                raise _classify_failure(build_masker(self.network).text(finished.output.replace(scratch, ".")))
+                raise _classify_failure(make_build_masker(self.network).text(finished.output.replace(scratch, ".")))
             packages = tomllib.loads((folder / "pylock.toml").read_text(encoding="utf-8")).get("packages", ())
         return tuple(_parse_pin(entry, request, sources.get(entry["name"])) for entry in packages)
 
     def _project(self, request: ResolveRequest, sources: Mapping[str, str]) -> dict[str, object]:
         names = {index: index.replace("/", "-") for index in sources.values()}
-        indexes = [{"name": name, "url": self.network.address_of(i), "explicit": True} for i, name in names.items()]
+        indexes = [{"name": name, "url": self.network.index_url(i), "explicit": True} for i, name in names.items()]
         return {
             "project": {"name": _PROJECT, "version": "0", "dependencies": request.requires},
             "tool": {"uv": {"index": indexes, "sources": {name: {"index": names[i]} for name, i in sources.items()}}},
@@ -162,7 +162,7 @@ class _Compiler:
         # A nightly torch needs builds of triton that only its own index has. That index is the last resort.
         return environment | {
             "UV_INDEX": " ".join([*self.network.indexes.extra, self.network.default_index]),
-            "UV_DEFAULT_INDEX": self.network.address_of(request.index),
+            "UV_DEFAULT_INDEX": self.network.index_url(request.index),
             "UV_INDEX_STRATEGY": "unsafe-first-match",
         }
 
@@ -222,8 +222,8 @@ def _get_filename(file: dict[str, str]) -> str:
 
 def _classify_failure(output: str) -> Exception:
     if file := re.search(r"(\S+) is missing an upload date", output):
-        return undated(file[1])
-    text = without_logins(re.sub(r"^warning: .*\n", "", output, flags=re.M).strip())
+        return make_upload_times_error(file[1])
+    text = mask_logins(re.sub(r"^warning: .*\n", "", output, flags=re.M).strip())
     if "Git operation failed" in text and not UNREACHABLE.search(text):
         return BuildError("resolve-failed", f"git could not fetch a package; check its address and revision\n{text}")
     if REFUSED.search(text):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.network import UNREACHABLE, Network, without_logins
+from dlc_matrix.host.network import UNREACHABLE, Network, mask_logins
 from dlc_matrix.projects.model import Undeclared, parse_dependency
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory, write_atomically
@@ -35,7 +35,7 @@ def find_package_name(
     if not finished.code and (found := re.search(r"^([\w.-]+) @ ", finished.output, re.M)):
         write_atomically(cached, found[1])
         return found[1]
-    output = without_logins(finished.output).strip()
+    output = mask_logins(finished.output).strip()
     if UNREACHABLE.search(output):
         raise HostError("no-index", f"{origin}: cannot reach {url}; check the network\n{output}")
     raise Undeclared(

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from packaging.utils import canonicalize_name
 
 from dlc_matrix.host.indexes import is_pytorch_index
-from dlc_matrix.host.network import PYPI, IndexRole, without_logins
+from dlc_matrix.host.network import PYPI, IndexRole, mask_logins
 from dlc_matrix.matrix.settings import INDEXES
 from dlc_matrix.projects import pytorch
 from dlc_matrix.projects.files import has_build_files, relative_name
@@ -64,7 +64,7 @@ class Collector:
         return relative_name(self.root, path)
 
     def warn(self, origin: str, message: str) -> None:
-        self.warnings.append(without_logins(f"{origin}: {message}"))
+        self.warnings.append(mask_logins(f"{origin}: {message}"))
 
     def all_warnings(self) -> tuple[str, ...]:
         warnings = list(self.warnings)
@@ -166,7 +166,7 @@ class Collector:
             self.warn(origin, f"the address of an index needs {join_names(unset)}; set that in the environment")
             address = re.sub(r"(?<=://)[^/]*\$\{[^/]*@", "", address)
         elif urlsplit(address).scheme not in ("http", "https") or re.search(r"\s", address):
-            raise Undeclared(f"{origin}: the index {without_logins(written)} is not an http or https address")
+            raise Undeclared(f"{origin}: the index {mask_logins(written)} is not an http or https address")
         if mirror := pytorch.mirror_root(address):
             self.indexes["pytorch"] = mirror
         if mirror or is_pytorch_index(address):

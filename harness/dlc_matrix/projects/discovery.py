@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from dlc_matrix.host.snapshot import contents_of
+from dlc_matrix.host.snapshot import select_contents
 from dlc_matrix.projects.files import Table, parse_ini, read_optional_toml, read_text, reporting_malformed, table_at
 from dlc_matrix.projects.metadata import backend_of, is_package
 from dlc_matrix.projects.model import Source
@@ -73,7 +73,7 @@ def _setuptools_accepts(root: Path, document: Table) -> bool:
     declared = has_script or "build-system" in document
     if (root / "src").is_dir():
         return declared or any(root.glob("src/*/__init__.py"))
-    ignored = contents_of(root, []).ignored
+    ignored = select_contents(root, []).ignored
     paths = [path for path in root.iterdir() if path.name not in ignored]
     if folders := _unreserved((path.name for path in paths if path.is_dir()), _RESERVED_FOLDERS):
         return len(folders) == 1 and (declared or (root / folders[0] / "__init__.py").is_file())

@@ -10,7 +10,7 @@ from typing import Any
 
 import webencodings
 
-from dlc_matrix.host.network import without_logins
+from dlc_matrix.host.network import mask_logins
 from dlc_matrix.projects.model import Undeclared
 from dlc_matrix.util.text import first_line, suggest_choice
 
@@ -55,7 +55,7 @@ def parse_ini(text: str, origin: str) -> dict[str, dict[str, str]]:
     try:
         parser.read_file(text.splitlines(), origin)
     except configparser.Error as error:
-        raise Undeclared(f"{origin} is not a valid INI file: {without_logins(' '.join(str(error).split()))}") from None
+        raise Undeclared(f"{origin} is not a valid INI file: {mask_logins(' '.join(str(error).split()))}") from None
     return {name: dict(parser[name]) for name in parser.sections()}
 
 
@@ -89,4 +89,4 @@ def reporting_malformed(origin: str) -> Iterator[None]:
         detail = f"the key {cause} is missing" if isinstance(cause, KeyError) else first_line(str(cause))
         if isinstance(cause, AttributeError):
             detail = f"a value has the wrong type ({detail})"
-        raise Undeclared(f"cannot read {origin}: {without_logins(detail)}; correct the file") from None
+        raise Undeclared(f"cannot read {origin}: {mask_logins(detail)}; correct the file") from None

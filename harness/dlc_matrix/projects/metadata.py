@@ -14,8 +14,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.network import UNREACHABLE, Network, without_logins
-from dlc_matrix.host.snapshot import Contents, contents_of, snapshot_paths, write_snapshot
+from dlc_matrix.host.network import UNREACHABLE, Network, mask_logins
+from dlc_matrix.host.snapshot import SnapshotContents, list_snapshot_paths, select_contents, write_snapshot
 from dlc_matrix.projects import poetry_tables
 from dlc_matrix.projects.files import (
     BUILD_FILES,
@@ -163,10 +163,10 @@ def _of_extra(requirements: list[str], extra: str) -> Iterator[str]:
             yield re.sub(r'\s*(;| and) *python_version >= "0"$', "", _EXTRA.sub(settled, text))
 
 
-def _hash_sources(root: Path, contents: Contents) -> str:
+def _hash_sources(root: Path, contents: SnapshotContents) -> str:
     """Hash every file that the backend gets, since it may read any of them."""
     total = hashlib.sha256()
-    for name in snapshot_paths(root.resolve(), contents):
+    for name in list_snapshot_paths(root.resolve(), contents):
         path = root / name
         if path.is_file() and name not in ("matrix.toml", "matrix.lock"):
             status = path.stat()
@@ -177,14 +177,14 @@ def _hash_sources(root: Path, contents: Contents) -> str:
 
 
 def _built_metadata(root: Path, folder: str, network: Callable[[], Network], cancellation: Cancellation) -> str:
-    contents = contents_of(root, [])
+    contents = select_contents(root, [])
     cached = cache_directory("metadata") / digest(folder, _hash_sources(root, contents))
     if cached.exists():
         return cached.read_text(encoding="utf-8")
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
         # On a copy: backends write into the source.
         archive = Path(scratch, "code.tar")
-        write_snapshot(root, Contents(contents.ignored, history=True), archive, folder="code")
+        write_snapshot(root, SnapshotContents(contents.ignored, history=True), archive, folder="code")
         with tarfile.open(archive) as tar:
             tar.extractall(scratch, filter="tar")
         command = [sys.executable, "-P", "-c", _ASK_BACKEND, str(Path(scratch, "code", folder)), f"{scratch}/out"]
@@ -198,7 +198,7 @@ def _built_metadata(root: Path, folder: str, network: Callable[[], Network], can
         if built and not finished.code:
             write_atomically(cached, built.read_bytes())
             return cached.read_text(encoding="utf-8")
-    said = without_logins(finished.output)
+    said = mask_logins(finished.output)
     if UNREACHABLE.search(said):
         raise HostError("no-index", f"could not fetch the project's build backend; check the network\n{said}")
     errors = re.findall(r"^\w*Error: .*", said, re.M)

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from dlc_matrix.errors import BuildError, CellError
-from dlc_matrix.host.network import without_logins
+from dlc_matrix.host.network import mask_logins
 from dlc_matrix.projects.markers import Interpreter
 from dlc_matrix.util.git_source import GitSource
 from dlc_matrix.util.text import suggest_choice
@@ -42,7 +42,7 @@ def parse_dependency(text: str, origin: str, *, constraint: bool = False) -> Dep
             raise ValueError("an address must be http, https or git, without a login; install others with `install`")
     except InvalidRequirement:
         fix = 'write it as pip takes it, such as "numpy>=1.26" or "NAME @ ADDRESS"'
-        raise Undeclared(f'{origin}: "{without_logins(text)}" is not a requirement; {fix}') from None
+        raise Undeclared(f'{origin}: "{mask_logins(text)}" is not a requirement; {fix}') from None
     except ValueError as error:
         raise Undeclared(f"{origin}: {error}") from None
     return Dependency(requirement, origin, constraint)

@@ -9,7 +9,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from dlc_matrix.host.indexes import with_login
+from dlc_matrix.host.indexes import add_login
 from dlc_matrix.host.network import IndexRole
 from dlc_matrix.projects.collector import Collector
 from dlc_matrix.projects.files import Table, as_list, table_at
@@ -106,7 +106,7 @@ def requirements_by_extra(poetry: Table, warnings: list[str]) -> dict[str, list[
 
 
 def _address(source: Table) -> str:
-    return with_login(source.get("url", _PYPI), source["name"], os.environ, prefix="POETRY_HTTP_BASIC_")
+    return add_login(source.get("url", _PYPI), source["name"], os.environ, prefix="POETRY_HTTP_BASIC_")
 
 
 def package_sources(poetry: Table) -> Iterator[PackageSource]:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from packaging.utils import canonicalize_name
 
-from dlc_matrix.host.network import IndexRole, without_logins
+from dlc_matrix.host.network import IndexRole, mask_logins
 from dlc_matrix.projects.collector import Collector, expand_variables
 from dlc_matrix.projects.files import read_text, relative_name, reporting_malformed
 from dlc_matrix.projects.model import Source, Undeclared
@@ -96,7 +96,7 @@ def read_line(
             for names, bounds_only in ((options.requirement, constraint), (options.constraint, True)):
                 for name in names:
                     if "://" in name:
-                        raise Undeclared(f"{origin}: {without_logins(name)} is not downloaded; commit a copy of it")
+                        raise Undeclared(f"{origin}: {mask_logins(name)} is not downloaded; commit a copy of it")
                     _read_file(into, file.parent / expand_variables(name), including, constraint=bounds_only)
 
 

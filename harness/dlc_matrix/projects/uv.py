@@ -6,7 +6,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from dlc_matrix.host.indexes import with_login
+from dlc_matrix.host.indexes import add_login
 from dlc_matrix.host.network import IndexRole
 from dlc_matrix.projects.collector import Collector
 from dlc_matrix.projects.files import Table, as_list, read_optional_toml, strings_at, table_at
@@ -66,7 +66,7 @@ def package_sources(into: Collector, folder: Path) -> Iterator[PackageSource]:
             source = PackageSource(name, entry.get("marker"), entry.get("extra"), entry.get("group"))
             if "index" in entry:
                 index = indexes.get(entry["index"], {})
-                address = index and with_login(index["url"], entry["index"], os.environ)
+                address = index and add_login(index["url"], entry["index"], os.environ)
                 yield source._replace(
                     index_name=entry["index"], address=address or "", flat=index.get("format") == "flat"
                 )
@@ -121,7 +121,7 @@ def _apply_indexes(into: Collector, settings: Table, origin: str) -> None:
     if "index-url" in settings:
         indexes.append({"url": settings["index-url"], "default": True})
     for index in indexes:
-        address = with_login(index["url"], index.get("name", ""), os.environ)
+        address = add_login(index["url"], index.get("name", ""), os.environ)
         if index.get("explicit"):
             continue
         if not index.get("default"):

@@ -11,12 +11,12 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.runtimes.base import Job
 from dlc_matrix.runtimes.payload import CellPaths, Variables, build_variables
 
-FOLDERS = CellPaths("/dlc-matrix", "/cache")
+CONTAINER_PATHS = CellPaths("/dlc-matrix", "/cache")
 VOLUMES = {name: f"dlc-matrix-{name}" for name in ("models", "extensions")}
 
 
 @dataclass(frozen=True)
-class Container:
+class CellContainer:
     image: str
     python: str
     gpus: tuple[str, ...]
@@ -30,7 +30,7 @@ class Container:
         return ContainerRequest(
             image=self.image,
             entrypoint=self.python,
-            arguments=(FOLDERS.harness,),
+            arguments=(CONTAINER_PATHS.harness,),
             user="0",
             environment=environment,
             labels=labels,
@@ -42,15 +42,15 @@ class Container:
         )
 
 
-def container_of(job: Job) -> Container:
-    settings, variables = job.cell.settings, build_variables(job, FOLDERS)
+def describe_container(job: Job) -> CellContainer:
+    settings, variables = job.cell.settings, build_variables(job, CONTAINER_PATHS)
     if job.gpus:
         values = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", **variables.values}
     else:  # NVIDIA's images say "all", which takes every card where NVIDIA's runtime is the engine's default
         values = {**variables.values, "NVIDIA_VISIBLE_DEVICES": "void"}
-    caches = [Mount("volume", volume, f"{FOLDERS.caches}/{name}") for name, volume in VOLUMES.items()]
-    mounts = {mount.target: mount for mount in [*caches, *host_mounts(job.cell, job.root)]}
-    return Container(
+    caches = [Mount("volume", volume, f"{CONTAINER_PATHS.caches}/{name}") for name, volume in VOLUMES.items()]
+    mounts = {mount.target: mount for mount in [*caches, *resolve_host_mounts(job.cell, job.root)]}
+    return CellContainer(
         job.image.tag,
         job.image.python,
         tuple(gpu.uuid for gpu in job.gpus),
@@ -62,7 +62,7 @@ def container_of(job: Job) -> Container:
     )
 
 
-def host_mounts(cell: Cell, root: Path) -> list[Mount]:
+def resolve_host_mounts(cell: Cell, root: Path) -> list[Mount]:
     mounts = []
     for text in cell.settings.mounts:
         source, target, *mode = text.split(":")

@@ -8,7 +8,7 @@ from dlc_matrix.engines.base import ContainerEngine
 from dlc_matrix.engines.connection import connect_engine
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import Network
-from dlc_matrix.runtimes import neighbours
+from dlc_matrix.runtimes.container_labels import find_busy_gpus, remove_abandoned_containers
 from dlc_matrix.scheduling.leases import GpuPool
 from dlc_matrix.util.concurrency import Cancellation, Once
 
@@ -38,11 +38,11 @@ class RunContext:
             engine = self.engine
         except HostError:
             return set()
-        neighbours.remove_abandoned(engine)
-        return neighbours.held_cards(engine)
+        remove_abandoned_containers(engine)
+        return find_busy_gpus(engine)
 
 
 def _connect_engine() -> ContainerEngine:
     engine = connect_engine()
-    neighbours.remove_abandoned(engine)
+    remove_abandoned_containers(engine)
     return engine

@@ -13,16 +13,17 @@ from dlc_matrix.engines.errors import EngineError, GpuStartError
 from dlc_matrix.engines.model import LABEL
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.architecture import require_architecture
-from dlc_matrix.images.builder import Builder, Step
+from dlc_matrix.images.builder import ImageBuilder, Step
 from dlc_matrix.images.image import Image
-from dlc_matrix.images.sharing import Sharer
+from dlc_matrix.images.publishing import ImagePublisher
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.results.model import Ending
-from dlc_matrix.runtimes import gpu_probe, neighbours
 from dlc_matrix.runtimes.base import GpuTaken, Job, Output, Preflight, Runtime, Session
-from dlc_matrix.runtimes.container import FOLDERS, Container, container_of, host_mounts
+from dlc_matrix.runtimes.container import CONTAINER_PATHS, CellContainer, describe_container, resolve_host_mounts
+from dlc_matrix.runtimes.container_labels import find_busy_gpus, make_labels
 from dlc_matrix.runtimes.context import RunContext
+from dlc_matrix.runtimes.gpu_probe import find_remote_nvidia_smi
 from dlc_matrix.runtimes.payload import Variables, build_payload
 from dlc_matrix.runtimes.streams import EVENTS, GRACE_SECONDS, Relay, pack_files, unpack_results
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus
@@ -36,15 +37,15 @@ class DockerRuntime(Runtime):
         super().__init__(context)
         self._network = context.network
         self._cancellation = context.cancellation
-        self._builder: Once[Builder] = Once()
-        self._sharer: Once[Sharer] = Once()
+        self._builder: Once[ImageBuilder] = Once()
+        self._sharer: Once[ImagePublisher] = Once()
 
     @property
     def engine(self) -> ContainerEngine:
         return self.context.engine
 
     def discover_gpus(self) -> tuple[Gpu, ...]:
-        return discover_gpus(gpu_probe.remote_nvidia_smi(lambda: self.engine, self._cancellation))
+        return discover_gpus(find_remote_nvidia_smi(lambda: self.engine, self._cancellation))
 
     def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
         require_architecture(cell, self.engine.info.architecture)
@@ -52,26 +53,26 @@ class DockerRuntime(Runtime):
 
     def check(self, cell: Cell, locked: LockedCell | None = None) -> Preflight:
         preflight = super().check(cell, locked)
-        host_mounts(cell, self.context.root)  # raises if a mount is missing
+        resolve_host_mounts(cell, self.context.root)  # raises if a mount is missing
         return preflight
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
-        return self._the_builder().image_for(locked, step, verify=False)
+        return self._the_builder().prepare_image(locked, step, verify=False)
 
     def verify(self, locked: LockedCell, step: Step) -> Image:
-        return self._the_builder().image_for(locked, step, verify=True)
+        return self._the_builder().prepare_image(locked, step, verify=True)
 
     def publish(self, image: Image, step: Step) -> None:
-        self._the_sharer().share(image, step)
+        self._the_sharer().publish(image, step)
 
     def publish_metadata(self, image: Image) -> None:
-        self._the_sharer().share_notes(image)
+        self._the_sharer().publish_metadata(image)
 
-    def _the_builder(self) -> Builder:
-        return self._builder.get(None, lambda: Builder(self.engine, self._network(), self._cancellation))
+    def _the_builder(self) -> ImageBuilder:
+        return self._builder.get(None, lambda: ImageBuilder(self.engine, self._network(), self._cancellation))
 
-    def _the_sharer(self) -> Sharer:
-        return self._sharer.get(None, lambda: Sharer(self.engine, self._network(), self._cancellation))
+    def _the_sharer(self) -> ImagePublisher:
+        return self._sharer.get(None, lambda: ImagePublisher(self.engine, self._network(), self._cancellation))
 
     @contextlib.contextmanager
     def session(self, source: Path, output: Output, artifacts: Path) -> Iterator[Session]:
@@ -85,14 +86,14 @@ class DockerRuntime(Runtime):
 
 
 @contextlib.contextmanager
-def created(engine: ContainerEngine, container: Container, cell_id: str) -> Iterator[str]:
+def created(engine: ContainerEngine, container: CellContainer, cell_id: str) -> Iterator[str]:
     """The container's name. It is removed on every way out."""
     name = f"{LABEL}-{cell_id}-{uuid.uuid4().hex[:8]}"
-    labels = neighbours.labels_for(cell_id, container.gpus, container.timeout)
+    labels = make_labels(cell_id, container.gpus, container.timeout)
     environment = {**container.variables.values, **container.variables.of_the_caller}
     with temporary_container(engine, name, container.to_request(labels, environment)):
         # Looked for after the create, so that of two runs that take a card at once, at least one sees the other.
-        if container.gpus and neighbours.held_cards(engine, but_for=name).intersection(container.gpus):
+        if container.gpus and find_busy_gpus(engine, excluding=name).intersection(container.gpus):
             raise GpuTaken
         yield name
 
@@ -108,9 +109,9 @@ class _Session:
     installed: str | None = None
 
     def install(self, job: Job) -> Ending:
-        container = container_of(job)
+        container = describe_container(job)
         # In a file that the cell deletes: a container's own variables would be part of the image.
-        files = build_payload(job, FOLDERS, "install", more=container.variables.of_the_caller)
+        files = build_payload(job, CONTAINER_PATHS, "install", more=container.variables.of_the_caller)
         bare = dataclasses.replace(container, variables=Variables(container.variables.values, ()))
         with created(self.engine, bare, job.cell.id) as name:
             ending = self._run(name, job, files)
@@ -119,21 +120,21 @@ class _Session:
             return ending
 
     def test(self, job: Job) -> Ending:
-        container = container_of(job)
+        container = describe_container(job)
         if self.installed:
             # That image says "void".
             values = {"NVIDIA_VISIBLE_DEVICES": ",".join(container.gpus), **container.variables.values}
             variables = Variables(values, container.variables.passed)
             container = dataclasses.replace(container, image=self.installed, variables=variables)
         with created(self.engine, container, job.cell.id) as name:
-            return self._run(name, job, build_payload(job, FOLDERS, "test" if self.installed else "all"))
+            return self._run(name, job, build_payload(job, CONTAINER_PATHS, "test" if self.installed else "all"))
 
     def _run(self, name: str, job: Job, files: dict[str, bytes]) -> Ending:
         engine, relay = self.engine, Relay(self.output)
-        engine.copy_in(name, "/", pack_files(files, FOLDERS.harness))
+        engine.copy_in(name, "/", pack_files(files, CONTAINER_PATHS.harness))
         if not self.installed:
             with self.source.open("rb") as archive:
-                engine.copy_in(name, FOLDERS.top, archive)
+                engine.copy_in(name, CONTAINER_PATHS.top, archive)
         self.cancellation.check()
         # Attached before the start, so that nothing is missed although the engine keeps no log.
         with engine.attach(name) as frames:
@@ -143,7 +144,7 @@ class _Session:
                     relay.feed(*frame)
                 exited = engine.wait(name)
         # A cancelled run has no time for artifacts, but keeps the tests that finished.
-        wanted = f"{FOLDERS.results}/{EVENTS}" if self.cancellation.requested else FOLDERS.results
+        wanted = f"{CONTAINER_PATHS.results}/{EVENTS}" if self.cancellation.requested else CONTAINER_PATHS.results
         if archive_chunks := engine.copy_out(name, wanted):  # None if it died before it made the directory
             unpack_results(archive_chunks, relay.given, self.output, self.artifacts)
         self.cancellation.check()

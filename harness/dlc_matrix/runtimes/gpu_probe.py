@@ -12,9 +12,9 @@ from dlc_matrix.engines.base import ContainerEngine, find_image_id, temporary_co
 from dlc_matrix.engines.errors import ContainerStartError, NoGpuSupportError
 from dlc_matrix.engines.model import LABEL, ContainerRequest
 from dlc_matrix.errors import HostError
-from dlc_matrix.images.bases import pull
+from dlc_matrix.images.bases import pull_image
 from dlc_matrix.images.layers import REPOSITORY
-from dlc_matrix.runtimes.neighbours import labels_for
+from dlc_matrix.runtimes.container_labels import make_labels
 from dlc_matrix.scheduling.gpus import NvidiaSmi
 from dlc_matrix.util.concurrency import Cancellation
 
@@ -22,10 +22,10 @@ from dlc_matrix.util.concurrency import Cancellation
 _SMALL_IMAGE = "debian:12-slim"
 
 
-def remote_nvidia_smi(engine: Callable[[], ContainerEngine], cancellation: Cancellation) -> NvidiaSmi | None:
+def find_remote_nvidia_smi(engine: Callable[[], ContainerEngine], cancellation: Cancellation) -> NvidiaSmi | None:
     """None where this machine's own will do, or there is no engine."""
     try:
-        return partial(nvidia_smi, engine(), cancellation) if is_needed(engine()) else None
+        return partial(run_nvidia_smi, engine(), cancellation) if is_needed(engine()) else None
     except HostError:
         return None
 
@@ -37,17 +37,17 @@ def is_needed(engine: ContainerEngine) -> bool:
     return contained and not shutil.which("nvidia-smi")
 
 
-def nvidia_smi(
+def run_nvidia_smi(
     engine: ContainerEngine, cancellation: Cancellation, words: list[str]
 ) -> "subprocess.CompletedProcess[str]":
     """Raises FileNotFoundError where the engine has no NVIDIA toolkit, as a machine without the program does."""
     name = f"{LABEL}-gpus-{uuid.uuid4().hex[:8]}"
     request = ContainerRequest(
-        image=_any_image(engine, cancellation),
+        image=_choose_probe_image(engine, cancellation),
         entrypoint=words[0],
         arguments=tuple(words[1:]),
         environment={"NVIDIA_DRIVER_CAPABILITIES": "utility", "NVIDIA_DISABLE_REQUIRE": "1"},
-        labels=labels_for("gpus", (), 60),
+        labels=make_labels("gpus", (), 60),
         gpus="all",
         keep_logs=True,
     )
@@ -63,12 +63,12 @@ def nvidia_smi(
         return subprocess.CompletedProcess(words, code, engine.read_logs(name), "")
 
 
-def _any_image(engine: ContainerEngine, cancellation: Cancellation) -> str:
+def _choose_probe_image(engine: ContainerEngine, cancellation: Cancellation) -> str:
     if own := engine.list_images(REPOSITORY):
         return own[0].id
     if not find_image_id(engine, _SMALL_IMAGE):
         try:
-            pull(engine, _SMALL_IMAGE, cancellation, lambda line: None)
+            pull_image(engine, _SMALL_IMAGE, cancellation, lambda line: None)
         except HostError:
             if engine.info.lists_nvidia_support:
                 raise

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from dlc_matrix.host.installed import installed_python
-from dlc_matrix.host.presence import this_run
+from dlc_matrix.host.installed import find_installed_python
+from dlc_matrix.host.locks import this_run
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import THIS_MACHINE, Image
-from dlc_matrix.images.venvs import uv_venv
+from dlc_matrix.images.venvs import create_venv
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.runtimes.base import Job, Output, Runtime, Session
@@ -27,7 +27,7 @@ class HostRuntime(Runtime):
         return tuple(find_container_settings(cell))
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
-        python = installed_python(locked.cell.framework).executable
+        python = find_installed_python(locked.cell.framework).executable
         return Image(locked, python, THIS_MACHINE, python, python=python)
 
     def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
@@ -46,8 +46,8 @@ class HostRuntime(Runtime):
 
     def _overlay(self, job: Job, folder: Path) -> str:
         """An empty environment that sees through to the installed one."""
-        below = installed_python(job.cell.framework)
-        uv_venv(below.executable, folder, self.context.cancellation)
+        below = find_installed_python(job.cell.framework)
+        create_venv(below.executable, folder, self.context.cancellation)
         [site] = folder.glob("lib/*/site-packages")
         # Named to be read last, after what the cell installs.
         (site / "zz-host.pth").write_text("".join(f"import site; site.addsitedir({path!r})\n" for path in below.sites))

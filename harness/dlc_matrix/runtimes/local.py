@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.presence import this_run
+from dlc_matrix.host.locks import this_run
 from dlc_matrix.host.pytest_files import find_configuration
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.results.model import Ending

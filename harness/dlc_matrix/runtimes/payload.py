@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from dlc_matrix.host.network import CERTIFICATE_VARIABLES, NO_TELEMETRY
-from dlc_matrix.host.snapshot import Contents
+from dlc_matrix.host.snapshot import SnapshotContents
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.settings import INSTALL_PROJECT
@@ -126,7 +126,7 @@ def read_entry_files() -> dict[str, bytes]:
 
 
 def build_payload(
-    job: Job, folders: CellPaths, stage: Stage, *, by_hand: Contents | None = None, more: Mapping[str, str] = {}
+    job: Job, folders: CellPaths, stage: Stage, *, by_hand: SnapshotContents | None = None, more: Mapping[str, str] = {}
 ) -> dict[str, bytes]:
     """A run `by_hand` copies its own code from the source folder. `more` is for the install's variables."""
     files = read_entry_files()
@@ -165,7 +165,7 @@ def _installer(job: Job, more: Mapping[str, str]) -> dict[str, object]:
     return {"env": env, "netrc": network.netrc.read_text(errors="replace") if network.netrc else None}
 
 
-def _orders(job: Job, folders: CellPaths, stage: Stage, by_hand: Contents | None) -> dict[str, object]:
+def _orders(job: Job, folders: CellPaths, stage: Stage, by_hand: SnapshotContents | None) -> dict[str, object]:
     locked, cell, settings = job.locked, job.cell, job.cell.settings
     expected: dict[str, str | None] = {name: locked.releases[name] for name in cell.packages if name in locked.releases}
     expected |= {"python": locked.target.python, **dict.fromkeys(cell.absent)}

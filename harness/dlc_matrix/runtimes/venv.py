@@ -52,7 +52,7 @@ class VenvRuntime(Runtime):
         return (*found, *find_container_settings(cell))
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
-        return VenvBuilder(self.context.network(), self.context.cancellation).image_for(locked, step)
+        return VenvBuilder(self.context.network(), self.context.cancellation).prepare_image(locked, step)
 
     def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
         ground = LocalSetup(str(cache_directory("cells")), _inherited, _environment)

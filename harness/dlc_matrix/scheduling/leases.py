@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.presence import shared_folder, try_lock
+from dlc_matrix.host.locks import lock_directory, try_lock
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.util.concurrency import Cancellation
@@ -56,7 +56,7 @@ class GpuPool:
     def _take(self, count: int, eligible: Sequence[Gpu], held: contextlib.ExitStack) -> Lease:
         with self._first_in_this_run(eligible), contextlib.ExitStack() as line:
             for uuid in sorted(gpu.uuid for gpu in eligible):  # in one order everywhere, so that none deadlock
-                while (place := try_lock(shared_folder() / f"next-{uuid}")) is None:
+                while (place := try_lock(lock_directory() / f"next-{uuid}")) is None:
                     self._cancellation.sleep(_POLL_SECONDS)
                 line.callback(os.close, place)
             while (lease := self._try(count, eligible)) is None:
@@ -69,7 +69,7 @@ class GpuPool:
         with contextlib.ExitStack() as looking:
             free = {}
             for gpu in eligible:
-                if (lock := try_lock(shared_folder() / f"lease-{gpu.uuid}")) is not None:
+                if (lock := try_lock(lock_directory() / f"lease-{gpu.uuid}")) is not None:
                     looking.callback(os.close, lock)
                     free[gpu] = lock
             if len(free) < count:

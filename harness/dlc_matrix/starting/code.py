@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 from dlc_matrix.catalog.modules import find_plugins, list_providers
-from dlc_matrix.host.snapshot import contents_of
+from dlc_matrix.host.snapshot import select_contents
 from dlc_matrix.starting.imports import Need, Scan, scan_file
 from dlc_matrix.starting.pytest_config import PytestConfig, read_pytest_config
 
@@ -102,7 +102,7 @@ class _Files:
 
 
 def _python_files(root: Path) -> Iterator[PurePosixPath]:
-    ignored = set(contents_of(root, []).ignored)
+    ignored = set(select_contents(root, []).ignored)
     for folder, children, names in os.walk(root):
         base = PurePosixPath(Path(folder).relative_to(root))
         children[:] = [

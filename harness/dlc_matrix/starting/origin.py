@@ -4,7 +4,7 @@ import json
 from importlib import metadata
 
 from dlc_matrix import __version__
-from dlc_matrix.host.network import without_logins
+from dlc_matrix.host.network import mask_logins
 
 
 def this_package() -> str:
@@ -13,7 +13,7 @@ def this_package() -> str:
     if not origin:
         return f"dlc-matrix>={__version__}"
     address, git = (
-        without_logins(origin["url"]).replace("****@", "git@" * origin["url"].startswith("ssh")),
+        mask_logins(origin["url"]).replace("****@", "git@" * origin["url"].startswith("ssh")),
         origin.get("vcs_info"),
     )
     return f"dlc-matrix @ git+{address}@{git['commit_id']}" if git else f"dlc-matrix @ {address}"

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dlc_matrix.errors import CellError, HostError
-from dlc_matrix.images.bases import NoRegistry
+from dlc_matrix.images.bases import RegistryUnreachableError
 from dlc_matrix.images.builder import Action, Log, Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
@@ -95,7 +95,7 @@ def make_step_reporter(cell: Cell, log: Path, progress: Progress) -> Step:
             file.write(f"== {action}ing {title}\n")
             try:
                 yield write
-            except NoRegistry:
+            except RegistryUnreachableError:
                 # The cell goes on, so no result will say what became of this step.
                 if cell.settings.substitutes and not cell.image:
                     progress.note(f"no registry answers for {title}, so {cell.id} uses the substitute Debian base")

@@ -12,10 +12,10 @@ from dlc_matrix.engines.base import ContainerEngine
 from dlc_matrix.engines.connection import connect_engine
 from dlc_matrix.errors import HostError
 from dlc_matrix.host import checkouts
-from dlc_matrix.host.presence import folder_prefix, live_runs
+from dlc_matrix.host.locks import find_live_runs, temporary_prefix
 from dlc_matrix.images.layers import REPOSITORY
-from dlc_matrix.runtimes import neighbours
 from dlc_matrix.runtimes.container import VOLUMES
+from dlc_matrix.runtimes.container_labels import RUN_LABEL, find_abandoned_containers, is_abandoned
 from dlc_matrix.util.files import BUILD_LOGS, cache_directory
 
 _OWN_TAG = re.compile(rf"{REPOSITORY}:([a-z]+-[0-9a-f]{{16}}|base-\w+-\w+)")
@@ -49,13 +49,13 @@ def find_removable(*, leftovers_only: bool, warn: Callable[[str], None]) -> Iter
         if not leftovers_only:
             yield from _built_on(engine)
     for parent in (Path(tempfile.gettempdir()), cache_directory("sessions")):
-        for path in parent.glob(f"{folder_prefix()}*-*"):
-            if path.name.split("-")[3] not in live_runs():
+        for path in parent.glob(f"{temporary_prefix()}*-*"):
+            if path.name.split("-")[3] not in find_live_runs():
                 yield _folder(path)
     if not leftovers_only:
         yield from (_folder(path) for path in _cached(_BUILT) if not _in_use(str(path)))
-        yield from (_folder(path) for path in _cached(_SHARED) if not live_runs())
-        if any(cache_directory(BUILD_LOGS).iterdir()) and not live_runs():
+        yield from (_folder(path) for path in _cached(_SHARED) if not find_live_runs())
+        if any(cache_directory(BUILD_LOGS).iterdir()) and not find_live_runs():
             yield _folder(cache_directory(BUILD_LOGS))
 
 
@@ -73,24 +73,24 @@ def _folder(path: Path) -> Item:
 
 
 def _in_use(name: str) -> bool:
-    return any(name in used for used in live_runs().values())
+    return any(name in used for used in find_live_runs().values())
 
 
 def _leftovers_on(engine: ContainerEngine) -> Iterator[Item]:
-    for name in neighbours.abandoned_containers(engine):
+    for name in find_abandoned_containers(engine):
         yield Item("container", name, partial(engine.remove_container, name))
-    for image in engine.list_untagged_images(neighbours.RUN):  # left by an `install` step
-        if neighbours.is_abandoned(image.labels):
+    for image in engine.list_untagged_images(RUN_LABEL):  # left by an `install` step
+        if is_abandoned(image.labels):
             yield Item("image", image.id, partial(engine.remove_image, image.id, keep_parents=True))
 
 
 def _built_on(engine: ContainerEngine) -> Iterator[Item]:
-    busy = [container for container in engine.list_containers() if not neighbours.is_abandoned(container.labels)]
+    busy = [container for container in engine.list_containers() if not is_abandoned(container.labels)]
     for image in sorted(engine.list_images(REPOSITORY), key=lambda image: -image.created):
         if all(container.image_id != image.id for container in busy):
             tags = (tag for tag in image.tags if _OWN_TAG.fullmatch(tag) and not _in_use(tag))
             yield from (Item("image", tag, partial(engine.remove_image, tag)) for tag in tags)
-    if live_runs():
+    if find_live_runs():
         return
     mounted = {volume for container in busy for volume in container.volumes}
     for volume in engine.list_volumes():

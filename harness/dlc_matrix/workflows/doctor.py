@@ -16,12 +16,12 @@ from dlc_matrix.engines.connection import connect_engine
 from dlc_matrix.engines.errors import RegistryError
 from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.architecture import host_architecture
-from dlc_matrix.host.network import Network, without_logins
-from dlc_matrix.images.bases import NoRegistry, pull_failure
+from dlc_matrix.host.network import Network, mask_logins
+from dlc_matrix.images.bases import RegistryUnreachableError, make_pull_error
 from dlc_matrix.locking.conda import find_newest_python
 from dlc_matrix.locking.index import IndexListing
 from dlc_matrix.locking.model import Target
-from dlc_matrix.runtimes.gpu_probe import remote_nvidia_smi
+from dlc_matrix.runtimes.gpu_probe import find_remote_nvidia_smi
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus
 from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.files import cache_directory
@@ -71,7 +71,7 @@ def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> I
             if problem.code == "no-engine" and name != "engine":
                 return Finding(name, "unchecked", "it needs the engine")
             level, message = "fault", first_line(problem.message)
-            if name == "registry" and not isinstance(problem, NoRegistry):  # which has no substitute
+            if name == "registry" and not isinstance(problem, RegistryUnreachableError):  # which has no substitute
                 return Finding(name, level, message)
         # A card that is there and unusable is always a fault.
         if level == "fault" and name in needs.tolerated and not (name == "gpus" and doctor.has_cards()):
@@ -100,7 +100,9 @@ class _Doctor:
         return self._cards.get(None, self._discover)
 
     def _discover(self) -> tuple[Gpu, ...]:
-        return discover_gpus(remote_nvidia_smi(lambda: self._engine, self._cancellation) if self._uses_docker else None)
+        return discover_gpus(
+            find_remote_nvidia_smi(lambda: self._engine, self._cancellation) if self._uses_docker else None
+        )
 
     def has_cards(self) -> bool:
         try:
@@ -143,16 +145,16 @@ class _Doctor:
         return "warning" if free >= least else "fault", f"{found}; {fix}"
 
     def index(self) -> Answer:
-        address = without_logins(self._network.default_index)
+        address = mask_logins(self._network.default_index)
         if IndexListing("pytest", self._network, None).versions("", as_of=None):
             return "ok", address
         return "fault", f"{address} has no pytest; check the address (it usually ends in /simple), or set indexes.pypi"
 
     def pytorch_index(self) -> Answer:
-        address = self._network.address_of("pytorch")
+        address = self._network.index_url("pytorch")
         try:
             if IndexListing("torch", self._network, "pytorch/cpu").versions("", as_of=None):
-                return "ok", without_logins(address)
+                return "ok", mask_logins(address)
         except HostError:
             pass
         host = urlsplit(address).hostname
@@ -171,7 +173,7 @@ class _Doctor:
             try:
                 self._engine.check_remote_image(image)
             except RegistryError as error:
-                raise pull_failure(self._engine, image, error) from None
+                raise make_pull_error(self._engine, image, error) from None
         return (
             "ok",
             f"it has {join_names(lacking)}" if lacking else f"not needed, as the engine has {join_names(images)}",

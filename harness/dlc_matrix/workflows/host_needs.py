@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from dlc_matrix.catalog.frameworks import CPU, DEFAULT_OS, choose_base_image, load_releases
 from dlc_matrix.errors import CellError, UsageError
-from dlc_matrix.images.layers import wanted_base
+from dlc_matrix.images.layers import choose_base
 from dlc_matrix.images.venvs import find_python
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.request import choose_torch_index
@@ -67,7 +67,7 @@ def list_base_images(project: Project) -> list[str]:
             return own
         if locked:
             with contextlib.suppress(CellError):
-                return wanted_base(locked)
+                return choose_base(locked)
         if toolkit := cell.axes.get("toolkit-cuda"):
             return choose_base_image(toolkit, choose_os(cell, None), cell.toolkit, cudnn=cell.framework == "tensorflow")
         plain = cell.cpu_build or not (cell.cuda or cell.framework)

@@ -53,7 +53,7 @@ def _draft(
         raise UsageError(f"{file} exists, and init overwrites nothing; edit it, or name another with -f FILE")
     if not root.is_dir():
         raise UsageError(f"there is no folder {file.parent}; the matrix goes at the top of the code under test")
-    network = cache(lambda: Network.of_this_machine(root))
+    network = cache(lambda: Network.from_environment(root))
     declarations = Declarations(root, network, cancellation)
     trial = Trial(str(file), declarations, network, cancellation)
     try:

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.architecture import host_architecture
-from dlc_matrix.host.installed import Installed, installed_python
+from dlc_matrix.host.installed import InstalledPython, find_installed_python
 from dlc_matrix.locking.model import LockedCell, Pin, Target
 from dlc_matrix.matrix.axes import ENV_PREFIX, sort_axes
 from dlc_matrix.matrix.cell import Cell, add_id_suffix, make_cell_id
@@ -34,7 +34,7 @@ def plan_installed_cells(project: Project, selection: Selection, *, strict: bool
         if cell.id in found:
             continue
         try:
-            installed = installed_python(original.framework)
+            installed = find_installed_python(original.framework)
             cell = _as_installed(project.overridden(_as_installed(cell, installed)), installed)
             cell = _with_baselines(project, make_strict(cell) if strict else cell, original)
             outcome: LockedCell | CellError = _locked(project, cell, installed)
@@ -70,7 +70,7 @@ def _fitting_first(cells: Sequence[Cell]) -> list[Cell]:
 
     def misfit(cell: Cell) -> bool:
         try:
-            return cell.cpu_build != (installed_python(cell.framework).torch_cuda == CPU)
+            return cell.cpu_build != (find_installed_python(cell.framework).torch_cuda == CPU)
         except HostError:
             return True
 
@@ -90,7 +90,7 @@ def _renamed(cell: Cell) -> Cell:
     return dataclasses.replace(cell, id=identity, named=named, axes=axes, problem=None, entry=entry)
 
 
-def _as_installed(cell: Cell, installed: Installed) -> Cell:
+def _as_installed(cell: Cell, installed: InstalledPython) -> Cell:
     if missing := [name for name in cell.packages if name not in installed.packages and name not in cell.implied]:
         raise HostError(
             "not-installed", f"{installed.executable} lacks {join_names(missing)}; install what the cell names"
@@ -106,13 +106,13 @@ def _as_installed(cell: Cell, installed: Installed) -> Cell:
     return dataclasses.replace(cell, axes={axis: axes[axis] for axis in sort_axes(axes)}, options={})
 
 
-def _lacks_backend(project: Project, path: str, installed: Installed) -> bool:
+def _lacks_backend(project: Project, path: str, installed: InstalledPython) -> bool:
     """Build isolation needs the network, so it is used only for a backend that is not installed."""
     requires = () if path.endswith(".whl") else build_system_of(project.root, path).requires or ()
     return any(Requirement(text).name.lower() not in installed.packages for text in requires)
 
 
-def _locked(project: Project, cell: Cell, installed: Installed) -> LockedCell:
+def _locked(project: Project, cell: Cell, installed: InstalledPython) -> LockedCell:
     installation = Installation(history=".git" in cell.settings.copy)
     if cell.settings.project:
         folder = cell.settings.project.partition("[")[0]

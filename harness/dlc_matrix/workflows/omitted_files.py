@@ -12,10 +12,10 @@ from dlc_matrix.host.pytest_files import (
     is_searched,
     is_test_module,
 )
-from dlc_matrix.host.snapshot import Contents
+from dlc_matrix.host.snapshot import SnapshotContents
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reports.ownership import is_own_cell
-from dlc_matrix.runtimes.container import FOLDERS
+from dlc_matrix.runtimes.container import CONTAINER_PATHS
 from dlc_matrix.runtimes.payload import CODE
 from dlc_matrix.util.concurrency import Once
 from dlc_matrix.util.text import join_names
@@ -30,7 +30,7 @@ class OmittedFiles:
         self._root = root
         self._ignored: Once[list[Path]] = Once()
 
-    def warnings(self, cell: Cell, contents: Contents, stranded_links: Sequence[str]) -> tuple[str, ...]:
+    def warnings(self, cell: Cell, contents: SnapshotContents, stranded_links: Sequence[str]) -> tuple[str, ...]:
         return (*self._files_of_pytest(cell, contents), *self._links(stranded_links, cell.settings.mounts))
 
     def _links(self, stranded: Sequence[str], mounts: Sequence[str]) -> Iterator[str]:
@@ -40,7 +40,7 @@ class OmittedFiles:
                 "if the tests need the target, add it to mounts, or to copy if git ignores it"
             )
 
-    def _files_of_pytest(self, cell: Cell, contents: Contents) -> Iterator[str]:
+    def _files_of_pytest(self, cell: Cell, contents: SnapshotContents) -> Iterator[str]:
         settings = cell.settings
         if settings.command and not any("pytest" in command for command in settings.command):
             return
@@ -59,7 +59,7 @@ class OmittedFiles:
                 "folder; move the matrix file up and set workdir, or add a pytest.ini beside it"
             )
 
-    def _ignored_tests(self, contents: Contents, starts: list[Path]) -> Iterator[str]:
+    def _ignored_tests(self, contents: SnapshotContents, starts: list[Path]) -> Iterator[str]:
         def is_used(path: Path) -> bool:
             folder = None if is_test_module(path.name) else path.parent  # the others apply to the folders below too
             return any(path.is_relative_to(start) or folder in start.parents for start in starts)
@@ -81,7 +81,7 @@ class OmittedFiles:
         elif contents.git_error:
             yield f"git cannot list the tracked files ({contents.git_error}), so .gitignore applies to them too"
 
-    def _find_ignored(self, contents: Contents) -> Iterator[Path]:
+    def _find_ignored(self, contents: SnapshotContents) -> Iterator[Path]:
         for name in contents.ignored:
             path = self._root / name
             if not all(is_searched(self._root / parent) for parent in Path(name).parents[:-1]):
@@ -94,7 +94,7 @@ class OmittedFiles:
     def _needs_a_mount(self, link: str, mounts: Sequence[str]) -> bool:
         if any((self._root / folder / "pyvenv.cfg").exists() for folder in Path(link).parents):
             return False
-        in_cell = Path(os.path.normpath(Path(FOLDERS.top, CODE, link).parent / (self._root / link).readlink()))
+        in_cell = Path(os.path.normpath(Path(CONTAINER_PATHS.top, CODE, link).parent / (self._root / link).readlink()))
         return not any(in_cell.is_relative_to(mount.split(":")[1]) for mount in mounts)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import CERTIFICATE_VARIABLES, Network
-from dlc_matrix.host.secrets import inherited_secrets, secrets_of
+from dlc_matrix.host.secrets import find_secret_variables, find_secrets
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.runtimes.base import Preflight, Runtime
@@ -48,5 +48,5 @@ def collect_secrets(cell: Cell, network: Network, runtime: str | None) -> dict[s
     """Return the secrets that could appear in the cell's output."""
     names = match_pass_env(cell) - {*cell.env, *CERTIFICATE_VARIABLES}
     if get_runtime_info(runtime).inherits_environment:
-        names.update(inherited_secrets())
-    return secrets_of(names, network.with_indexes(cell.indexes))
+        names.update(find_secret_variables())
+    return find_secrets(names, network.with_indexes(cell.indexes))

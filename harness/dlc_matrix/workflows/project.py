@@ -58,7 +58,7 @@ class Project:
 
     def network(self) -> Network:
         """Read only when needed, which for `plan` is seldom."""
-        return self._network.get(None, lambda: Network.of_this_machine(self.root))
+        return self._network.get(None, lambda: Network.from_environment(self.root))
 
     def _locked_requirements(self) -> list[str]:
         return [text for inputs in list(self.lock.resolutions) for text in inputs.requires]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from dlc_matrix.errors import UsageError
-from dlc_matrix.host.checkouts import commit_folder
+from dlc_matrix.host.checkouts import commit_directory
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.expansion import DroppedCell, explain_drop, find_cell_error
 from dlc_matrix.matrix.replacements import Replacement, describe_replacement, replace_axes
@@ -23,7 +23,7 @@ def _copied(replacement: Replacement, typed: str) -> Replacement:
         raise UsageError(f"--with {replacement}: {typed} is not a folder; give the folder of the package's source")
     if not has_build_files(folder):
         raise UsageError(f"--with {replacement}: {typed} has no pyproject.toml or setup.py; give the folder that has")
-    return dataclasses.replace(replacement, value=str(commit_folder(folder)))
+    return dataclasses.replace(replacement, value=str(commit_directory(folder)))
 
 
 def replace_in_cells(

@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from dlc_matrix.errors import CellError, HostError, UsageError
-from dlc_matrix.host.snapshot import tree_of
+from dlc_matrix.host.snapshot import plan_snapshot
 from dlc_matrix.images.image import Image
-from dlc_matrix.images.pushed import is_plain, plain_image
+from dlc_matrix.images.publishing import describe_locked_image, is_determined_by_lock
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.runtimes.base import Job
-from dlc_matrix.runtimes.by_hand import docker_run_words
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.kubernetes.kubectl import Object
 from dlc_matrix.runtimes.kubernetes.manifests import build_job_manifest, make_job_name
 from dlc_matrix.runtimes.kubernetes.runtime import KubernetesRuntime
+from dlc_matrix.runtimes.manual import build_run_command
 from dlc_matrix.runtimes.streams import EVENTS
 from dlc_matrix.util.text import digest, join_names
 from dlc_matrix.workflows.build import build
@@ -51,7 +51,7 @@ def build_docker_command(
     job = Job(image, deviations, project.root, tuple(pytest_args), project.network(), gpus, gpus)
     progress.note(f"the {'shell' if shell else 'line'} leaves its results in {results}")
     contents = find_cell_contents(project, [cell], folder.path)[cell.id]
-    tree = tree_of(project.root, contents)
+    tree = plan_snapshot(project.root, contents)
     for warning in OmittedFiles(project.root).warnings(cell, contents, tree.stranded):
         progress.warn(warning)
     if links := [*tree.followed, *tree.retargeted]:
@@ -59,7 +59,7 @@ def build_docker_command(
             f"unlike `run`, this keeps links as they are, so {join_names(links)} will lead nowhere in the cell"
         )
     own = [os.path.relpath(results.resolve(), project.root)]  # the cell writes there before it copies the code
-    return docker_run_words(
+    return build_run_command(
         host.context.engine, job, replace(contents, ignored=(*contents.ignored, *own)), results, shell=shell
     )
 
@@ -82,9 +82,9 @@ def build_manifests(project: Project, plan: Plan, progress: Progress) -> dict[st
         try:
             return cluster.pushed(locked)
         except HostError:
-            if not is_plain(locked):
+            if not is_determined_by_lock(locked):
                 raise
-            return plain_image(locked)
+            return describe_locked_image(locked)
 
     def manifest_of(found: LockedCell | CellError) -> Object | CellError:
         if isinstance(found, CellError):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dlc_matrix.analysis.explanation import Explanation
 from dlc_matrix.errors import CellError, ExitCode, HostError
-from dlc_matrix.host.presence import this_run
+from dlc_matrix.host.locks import this_run
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.lockfile import hash_lock_entries

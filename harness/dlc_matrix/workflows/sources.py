@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import cast
 
 from dlc_matrix.errors import CellError
-from dlc_matrix.host.snapshot import Contents, contents_of, matches, write_snapshot
+from dlc_matrix.host.snapshot import SnapshotContents, expand_glob, select_contents, write_snapshot
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.projects.metadata import takes_version_from_git
 from dlc_matrix.reports.ownership import own_paths
@@ -23,13 +23,13 @@ from dlc_matrix.workflows.omitted_files import OmittedFiles
 from dlc_matrix.workflows.project import Project
 
 
-def find_cell_contents(project: Project, cells: Sequence[Cell], reports: Path) -> dict[str, Contents]:
+def find_cell_contents(project: Project, cells: Sequence[Cell], reports: Path) -> dict[str, SnapshotContents]:
     root = project.root
-    common = contents_of(root, own_paths(reports))
+    common = select_contents(root, own_paths(reports))
 
     @cache
-    def contents(patterns: tuple[str, ...], history: bool) -> Contents:
-        copied = {path for pattern in patterns if pattern != ".git" for path in matches(root, pattern)}
+    def contents(patterns: tuple[str, ...], history: bool) -> SnapshotContents:
+        copied = {path for pattern in patterns if pattern != ".git" for path in expand_glob(root, pattern)}
         return replace(common, copied=tuple(sorted(copied)), history=history)
 
     return {cell.id: contents(cell.settings.copy, _needs_history(project, cell)) for cell in cells}
@@ -106,5 +106,5 @@ def describe_missing_files(root: Path, cells: Sequence[Cell]) -> list[str]:
             )
     patterns = dict.fromkeys(pattern for cell in cells for pattern in cell.settings.copy)
     return warnings + [
-        f'copy has "{pattern}", which matches nothing' for pattern in patterns if not matches(root, pattern)
+        f'copy has "{pattern}", which matches nothing' for pattern in patterns if not expand_glob(root, pattern)
     ]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dlc_matrix.errors import CellError, UsageError
-from dlc_matrix.host.network import without_logins
+from dlc_matrix.host.network import mask_logins
 from dlc_matrix.reports import stored
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.results.model import Reason
@@ -41,7 +41,7 @@ def replacing_last_merge(folder: ReportFolder, inputs: list[Path]) -> Iterator[N
 def record_refusal(folder: ReportFolder, error: Exception, *, merged: bool = False) -> None:
     # The folder may be another live run's, or read-only. The refusal is still the error to show.
     with contextlib.suppress(UsageError, OSError):
-        _withdraw(folder, Reason("refused", without_logins(f"the command was refused: {error}")), merged=merged)
+        _withdraw(folder, Reason("refused", mask_logins(f"the command was refused: {error}")), merged=merged)
 
 
 def _withdraw(folder: ReportFolder, reason: Reason, *, merged: bool = False) -> None:

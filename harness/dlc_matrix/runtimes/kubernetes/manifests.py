@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Mapping
 
-from dlc_matrix.images.pushed import name_to_pull
+from dlc_matrix.images.publishing import pull_reference
 from dlc_matrix.matrix.kubernetes import RESERVED_PREFIX
 from dlc_matrix.runtimes.base import Job
-from dlc_matrix.runtimes.container import FOLDERS
+from dlc_matrix.runtimes.container import CONTAINER_PATHS
 from dlc_matrix.runtimes.kubernetes.kubectl import Object
 from dlc_matrix.runtimes.payload import INCELL, Variables, build_variables
 from dlc_matrix.scheduling.gpus import Gpu
@@ -46,7 +46,7 @@ def make_job_name(cell_id: str, unique: str) -> str:
 def build_pod_variables(job: Job) -> Variables:
     """Before a node has given the cards, only their number is known."""
     cards = job.gpus or tuple(Gpu(str(index), "", "", "") for index in range(job.placement.gpus))
-    found = build_variables(dataclasses.replace(job, gpus=cards), FOLDERS)
+    found = build_variables(dataclasses.replace(job, gpus=cards), CONTAINER_PATHS)
     # NVIDIA's images say "all". The device plugin overrides that, but only for a container that asks for a GPU.
     own = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"} if cards else {}
     values = {**own, **found.values, **({} if cards else {VISIBLE_DEVICES: "void"})}
@@ -96,13 +96,13 @@ def _pod(job: Job, name: str) -> Object:
     claims = dict.fromkeys([*filter(None, [table.cache]), *(volume.claim for volume in table.volumes)])
     volume_of = {claim: f"claim-{number}" for number, claim in enumerate(claims)}
     mounts: dict[str, Object] = {
-        FOLDERS.top: {"name": "work"},
+        CONTAINER_PATHS.top: {"name": "work"},
         "/dev/shm": {"name": "shm"},
-        **({str(FOLDERS.caches): {"name": volume_of[table.cache]}} if table.cache else {}),
+        **({str(CONTAINER_PATHS.caches): {"name": volume_of[table.cache]}} if table.cache else {}),
         **{one.target: {"name": volume_of[one.claim], "readOnly": one.read_only} for one in table.volumes},
     }
     cell = _container(job, CELL, mounts) | _given({"env": _environment(job, name), "resources": _resources(job)})
-    courier = _container(job, SIDECAR, {FOLDERS.top: mounts[FOLDERS.top]})
+    courier = _container(job, SIDECAR, {CONTAINER_PATHS.top: mounts[CONTAINER_PATHS.top]})
     courier |= {"env": [{"name": VISIBLE_DEVICES, "value": "void"}], "resources": _COURIER_RESOURCES}
     return _given(
         {
@@ -131,9 +131,9 @@ def _pod(job: Job, name: str) -> Object:
 def _container(job: Job, role: str, mounts: Mapping[str, Mapping[str, object]]) -> Object:
     return {
         "name": role,
-        "image": name_to_pull(job.image),
+        "image": pull_reference(job.image),
         "imagePullPolicy": "IfNotPresent",  # its name is a hash of its content
-        "command": [job.image.python, "-I", "-c", _WAIT, role, FOLDERS.top, str(PATIENCE_SECONDS)],
+        "command": [job.image.python, "-I", "-c", _WAIT, role, CONTAINER_PATHS.top, str(PATIENCE_SECONDS)],
         "volumeMounts": [{**mount, "mountPath": path} for path, mount in mounts.items()],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }

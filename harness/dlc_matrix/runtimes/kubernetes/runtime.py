@@ -9,7 +9,12 @@ from dlc_matrix.errors import ALLOW_SUBSTITUTES, HostError
 from dlc_matrix.host.architecture import require_architecture
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import Image
-from dlc_matrix.images.pushed import Pushed, is_plain, name_to_pull, plain_image
+from dlc_matrix.images.publishing import (
+    PublishedImageFinder,
+    describe_locked_image,
+    is_determined_by_lock,
+    pull_reference,
+)
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.results.model import Ending
@@ -71,11 +76,13 @@ class KubernetesRuntime(Runtime):
             return self.pushed(locked)
         # What the registry has need not come to this engine at all.
         with contextlib.suppress(HostError):
-            if is_plain(locked) and Pushed(locked, self.context.network()).has(plain_image(locked).tag):
-                return plain_image(locked)
+            if is_determined_by_lock(locked) and PublishedImageFinder(locked, self.context.network()).has(
+                describe_locked_image(locked).tag
+            ):
+                return describe_locked_image(locked)
         image = self._docker.prepare(locked, step)
         image.require_spec()
-        name_to_pull(image)
+        pull_reference(image)
         self._docker.publish(image, step)
         with contextlib.suppress(HostError):  # this run does not need them, and `build` warns
             self._docker.publish_metadata(image)
@@ -84,10 +91,10 @@ class KubernetesRuntime(Runtime):
     def pushed(self, locked: LockedCell) -> Image:
         """As an earlier `build` left it in the registry."""
         try:
-            return Pushed(locked, self.context.network()).image()
+            return PublishedImageFinder(locked, self.context.network()).image()
         except HostError as problem:
-            if problem.code == "no-registry" and is_plain(locked):
-                return plain_image(locked)  # the nodes may have a login that this machine lacks
+            if problem.code == "no-registry" and is_determined_by_lock(locked):
+                return describe_locked_image(locked)  # the nodes may have a login that this machine lacks
             raise
 
     @contextlib.contextmanager

@@ -17,7 +17,7 @@ from typing import IO
 from dlc_matrix.errors import HostError
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.base import Job, Output, WorkerLost
-from dlc_matrix.runtimes.container import FOLDERS
+from dlc_matrix.runtimes.container import CONTAINER_PATHS
 from dlc_matrix.runtimes.kubernetes import kubectl, manifests, states
 from dlc_matrix.runtimes.kubernetes.cluster import SILENCE_SECONDS, Namespace
 from dlc_matrix.runtimes.kubernetes.kubectl import Object
@@ -119,19 +119,21 @@ class JobSession:
         return find_suitable_gpus(cell, job.locked, cards, len(cards))
 
     def _send(self, job: Job) -> None:
-        files = build_payload(job, FOLDERS, "all")
+        files = build_payload(job, CONTAINER_PATHS, "all")
         files["variables.json"] = json.dumps(manifests.build_pod_variables(job).values).encode()
         with self._source.open("rb") as code, tempfile.TemporaryFile() as harness:
             harness.write(pack_files(files, "harness"))
             harness.seek(0)
             for archive in (code, harness):
-                reply = self._exec(SIDECAR, [job.image.python, "-I", "-c", _UNPACK, FOLDERS.top], archive)
+                reply = self._exec(SIDECAR, [job.image.python, "-I", "-c", _UNPACK, CONTAINER_PATHS.top], archive)
                 if reply.returncode or reply.stdout.strip() != "unpacked":
                     raise WorkerLost(f"the code did not reach its pod ({reply.stderr.strip()[-300:]})")
 
     def _follow(self) -> Ending:
-        relay, courier = Relay(self._output), f"{FOLDERS.harness}/{INCELL}/courier.py"
-        command = self._command(SIDECAR, [self._job.image.python, "-I", courier, FOLDERS.top, str(MAX_ARTIFACT_BYTES)])
+        relay, courier = Relay(self._output), f"{CONTAINER_PATHS.harness}/{INCELL}/courier.py"
+        command = self._command(
+            SIDECAR, [self._job.image.python, "-I", courier, CONTAINER_PATHS.top, str(MAX_ARTIFACT_BYTES)]
+        )
         with tempfile.TemporaryFile() as results:
             receivers = (self._output.log, partial(relay.feed, None), results.write)
             with contextlib.closing(SidecarStream(command, receivers)) as link:

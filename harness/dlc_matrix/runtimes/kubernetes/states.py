@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.images.pushed import how_to_push, name_to_pull
+from dlc_matrix.images.publishing import format_push_hint, pull_reference
 from dlc_matrix.runtimes.base import Job, WorkerLost
 from dlc_matrix.runtimes.kubernetes.cluster import JobState
 from dlc_matrix.runtimes.kubernetes.kubectl import REFUSED, Object
@@ -97,12 +97,12 @@ def _require_started(job: Job, pod: Object) -> None:
 
 
 def _require_pullable(job: Job, said: str) -> None:
-    image = name_to_pull(job.image)
+    image = pull_reference(job.image)
     if _DENIED.search(said):
-        fix = f"check kubernetes.pull-secrets, and that it is there: {how_to_push(job.locked)}"
+        fix = f"check kubernetes.pull-secrets, and that it is there: {format_push_hint(job.locked)}"
         raise HostError("no-registry", f"the node could not pull {image}; {fix}\n{said}")
     if _ABSENT.search(said):
-        raise HostError("no-image", f"the node finds no {image}; {how_to_push(job.locked)}\n{said}")
+        raise HostError("no-image", f"the node finds no {image}; {format_push_hint(job.locked)}\n{said}")
 
 
 def _condition(subject: Object, kind: str) -> Object:

@@ -14,7 +14,7 @@ from dlc_matrix.util.text import digest
 _THIS_RUN: Once["Run"] = Once()
 
 
-def shared_folder() -> Path:
+def lock_directory() -> Path:
     """The same for every user, whatever their TMPDIR."""
     folder = Path(os.environ.get("DLC_MATRIX_LEASES") or "/tmp/dlc-matrix-leases")
     with contextlib.suppress(FileExistsError):
@@ -38,21 +38,21 @@ def try_lock(path: Path) -> int | None:
     return descriptor
 
 
-def machine() -> str:
+def machine_id() -> str:
     """Equal for two runs only if they see each other's locks."""
-    status, boot = shared_folder().stat(), Path("/proc/sys/kernel/random/boot_id")
+    status, boot = lock_directory().stat(), Path("/proc/sys/kernel/random/boot_id")
     return digest(socket.gethostname(), status.st_dev, status.st_ino, boot.read_text() if boot.exists() else "")
 
 
-def folder_prefix() -> str:
+def temporary_prefix() -> str:
     """Of the temporary folders of those runs that `live_runs` can judge. It outlasts a reboot, as they may."""
-    return f"dlc-matrix-{digest(socket.gethostname(), str(shared_folder()), length=8)}-"
+    return f"dlc-matrix-{digest(socket.gethostname(), str(lock_directory()), length=8)}-"
 
 
 class Run:
     def __init__(self) -> None:
         self.id = uuid.uuid4().hex[:12]
-        self._path = shared_folder() / f"run-{self.id}"
+        self._path = lock_directory() / f"run-{self.id}"
         # Locked before it has its name, or another run could take it for a dead one's.
         draft = self._path.with_name(f"new-{self.id}")
         self.lock = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY | os.O_APPEND)
@@ -64,7 +64,7 @@ class Run:
     @property
     def prefix(self) -> str:
         """For temporary folders, so that `clean` can tell whose they are."""
-        return f"{folder_prefix()}{self.id}-"
+        return f"{temporary_prefix()}{self.id}-"
 
     def uses(self, *names: str) -> None:
         """`clean` leaves these alone while the run lives."""
@@ -72,13 +72,13 @@ class Run:
 
 
 def this_run() -> Run:
-    return _THIS_RUN.get(shared_folder(), Run)
+    return _THIS_RUN.get(lock_directory(), Run)
 
 
-def live_runs() -> dict[str, set[str]]:
+def find_live_runs() -> dict[str, set[str]]:
     """What each uses, by its id."""
     found = {}
-    for path in shared_folder().glob("run-*"):
+    for path in lock_directory().glob("run-*"):
         with contextlib.suppress(FileNotFoundError), path.open() as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

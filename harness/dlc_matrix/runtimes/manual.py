@@ -6,34 +6,36 @@ from pathlib import Path
 
 from dlc_matrix.engines.base import ContainerEngine
 from dlc_matrix.engines.model import Mount
-from dlc_matrix.host.snapshot import Contents
-from dlc_matrix.runtimes import neighbours
+from dlc_matrix.host.snapshot import SnapshotContents
 from dlc_matrix.runtimes.base import Job
-from dlc_matrix.runtimes.container import FOLDERS, container_of
+from dlc_matrix.runtimes.container import CONTAINER_PATHS, describe_container
+from dlc_matrix.runtimes.container_labels import GPUS_LABEL
 from dlc_matrix.runtimes.payload import build_payload
 from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.text import digest
 
 
-def docker_run_words(engine: ContainerEngine, job: Job, contents: Contents, results: Path, *, shell: bool) -> list[str]:
+def build_run_command(
+    engine: ContainerEngine, job: Job, contents: SnapshotContents, results: Path, *, shell: bool
+) -> list[str]:
     """The code is mounted, not copied, so the line can be run again after an edit."""
-    container = container_of(job)
+    container = describe_container(job)
     variables = container.variables
     mounts = [
-        Mount("bind", str(job.root), FOLDERS.source, read_only=True),
-        Mount("bind", str(results.resolve()), FOLDERS.results),
-        Mount("bind", str(_harness_folder(job, contents, shell=shell)), FOLDERS.harness, read_only=True),
+        Mount("bind", str(job.root), CONTAINER_PATHS.source, read_only=True),
+        Mount("bind", str(results.resolve()), CONTAINER_PATHS.results),
+        Mount("bind", str(_harness_folder(job, contents, shell=shell)), CONTAINER_PATHS.harness, read_only=True),
         *container.mounts,
     ]
     # The label makes runs wait for these GPUs.
-    labels = {neighbours.GPUS: ",".join(container.gpus)} if container.gpus else {}
+    labels = {GPUS_LABEL: ",".join(container.gpus)} if container.gpus else {}
     request = dataclasses.replace(container.to_request(labels, variables.values), mounts=tuple(mounts))
     return engine.format_run_command(request, forwarded=variables.passed, stdin=shell, tty=shell and sys.stdin.isatty())
 
 
-def _harness_folder(job: Job, contents: Contents, *, shell: bool) -> Path:
+def _harness_folder(job: Job, contents: SnapshotContents, *, shell: bool) -> Path:
     """Named by its content, so that a later `command` never changes what an earlier line does."""
-    files = build_payload(job, FOLDERS, "shell" if shell else "all", by_hand=contents)
+    files = build_payload(job, CONTAINER_PATHS, "shell" if shell else "all", by_hand=contents)
     cache_directory("by-hand").chmod(0o700)  # the install's index may have a password
     folder = cache_directory("by-hand") / digest({name: content.hex() for name, content in files.items()})
     for name, content in files.items():

@@ -7,8 +7,8 @@ from packaging.version import InvalidVersion, Version
 
 from dlc_matrix.catalog.frameworks import CPU, FRAMEWORKS
 from dlc_matrix.catalog.tables import truncate_to_minor
-from dlc_matrix.images.inspection import Facts
-from dlc_matrix.images.layers import Layer, apt_layers, setup_layers
+from dlc_matrix.images.inspection import ImageInfo
+from dlc_matrix.images.layers import Layer, plan_apt_layers, plan_setup_layers
 from dlc_matrix.locking.model import LockedCell, Pin, Target
 from dlc_matrix.locking.uv import build_as_of_options
 from dlc_matrix.matrix.cell import Cell
@@ -20,7 +20,7 @@ from dlc_matrix.util.text import pluralize
 _INSTALLER_GLIBC = "2.17"
 
 
-def adopted(locked: LockedCell, facts: Facts) -> LockedCell:
+def describe_existing_image(locked: LockedCell, facts: ImageInfo) -> LockedCell:
     """The cell, with the axes that only a look inside the image could give."""
     cell, versions = locked.cell, _valid(facts.packages)
     framework = cell.framework or next((name for name in FRAMEWORKS if name in versions), None)
@@ -34,21 +34,24 @@ def adopted(locked: LockedCell, facts: Facts) -> LockedCell:
     return LockedCell(add_implied_axes(cell, implied), target, facts.os, cuda, pins, declared=locked.declared)
 
 
-def kept(cell: Cell, facts: Facts) -> dict[str, str]:
+def list_preserved_packages(cell: Cell, facts: ImageInfo) -> dict[str, str]:
     """What must stay as it is: all that is installed, but for what the cell asks to have at another version."""
     replaced = _to_install(cell, facts)
     return {name: version for name, version in _valid(facts.distributions).items() if name not in replaced}
 
 
-def additions(locked: LockedCell, facts: Facts) -> list[Layer]:
+def plan_extension_layers(locked: LockedCell, facts: ImageInfo) -> list[Layer]:
     cell, declared = locked.cell, locked.declared
     named = [name for name in cell.packages if name in _to_install(cell, facts) or cell.get_options(name).extras]
     tools = ["pytest", *["pytest-xdist"] * (cell.settings.workers != "0"), *["pip"] * bool(cell.settings.project)]
     missing = [*(name for name in tools if name not in facts.packages), *(_requirement(cell, name) for name in named)]
     missing += declared.texts(constraints=False)
     if not missing:
-        return [*apt_layers(locked), *setup_layers(cell)]
-    pins = [*(f"{name}=={version}" for name, version in kept(cell, facts).items()), *declared.texts(constraints=True)]
+        return [*plan_apt_layers(locked), *plan_setup_layers(cell)]
+    pins = [
+        *(f"{name}=={version}" for name, version in list_preserved_packages(cell, facts).items()),
+        *declared.texts(constraints=True),
+    ]
     unisolated = [f"--no-build-isolation-package={name}" for name in named if not cell.get_options(name).isolated]
     layer = Layer(
         "additions",
@@ -66,10 +69,10 @@ def additions(locked: LockedCell, facts: Facts) -> list[Layer]:
         python=dataclasses.replace(locked.target, python=""),
         indexes=tuple(sorted({index for name in named if (index := cell.get_options(name).index)})),
     )
-    return [*apt_layers(locked), layer, *setup_layers(cell)]
+    return [*plan_apt_layers(locked), layer, *plan_setup_layers(cell)]
 
 
-def _to_install(cell: Cell, facts: Facts) -> set[str]:
+def _to_install(cell: Cell, facts: ImageInfo) -> set[str]:
     present = _valid(facts.packages)
     return {
         name

@@ -1,0 +1,184 @@
+"""Builds one layer from its Dockerfile, and explains the failure if it does not build."""
+
+import re
+import shlex
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from dlc_matrix.engines.base import ContainerEngine
+from dlc_matrix.engines.model import LABEL, BuildRequest
+from dlc_matrix.errors import BuildError, CellError, HostError
+from dlc_matrix.host.build_errors import summarize_build_failure
+from dlc_matrix.host.network import (
+    CERTIFICATE_VARIABLES,
+    NO_TELEMETRY,
+    REFUSED,
+    UNREACHABLE,
+    Network,
+    mask_logins,
+    read_apt_options,
+)
+from dlc_matrix.host.secrets import make_build_masker
+from dlc_matrix.images.layers import CHECKOUT, Layer, dockerfile_path
+from dlc_matrix.locking.conda import unpack_python
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.git_source import GitSource
+from dlc_matrix.util.processes import run_process
+
+_SECRETS = "/run/secrets"
+_SHOWN_LINES = 15
+
+
+def build_layer(
+    engine: ContainerEngine,
+    layer: Layer,
+    parent: str,
+    tag: str,
+    network: Network,
+    cancellation: Cancellation,
+    log: Callable[[str], None],
+) -> None:
+    engine.check_builder()  # before the context is downloaded
+    with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
+        # Some builders know a context by its folder's name, and would mix up two that share one.
+        context = Path(scratch, Path(scratch).name)
+        context.mkdir()
+        dockerfile = dockerfile_path(layer.dockerfile)
+        if layer.appended:
+            text = "\n".join([dockerfile.read_text(encoding="utf-8"), *layer.appended, ""])
+            (dockerfile := context / "Dockerfile").write_text(text, encoding="utf-8")
+        write_context(layer, context, network, cancellation, log)
+        request = BuildRequest(
+            dockerfile=dockerfile,
+            context=context,
+            tag=tag,
+            arguments={"BASE": parent, **layer.arguments},
+            labels={f"{LABEL}.layer": layer.kind},
+            secrets=write_secrets(layer, network, Path(scratch)),
+        )
+        mask = make_line_masker(network)
+        outcome = engine.build(request, cancellation, lambda line: log(mask(line)))
+    if not outcome.succeeded:
+        output = "\n".join(map(mask, outcome.output.split("\n")))
+        command_output = [mask(line) for line in outcome.command_output]
+        raise make_build_error(layer, output, command_output=command_output, engine_lost=outcome.engine_lost)
+
+
+def write_secrets(layer: Layer, network: Network, directory: Path) -> dict[str, Path]:
+    """Write the build's secrets to `directory`, which must outlast the build, and return their paths by id."""
+    secrets = _secrets(layer, network)
+    for name, content in secrets.items():
+        (directory / name).write_bytes(content)
+    return {name: directory / name for name in secrets}
+
+
+def _secrets(layer: Layer, network: Network) -> dict[str, bytes]:
+    """Mounted while a step runs, so they are in no layer and no history."""
+    variables = index_variables(layer, network)
+    secrets = {}
+    apt = read_apt_options()
+    if network.certificates:
+        secrets["certificates"] = network.certificates.read_bytes()
+        variables |= dict.fromkeys(CERTIFICATE_VARIABLES, f"{_SECRETS}/certificates")
+        apt.append(f'Acquire::https::CAInfo "{_SECRETS}/certificates";')
+    if network.netrc:
+        secrets["netrc"] = network.netrc.read_bytes()
+        variables["NETRC"] = f"{_SECRETS}/netrc"
+    # apt would otherwise download as a user who may not read the secrets.
+    secrets["apt"] = "".join(f"{line}\n" for line in [*apt, 'APT::Sandbox::User "root";']).encode()
+    variables |= {"APT_CONFIG": f"{_SECRETS}/apt", "PIP_NO_CACHE_DIR": "1", **NO_TELEMETRY}
+    secrets["network"] = "".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()).encode()
+    return secrets
+
+
+def write_context(
+    layer: Layer, folder: Path, network: Network, cancellation: Cancellation, log: Callable[[str], None]
+) -> None:
+    for name, content in layer.files.items():
+        (folder / name).write_text(content, encoding="utf-8")
+    if layer.python:
+        unpack_python(layer.python, folder / "conda", network, cancellation)
+    if layer.clone:
+        _clone(layer.clone, folder / CHECKOUT, network, cancellation, log)
+
+
+def index_variables(layer: Layer, network: Network) -> dict[str, str]:
+    variables = network.installer_variables()
+    if layer.indexes:
+        variables["UV_INDEX"] = " ".join([*map(network.index_url, layer.indexes), *network.indexes.extra])
+    return variables
+
+
+def _clone(
+    source: GitSource, folder: Path, network: Network, cancellation: Cancellation, log: Callable[[str], None]
+) -> None:
+    """On the host, which has the user's keys. With commits and tags, which a version may be made from."""
+    commit, inside = str(source.revision), ["git", "-C", str(folder)]
+    for command in (
+        ["git", "clone", "--quiet", "--filter=tree:0", "--no-checkout", "--", source.repository, str(folder)],
+        [*inside, "fetch", "--quiet", "origin", commit],  # it may be on no branch, as in a pull request
+        [*inside, "checkout", "--quiet", "--detach", commit],
+        [*inside, "submodule", "--quiet", "update", "--init", "--recursive"],
+    ):
+        environment = {**network.host_environment(), "GIT_TERMINAL_PROMPT": "0"}
+        finished = run_process(command, cancellation, env=environment, on_line=lambda line: log(mask_logins(line)))
+        if finished.code:
+            said = mask_logins(finished.output)
+            if UNREACHABLE.search(said):
+                raise HostError("no-index", f"{source.repository} does not answer; check the network\n{said}")
+            raise BuildError("build-failed", f"git could not fetch {source}; if it is gone, run lock --upgrade\n{said}")
+
+
+def make_line_masker(network: Network) -> Callable[[str], str]:
+    """Return a function that hides logins and other secrets in a line of build output."""
+    masker = make_build_masker(network)
+    return lambda line: masker.text(mask_logins(line))
+
+
+class BuildOutput:
+    """Logs each line and keeps them all, since uv names the package above its build's output, which can be long."""
+
+    def __init__(self, log: Callable[[str], None], network: Network) -> None:
+        self._log = log
+        self._mask = make_line_masker(network)
+        self._lines: list[str] = []
+
+    def add(self, line: str) -> None:
+        self._lines.append(self._mask(line))
+        self._log(self._lines[-1])
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self._lines)
+
+
+def make_build_error(
+    layer: Layer, output: str, *, command_output: Sequence[str] = (), engine_lost: bool = False, on_host: bool = False
+) -> CellError:
+    printed = list(command_output) or output.strip().splitlines()
+    detail = "\n".join(printed[-_SHOWN_LINES:])
+    if "no space left on device" in output.lower():
+        return HostError("no-disk", f"the disk filled up while building {layer.title}; free some space\n{detail}")
+    if engine_lost:
+        return HostError("no-engine", f"the container engine stopped responding while building {layer.title}\n{detail}")
+    # `setup` may fetch from anywhere, and an address that is wrong there is the matrix's fault.
+    if layer.kind != "setup" and (UNREACHABLE.search(detail) or REFUSED.search(detail)):
+        return HostError("no-index", f"could not download {layer.title}; check the network and login\n{detail}")
+    return BuildError("build-failed", f"{_summary(layer, printed, on_host)}\n{detail}")
+
+
+def _summary(layer: Layer, printed: list[str], on_host: bool) -> str:
+    """A layer holds many packages, so its title is used only where the output names none."""
+    text = "\n".join(printed)
+    if summary := summarize_build_failure(text, on_host=on_host, package=layer.title.removesuffix(" from source")):
+        return summary
+    if named := re.search(r"Failed to (?:download `|install: \S+ \()([\w.-]+)==([^`)]+)", text):
+        return f"{named[1]} {named[2]} did not install: {_cause(printed)}"
+    return f"{layer.title} did not build: {_cause(printed)}"
+
+
+def _cause(printed: list[str]) -> str:
+    # uv's error is a heading, and the line after it has the cause.
+    errors = [line for line in printed if re.match(r"\s*(error\b|E:|fatal\b|cause: )", line, re.I)]
+    return (errors or printed or ["it printed nothing"])[-1].strip().removeprefix("cause: ")[:200]
