@@ -122,6 +122,15 @@ def test_axes_that_move_together_are_not_told_apart_and_the_deciding_cell_can_ex
     assert evidence_of(finding).endswith(f"a result from {untried.id} would decide.")
 
 
+def test_of_rules_that_fit_equally_the_package_in_the_error_comes_first():
+    error = failed(message="ModuleNotFoundError: No module named 'sklearn.utils.metadata_routing'")
+    old, new = {"python": "3.10", "scikit-learn": "1.0.2"}, {"python": "3.12", "scikit-learn": "1.8.0"}
+    [cause] = explained(cell(old, error), cell(new, passed(TEST))).causes
+    assert sentence_of(cause.findings[0]) == "test_it fails exactly when scikit-learn is 1.0.2"
+    assert 'cannot tell that from "python is 3.10"' in evidence_of(cause.findings[0])
+    assert cause.diagnosis.cause == "sklearn can be imported, but it has no module sklearn.utils.metadata_routing."
+
+
 def test_it_goes_by_what_ran_and_not_by_what_was_asked_for():
     substitute = {"deviations": (Deviation("cuda", "11.8", "12.1"),), "installed": {"cuda": "12.1"}}
     [finding] = findings(cell({"cuda": "11.8"}, failed(), **substitute), cell({"cuda": "12.1"}, passed(TEST)))

@@ -106,6 +106,7 @@ removed-import  ImportError: cannot import name 'soft_unicode' from 'markupsafe'
 removed-import  ModuleNotFoundError: No module named 'torch._six'
 removed-import  ModuleNotFoundError: No module named 'distutils'
 missing-module  ModuleNotFoundError: No module named 'evaluate'
+missing-module  ModuleNotFoundError: No module named 'sklearn.utils.metadata_routing'
 changed-argument  TypeError: Trainer.__init__() got an unexpected keyword argument 'tokenizer'
 changed-argument  >       TrainingArguments("out", eval_strategy="no")
     E       TypeError: __init__() got an unexpected keyword argument 'eval_strategy'

@@ -9,7 +9,7 @@ from dlc_matrix.analysis.diagnosis import diagnose, diagnose_reason
 from dlc_matrix.analysis.gates import baselines_for
 from dlc_matrix.analysis.likeness import Grouper, gist_of
 from dlc_matrix.analysis.rules import Rules
-from dlc_matrix.analysis.suspects import Suspects, suspects_of
+from dlc_matrix.analysis.suspects import Suspects, find_mentioned_packages, suspects_of
 from dlc_matrix.analysis.traits import comparable, traits_of
 from dlc_matrix.results.diagnosis import Diagnosis
 from dlc_matrix.results.model import DID_NOT_FINISH, Case, CellResult, Outcome, Status
@@ -69,14 +69,15 @@ def causes_of(results: Sequence[CellResult], diagnostician: Diagnostician) -> li
     by_id = {result.id: result for result in results}
 
     @cache
-    def suspects(failing: tuple[str, ...], passing: tuple[str, ...]) -> Suspects:
+    def suspects(failing: tuple[str, ...], passing: tuple[str, ...], mentioned: frozenset[str]) -> Suspects:
         compared = [by_id[cell] for cell in (*failing, *passing)]
-        return suspects_of(failing, passing, comparable(traits, compared) if passing else traits, named)
+        return suspects_of(failing, passing, comparable(traits, compared) if passing else traits, named, mentioned)
 
     grouped: dict[object, Cause] = {}
     findings: dict[object, dict[object, tuple[Finding, list[str]]]] = defaultdict(dict)
     for failure in (*_of_cells(results), *_of_tests(results, diagnostician)):
-        found = None if failure.passing is None else suspects(failure.cells, failure.passing)
+        mentioned = find_mentioned_packages(failure.example.message, named)
+        found = None if failure.passing is None else suspects(failure.cells, failure.passing, mentioned)
         finding = Finding(
             (), failure.cells, len(failure.passing or ()), found, failure.example, failure.otherwise, failure.status
         )

@@ -1,16 +1,18 @@
 """What the cells show of one failure, in words, and what would show more."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dlc_matrix.analysis.attribution import Rule, holds, rules_for
 from dlc_matrix.analysis.traits import ABSENT, Traits, rank
 from dlc_matrix.catalog.frameworks import FRAMEWORKS
+from dlc_matrix.catalog.modules import list_modules
 from dlc_matrix.matrix.axes import ENV_PREFIX, is_package
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.expansion import explain_drop
-from dlc_matrix.util.text import join_names, pluralize
+from dlc_matrix.util.text import first_line, join_names, pluralize
 
 _MOST_RIVALS = 3
 
@@ -36,8 +38,13 @@ class Suspects:
 
 
 def suspects_of(
-    failing: Sequence[str], passing: Sequence[str], traits: Mapping[str, Traits], named: Sequence[str]
+    failing: Sequence[str],
+    passing: Sequence[str],
+    traits: Mapping[str, Traits],
+    named: Sequence[str],
+    mentioned: frozenset[str],
 ) -> Suspects:
+    """Of the rules that the cells cannot tell apart, one about a package that the error `mentioned` comes first."""
     red, green = [traits[cell] for cell in failing], [traits[cell] for cell in passing]
     if not green:
         return Suspects(f"in {'the only cell' if len(red) == 1 else f'all {len(red)} cells'} with a result for it")
@@ -49,11 +56,17 @@ def suspects_of(
             else "no value, threshold or pair of them separates those from the rest"
         )
         return Suspects(f"in {pluralize(len(red), 'cell')} and not in {len(green)}: {why}", why_not=why)
-    rule, *rivals = rules
+    rule, *rivals = sorted(rules, key=lambda rule: mentioned.isdisjoint(term.name for term in rule))
     untried = {cell: found for cell, found in traits.items() if cell not in failing and cell not in passing}
     doubt = _doubt(rule, rivals, red, green, untried) if rivals else ""
     gap = _gap(rule, dict(zip(failing, red, strict=True)), green)
     return Suspects(f"exactly when {_said(rule)}", rule, tuple(rivals), doubt, gap)
+
+
+def find_mentioned_packages(message: str, names: Sequence[str]) -> frozenset[str]:
+    """Return the packages among these whose modules the first line of an error names."""
+    words = set(re.findall(r"(?<![\w.])\w+", first_line(message)))
+    return frozenset(name for name in names if is_package(name) and words.intersection(list_modules(name)))
 
 
 def _said(rule: Rule) -> str:
