@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dlc_matrix.util.encoding import decode_text
 from dlc_matrix.util.text import first_line
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ def _rules(lines: Sequence[str]) -> "GitIgnoreSpec":
 
 def _ignored_by_rules(root: Path, folder: Path, rules: "list[tuple[Path, GitIgnoreSpec]]") -> Iterator[str]:
     if (own := folder / ".gitignore").is_file():
-        lines = own.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        lines = decode_text(own.read_bytes()).splitlines()
         rules = [*rules, (folder, _rules(lines))]
     for path in folder.iterdir() if os.access(folder, os.R_OK) else ():
         is_folder = path.is_dir() and not path.is_symlink()

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from dlc_matrix.util.encoding import decode_text
+
 
 @dataclass(frozen=True)
 class Indexes:
@@ -134,6 +136,6 @@ def _config_home(environ: Mapping[str, str]) -> Path:
 
 def _read(path: str | Path) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig", errors="replace")
+        return decode_text(Path(path).read_bytes())
     except OSError:
         return ""

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from dlc_matrix.util.encoding import decode_text
+
 # In the order in which pytest looks for them, each with what it must contain to count.
 _CONFIGURATIONS = {
     "pytest.toml": "",
@@ -71,6 +73,6 @@ def find_configuration(start: Path) -> list[Path]:
 
 def _configures_pytest(path: Path) -> bool:
     try:
-        return bool(re.search(_CONFIGURATIONS[path.name], path.read_text(errors="replace"), re.M))
+        return bool(re.search(_CONFIGURATIONS[path.name], decode_text(path.read_bytes()), re.M))
     except OSError:
         return False

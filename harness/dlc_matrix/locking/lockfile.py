@@ -16,6 +16,7 @@ from dlc_matrix.errors import UsageError
 from dlc_matrix.locking.model import Conflict, Pin, Pins, ResolveRequest, Target
 from dlc_matrix.locking.uv import select_usable_files
 from dlc_matrix.matrix.versions import satisfies
+from dlc_matrix.util.encoding import decode_text
 from dlc_matrix.util.git_source import GitSource
 from dlc_matrix.util.text import digest
 
@@ -52,7 +53,7 @@ class Lock:
 
 def read_lock(path: Path) -> Lock:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = decode_text(path.read_bytes(), strict=True)
         if re.search(r"^(<{7}|>{7}) ", text, re.M):
             raise UsageError(f"{path} has an unresolved merge conflict; keep either side and run `dlc-matrix lock`")
         if text.strip() and not re.search(r"^format\b|dlc-matrix lock", text, re.M):

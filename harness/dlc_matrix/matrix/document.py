@@ -1,6 +1,5 @@
 """A matrix file as TOML values that know their lines, and the mistakes found in it."""
 
-import codecs
 import contextlib
 import re
 import tomllib
@@ -9,6 +8,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from dlc_matrix.errors import MatrixError
+from dlc_matrix.util.encoding import decode_text
 
 KeyPath = tuple[str | int, ...]
 
@@ -194,11 +194,10 @@ class Document:
     def _decode(self, content: bytes) -> str:
         if len(content) > MAX_FILE_SIZE:
             raise MatrixError([f"{self.name}:1: the file is over the limit of 1 MiB; is it the matrix?"])
-        utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
-            text = content.decode("utf-16" if utf16 else "utf-8-sig")
+            text = decode_text(content, strict=True)
         except UnicodeDecodeError as error:
-            line = content.count(b"\n", 0, error.start) + 1
+            line = error.object.count(b"\n", 0, error.start) + 1
             raise MatrixError([f"{self.name}:{line}: this is not UTF-8; save the file as UTF-8"]) from None
         if "\0" in text:
             raise MatrixError([f"{self.name}:1: this is not UTF-8; save the file as UTF-8"])

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import webencodings
-
 from dlc_matrix.host.network import mask_logins
 from dlc_matrix.projects.model import Undeclared
+from dlc_matrix.util.encoding import decode_text
 from dlc_matrix.util.text import first_line, suggest_choice
 
 Table = dict[str, Any]
@@ -36,7 +35,7 @@ def read_text(root: Path, path: Path) -> str:
         nearby = [relative_name(root, other) for other in path.parent.glob("*") if other.suffix in _SUFFIXES]
         fix = suggest_choice(name, sorted(nearby)) if nearby else "check its path"
         raise Undeclared(f"cannot read {name}: {error.strerror}; {fix}") from None
-    return webencodings.decode(content, "utf-8")[0]
+    return decode_text(content)
 
 
 def read_toml(root: Path, path: Path) -> Table:

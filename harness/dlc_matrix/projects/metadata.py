@@ -28,6 +28,7 @@ from dlc_matrix.projects.files import (
 )
 from dlc_matrix.projects.model import BuildSystem, Metadata, Undeclared
 from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.encoding import decode_text
 from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.processes import run_process
 from dlc_matrix.util.text import digest
@@ -51,7 +52,7 @@ with build.env.DefaultIsolatedEnv(installer="uv") as env:
 
 def takes_version_from_git(project: Path) -> bool:
     paths = [project / name for name in BUILD_FILES]
-    return any(path.is_file() and _VERSION_FROM_GIT.search(path.read_text(errors="replace")) for path in paths)
+    return any(path.is_file() and _VERSION_FROM_GIT.search(decode_text(path.read_bytes())) for path in paths)
 
 
 def is_package(document: Table) -> bool:

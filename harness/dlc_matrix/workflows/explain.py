@@ -1,6 +1,5 @@
 """From the cells' results to their explanation: gates, diagnoses, causes and changes."""
 
-import codecs
 import collections
 import contextlib
 import io
@@ -25,6 +24,7 @@ from dlc_matrix.results.diagnosis import Diagnosis
 from dlc_matrix.results.model import CellResult, exit_code
 from dlc_matrix.results.origin import Origin
 from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.encoding import decode_lines
 
 _LOG_END_LINES = 60
 _LONGEST_LINE = 2**20
@@ -66,8 +66,8 @@ def _baseline(name: str, runs: Sequence[StoredRun]) -> Baseline:
 
 
 def read_log_lines(path: Path) -> Iterator[str]:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        yield from _lines(file, "utf-8")
+    with contextlib.suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
+        yield from iter(partial(file.readline, _LONGEST_LINE), "")
 
 
 def explain_log(log: Path | BinaryIO, rules: Rules, cancellation: Cancellation) -> Diagnosis | None:
@@ -75,11 +75,9 @@ def explain_log(log: Path | BinaryIO, rules: Rules, cancellation: Cancellation) 
     try:
         with log.open("rb") if isinstance(log, Path) else log as source:
             stream = cast(io.BufferedReader, source)
-            head = stream.peek(2)[:2]
-            if head == _GZIP:
+            if stream.peek(2)[:2] == _GZIP:
                 raise UsageError("this log is compressed; pipe it, as in `zcat LOG | dlc-matrix explain -`")
-            # PowerShell's > writes UTF-16.
-            lines = _lines(stream, "utf-16" if head in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+            lines = decode_lines(stream, _LONGEST_LINE)
             return diagnose(itertools.takewhile(lambda _: not cancellation.requested, lines), rules)
     except OSError as error:
         fix = (
@@ -88,11 +86,6 @@ def explain_log(log: Path | BinaryIO, rules: Rules, cancellation: Cancellation) 
             else "check the path"
         )
         raise UsageError(f"cannot read {log}: {error.strerror}; {fix}") from None
-
-
-def _lines(file: BinaryIO, encoding: str) -> Iterator[str]:
-    """In flat memory, also where one line is megabytes long."""
-    return iter(partial(io.TextIOWrapper(file, encoding, errors="replace").readline, _LONGEST_LINE), "")
 
 
 class Explainer:
