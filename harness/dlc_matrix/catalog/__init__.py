@@ -1,1 +1,1 @@
-"""What exists: framework builds and base images. Data files and pure functions."""
+"""Published facts about frameworks, base images, GPUs and DLCs. It holds data files and pure functions only."""

@@ -1,4 +1,4 @@
-"""Which Pythons and CUDA versions each framework release is built for."""
+"""Which combinations of framework, Python, CUDA and operating system have been published as wheels and base images."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,12 +18,15 @@ Row = dict[str, str]
 
 @dataclass(frozen=True)
 class Release:
+    """The CUDA builds of one minor release of a framework."""
+
     minor: str
-    cudas: tuple[str, ...]  # empty where only the default is known
-    default_cuda: str  # that of the wheel on PyPI, or "cpu"
+    cudas: tuple[str, ...]  # This is empty if only the default build is known.
+    default_cuda: str  # The CUDA version of the wheel on PyPI, or "cpu".
     cpu_only: bool = False
 
     def lacks(self, cuda: str | None) -> bool:
+        """Return whether the release is known to have no build for this CUDA version."""
         return (self.cpu_only or bool(self.cudas)) and cuda not in (None, CPU, *self.cudas)
 
 
@@ -34,13 +37,15 @@ def get_column_name(name: str, platform: str) -> str:
 
 @cache
 def load_releases(framework: str, platform: str = X86_64) -> dict[str, Release]:
-    def release(row: Row) -> Release:
+    """Return the framework's releases by their minor version, oldest first."""
+
+    def parse_row(row: Row) -> Release:
         cudas = row[get_column_name("cuda", platform)]
         if cudas == "none":
             return Release(row["minor"], (), CPU, cpu_only=True)
         return Release(row["minor"], tuple(cudas.split()), row[get_column_name("default_cuda", platform)])
 
-    return {} if framework == "paddlepaddle" else {row["minor"]: release(row) for row in read_table(framework)}
+    return {} if framework == "paddlepaddle" else {row["minor"]: parse_row(row) for row in read_table(framework)}
 
 
 def find_release(framework: str | None, version: str | None, platform: str = X86_64) -> Release | None:
@@ -49,7 +54,7 @@ def find_release(framework: str | None, version: str | None, platform: str = X86
 
 @cache
 def list_published(package: str) -> tuple[Row, ...]:
-    """The rows for a framework's or transformers' releases, oldest first."""
+    """Return a row for each release of a framework or of transformers, oldest first."""
     if package == "transformers":
         return read_table("transformers")
     return tuple(row for row in read_table("wheels") if row["package"] == package)
@@ -57,13 +62,18 @@ def list_published(package: str) -> tuple[Row, ...]:
 
 @cache
 def list_candidates(package: str, specifier: str) -> tuple[Row, ...]:
-    """Every release that could meet the specifier, oldest first. Empty if one that the tables lack might."""
-    known, fitting = list_published(package), SpecifierSet(specifier)
+    """Return the releases that match the specifier, oldest first.
+
+    The result is empty if a release newer than the tables could also match, because nothing is known about that one.
+    """
+    known, allowed = list_published(package), SpecifierSet(specifier)
     if not known:
         return ()
     major, minor = split_version(known[-1]["version"])[:2]
-    beyond = (f"{major}.{minor + 1}.0", f"{major + 1}.0.0", "9999")
-    return () if any(map(fitting.contains, beyond)) else tuple(r for r in known if fitting.contains(r["version"]))
+    future_versions = (f"{major}.{minor + 1}.0", f"{major + 1}.0.0", "9999")
+    if any(allowed.contains(version) for version in future_versions):
+        return ()
+    return tuple(row for row in known if allowed.contains(row["version"]))
 
 
 def find_nearest_version(wanted: str, choices: Iterable[str]) -> str:
@@ -76,11 +86,16 @@ def find_nearest_version(wanted: str, choices: Iterable[str]) -> str:
 
 @cache
 def choose_default_python(framework: str, specifier: str, platform: str = X86_64) -> str:
-    """Arm takes the same Python as x86_64 where it has a wheel for it, so that the two cells can be compared."""
+    """Return the Python version nearest to the default for which the framework has a wheel.
+
+    An Arm cell gets the same Python as an x86_64 cell if possible, so that the two can be compared.
+    """
     python = DEFAULT_PYTHON
-    for one in (X86_64, platform):
+    for architecture in (X86_64, platform):
         wheels = [
-            found for row in list_candidates(framework, specifier) if (found := row[get_column_name("python", one)])
+            pythons
+            for row in list_candidates(framework, specifier)
+            if (pythons := row[get_column_name("python", architecture)])
         ]
         if wheels:
             python = find_nearest_version(python, wheels[-1].split())
@@ -103,6 +118,7 @@ def defaults_to_cpu(framework: str, specifier: str, platform: str) -> bool:
 
 
 DEFAULT_OS = "ubuntu22.04"
+# The glibc version of each supported operating system.
 GLIBC = {
     "ubuntu16.04": "2.23",
     "ubuntu18.04": "2.27",
@@ -112,21 +128,21 @@ GLIBC = {
     "debian12": "2.36",
     "amzn2023": "2.34",
 }
-# NVIDIA deleted every image older than this.
+# NVIDIA has deleted the images of all older CUDA versions.
 OLDEST_CUDA_IMAGE = (11, 0)
 _IMAGES_WITHOUT_CUDA = {"debian12": "debian:12-slim", "amzn2023": "amazonlinux:2023"}
 
 
 def _list_cuda_images(cuda: str) -> list[dict[str, str]]:
-    """The images of this minor version: the patch asked for first, then the newest."""
+    """Return the images of this minor version. The requested patch release comes first, and then the newest."""
     found = [row for row in read_table("cuda_images") if truncate_to_minor(row["cuda"]) == truncate_to_minor(cuda)]
     return sorted(found, key=lambda row: (row["cuda"] == cuda, split_version(row["cuda"])), reverse=True)
 
 
 def list_cuda_systems(cuda: str) -> list[str]:
-    """The operating systems that NVIDIA has an image of for this CUDA; empty where the table does not know."""
+    """Return the operating systems that NVIDIA has an image of for this CUDA version, or nothing if it is unknown."""
     images = _list_cuda_images(cuda)
-    # A row that comes from cog alone could name nothing but Ubuntu.
+    # The source "cog" lists only Ubuntu images, so an Amazon Linux image is assumed to exist too.
     unlisted = {"amzn2023"} if any(row["source"] == "cog" for row in images) else set()
     return sorted({name for row in images for name in row["os"].split()} & GLIBC.keys() | unlisted)
 
@@ -145,25 +161,36 @@ def choose_default_os(cuda: str | None) -> str:
 
 
 def choose_base_image(cuda: str | None, os: str, toolkit: str | None, *, cudnn: bool) -> str:
-    """With no `toolkit` this is NVIDIA's smallest image: torch wheels bring their own CUDA libraries.
+    """Return the image to build a cell on.
 
-    A patch that NVIDIA has deleted gives way to the newest of its minor version.
+    Without a `toolkit`, this is NVIDIA's smallest image, because torch wheels include their own CUDA libraries.
+    If NVIDIA has deleted the requested patch release, the newest one of the same minor version is used.
     """
     if cuda is None or (toolkit is None and split_version(cuda) < OLDEST_CUDA_IMAGE):
         return _IMAGES_WITHOUT_CUDA.get(os) or os.replace("ubuntu", "ubuntu:")
     cudnn = cudnn and toolkit is not None
     column = "cudnn_os" if cudnn and os.startswith("ubuntu") else "os"
     known = [row for row in _list_cuda_images(cuda) if os in row[column].split()]
-    newer_than_table = cuda.count(".") == 2 and all(split_version(cuda) > split_version(row["cuda"]) for row in known)
-    patch = cuda if newer_than_table else known[0]["cuda"] if known else f"{cuda}.0"
-    token = (known[0]["cudnn_token"] if known else "cudnn") + "-" if cudnn else ""
-    return f"nvidia/cuda:{patch}-{token}{toolkit or 'base'}-{os}"
+    if cuda.count(".") == 2 and all(split_version(cuda) > split_version(row["cuda"]) for row in known):
+        version = cuda  # This patch release is newer than the table.
+    else:
+        version = known[0]["cuda"] if known else f"{cuda}.0"
+    flavor = toolkit or "base"
+    if cudnn:
+        cudnn_token = known[0]["cudnn_token"] if known else "cudnn"
+        flavor = f"{cudnn_token}-{flavor}"
+    return f"nvidia/cuda:{version}-{flavor}-{os}"
 
 
 @cache
 def explain_missing_framework(
     framework: str, specifier: str, python: str, cuda: str | None, os: str | None, platform: str = X86_64
 ) -> str | None:
+    """Explain why no release that matches the specifier has a wheel for this combination, and name the nearest that
+    has.
+
+    Return None if some release has one, or may have one.
+    """
     if cuda not in (None, CPU) and never_has_cuda(framework, platform):
         return f'{framework} for {platform} has no build for CUDA; the nearest is cuda = "cpu"'
     reasons = [
@@ -177,23 +204,24 @@ def explain_missing_framework(
 def explain_missing_transformers(
     specifier: str, python: str, framework: str | None, framework_specifier: str
 ) -> str | None:
-    # The bounds are all lower ones, so the newest framework has the best chance.
+    """Explain why no transformers release that matches the specifier supports this Python and framework, if so."""
+    # transformers has only lower bounds on frameworks, so it is enough to check the newest framework release.
     frameworks = list_candidates(framework, framework_specifier) if framework else ()
     newest = frameworks[-1]["version"] if frameworks else None
 
-    def fault(row: Row) -> str | None:
+    def check(row: Row) -> str | None:
         return _check_transformers_release(row, python, framework, newest)
 
-    wanted = list_candidates("transformers", specifier)
-    if not wanted or not all(map(fault, wanted)):
+    requested = list_candidates("transformers", specifier)
+    if not requested or not all(map(check, requested)):
         return None
-    possible = [row["version"] for row in list_published("transformers") if not fault(row)]
-    nearest = find_nearest_version(wanted[0]["version"], possible) if possible else None
-    return f"{fault(wanted[0])}" + (f"; the nearest is transformers {nearest}" if nearest else "")
+    possible = [row["version"] for row in list_published("transformers") if not check(row)]
+    nearest = find_nearest_version(requested[0]["version"], possible) if possible else None
+    return f"{check(requested[0])}" + (f"; the nearest is transformers {nearest}" if nearest else "")
 
 
 def _check_framework_release(row: Row, python: str, cuda: str | None, os: str | None, platform: str) -> str | None:
-    package, pythons, needed = (
+    package, pythons, needed_glibc = (
         row["package"],
         row[get_column_name("python", platform)].split(),
         row[get_column_name("glibc", platform)],
@@ -201,9 +229,9 @@ def _check_framework_release(row: Row, python: str, cuda: str | None, os: str | 
     name = f"{package} {row['version']}"
     if not pythons:
         built = {
-            truncate_to_minor(r["version"]): r["version"]
-            for r in list_published(package)
-            if r[get_column_name("python", platform)]
+            truncate_to_minor(other["version"]): other["version"]
+            for other in list_published(package)
+            if other[get_column_name("python", platform)]
         }
         nearest = built[find_nearest_version(truncate_to_minor(row["version"]), built)]
         return f"{name} has no wheel for {platform}; the nearest is {package} {nearest}"
@@ -222,9 +250,9 @@ def _check_framework_release(row: Row, python: str, cuda: str | None, os: str | 
             f"{name} has no build for CUDA {cuda} (it has {', '.join(release.cudas)}); "
             f"the nearest is CUDA {find_nearest_version(cuda, release.cudas)}"
         )
-    if os and split_version(GLIBC[os]) < split_version(needed):
-        nearest = next(system for system, glibc in GLIBC.items() if split_version(glibc) >= split_version(needed))
-        return f"{name} needs glibc {needed}, and {os} has {GLIBC[os]}; the nearest is {nearest}"
+    if os and split_version(GLIBC[os]) < split_version(needed_glibc):
+        nearest = next(system for system, glibc in GLIBC.items() if split_version(glibc) >= split_version(needed_glibc))
+        return f"{name} needs glibc {needed_glibc}, and {os} has {GLIBC[os]}; the nearest is {nearest}"
     return None
 
 

@@ -17,11 +17,11 @@ class Limit:
     """When `package` matches `when`, `limited` only works if it matches `allowed`."""
 
     package: str
-    when: str  # a single clause, so that it has an opposite
+    when: str  # This must be a single clause, so that it can be negated.
     limited: str
     allowed: str
     reason: str
-    # The limited package is built for one release of a framework, and always follows it.
+    # A companion, such as torchvision, is built for one release of a framework and always follows it.
     companion: bool = False
 
     @property
@@ -76,7 +76,7 @@ def _load_limits() -> dict[str, list[Limit]]:
 
 
 def _derive_transformers_limits() -> list[Limit]:
-    """transformers states the torch that it needs only in an extra, which few projects ask for."""
+    """transformers declares the torch version that it needs only in an extra, which few projects install."""
     limits = []
     needed = Version("0")
     for row in read_table("transformers"):

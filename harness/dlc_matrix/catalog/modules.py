@@ -12,9 +12,9 @@ from dlc_matrix.catalog.tables import read_table
 
 class Role(StrEnum):
     FRAMEWORK = "framework"
-    MODEL = "model"  # a library that models are written with, such as transformers
-    NUMERIC = "numeric"  # a library for arrays or classical models
-    COMMON = "common"  # a small package that tests often use without declaring it
+    MODEL = "model"  # A library that models are written with, such as transformers.
+    NUMERIC = "numeric"  # A library for arrays or classical models.
+    COMMON = "common"  # A small package that tests often use without declaring it.
     OTHER = ""
 
 
@@ -25,12 +25,12 @@ def list_providers(module: str) -> tuple[str, ...]:
 
 
 def find_provider(module: str, packages: Iterable[str]) -> str | None:
-    """Return the one of these packages that provides the module, going by the table and then by its name."""
+    """Return which of these packages provides the module. The table is tried first, and then similar names."""
     names = set(packages)
     candidates = [*list_providers(module), canonicalize_name(module)]
     if exact := next((name for name in candidates if name in names), None):
         return exact
-    # Names such as python-box, pyro-ppl and google-cloud-storage.
+    # This matches names such as python-box, pyro-ppl and google-cloud-storage.
     similar = re.compile(rf"(python-|py-?)?{re.escape(canonicalize_name(module))}(-.+|py)?")
     return None if list_providers(module) else next(filter(similar.fullmatch, sorted(names)), None)
 
@@ -47,7 +47,7 @@ def get_role(package: str) -> Role:
 
 
 def list_packages_with_role(role: Role) -> list[str]:
-    """Return them in the table's order, which puts first those whose releases break projects most often."""
+    """Return the packages in the table's order, which starts with those whose releases break projects most often."""
     return [row["package"] for row in read_table("modules") if row["role"] == role]
 
 
@@ -56,7 +56,7 @@ def find_plugins(kind: str, names: Iterable[str]) -> set[str]:
     used = set(names)
 
     def is_used(name: str) -> bool:
-        # An option stands for its whole family, as --cov does for --cov-report.
+        # An option also matches the options that start with it, as --cov matches --cov-report.
         return name in used or (kind == "option" and any(option.startswith(f"{name}-") for option in used))
 
     return {row["package"] for row in read_table("pytest_plugins") if row["kind"] == kind and is_used(row["name"])}

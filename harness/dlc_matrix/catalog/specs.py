@@ -1,4 +1,4 @@
-"""What a DLC holds: its URI, completed from the catalogue of released images."""
+"""What a Deep Learning Container (DLC) contains: its versions and pins, and its variables, labels and directories."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,23 +14,26 @@ from dlc_matrix.catalog.uris import InvalidDlcError, Uri, parse_uri
 from dlc_matrix.util.text import find_nearest
 
 OLDEST_PYTHON = (3, 6)
-# A rebuild installs these. The image's other pins bind only what the matrix asks for.
+# A rebuilt image always has these packages. The DLC's other pins apply only to packages that the matrix asks for.
 _INSTALLED = ("datasets", "accelerate", "huggingface-hub")
 _ARM = ("arm64", "graviton")
-# Earlier releases were compiled against NumPy 1 without saying so, and their images have it.
+# Earlier releases were compiled against NumPy 1 but do not declare that, and their DLCs have NumPy 1.
 _FIRST_WITH_NUMPY_2 = {"torch": (2, 3), "tensorflow": (2, 18)}
 _FIRST_TRAINER_WITH_ACCELERATE = (4, 28)
-# The Hugging Face images have pins and dates. AWS's own have only their tags, which no spec depends on.
+# The first table has the Hugging Face images with their pins and dates. The second has only the tags of AWS's own
+# images, and it is used only to expand globs.
 _TABLES = ("dlc_images", "dlc_tags")
 
 
 @dataclass(frozen=True)
 class DlcSpec:
-    uri: Uri  # with a short tag completed
+    """A DLC's URI, completed with what the catalog of released images knows about it."""
+
+    uri: Uri  # An abbreviated tag is expanded to the full one.
     catalogued: bool
-    base_cuda: str | None  # with the patch of the nvidia/cuda image, where that is known
+    base_cuda: str | None  # The version of the nvidia/cuda image, including the patch number if it is known.
     as_of: str | None
-    pins: Mapping[str, str]  # a specifier for each package
+    pins: Mapping[str, str]  # A version specifier for each package.
 
     @property
     def name(self) -> str:
@@ -46,7 +49,7 @@ class DlcSpec:
 
     @property
     def installed(self) -> dict[str, str]:
-        """The packages of a rebuild besides the tag's own, as a matrix would write them."""
+        """The packages that a rebuilt image has besides those in its tag, with their versions in the matrix's syntax."""
         found = {name: self.pins[name].removeprefix("==") for name in _INSTALLED if name in self.pins}
         if self.uri.transformers:
             found.setdefault("datasets", "latest")
@@ -60,7 +63,7 @@ class DlcSpec:
 
 
 def derive_axes(uri: Uri) -> dict[str, str]:
-    """What the tag of a PyTorch or TensorFlow image says, as a matrix would write it."""
+    """Return the axis values that the tag of a PyTorch or TensorFlow image states."""
     axes = {
         str(uri.package): uri.framework_version,
         "cuda": CPU if uri.device == CPU else uri.cuda,
@@ -72,6 +75,7 @@ def derive_axes(uri: Uri) -> dict[str, str]:
 
 
 def explain_unsupported_dlc(uri: Uri) -> str | None:
+    """Explain why this DLC cannot be rebuilt, or return None if it can."""
     if uri.tag is None:
         return "a digest alone does not say what the image holds"
     if uri.package is None:
@@ -91,12 +95,13 @@ def explain_unsupported_dlc(uri: Uri) -> str | None:
 
 @cache
 def load_spec(text: str) -> DlcSpec:
+    """Return the specification of the DLC with this URI. An abbreviated tag selects the newest image that matches."""
     uri = parse_uri(text)
     if reason := explain_unsupported_dlc(uri):
         raise InvalidDlcError(
             f'{uri.repository} cannot be rebuilt: {reason}; to run in the image itself, use image = "…"'
         )
-    released = [(entry, row) for entry, row in _load_catalog() if _is_short_for(uri, entry)]
+    released = [(entry, row) for entry, row in _load_catalog() if _is_abbreviation_of(uri, entry)]
     if not released:
         return DlcSpec(uri, False, uri.cuda, _estimate_date(uri), {})
     entry, row = released[-1]
@@ -108,16 +113,17 @@ def load_spec(text: str) -> DlcSpec:
 
 
 def find_released_images(pattern: str) -> list[str]:
-    """The released images that a glob selects, each under the glob's registry if it has one.
+    """Return the released images that match a glob. If the glob names a registry, so do the results.
 
-    A glob that matches a Hugging Face image selects only those, as it did before AWS's own images were listed.
+    A glob that matches any Hugging Face image selects only Hugging Face images. That keeps the meaning of globs that
+    were written before the catalog listed AWS's own images.
     """
     registry, slash, glob = pattern.rpartition("/")
     for table in _TABLES:
         if found := [f"{registry}{slash}{name}" for name in _list_image_names(table) if fnmatchcase(name, glob)]:
             return found
-    near = find_nearest(glob, [name for table in _TABLES for name in _list_image_names(table)], cutoff=0)
-    raise InvalidDlcError(f'no released image matches "{glob}"; the nearest is "{near}"')
+    nearest = find_nearest(glob, [name for table in _TABLES for name in _list_image_names(table)], cutoff=0)
+    raise InvalidDlcError(f'no released image matches "{glob}"; the nearest is "{nearest}"')
 
 
 def _list_image_names(table: str) -> list[str]:
@@ -129,14 +135,18 @@ def _load_catalog() -> list[tuple[Uri, dict[str, str]]]:
     return [(parse_uri(f"{row['repository']}:{row['tag']}"), row) for row in read_table("dlc_images")]
 
 
-def _is_short_for(uri: Uri, entry: Uri) -> bool:
+def _is_abbreviation_of(uri: Uri, entry: Uri) -> bool:
     parts = ("repository", "framework_version", "transformers", "device", "python", "cuda", "os")
     pairs = [(getattr(uri, part), getattr(entry, part)) for part in parts]
-    return all(said is None or f"{whole}.".startswith(f"{said}.") for said, whole in pairs)
+    return all(given is None or f"{full}.".startswith(f"{given}.") for given, full in pairs)
 
 
 def _estimate_date(uri: Uri) -> str | None:
-    """A Hugging Face image follows its releases closely. AWS rebuilds the others for years, so they have no day."""
+    """Return the date to resolve packages as of, for an image that is not in the catalog.
+
+    A Hugging Face image appears soon after the releases in its tag. AWS keeps rebuilding its other images for years, so
+    they have a date only if their tag does.
+    """
     if not uri.transformers:
         return uri.day
     versions = {str(uri.package): uri.framework_version, "transformers": uri.transformers}
@@ -160,7 +170,7 @@ _TENSORFLOW_2_4_VARIABLES = {
     "RDMAV_FORK_SAFE": "1",
     "TF_AUTOTUNE_THRESHOLD": "2",
 }
-# The cards that extensions are compiled for, by the first and last torch whose images have that list.
+# The GPU architectures that extensions are compiled for, by the first and last torch release that uses each list.
 _GPU_ARCHITECTURES = {
     ((1, 7), (1, 7)): "3.5 3.7 5.2 6.0 6.1 7.0+PTX 8.0",
     ((1, 8), (2, 0)): "3.7 5.0 7.0+PTX 8.0",
@@ -173,7 +183,8 @@ def build_dlc_environment(spec: DlcSpec) -> dict[str, str]:
     uri = spec.uri
     release = split_version(truncate_to_minor(str(uri.framework_version)))
     variables = {**_COMMON_VARIABLES, "DLC_CONTAINER_TYPE": spec.job}
-    if spec.job == "inference":  # its other variables are for the model server, which a rebuild leaves out
+    if spec.job == "inference":
+        # The image's other variables configure its model server, which a rebuilt image does not have.
         return variables
     if _is_for_sagemaker(spec):
         variables["SAGEMAKER_TRAINING_MODULE"] = f"sagemaker_{uri.framework}_container.training:main"
@@ -197,7 +208,7 @@ def build_dlc_labels(spec: DlcSpec) -> dict[str, str]:
 
     framework = f"{uri.vendor}-{uri.framework}" if uri.vendor else uri.framework
     gpu = f"gpu.cu{uri.cuda.replace('.', '')}" if uri.cuda else "gpu"
-    facts = {
+    properties = {
         "framework": f"{framework}.{dashed(uri.framework_version)}",
         "device": "cpu" if uri.device == "cpu" else gpu,
         "arch": "x86" if spec.architecture == "x86_64" else uri.variant,
@@ -207,12 +218,12 @@ def build_dlc_labels(spec: DlcSpec) -> dict[str, str]:
         "contributor": uri.vendor,
         "lib.transformers": dashed(uri.transformers),
     }
-    standard = {f"{_LABEL_PREFIX}.{key}.{value}": "true" for key, value in facts.items() if value}
+    standard = {f"{_LABEL_PREFIX}.{key}.{value}": "true" for key, value in properties.items() if value}
     return {"dlc_major_version": uri.release or "1", **standard, "dlc-matrix.rebuild-of": spec.name}
 
 
 def _is_for_sagemaker(spec: DlcSpec) -> bool:
-    """A tag with no platform is the SageMaker image, except on Amazon Linux."""
+    """A tag that names no platform is the SageMaker image, except on Amazon Linux."""
     if spec.uri.platform:
         return spec.uri.platform.startswith("sagemaker")
     return not str(spec.uri.os).startswith("amzn")

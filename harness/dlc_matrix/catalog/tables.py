@@ -1,4 +1,4 @@
-"""Reads the data files."""
+"""Reads the CSV files in `data/`, and compares the version numbers in them."""
 
 import csv
 from functools import cache
@@ -14,7 +14,7 @@ def read_table(table: str) -> tuple[dict[str, str], ...]:
 
 
 def split_version(version: str) -> tuple[int, ...]:
-    """A dotted version in a form that sorts: 3.10 comes after 3.9."""
+    """Return the numbers of a dotted version, so that 3.10 sorts after 3.9."""
     return tuple(int(part) for part in version.split("."))
 
 

@@ -1,4 +1,4 @@
-"""What a DLC's URI says. Nothing is inferred here: a part that the URI leaves out is None."""
+"""Parses the URI of a Deep Learning Container (DLC). Nothing is inferred, so a part that the URI omits is None."""
 
 import re
 from dataclasses import dataclass
@@ -26,11 +26,13 @@ _PACKAGES = {"pytorch": "torch", "tensorflow": "tensorflow"}
 
 
 class InvalidDlcError(ValueError):
-    """The message names the cause and the fix."""
+    """The text does not name a usable DLC. The message gives the cause and the fix."""
 
 
 @dataclass(frozen=True)
 class Uri:
+    """The parts of a DLC's URI."""
+
     repository: str
     framework: str
     account: str | None = None
@@ -83,7 +85,7 @@ def parse_uri(text: str) -> Uri:
 
 def _parse_tag(repository: str, tag: str) -> dict[str, str | None]:
     parts = _TAG.fullmatch(tag)
-    # Only the Amazon Linux repository drops the device and the Python.
+    # Only the tags of the Amazon Linux repository may omit the device or the Python version.
     amazon_linux = parts and repository == "pytorch" and parts["os"] and (parts["cuda"] or parts["device"])
     if not (parts and ((parts["device"] and parts["python"]) or amazon_linux)):
         raise InvalidDlcError(

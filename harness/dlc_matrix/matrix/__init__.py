@@ -1,1 +1,1 @@
-"""From matrix.toml to cells. Pure: the network comes in as a callback."""
+"""Turns matrix.toml into cells. It does no I/O, so the caller passes in functions that look up versions."""

@@ -1,6 +1,6 @@
-"""The axes, and how their values are read.
+"""Declares the axes and parses their values.
 
-A cell's axes are one flat mapping: a package goes by its own name and a variable by "env.NAME".
+A cell's axes are one flat mapping. A package's axis has the package's name, and a variable's axis is "env.NAME".
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from dlc_matrix.matrix.keys import (
 from dlc_matrix.matrix.versions import DEFAULT_OPTIONS, PackageOptions, parse_long_form, parse_version_spec
 
 ENV_PREFIX = "env."
-# The axes that say where a cell's image comes from, and so decide others.
+# The axes that select a cell's whole image, and so determine other axes.
 IMAGE_AXES = ("dlc", "image")
 # Plans and reports show a cell's entry of `one-of` as an axis with this name.
 ENTRY_AXIS = "one-of"
@@ -40,25 +40,25 @@ def _parse_package(value: object) -> str:
 
 def _parse_python(value: object) -> str:
     what = 'a Python version such as "3.12" or "py312"'
-    typed = values.parse_scalar(value, what).strip().lower()
-    found = re.fullmatch(r"(?:py(?:thon)?|cp)?[ -]?3\.?([0-9]{1,2})(\.[0-9]+)?", typed)
-    if not found:
+    text = values.parse_scalar(value, what).strip().lower()
+    match = re.fullmatch(r"(?:py(?:thon)?|cp)?[ -]?3\.?([0-9]{1,2})(\.[0-9]+)?", text)
+    if not match:
         raise values.mismatch_error(what, value)
-    if int(found[1]) < OLDEST_PYTHON_MINOR:
-        guess = "3.10" if found[1] == "1" else f"3.{OLDEST_PYTHON_MINOR}"
+    if int(match[1]) < OLDEST_PYTHON_MINOR:
+        guess = "3.10" if match[1] == "1" else f"3.{OLDEST_PYTHON_MINOR}"
         raise InvalidValueError(f'cells go back to Python 3.{OLDEST_PYTHON_MINOR}; did you mean "{guess}"?')
-    return f"3.{int(found[1])}{found[2] or ''}"
+    return f"3.{int(match[1])}{match[2] or ''}"
 
 
 def _parse_cuda(value: object) -> str:
     what = 'a CUDA version such as "12.8" or "cu128", or "cpu"'
-    typed = values.parse_scalar(value, what).strip().lower()
-    if typed in (CPU, "none"):
+    text = values.parse_scalar(value, what).strip().lower()
+    if text in (CPU, "none"):
         return CPU
-    found = re.fullmatch(r"(?:cu(?:da)?)?[ -]?(9|[12][0-9])\.?([0-9])(\.[0-9]+)?", typed)
-    if not found:
+    match = re.fullmatch(r"(?:cu(?:da)?)?[ -]?(9|[12][0-9])\.?([0-9])(\.[0-9]+)?", text)
+    if not match:
         raise values.mismatch_error(what, value)
-    return f"{found[1]}.{found[2]}{found[3] or ''}"
+    return f"{match[1]}.{match[2]}{match[3] or ''}"
 
 
 def _parse_toolkit_cuda(value: object) -> str:
@@ -70,17 +70,17 @@ def _parse_toolkit_cuda(value: object) -> str:
 
 
 def _parse_os(value: object) -> str:
-    typed = re.sub(r"[\s:_-]", "", values.parse_scalar(value, 'a system such as "ubuntu22.04"'))
-    return values.choice_parser(*GLIBC)(typed)
+    text = re.sub(r"[\s:_-]", "", values.parse_scalar(value, 'a system such as "ubuntu22.04"'))
+    return values.choice_parser(*GLIBC)(text)
 
 
 def _parse_dlc(value: object) -> str:
-    typed = values.parse_scalar(value, "a DLC's URI, or its repository:tag").strip()
+    text = values.parse_scalar(value, "a DLC's URI, or its repository:tag").strip()
     try:
-        load_spec(typed)
+        load_spec(text)
     except InvalidDlcError as error:
         raise InvalidValueError(str(error)) from None
-    return typed
+    return text
 
 
 def _parse_gpu_model(value: object) -> str:
@@ -194,7 +194,7 @@ def parse_axis_value(axis: str, value: object) -> str:
 
 
 def parse_axis_item(axis: str, value: object) -> list[tuple[str, PackageOptions]]:
-    """One item of an axis's list. A package's table, or a glob over the released DLCs, may stand for several."""
+    """Parse one item of an axis's list. A package's table or a glob over DLCs may expand to several values."""
     if is_package(axis) and isinstance(value, dict):
         return parse_long_form(value)
     if axis != "dlc" or not (isinstance(value, str) and re.search(r"[*?\[]", value)):
@@ -206,7 +206,7 @@ def parse_axis_item(axis: str, value: object) -> list[tuple[str, PackageOptions]
 
 
 def get_group_axis(group: str, key: str) -> str:
-    """The axis that a key of `packages` or `env` stands for."""
+    """Return the name of the axis for a key of the `packages` or `env` table."""
     if group == "env":
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
             raise InvalidValueError("a variable's name has only letters, digits and underscores")
@@ -223,4 +223,5 @@ def get_group_axis(group: str, key: str) -> str:
 
 
 def sort_axes(axes: Iterable[str]) -> list[str]:
+    """Sort axes as they appear in an id: the built-in ones, then other packages, then variables."""
     return sorted(axes, key=lambda axis: (_RANK.get(axis, len(_RANK)), axis.startswith(ENV_PREFIX), axis))

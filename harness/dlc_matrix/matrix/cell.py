@@ -1,4 +1,4 @@
-"""One combination of versions, with everything the matrix says about it."""
+"""A cell, which is one combination of versions with its settings, and the id that names it."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +19,7 @@ from dlc_matrix.catalog.specs import DlcSpec, load_spec
 from dlc_matrix.catalog.tables import truncate_to_minor
 from dlc_matrix.errors import CellError
 from dlc_matrix.matrix.axes import ENTRY_AXIS, ENV_PREFIX, IMAGE_AXES, is_package, sort_axes
+from dlc_matrix.matrix.keys import key_name
 from dlc_matrix.matrix.settings import Settings
 from dlc_matrix.matrix.values import NOW
 from dlc_matrix.matrix.versions import (
@@ -58,18 +59,18 @@ class Cell:
     default: bool = True
     # The axes that are part of the id.
     named: tuple[str, ...] = ()
-    # The axes that come from its DLC or image, and not from the matrix.
+    # The axes whose values come from the cell's DLC or image instead of from the matrix.
     implied: frozenset[str] = frozenset()
-    # For the packages that were written in the long form.
+    # The options of the packages that were written as a table.
     options: Mapping[str, PackageOptions] = field(default_factory=dict)
-    # Where each axis was typed, as "file:line".
+    # Where each axis is set, as "file:line".
     places: Mapping[str, str] = field(default_factory=dict, compare=False)
-    # Set when a rule needed a version that could not be had, so the settings may be incomplete.
+    # This is set if a condition needed a version that could not be looked up. The settings may then be incomplete.
     problem: CellError | None = field(default=None, compare=False)
     # Sentences that every report shows with the cell, such as the one that names a --with override.
     notes: tuple[str, ...] = ()
     entry: Entry | None = None
-    # The axes that --with sets, each with its value as typed. A local folder is a git address in `axes`.
+    # The axes that --with sets, with the values as they were given. In `axes`, a local directory is a git URL.
     replaced: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -80,23 +81,24 @@ class Cell:
 
     @property
     def prefix(self) -> str | None:
-        """The start of the id."""
+        """The table's and the entry's names, with which the id starts."""
         return self.names[-1] if self.names else None
 
     @property
     def definition(self) -> dict[str, object]:
         """Every axis and setting by its key. Two cells with equal definitions run the same thing."""
         axes = {axis: (value, self.get_options(axis)) for axis, value in self.axes.items()}
-        return {**axes, **{key.replace("_", "-"): value for key, value in vars(self.settings).items()}}
+        return {**axes, **{key_name(key): value for key, value in vars(self.settings).items()}}
 
     @cached_property
     def packages(self) -> dict[str, VersionSpec]:
+        """The requested version of each package, restricted by the DLC's pins and by picked ranges."""
         ranges = {name: options.within for name, options in self.options.items() if options.within}
         pins = {**(self.spec.pins if self.spec else {}), **ranges}
-        typed = {
+        requested = {
             name: parse_version_spec(text) for name, text in self.axes.items() if is_package(name) and text != NONE
         }
-        return {name: narrow_to_pin(value, pins[name]) if name in pins else value for name, value in typed.items()}
+        return {name: narrow_to_pin(value, pins[name]) if name in pins else value for name, value in requested.items()}
 
     def get_options(self, package: str) -> PackageOptions:
         return self.options.get(package, DEFAULT_OPTIONS)
@@ -121,6 +123,7 @@ class Cell:
 
     @property
     def absent(self) -> list[str]:
+        """The packages that are set to "none"."""
         return [name for name, text in self.axes.items() if is_package(name) and text == NONE]
 
     @property
@@ -129,7 +132,10 @@ class Cell:
 
     @property
     def shown_axes(self) -> dict[str, str]:
-        """The axes for plans and reports: a variable that does not vary is only a setting there."""
+        """The axes that plans and reports show.
+
+        They omit variables that have the same value in all of a table's cells.
+        """
         axes = {name: text for name, text in self.axes.items() if name in self.named or not name.startswith(ENV_PREFIX)}
         axes |= self.replaced
         return {**axes, ENTRY_AXIS: self.entry.label} if self.entry and self.entry.shown else axes
@@ -149,19 +155,22 @@ class Cell:
 
     @property
     def planned_platform(self) -> str:
-        """The platform whose tables apply. It never depends on this machine, so every runner makes the same plan."""
+        """The platform to look up in the catalog.
+
+        It never depends on this machine, so all runners make the same plan.
+        """
         return self.settings.platform or X86_64
 
     @property
     def cuda(self) -> str | None:
-        """Major and minor, or "cpu"; None leaves it to the framework's default build."""
+        """The CUDA version as "major.minor", or "cpu". None means whatever the framework's default build has."""
         if "cuda" in self.axes:
             return truncate_to_minor(self.axes["cuda"])
         return None if self.framework in ("torch", "tensorflow") else CPU
 
     @property
     def cpu_build(self) -> bool:
-        """Whether the cell is known to have no CUDA build of a framework. On Arm, PyPI's wheel often is not one."""
+        """Whether the cell is known to have no CUDA build of a framework. On Arm, PyPI's wheel is often a CPU build."""
         if self.cuda is not None or self.framework is None or self.image or self.get_options(self.framework).index:
             return self.cuda == CPU
         return defaults_to_cpu(self.framework, self.packages[self.framework].specifier, self.planned_platform)
@@ -176,15 +185,17 @@ class Cell:
         return self.axes.get("gpus", "0" if self.cpu_build and "gpu-model" not in self.axes else "1")
 
 
-# The release that a cell's package comes to. Raises CellError when there is none, or no index to ask.
+# Returns the release to use for a cell's package. It raises CellError if there is none or the index is unreachable.
 ChooseVersion = Callable[[Cell, str], str]
-# The values that a package's `pick` comes to. It raises likewise.
+# Returns the versions that a package's `pick` expands to. It raises CellError in the same cases.
 PickVersions = Callable[[Cell, str], Sequence[str]]
 
 
 @dataclass(frozen=True)
 class Deviation:
-    kind: str  # "base", "cuda", "gpus", or a check of `verify`
+    """A difference between what the matrix asked for and what actually ran."""
+
+    kind: str  # "base", "cuda", "gpus", or the name of a check of `verify`.
     wanted: str
     got: str
 
@@ -193,16 +204,18 @@ class Deviation:
 
 
 def choose_os(cell: Cell, framework_version: str | None) -> str:
+    """Return the operating system of the cell's base image."""
     release = find_release(cell.framework, framework_version, cell.planned_platform)
     cuda = cell.axes.get("toolkit-cuda") or cell.axes.get("cuda") or (release.default_cuda if release else CPU)
     return cell.axes.get("os") or choose_default_os(None if cuda == CPU else cuda)
 
 
-MAX_ID_LENGTH = 128  # Docker's limit for a tag
+MAX_ID_LENGTH = 128  # This is Docker's limit for a tag.
 _OPERATORS = {">=": "ge", "<=": "le", "==": "eq", "!=": "ne", "~=": "like", ">": "gt", "<": "lt", ",": "-"}
 
 
 def make_cell_id(prefix: str | None, axes: Mapping[str, str]) -> str:
+    """Return a readable id that is also valid as an image tag, a file name and an artifact name."""
     parts = [_format_id_part(axis, axes[axis]) for axis in sort_axes(axes)]
     return _shorten_id("-".join([prefix, *parts] if prefix else parts) or "default")
 
@@ -211,8 +224,12 @@ def add_id_suffix(identifier: str, suffix: str) -> str:
     return _shorten_id(f"{identifier}-{suffix}")
 
 
-def _shorten_id(whole: str) -> str:
-    return whole if len(whole) <= MAX_ID_LENGTH else f"{whole[: MAX_ID_LENGTH - 9]}-{digest(whole, length=8)}"
+def _shorten_id(identifier: str) -> str:
+    return (
+        identifier
+        if len(identifier) <= MAX_ID_LENGTH
+        else f"{identifier[: MAX_ID_LENGTH - 9]}-{digest(identifier, length=8)}"
+    )
 
 
 @cache
@@ -222,7 +239,7 @@ def _format_id_part(axis: str, value: str) -> str:
     if axis in IMAGE_AXES:
         return _format_image_part(axis, value)
     if axis.startswith(ENV_PREFIX):
-        # Lower case only, or two ids could be one folder on a disk that ignores case.
+        # The value is made lower case, or two ids could share a directory on a case-insensitive file system.
         return f"{axis.removeprefix(ENV_PREFIX)}-{_sanitize(value)}"
     if axis in ("gpu-model", "resolution"):
         return _sanitize(value.lower().replace(" ", "-"))
@@ -232,12 +249,12 @@ def _format_id_part(axis: str, value: str) -> str:
     name = "py" if axis == "python" else axis
     if value != OLDEST:
         value = value.replace(OLDEST, f"{OLDEST}-")
-    spelled = _sanitize(re.sub("|".join(_OPERATORS), lambda sign: _OPERATORS[sign[0]], value).replace("*", "x"))
+    spelled = _sanitize(re.sub("|".join(_OPERATORS), lambda operator: _OPERATORS[operator[0]], value).replace("*", "x"))
     return f"{name}{spelled}" if spelled[0].isdigit() and not name[-1].isdigit() else f"{name}-{spelled}"
 
 
 def _format_image_part(axis: str, reference: str) -> str:
-    """Without the registry, so that a move to another region or a mirror renames nothing."""
+    """The registry is omitted, so that moving to another region or to a mirror does not change the id."""
     name, _, sha = reference.partition("@sha256:")
     if axis == "dlc":
         return _sanitize(name.rpartition("/")[2].replace(":", "-"))
@@ -246,6 +263,6 @@ def _format_image_part(axis: str, reference: str) -> str:
 
 
 def _sanitize(value: str) -> str:
-    """The value itself where it can be; else what is left of it, with a hash to keep it distinct."""
-    kept = re.sub(r"[^a-z0-9._-]+", "_", value.lower()).strip("._-")
-    return value if kept and kept == value else f"{kept[:24]}_{digest(value, length=6)}"
+    """Return the value if it is safe in an id. Otherwise return its safe characters and a hash that keeps it unique."""
+    safe = re.sub(r"[^a-z0-9._-]+", "_", value.lower()).strip("._-")
+    return value if safe and safe == value else f"{safe[:24]}_{digest(value, length=6)}"

@@ -1,4 +1,4 @@
-"""The conditions of `exclude` and `when`."""
+"""Evaluates the conditions of `exclude` and `when`."""
 
 import platform
 from collections.abc import Mapping
@@ -30,13 +30,13 @@ def _is_range(pattern: str) -> bool:
 
 @dataclass(frozen=True)
 class Condition:
-    """Holds when every axis fits one of its patterns."""
+    """A condition holds for a cell if each of its axes matches one of that axis's patterns."""
 
     patterns: Mapping[str, tuple[str, ...]]
     path: KeyPath
 
     def holds(self, cell: Cell, choose: ChooseVersion) -> bool:
-        # Axes that can be decided as typed go first: they often spare a question to the index.
+        # Axes that need no lookup are checked first, which often avoids a request to the index.
         axes = sorted(self.patterns, key=lambda axis: axis in cell.packages and not cell.packages[axis].exact)
         return all(any(_axis_matches(cell, axis, pattern, choose) for pattern in self.patterns[axis]) for axis in axes)
 
@@ -52,37 +52,37 @@ def _axis_matches(cell: Cell, axis: str, pattern: str, choose: ChooseVersion) ->
     if value is None or axis not in _NUMERIC_AXES or not (value[0].isdigit() and pattern[-1] in "*0123456789"):
         return value == pattern
     if _is_range(pattern):
-        # "<=3.10" is meant to take in 3.10.12, so the patch counts only when the pattern has one.
+        # "<=3.10" should include 3.10.12, so the patch number is compared only if the pattern has one.
         parts = max(2, *(piece.count(".") + 1 for piece in pattern.split(",")))
         return satisfies(".".join(value.split(".")[:parts]), pattern)
     return f"{value}.".startswith(f"{pattern}.")
 
 
 def _package_matches(cell: Cell, name: str, pattern: str, choose: ChooseVersion) -> bool:
-    typed = cell.axes.get(name, NONE)
-    if typed == pattern:
+    written = cell.axes.get(name, NONE)
+    if written == pattern:
         return True
     if (
-        typed == NONE
+        written == NONE
         or pattern in (NONE, LATEST, NIGHTLY)
         or parse_version_spec(pattern).git
         or parse_version_spec(pattern).oldest
     ):
         return False
-    asked = cell.packages[name]
-    version = asked.exact or (asked.minor if cell.image else choose(cell, name))
+    requested = cell.packages[name]
+    version = requested.exact or (requested.minor if cell.image else choose(cell, name))
     return version is not None and satisfies(version, parse_version_spec(pattern).specifier)
 
 
 def _get_effective_value(cell: Cell, axis: str, choose: ChooseVersion) -> str | None:
-    """What the cell has on this axis, also where it was left to the default."""
+    """Return the cell's value on an axis, or the default if the matrix does not set it."""
     if axis in cell.axes:
         return cell.axes[axis]
     if axis == "resolution":
         return "highest"
     if axis == "platform":
         return cell.settings.platform or _detect_platform()
-    if cell.image:  # only a look inside would tell
+    if cell.image:  # The remaining axes are unknown until the image is inspected.
         return None
     if axis == "python":
         return cell.python

@@ -1,4 +1,4 @@
-"""A matrix file as TOML values that know their lines, and the mistakes found in it."""
+"""Loads a TOML file, normalises the spelling of its keys, and collects errors with the line of each."""
 
 import contextlib
 import re
@@ -25,7 +25,7 @@ _TOKEN = re.compile(
 
 
 def find_line_numbers(document: str) -> dict[KeyPath, int]:
-    """`document` must be valid TOML."""
+    """Return the line on which each key and list item starts, which tomllib does not record. The TOML must be valid."""
     return _LineScanner(document).scan()
 
 
@@ -45,9 +45,9 @@ class _LineScanner:
         table: KeyPath = ()
         while self._tokens:
             if self._accept("["):
-                table = self._header()
+                table = self._scan_header()
             else:
-                self._pair(table)
+                self._scan_pair(table)
         return self._lines
 
     def _accept(self, token: str) -> bool:
@@ -56,7 +56,7 @@ class _LineScanner:
             self._tokens.pop()
         return found
 
-    def _key(self, end: str) -> list[str]:
+    def _scan_key(self, end: str) -> list[str]:
         text = ""
         while not self._accept(end):
             text += self._tokens.pop()[0]
@@ -69,15 +69,15 @@ class _LineScanner:
             parts.append(part)
         return parts
 
-    def _header(self) -> KeyPath:
+    def _scan_header(self) -> KeyPath:
         line = self._tokens[-1][1]
-        repeats = self._accept("[")
-        parts = self._key("]")
+        is_array = self._accept("[")
+        parts = self._scan_key("]")
         path: KeyPath = ()
         for position, part in enumerate(parts, start=1):
             path += (part,)
             self._lines.setdefault(path, line)
-            if repeats and position == len(parts):
+            if is_array and position == len(parts):
                 self._last_index[path] = self._last_index.get(path, -1) + 1
                 self._accept("]")
             if path in self._last_index:
@@ -85,28 +85,28 @@ class _LineScanner:
                 self._lines.setdefault(path, line)
         return path
 
-    def _pair(self, path: KeyPath) -> None:
+    def _scan_pair(self, path: KeyPath) -> None:
         line = self._tokens[-1][1]
-        for part in self._key("="):
+        for part in self._scan_key("="):
             path += (part,)
             self._lines.setdefault(path, line)
-        self._value(path)
+        self._scan_value(path)
 
-    def _value(self, path: KeyPath) -> None:
+    def _scan_value(self, path: KeyPath) -> None:
         token, _ = self._tokens.pop()
         if token == "[":
             index = 0
             while not self._accept("]"):
                 self._lines[(*path, index)] = self._tokens[-1][1]
-                self._value((*path, index))
+                self._scan_value((*path, index))
                 self._accept(",")
                 index += 1
         elif token == "{":
             while not self._accept("}"):
-                self._pair(path)
+                self._scan_pair(path)
                 self._accept(",")
         elif re.fullmatch(r"\d{4}-\d\d-\d\d", token) and self._tokens and self._tokens[-1][0][2:3] == ":":
-            self._tokens.pop()  # the time of a date that was written with a space
+            self._tokens.pop()  # Skip the time of a date-time that is written with a space.
 
 
 T = TypeVar("T")
@@ -115,36 +115,39 @@ MAX_FILE_SIZE = 2**20
 
 
 class RawFloat(str):
-    """A bare TOML float as it was typed, since 3.10 must not become 3.1."""
+    """An unquoted TOML float, kept as the text that was written so that 3.10 does not become 3.1."""
 
 
 class InvalidValueError(ValueError):
-    """A value is wrong. The message names the cause and the fix; the reader adds the place."""
+    """A value is invalid. The message gives the cause and the fix, and the parser adds the file and line."""
 
 
 class Document:
+    """The values of a TOML file and the errors found in them. Keys in the `verbatim` tables are not normalised."""
+
     def __init__(self, name: str, content: bytes, verbatim: Collection[str] = ()) -> None:
         self.name = name
         self._verbatim = verbatim
         self._text = self._decode(content)
         self._errors: dict[str, int] = {}
         try:
-            self.values: dict[str, Any] = self._respelled(tomllib.loads(self._text, parse_float=RawFloat), ())
+            self.values: dict[str, Any] = self._normalize_keys(tomllib.loads(self._text, parse_float=RawFloat), ())
         except tomllib.TOMLDecodeError as error:
-            raise MatrixError([self._explain_syntax(str(error))]) from None
+            raise MatrixError([self._explain_syntax_error(str(error))]) from None
         except RecursionError:
             raise MatrixError([f"{name}:1: lists or tables are nested too deeply; flatten them"]) from None
 
     def place(self, path: KeyPath) -> str:
-        return f"{self.name}:{self._line(path)}"
+        """Return the location of a key as "file:line"."""
+        return f"{self.name}:{self._find_line(path)}"
 
     def describe(self, path: KeyPath, message: str) -> str:
-        # The section is left out of the key: the line says which one it is.
+        # The name of the section is omitted, because the line number identifies it.
         keys = [part for part in path if isinstance(part, str)]
         return f"{self.place(path)}: {'.'.join(keys[1:] or keys)}: {message}"
 
     def add_error(self, path: KeyPath, message: str) -> None:
-        self._errors[self.describe(path, message)] = self._line(path)
+        self._errors[self.describe(path, message)] = self._find_line(path)
 
     @contextlib.contextmanager
     def collect_errors(self, path: KeyPath) -> Iterator[None]:
@@ -164,7 +167,8 @@ class Document:
         return parsed
 
     def has_error(self, path: KeyPath) -> bool:
-        return self._line(path) in self._errors.values()
+        """Return whether an error has been recorded on this key's line."""
+        return self._find_line(path) in self._errors.values()
 
     def raise_errors(self) -> None:
         if self._errors:
@@ -174,19 +178,19 @@ class Document:
     def _lines(self) -> dict[KeyPath, int]:
         return {_normalize_path(path, self._verbatim): line for path, line in find_line_numbers(self._text).items()}
 
-    def _respelled(self, value: Any, path: KeyPath) -> Any:
+    def _normalize_keys(self, value: Any, path: KeyPath) -> Any:
         if isinstance(value, list):
-            return [self._respelled(item, (*path, n)) for n, item in enumerate(value)]
+            return [self._normalize_keys(item, (*path, n)) for n, item in enumerate(value)]
         if not isinstance(value, dict):
             return value
-        usual = {}
+        normalized = {}
         for typed, item in value.items():
-            if (key := _normalize_key(path, typed, self._verbatim)) in usual:
+            if (key := _normalize_key(path, typed, self._verbatim)) in normalized:
                 self.add_error((*path, key), f'"{typed}" sets it a second time; keep one of the two')
-            usual[key] = self._respelled(item, (*path, key))
-        return usual
+            normalized[key] = self._normalize_keys(item, (*path, key))
+        return normalized
 
-    def _line(self, path: KeyPath) -> int:
+    def _find_line(self, path: KeyPath) -> int:
         while path and path not in self._lines:
             path = path[:-1]
         return self._lines.get(path, 1)
@@ -203,7 +207,7 @@ class Document:
             raise MatrixError([f"{self.name}:1: this is not UTF-8; save the file as UTF-8"])
         return re.sub(r"\r\n?", "\n", text)
 
-    def _explain_syntax(self, error: str) -> str:
+    def _explain_syntax_error(self, error: str) -> str:
         lines = self._text.split("\n")
         position = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", error)
         number = int(position[1]) if position and position[1] else len(self._text.rstrip().split("\n"))
@@ -230,25 +234,25 @@ _ALIASES = {
 
 
 def _normalize_key(parents: KeyPath, key: str, verbatim: Collection[str]) -> str:
-    """`parents` is already in the usual spelling."""
+    """Return the standard spelling of a key. `parents` must already be normalised."""
     keys = [part for part in parents if isinstance(part, str)]
     group = keys[-1] if keys else None
     if group in verbatim:
         return key
-    plain = key.strip().lower().replace("_", "-")
+    normalized = key.strip().lower().replace("_", "-")
     if group == "packages":
-        return "torch" if plain == "pytorch" else key
+        return "torch" if normalized == "pytorch" else key
     if group == "indexes":
-        return "pytorch" if plain == "torch" else plain
-    if plain == "default" and parents:  # a table's own key
-        return plain
-    # As in a GitHub workflow: python-version, cuda-version.
-    plain = plain.removesuffix("-version")
-    return _ALIASES.get(plain, plain)
+        return "pytorch" if normalized == "torch" else normalized
+    if normalized == "default" and parents:  # Inside a table, this is a key of its own and not a typo for [defaults].
+        return normalized
+    # Accept the names that GitHub workflows use, such as python-version and cuda-version.
+    normalized = normalized.removesuffix("-version")
+    return _ALIASES.get(normalized, normalized)
 
 
 def _normalize_path(path: KeyPath, verbatim: Collection[str]) -> KeyPath:
-    usual: KeyPath = ()
+    normalized: KeyPath = ()
     for part in path:
-        usual = (*usual, _normalize_key(usual, part, verbatim) if isinstance(part, str) else part)
-    return usual
+        normalized = (*normalized, _normalize_key(normalized, part, verbatim) if isinstance(part, str) else part)
+    return normalized

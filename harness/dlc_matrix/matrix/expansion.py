@@ -1,4 +1,4 @@
-"""From every combination to the cells: excludes, overrides, and what cannot exist."""
+"""Turns combinations into cells. It applies excludes and overrides, and drops the combinations that cannot exist."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -31,7 +31,7 @@ class DroppedCell:
 
 @dataclass(frozen=True)
 class Expansion:
-    # A cell that two tables share appears once for each, so that either table selects it.
+    # A cell that two tables share is listed twice, so that the name of either table selects it.
     cells: tuple[Cell, ...]
     dropped: tuple[DroppedCell, ...]
     warnings: tuple[str, ...]
@@ -44,8 +44,8 @@ def expand(matrix: Matrix, candidates: Sequence[tuple[Table, Cell]], choose: Cho
     for table, candidate in candidates:
         if (cell := rules.apply(table, candidate)) is None:
             continue
-        if wrong := find_cell_error(cell):
-            matrix.document.add_error(table.path, wrong)
+        if error := find_cell_error(cell):
+            matrix.document.add_error(table.path, error)
         elif reason := explain_drop(cell):
             dropped.append((table, DroppedCell(cell, reason)))
         else:
@@ -54,8 +54,8 @@ def expand(matrix: Matrix, candidates: Sequence[tuple[Table, Cell]], choose: Cho
     for table in matrix.tables:
         reasons = [entry.reason for owner, entry in dropped if owner is table]
         if not any(owner is table for owner, _ in cells) and (reasons or table.excludes):
-            why = reasons[0] if reasons else "exclude removes them all"
-            matrix.document.add_error(table.path, f"this table is left with no cell: {why}")
+            reason = reasons[0] if reasons else "exclude removes them all"
+            matrix.document.add_error(table.path, f"this table is left with no cell: {reason}")
     matrix.document.raise_errors()
     warnings = (
         *rules.warnings(),
@@ -68,15 +68,15 @@ def expand(matrix: Matrix, candidates: Sequence[tuple[Table, Cell]], choose: Cho
 def _warn_of_untested_values(
     cells: Sequence[tuple[Table, Cell]], dropped: Sequence[tuple[Table, DroppedCell]]
 ) -> list[str]:
-    """Someone who lists a version believes that it is tested."""
+    """Warn about each listed value whose cells were all dropped, because the user expects it to be tested."""
     used = {(table.path, *pair) for table, cell in cells for pair in cell.axes.items()}
-    lost: dict[tuple[object, ...], str] = {}
+    warnings: dict[tuple[object, ...], str] = {}
     for table, entry in dropped:
         for axis, value in entry.cell.axes.items():
-            listed = axis in entry.cell.named and entry.cell.get_options(axis).pick in (None, "ends")
-            if listed and (key := (table.path, axis, value)) not in used:
-                lost.setdefault(key, f'{entry.cell.places[axis]}: {axis}: "{value}" is in no cell: {entry.reason}')
-    return list(lost.values())
+            is_listed = axis in entry.cell.named and entry.cell.get_options(axis).pick in (None, "ends")
+            if is_listed and (key := (table.path, axis, value)) not in used:
+                warnings.setdefault(key, f'{entry.cell.places[axis]}: {axis}: "{value}" is in no cell: {entry.reason}')
+    return list(warnings.values())
 
 
 def _warn_of_unknown_dlcs(cells: Iterable[Cell]) -> list[str]:
@@ -90,7 +90,7 @@ def _warn_of_unknown_dlcs(cells: Iterable[Cell]) -> list[str]:
 
 
 def apply_overrides(matrix: Matrix, cell: Cell, choose: ChooseVersion) -> Cell:
-    """For a cell that no table made."""
+    """Apply the matrix's overrides to a cell that does not come from any of its tables."""
     return _Rules(matrix, choose).override(cell, [])
 
 
@@ -103,18 +103,18 @@ class _Rules:
         self._matched: set[KeyPath] = set()
 
     def apply(self, table: Table, original: Cell) -> Cell | None:
-        problems: list[CellError] = []
-        if self._holding(table.excludes, original, problems):
+        errors: list[CellError] = []
+        if self._any_holds(table.excludes, original, errors):
             return None
-        return self.override(original, problems)
+        return self.override(original, errors)
 
-    def override(self, original: Cell, problems: list[CellError]) -> Cell:
+    def override(self, original: Cell, errors: list[CellError]) -> Cell:
         cell = original
-        # Every condition sees the cell as the table made it, never an earlier override's work.
+        # Conditions are checked against the original cell, so one override cannot trigger another.
         for override in self._matrix.overrides:
-            if self._holding([override.when], original, problems):
-                cell = self._overridden(cell, override.section)
-        return dataclasses.replace(cell, problem=problems[0]) if problems else cell
+            if self._any_holds([override.when], original, errors):
+                cell = self._apply_section(cell, override.section)
+        return dataclasses.replace(cell, problem=errors[0]) if errors else cell
 
     def warnings(self) -> tuple[str, ...]:
         conditions = [condition for table in self._matrix.tables for condition in table.excludes]
@@ -125,19 +125,19 @@ class _Rules:
             if condition.path not in self._matched
         )
 
-    def _holding(self, conditions: Sequence[Condition], cell: Cell, problems: list[CellError]) -> bool:
+    def _any_holds(self, conditions: Sequence[Condition], cell: Cell, errors: list[CellError]) -> bool:
         holds = False
         for condition in conditions:
             try:
                 if not condition.holds(cell, self._choose):
                     continue
                 holds = True
-            except CellError as problem:
-                problems.append(problem)
-            self._matched.add(condition.path)  # one that may match is no cause for a warning
+            except CellError as error:
+                errors.append(error)
+            self._matched.add(condition.path)  # A condition that could not be checked may match, so it gets no warning.
         return holds
 
-    def _overridden(self, cell: Cell, section: Section) -> Cell:
+    def _apply_section(self, cell: Cell, section: Section) -> Cell:
         axes, options = dict(cell.axes), dict(cell.options)
         for axis, found in section.axes.items():
             axes[axis], options[axis] = next(iter(found.values.items()))
@@ -154,26 +154,31 @@ class _Rules:
 
 
 def _check_duplicate_id(matrix: Matrix, first: tuple[Table, Cell], second: tuple[Table, Cell]) -> None:
-    (first_table, one), (table, other) = first, second
-    if one is other:
+    """Record an error if two cells have the same id but would run different things."""
+    (first_table, first_cell), (table, second_cell) = first, second
+    if first_cell is second_cell:
         return
-    mine, theirs = one.definition, other.definition
-    differing = ", ".join(sorted(key for key in mine.keys() | theirs.keys() if mine.get(key) != theirs.get(key)))
+    first_values, second_values = first_cell.definition, second_cell.definition
+    differing = ", ".join(
+        sorted(
+            key for key in first_values.keys() | second_values.keys() if first_values.get(key) != second_values.get(key)
+        )
+    )
     if differing and table is first_table:
         matrix.document.add_error(
             (*table.path, "one-of"),
-            f"two entries make the cell {one.id}, and they differ in {differing}; give the entries different names",
+            f"two entries make the cell {first_cell.id}, and they differ in {differing}; give the entries different names",
         )
     elif differing:
         matrix.document.add_error(
             table.path,
-            f"cell {one.id} also comes from {matrix.document.place(first_table.path)}, with another "
+            f"cell {first_cell.id} also comes from {matrix.document.place(first_table.path)}, with another "
             f"{differing}; give the tables different names",
         )
 
 
 def find_cell_error(cell: Cell) -> str | None:
-    """A mistake in the matrix."""
+    """Describe a contradiction in the cell's axes and settings, which is an error in the matrix."""
     frameworks = [name for name in FRAMEWORKS if name in cell.packages]
     if len(frameworks) > 1:
         return f'a cell has one framework, and these have {join_names(frameworks)}; set the others to "none"'
@@ -181,15 +186,15 @@ def find_cell_error(cell: Cell) -> str | None:
         return 'paddlepaddle for CUDA is not supported by this release; set cuda = "cpu"'
     if cell.framework and cell.packages[cell.framework].git:
         return f'{cell.framework} takes hours to build from git; use "nightly", or an image that has it'
-    if cell.image and (unlocked := _find_lock_only_feature(cell)):
-        return f"an image keeps the packages that it has, so it takes no {unlocked}; make it the base instead"
+    if cell.image and (feature := _find_lock_only_feature(cell)):
+        return f"an image keeps the packages that it has, so it takes no {feature}; make it the base instead"
     for name, options in cell.options.items():
         if options.index == "pytorch" and cell.framework != "torch":
             return f'{name} has index = "pytorch", which follows the cell\'s torch; give it a torch'
         if options.index and options.index not in ("pytorch", *cell.indexes):
             return f'{name} has index = "{options.index}", which only another table names; move it to [defaults]'
-    if cell.framework and "+" in (typed := cell.axes[cell.framework]):
-        return f'write {cell.framework} = "{typed.partition("+")[0]}", and name the build as in cuda = "12.8"'
+    if cell.framework and "+" in (written := cell.axes[cell.framework]):
+        return f'write {cell.framework} = "{written.partition("+")[0]}", and name the build as in cuda = "12.8"'
     if "toolkit-cuda" in cell.axes and (cell.settings.base or cell.spec or cell.image):
         other = next((origin for origin in IMAGE_AXES if origin in cell.axes), "base")
         return f"toolkit-cuda and {other} both choose the base image; remove one of them"
@@ -199,16 +204,19 @@ def find_cell_error(cell: Cell) -> str | None:
 
 
 def _find_lock_only_feature(cell: Cell) -> str | None:
+    """Name something that the cell asks for and that works only if all of its packages are locked together."""
     if cell.axes.get("resolution") == "locked":
         return "versions from a lock file"
-    if cell.axes.get("resolution") == "lowest-direct" or any(wanted.oldest for wanted in cell.packages.values()):
+    if cell.axes.get("resolution") == "lowest-direct" or any(spec.oldest for spec in cell.packages.values()):
         return "oldest release"
     nightly = cell.framework and cell.packages[cell.framework].nightly
-    return "build from PyTorch's index" if nightly or "pytorch" in (o.index for o in cell.options.values()) else None
+    if nightly or any(options.index == "pytorch" for options in cell.options.values()):
+        return "build from PyTorch's index"
+    return None
 
 
 def explain_drop(cell: Cell) -> str | None:
-    """A corner of the product for which nothing was ever published."""
+    """Explain why this combination cannot exist, for example because no wheel was published for it."""
     if cell.framework and cell.cuda == CPU and cell.gpus != "0":
         return f"the CPU build of {cell.framework} cannot use a GPU; the nearest is gpus = 0"
     if cell.framework and cell.cpu_build and cell.gpus != "0":
@@ -220,7 +228,7 @@ def explain_drop(cell: Cell) -> str | None:
         return f"{cell.spec.name} is an image for {cell.spec.architecture}"
     if "gpu-model" in cell.axes and cell.gpus == "0":
         return f"a cell with no GPU has no {cell.axes['gpu-model']}; give it a table without gpu-model"
-    # AWS published builds that nobody else did, and the tables are about public ones.
+    # The catalog covers only public builds, and DLCs and other images may contain private ones.
     if cell.spec or cell.image:
         return None
     return _explain_missing_wheels(cell) or _explain_missing_base(cell)

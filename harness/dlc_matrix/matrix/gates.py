@@ -1,4 +1,4 @@
-"""The `metrics` and `gates` settings."""
+"""Parses the `metrics` and `gates` settings."""
 
 import math
 import re
@@ -22,11 +22,13 @@ GATE_SCHEMA = table_schema(
 @dataclass(frozen=True)
 class Metric:
     name: str
-    regex: str  # its first group is the value
+    regex: str  # The first group captures the value.
 
 
 @dataclass(frozen=True)
 class Margin:
+    """An allowed difference, either absolute or as a percentage."""
+
     amount: float
     percent: bool = False
 
@@ -34,7 +36,7 @@ class Margin:
         return abs(centre) * self.amount / 100 if self.percent else self.amount
 
     def __str__(self) -> str:
-        return f"{self.amount:.12g}" + "%" * self.percent
+        return f"{self.amount:.12g}%" if self.percent else f"{self.amount:.12g}"
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,15 @@ class Gate:
     value: float | None = None
     tolerance: Margin | None = None
     drift: Margin | None = None
-    # An id or a glob; or the axes in which the baseline differs from the cell. Once planned, it is that cell's id.
+    # As written, this is a cell's id, a glob, or the axes in which the baseline differs from the cell. Planning
+    # replaces it with the id of the baseline cell.
     baseline: str | tuple[tuple[str, str], ...] | None = None
 
     def selects(self, test: str | None) -> bool:
-        """By its id, its file, its class or its name, with or without parameters; or by a glob over those."""
+        """Return whether the gate applies to the test with this node id.
+
+        The gate may name the test's id, file, class or function, with or without parameters, and may use a glob.
+        """
         if self.test is None or test is None:
             return self.test is None
         address, bracket, parameters = test.partition("[")
@@ -61,10 +67,18 @@ class Gate:
         return any(fnmatchcase(name, self.test.replace("[", "[[]")) for name in names)
 
     def __str__(self) -> str:
-        limits = [f"{sign} {limit:.12g}" for sign, limit in ((">=", self.min), ("<=", self.max)) if limit is not None]
-        limits += [f"= {self.value:.12g} +/- {self.tolerance}"] if self.value is not None else []
-        limits += [f"within {self.drift} of {self.baseline}"] if self.drift else []
-        return f"{self.metric}{f' of {self.test}' if self.test else ''} {' and '.join(limits)}"
+        # This text is the gate's test id in stored results, so it must not change.
+        limits = []
+        if self.min is not None:
+            limits.append(f">= {self.min:.12g}")
+        if self.max is not None:
+            limits.append(f"<= {self.max:.12g}")
+        if self.value is not None:
+            limits.append(f"= {self.value:.12g} +/- {self.tolerance}")
+        if self.drift:
+            limits.append(f"within {self.drift} of {self.baseline}")
+        subject = f"{self.metric} of {self.test}" if self.test else self.metric
+        return f"{subject} {' and '.join(limits)}"
 
 
 def parse_metric(value: object) -> Metric:
@@ -114,10 +128,10 @@ def _parse_number(value: object, what: str) -> float:
 
 def _parse_margin(value: object, key: str) -> Margin:
     what = f'a {key} from 0, such as 0.5 or "2%"'
-    typed = values.parse_scalar(value, what).strip()
-    if (amount := _parse_number(typed.removesuffix("%"), what)) < 0:
+    text = values.parse_scalar(value, what).strip()
+    if (amount := _parse_number(text.removesuffix("%"), what)) < 0:
         raise values.mismatch_error(what, value)
-    return Margin(amount, typed.endswith("%"))
+    return Margin(amount, text.endswith("%"))
 
 
 def _parse_baseline(value: object) -> str | tuple[tuple[str, str], ...]:
@@ -126,7 +140,7 @@ def _parse_baseline(value: object) -> str | tuple[tuple[str, str], ...]:
     axes: dict[str, object] = {}
     for key, item in value.items():
         if key in ("packages", "env") and isinstance(item, dict):
-            axes |= {get_group_axis(key, name): one for name, one in item.items()}
+            axes |= {get_group_axis(key, name): inner for name, inner in item.items()}
         else:
             axes[key if key in AXES else get_group_axis("packages", key)] = item
     return tuple((axis, parse_axis_value(axis, item)) for axis, item in axes.items())

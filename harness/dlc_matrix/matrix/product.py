@@ -1,4 +1,4 @@
-"""Multiplies the tables out."""
+"""Builds every combination of each table's axes, and gives each combination an id."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ from dlc_matrix.matrix.axes import ENV_PREFIX, IMAGE_AXES, sort_axes
 from dlc_matrix.matrix.cell import Cell, Entry, PickVersions, add_id_suffix, make_cell_id
 from dlc_matrix.matrix.conditions import TABLE_NAME
 from dlc_matrix.matrix.document import Document
-from dlc_matrix.matrix.keys import ListKey, ValueKey, field_name, merge_settings
+from dlc_matrix.matrix.keys import ListKey, ValueKey, field_name, key_name, merge_settings
 from dlc_matrix.matrix.parser import AxisValues, Matrix, Section, Table
 from dlc_matrix.matrix.settings import SETTINGS, Settings
 from dlc_matrix.matrix.versions import DEFAULT_OPTIONS, PackageOptions
@@ -25,13 +25,15 @@ MAX_CELLS = 20_000
 
 
 class _Value(NamedTuple):
+    """One value of an axis."""
+
     text: str
     options: PackageOptions
     problem: CellError | None = None
 
 
 def list_combinations(matrix: Matrix, pick: PickVersions) -> list[tuple[Table, Cell]]:
-    """Every combination, before excludes and overrides. Raises all the mistakes that show so far."""
+    """Return every combination, before excludes and overrides. Raise MatrixError with all the errors found so far."""
     found: list[tuple[Table, Cell]] = []
     for table in matrix.tables:
         cells: list[Cell] = []
@@ -43,6 +45,7 @@ def list_combinations(matrix: Matrix, pick: PickVersions) -> list[tuple[Table, C
 
 
 def apply_settings(settings: Settings, section: Section) -> Settings:
+    """Merge a section's settings into the inherited ones, and then append its `extend-` lists."""
     merged = merge_settings(settings, section.settings)
     extended = {name: (*getattr(merged, field_name(name)), *items) for name, items in section.extensions.items()}
     return merge_settings(merged, extended) if extended else merged
@@ -69,21 +72,25 @@ def _make_blank_cells(matrix: Matrix, table: Table) -> Iterator[tuple[Section, C
 
 
 def _multiply_axes(
-    matrix: Matrix, table: Table, entry: Section, blank: Cell, pick: PickVersions, so_far: int
+    matrix: Matrix, table: Table, entry: Section, blank: Cell, pick: PickVersions, cells_so_far: int
 ) -> Iterator[Cell]:
     merged = _merge_axes((matrix.defaults, table.section, entry), matrix.document)
     names = sort_axes(merged)
-    places = {axis: matrix.document.place(found.path) for axis, found in merged.items()}
+    places = {axis: matrix.document.place(axis_values.path) for axis, axis_values in merged.items()}
     named = tuple(axis for axis in names if merged[axis].named)
     blank = dataclasses.replace(blank, id=make_cell_id(blank.prefix, {}), named=named, places=places)
     lists = [_list_axis_values(blank, axis, merged[axis].values, pick) for axis in names]
-    if (size := so_far + math.prod(map(len, lists))) > MAX_CELLS:
+    if (size := cells_so_far + math.prod(map(len, lists))) > MAX_CELLS:
         if not matrix.document.has_error(table.path):
             matrix.document.add_error(table.path, f"{size:,} cells is over the limit of {MAX_CELLS:,}; shorten a list")
         return
-    # An entry's name stands for the versions that it sets, unless it lists several.
-    stood_for = [axis for axis, found in entry.axes.items() if entry.name and len(found.values) == 1]
-    in_id = [axis for axis in named if axis not in stood_for or any(one.pick for one in merged[axis].values.values())]
+    # In the id, an entry's name replaces the axes that it sets to a single value.
+    replaced_by_name = [axis for axis, axis_values in entry.axes.items() if entry.name and len(axis_values.values) == 1]
+    in_id = [
+        axis
+        for axis in named
+        if axis not in replaced_by_name or any(options.pick for options in merged[axis].values.values())
+    ]
     for combination in itertools.product(*lists):
         chosen = dict(zip(names, combination, strict=True))
         cell = dataclasses.replace(
@@ -96,38 +103,43 @@ def _multiply_axes(
         yield _add_image_axes(apply_platform(cell))
 
 
-def _list_axis_values(blank: Cell, axis: str, typed: Mapping[str, PackageOptions], pick: PickVersions) -> list[_Value]:
+def _list_axis_values(
+    blank: Cell, axis: str, written: Mapping[str, PackageOptions], pick: PickVersions
+) -> list[_Value]:
+    """Return the values of an axis, with each `pick` expanded to the versions that it selects."""
     found: dict[str, _Value] = {}
-    for text, options in typed.items():
+    for text, options in written.items():
         if options.pick not in ("all", "minors"):
             found[text] = _Value(text, options)
             continue
         try:
             picked = pick(dataclasses.replace(blank, axes={axis: text}, options={axis: options}), axis)
-            found |= {one: _Value(one, options) for one in picked}
-        except CellError as problem:  # one cell stands for those that cannot be named
-            found[text] = _Value(text, options, problem)
+            found |= {version: _Value(version, options) for version in picked}
+        except CellError as error:  # The versions are unknown, so a single cell carries the error.
+            found[text] = _Value(text, options, error)
     return list(found.values())
 
 
 _SYSTEM_AXES = ("cuda", "toolkit-cuda", "python", "os")
-# What may not stand beside each origin.
+# The axes that cannot be set together with `dlc` or `image`.
 _CONFLICTING_AXES = {"dlc": (*FRAMEWORKS, *_SYSTEM_AXES, "image"), "image": (*_SYSTEM_AXES, "dlc")}
-# What an origin does not inherit, so that one [defaults] can serve tables of both kinds.
+# A table with `dlc` or `image` does not inherit these, so that the same [defaults] works for all tables.
 _NOT_INHERITED = (*FRAMEWORKS, *_SYSTEM_AXES, "transformers", *IMAGE_AXES)
 
 
 def _merge_axes(sections: Sequence[Section], document: Document) -> dict[str, AxisValues]:
-    """The axes of [defaults], a table and an entry of one-of, together."""
+    """Merge the axes of [defaults], a table and an entry of `one-of`, in that order."""
     merged: dict[str, AxisValues] = {}
     for section in sections:
         if section.axes.keys() & IMAGE_AXES:
             inherited = [axis for axis in _NOT_INHERITED if axis in merged and merged[axis].path[0] == "defaults"]
             merged = {axis: found for axis, found in merged.items() if axis not in inherited}
         merged |= section.axes
-    for origin in merged.keys() & IMAGE_AXES:
-        for axis in merged.keys() & _CONFLICTING_AXES[origin]:
-            document.add_error(merged[axis].path, f"{origin} decides this; remove one, or give each a table of its own")
+    for image_axis in merged.keys() & IMAGE_AXES:
+        for axis in merged.keys() & _CONFLICTING_AXES[image_axis]:
+            document.add_error(
+                merged[axis].path, f"{image_axis} decides this; remove one, or give each a table of its own"
+            )
     if "image" in merged:
         for key in {key for section in sections[1:] for key in section.settings} & {"base", "toolkit"}:
             document.add_error(merged["image"].path, f"an image is used as it is, so it takes no {key}; remove one")
@@ -135,26 +147,29 @@ def _merge_axes(sections: Sequence[Section], document: Document) -> dict[str, Ax
 
 
 def _add_image_axes(cell: Cell) -> Cell:
-    if cell.spec:
+    """Add the axes that the cell's DLC or image determines."""
+    if spec := cell.spec:
         if cell.settings.platform is None:
-            settings = dataclasses.replace(cell.settings, platform=cell.spec.architecture)
+            settings = dataclasses.replace(cell.settings, platform=spec.architecture)
             cell = dataclasses.replace(cell, settings=settings)
-        return add_implied_axes(cell, derive_axes(cell.spec.uri) | cell.spec.installed) if cell.spec else cell
-    return add_implied_axes(cell, infer_image_axes(cell.image)) if cell.image else cell
+        return add_implied_axes(cell, derive_axes(spec.uri) | spec.installed)
+    if cell.image:
+        return add_implied_axes(cell, infer_image_axes(cell.image))
+    return cell
 
 
 def infer_image_axes(image: str) -> dict[str, str]:
-    """The axes that an image's name gives away, if it is a training DLC's."""
+    """Return the axes that an image's name states, if it is the name of a training DLC."""
     with contextlib.suppress(InvalidDlcError):
         uri = parse_uri(image)
-        # TensorFlow's inference images have TensorFlow Serving, and not the package that their tag names.
+        # TensorFlow's inference images contain TensorFlow Serving instead of the package that their tag names.
         if uri.job != "inference" and not explain_unsupported_dlc(uri):
             return derive_axes(uri)
     return {}
 
 
 def add_implied_axes(cell: Cell, implied: Mapping[str, str]) -> Cell:
-    """The cell with those of these axes that it does not have."""
+    """Add those of these axes that the cell does not set itself, and mark them as implied."""
     added = {axis: value for axis, value in implied.items() if axis not in cell.axes}
     axes = {**cell.axes, **added}
     place = next((cell.places[origin] for origin in IMAGE_AXES if origin in cell.places), "")
@@ -169,9 +184,7 @@ def add_implied_axes(cell: Cell, implied: Mapping[str, str]) -> Cell:
 def _find_varied_settings(settings: Sequence[Settings]) -> frozenset[str]:
     """Return the keys of the settings that are not the same in all of these."""
     first = vars(settings[0])
-    return frozenset(
-        key.replace("_", "-") for other in settings for key, value in vars(other).items() if value != first[key]
-    )
+    return frozenset(key_name(key) for other in settings for key, value in vars(other).items() if value != first[key])
 
 
 def _find_overridden_by_name(matrix: Matrix, table: Table) -> frozenset[str]:
@@ -181,13 +194,14 @@ def _find_overridden_by_name(matrix: Matrix, table: Table) -> frozenset[str]:
     for override in matrix.overrides:
         if names.intersection(override.when.patterns.get(TABLE_NAME, ())):
             section = override.section
+            # Tables such as `indexes` are merged instead of replaced, and they are not counted.
             replaced = [name for name in section.settings if isinstance(SETTINGS[name], ValueKey | ListKey)]
             keys.update(replaced, section.extensions, (axis for axis in section.axes if axis.startswith(ENV_PREFIX)))
     return frozenset(keys)
 
 
 def _disambiguate_ids(cells: Sequence[Cell]) -> list[Cell]:
-    """Number the cells of one table that differ but would share an id. Every other id stays as it is."""
+    """Add a platform or a number to the ids of a table's cells that differ but would share an id."""
     by_id = _group_by_id(cells)
     cells = [_add_platform_to_id(cell, by_id[cell.id]) for cell in cells]
     by_id = _group_by_id(cells)
@@ -206,7 +220,7 @@ def _group_by_id(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
 
 
 def _add_platform_to_id(cell: Cell, with_same_id: Sequence[Cell]) -> Cell:
-    """Where entries differ in their platform, that says more than a number would."""
+    """Add the platform to the id if the entries differ in it, because it is more informative than a number."""
     platform = cell.settings.platform
     if platform is None or all(other.settings.platform == platform for other in with_same_id):
         return cell

@@ -1,4 +1,4 @@
-"""`--with NAME=VERSION`: another value for one axis of the selected cells, for one command."""
+"""Implements `--with NAME=VERSION`, which replaces the value of one axis in the selected cells."""
 
 import dataclasses
 import re
@@ -20,7 +20,7 @@ from dlc_matrix.util.text import join_names
 _SYSTEM_AXES = ("python", "cuda", "toolkit-cuda")
 _ALIASES = {"pytorch": "torch"}
 # A requirement's own operators are accepted too, as in six==1.16.0, six>=1.16 and six @ git+https://….
-_FORM = re.compile(
+_ARGUMENT = re.compile(
     r"(?P<name>[A-Za-z0-9][\w.-]*)\s*(?:\[(?P<extras>[\w\s,.-]*)\])?\s*(?:(?=[=<>!~]=|[<>])|[=@])\s*(?P<value>\S.*)",
     re.ASCII,
 )
@@ -29,18 +29,19 @@ _FORM = re.compile(
 @dataclass(frozen=True)
 class Replacement:
     axis: str
-    value: str  # As a matrix would have it. For a folder, it is empty until the folder has been copied.
+    value: str  # In the matrix's syntax. For a directory, it is empty until the directory has been copied.
     extras: tuple[str, ...] = ()
-    folder: str | None = None  # As typed.
+    folder: str | None = None  # The local directory, as it was given.
 
     @property
     def shown(self) -> str:
         return self.folder or self.value
 
     def __str__(self) -> str:
-        """The argument of --with that means this."""
+        """Return the replacement as an argument for --with."""
         extras = f"[{','.join(self.extras)}]" if self.extras else ""
-        return self.axis + extras + ("" if self.shown.startswith(("=", "<", ">", "!=", "~=")) else "=") + self.shown
+        separator = "" if self.shown.startswith(("=", "<", ">", "!=", "~=")) else "="
+        return f"{self.axis}{extras}{separator}{self.shown}"
 
 
 def parse_replacements(arguments: Sequence[str]) -> tuple[Replacement, ...]:
@@ -49,7 +50,7 @@ def parse_replacements(arguments: Sequence[str]) -> tuple[Replacement, ...]:
         try:
             replacement = _parse(argument.strip())
         except InvalidValueError as error:
-            # The argument is not quoted whole, because an address in it may hold a login.
+            # Only the name is shown, because a URL in the argument may contain credentials.
             raise UsageError(f"--with {re.split('[=@:]', argument)[0]}: {error}") from None
         if (earlier := found.setdefault(replacement.axis, replacement)) != replacement:
             raise UsageError(f"--with gives both {earlier} and {replacement}; run the command once for each")
@@ -57,12 +58,12 @@ def parse_replacements(arguments: Sequence[str]) -> tuple[Replacement, ...]:
 
 
 def _parse(argument: str) -> Replacement:
-    form = _FORM.fullmatch(argument)
-    if not form:
+    match = _ARGUMENT.fullmatch(argument)
+    if not match:
         raise InvalidValueError("expected NAME=VERSION, such as transformers=4.57.1 or transformers=../transformers")
-    name = canonicalize_name(form["name"])
-    axis, value = _ALIASES.get(name, name), form["value"]
-    extras = tuple(sorted({canonicalize_name(extra) for extra in re.findall(r"[\w.-]+", form["extras"] or "")}))
+    name = canonicalize_name(match["name"])
+    axis, value = _ALIASES.get(name, name), match["value"]
+    extras = tuple(sorted({canonicalize_name(extra) for extra in re.findall(r"[\w.-]+", match["extras"] or "")}))
     if not is_package(axis):
         if axis not in _SYSTEM_AXES or extras:
             raise InvalidValueError(
@@ -81,7 +82,7 @@ def _parse(argument: str) -> Replacement:
 
 
 def _is_path(value: str) -> bool:
-    """A valid version is never a path, so a folder named "latest" has to be written "./latest"."""
+    """A valid version is never taken as a path, so a directory named "latest" has to be written as "./latest"."""
     try:
         parse_version_spec(value)
     except InvalidValueError:
@@ -90,7 +91,10 @@ def _is_path(value: str) -> bool:
 
 
 def replace_axes(cell: Cell, replacements: Sequence[Replacement]) -> Cell:
-    """The cell keeps its id, so that it can be selected, sharded and compared with its earlier runs."""
+    """Apply the replacements.
+
+    The cell keeps its id, so that it can be selected, sharded and compared with earlier runs.
+    """
     axes, options = dict(cell.axes), dict(cell.options)
     for replacement in replacements:
         axis, value = replacement.axis, replacement.value
@@ -99,16 +103,20 @@ def replace_axes(cell: Cell, replacements: Sequence[Replacement]) -> Cell:
             if cell.image:
                 raise UsageError(f"--with {replacement}: the image of {cell.id} decides its {axis}; select other cells")
             continue
-        own = cell.get_options(axis)
-        own = dataclasses.replace(own, pick=None, within="", extras=tuple(sorted({*own.extras, *replacement.extras})))
+        package_options = cell.get_options(axis)
+        package_options = dataclasses.replace(
+            package_options, pick=None, within="", extras=tuple(sorted({*package_options.extras, *replacement.extras}))
+        )
         if parse_version_spec(value).git:
-            own = dataclasses.replace(own, index=None, address=None)
-        options[axis] = DEFAULT_OPTIONS if value == NONE else own
+            package_options = dataclasses.replace(package_options, index=None, address=None)
+        options[axis] = DEFAULT_OPTIONS if value == NONE else package_options
     replaced = [replacement.axis for replacement in replacements]
     return dataclasses.replace(
         cell,
         axes={axis: axes[axis] for axis in sort_axes(axes)},
-        options={axis: own for axis, own in options.items() if own != DEFAULT_OPTIONS},
+        options={
+            axis: package_options for axis, package_options in options.items() if package_options != DEFAULT_OPTIONS
+        },
         implied=cell.implied.difference(replaced),
         places={**cell.places, **dict.fromkeys(replaced, "--with")},
         replaced={replacement.axis: replacement.shown for replacement in replacements},

@@ -1,4 +1,4 @@
-"""Readers for single values. Each returns the normalised value or raises `Invalid`."""
+"""Parsers for single values. Each returns the normalised value or raises `InvalidValueError`."""
 
 import datetime
 import re
@@ -22,6 +22,7 @@ _BYTES = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 
 def mismatch_error(what: str, found: object) -> InvalidValueError:
+    """Return the error for a value that is not of the expected kind."""
     if isinstance(found, list | dict):
         shown = "a list" if isinstance(found, list) else "a table"
     elif isinstance(found, str) and not isinstance(found, RawFloat):
@@ -32,10 +33,10 @@ def mismatch_error(what: str, found: object) -> InvalidValueError:
 
 
 def parse_scalar(value: object, what: str) -> str:
-    """Text, or a bare number as it was typed."""
+    """Return a string, or an unquoted number as it was written. `what` describes the expected value."""
     if isinstance(value, bool) or not isinstance(value, str | int) or "\0" in str(value):
         raise mismatch_error(what, value)
-    return "".join(str(value))  # a plain str, never a Decimal
+    return "".join(str(value))  # Joining turns a RawFloat into a plain str.
 
 
 def parse_text(value: object) -> str:
@@ -51,7 +52,7 @@ def as_list(value: object) -> list[object]:
 def parse_table(
     value: object, example: str, keys: Collection[str] = (), *, required: Collection[str] = ()
 ) -> dict[str, Any]:
-    """With no `keys`, any will do."""
+    """Check that the value is a table with only these keys. If `keys` is empty, any key is allowed."""
     if not isinstance(value, dict):
         raise mismatch_error(f"a table, as in {example}", value)
     for key in value:
@@ -70,38 +71,42 @@ def parse_boolean(value: object) -> bool:
 
 
 def choice_parser(*choices: str, **aliases: str) -> Callable[[object], str]:
-    def read(value: object) -> str:
-        typed = parse_scalar(value, "one of " + ", ".join(choices))
-        found = aliases.get(typed.strip().lower(), typed.strip().lower())
+    """Return a parser that accepts one of the choices or an alias for one, in any case."""
+
+    def parse(value: object) -> str:
+        text = parse_scalar(value, "one of " + ", ".join(choices))
+        found = aliases.get(text.strip().lower(), text.strip().lower())
         if found not in choices:
-            raise InvalidValueError(f'"{typed}" is not a choice; {suggest_choice(typed, choices)}')
+            raise InvalidValueError(f'"{text}" is not a choice; {suggest_choice(text, choices)}')
         return found
 
-    return read
+    return parse
 
 
 def pattern_parser(pattern: str, what: str) -> Callable[[object], str]:
-    def read(value: object) -> str:
+    """Return a parser that accepts text which matches a regular expression."""
+
+    def parse(value: object) -> str:
         if not re.fullmatch(pattern, found := parse_scalar(value, what).strip(), re.ASCII):
             raise mismatch_error(what, value)
         return found
 
-    return read
+    return parse
 
 
 parse_image = pattern_parser(r"\w[\w.:/@-]*", 'an image such as "ubuntu:22.04"')
 
 
 def parse_repository(value: object) -> str:
-    """A registry's host alone gets a repository named after this tool."""
+    """Parse an image repository. If only a registry's host is given, the repository is "dlc-matrix"."""
     what = 'a repository without a tag, such as "ghcr.io/team/cells"'
-    typed = parse_scalar(value, what).strip().removeprefix("https://").removeprefix("http://").rstrip("/")
+    text = parse_scalar(value, what).strip().removeprefix("https://").removeprefix("http://").rstrip("/")
     part = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
-    found = re.fullmatch(rf"(localhost|[\w-]+(?:\.[\w-]+)+|[\w.-]+:\d+)((?:/{part})*)", typed, re.ASCII)
-    if not found:
-        # Without a host, the images and the code's dependencies would go to Docker Hub unasked.
+    match = re.fullmatch(rf"(localhost|[\w-]+(?:\.[\w-]+)+|[\w.-]+:\d+)((?:/{part})*)", text, re.ASCII)
+    if not match:
+        # Without a host, images that contain the project's dependencies would be pushed to Docker Hub.
         raise mismatch_error(f"{what}, with its host and in lower case", value)
-    return found[1] + (found[2] or "/dlc-matrix")
+    return match[1] + (match[2] or "/dlc-matrix")
 
 
 def parse_index_name(value: object) -> str:
@@ -114,30 +119,33 @@ def parse_package_name(value: object) -> str:
 
 
 def parse_project(value: object) -> str:
-    """As pip takes it: a folder, with any extras."""
-    found = re.fullmatch(r"(?:-e\s+)?([^\[\]]+?)\s*(?:\[([\w\s,.-]*)\])?", parse_text(value).strip())
-    if not found:
+    """Parse a directory with optional extras, in pip's syntax."""
+    match = re.fullmatch(r"(?:-e\s+)?([^\[\]]+?)\s*(?:\[([\w\s,.-]*)\])?", parse_text(value).strip())
+    if not match:
         raise mismatch_error('a folder, with any extras, as in ".[test]"', value)
-    extras = sorted({canonicalize_name(name) for name in re.findall(r"[\w.-]+", found[2] or "")})
-    return parse_relative_path(found[1]) + (f"[{','.join(extras)}]" if extras else "")
+    extras = sorted({canonicalize_name(name) for name in re.findall(r"[\w.-]+", match[2] or "")})
+    return parse_relative_path(match[1]) + (f"[{','.join(extras)}]" if extras else "")
 
 
 def count_parser(word: str) -> Callable[[object], str]:
-    def read(value: object) -> str:
+    """Return a parser that accepts a whole number or this word."""
+
+    def parse(value: object) -> str:
         what = f'a whole number or "{word}"'
         found = parse_scalar(value, what).strip().lower().replace("_", "-")
         if not re.fullmatch(rf"[0-9]{{1,4}}|{word}", found):
             raise mismatch_error(what, value)
         return found if found == word else str(int(found))
 
-    return read
+    return parse
 
 
 def parse_duration(value: object) -> float:
+    """Return the duration in seconds."""
     what = 'a duration such as "90s", "20m" or "1h30m"'
     found = "".join(parse_scalar(value, what).lower().split())
     part = r"(\d+(?:\.\d+)?)(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)"
-    # A bare number is refused: it is minutes to GitHub and seconds to pytest.
+    # A number without a unit is rejected, because it means minutes to GitHub and seconds to pytest.
     if not re.fullmatch(f"(?:{part})+", found):
         raise mismatch_error(what, value)
     total = sum(float(amount) * _SECONDS[unit[0]] for amount, unit in re.findall(part, found))
@@ -147,11 +155,12 @@ def parse_duration(value: object) -> float:
 
 
 def parse_size(value: object) -> int:
+    """Return the size in bytes."""
     what = 'a size such as "512m" or "16g"'
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt])(?:i?b|i)?", parse_scalar(value, what).strip().lower())
-    if not found or not float(found[1]):
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt])(?:i?b|i)?", parse_scalar(value, what).strip().lower())
+    if not match or not float(match[1]):
         raise mismatch_error(what, value)
-    return int(float(found[1]) * _BYTES[found[2]])
+    return int(float(match[1]) * _BYTES[match[2]])
 
 
 def parse_date(value: object) -> str:
@@ -212,11 +221,13 @@ _parse_runner_label = values.pattern_parser(
 
 @dataclass(frozen=True)
 class Runners:
+    """The value of `runs-on`: the GitHub Actions runners that may run a cell."""
+
     labels: tuple[str, ...] = ()
     group: str | None = None
 
     def for_workflow(self) -> object:
-        """As a job's `runs-on` takes it."""
+        """Return the value for `runs-on` in a workflow's job."""
         if self.group:
             return {"group": self.group, **({"labels": list(self.labels)} if self.labels else {})}
         return list(self.labels)

@@ -1,4 +1,4 @@
-"""What a package's value in the matrix asks for."""
+"""Parses the value of a package's axis: a version, a range, a keyword, a git URL, or a table of options."""
 
 import dataclasses
 import re
@@ -27,11 +27,13 @@ _FORMS = (
 
 @dataclass(frozen=True)
 class VersionSpec:
-    text: str  # as typed, normalised
-    specifier: str  # as a requirement takes it; empty for any release
+    """The releases of a package that a matrix value allows."""
+
+    text: str  # The value as written in the matrix, normalised.
+    specifier: str  # The PEP 440 specifier. It is empty if any release is allowed.
     exact: str | None = None
-    minor: str | None = None  # known whenever the value cannot leave one minor release
-    oldest: bool = False  # the oldest release that fits, not the newest
+    minor: str | None = None  # This is set if all the allowed releases have the same minor version.
+    oldest: bool = False  # Whether to choose the oldest allowed release instead of the newest.
     git: GitSource | None = None
 
     @property
@@ -40,53 +42,53 @@ class VersionSpec:
 
 
 @cache
-def parse_version_spec(typed: str) -> VersionSpec:
-    if typed.strip().lower().startswith("git+"):
-        return _parse_git(typed.strip())
-    text = "".join(typed.lower().split())
+def parse_version_spec(written: str) -> VersionSpec:
+    if written.strip().lower().startswith("git+"):
+        return _parse_git(written.strip())
+    text = "".join(written.lower().split())
     if text in (LATEST, "*"):
         return VersionSpec(LATEST, "")
     if text == NONE:
         return VersionSpec(NONE, "")
     if text == NIGHTLY:
-        return VersionSpec(NIGHTLY, ">=0.dev0")  # naming a pre-release lets the resolver take one
+        return VersionSpec(NIGHTLY, ">=0.dev0")  # A specifier must name a pre-release for uv to choose one.
     if text == OLDEST:
         return VersionSpec(OLDEST, "", oldest=True)
     if text.startswith(OLDEST):
-        span = _parse_range(typed, text.removeprefix(OLDEST))
-        return VersionSpec(OLDEST + span.text, span.specifier, oldest=True)
+        allowed = _parse_range(written, text.removeprefix(OLDEST))
+        return VersionSpec(OLDEST + allowed.text, allowed.specifier, oldest=True)
     if series := re.fullmatch(r"v?(\d+(?:\.\d+)?)(?:\.[*x])?|==(\d+(?:\.\d+)?)\.\*", text):
         prefix = ".".join(str(int(part)) for part in (series[1] or series[2]).split("."))
         return VersionSpec(prefix, f"=={prefix}.*", minor=prefix if "." in prefix else None)
     try:
         version = Version(text.removeprefix("=="))
     except InvalidVersion:
-        return _parse_range(typed, text)
-    # "==1.0" keeps its sign, or it would read as the series.
+        return _parse_range(written, text)
+    # "==1.0" keeps its operator, because "1.0" alone means the whole series.
     shown = f"=={version}" if re.fullmatch(r"\d+(\.\d+)?", str(version)) else str(version)
     return VersionSpec(shown, f"=={version}", exact=str(version), minor=f"{version.major}.{version.minor}")
 
 
-def _parse_git(typed: str) -> VersionSpec:
+def _parse_git(written: str) -> VersionSpec:
     try:
-        source = GitSource.parse(typed)
+        source = GitSource.parse(written)
     except ValueError as error:
         raise InvalidValueError(str(error)) from None
     return VersionSpec(str(source), "", git=source)
 
 
-def _parse_range(typed: str, text: str) -> VersionSpec:
+def _parse_range(written: str, text: str) -> VersionSpec:
     try:
         if len(SpecifierSet(text)) and "===" not in text:
             return VersionSpec(text.strip(","), text.strip(","))
     except InvalidSpecifier:
         pass
     word = find_nearest(text, (LATEST, OLDEST, NIGHTLY, NONE))
-    raise InvalidValueError(f'"{typed}" is not a version; ' + (f'did you mean "{word}"?' if word else _FORMS))
+    raise InvalidValueError(f'"{written}" is not a version; ' + (f'did you mean "{word}"?' if word else _FORMS))
 
 
 def narrow_to_pin(value: VersionSpec, pin: str) -> VersionSpec:
-    """The value, held to a DLC's pin or a picked range as far as it leaves room for that."""
+    """Restrict a version to a DLC's pin or to a picked range. An exact or conflicting version is left as it is."""
     pinned = parse_version_spec(pin)
     if value.exact or value.git or value.nightly or (pinned.exact and not satisfies(pinned.exact, value.specifier)):
         return value
@@ -121,18 +123,21 @@ _parse_extra = values.pattern_parser(
 
 @dataclass(frozen=True)
 class PackageOptions:
+    """The options from a package's long form, which is a table such as { version = "2.5", extras = ["gpu"] }."""
+
     extras: tuple[str, ...] = ()
     index: str | None = None
-    address: str | None = None  # where the index was given by its address, and so has a made-up name
+    address: str | None = None  # The index's URL, if it was given directly. `index` is then a generated name.
     isolated: bool = True
     pick: str | None = None
-    within: str = ""  # the range that was picked from
+    within: str = ""  # The range that `pick` chooses from.
 
 
 DEFAULT_OPTIONS = PackageOptions()
 
 
 def parse_long_form(raw: dict[str, Any]) -> list[tuple[str, PackageOptions]]:
+    """Return each version that the table asks for, with its options."""
     for key in raw.keys() - _LONG_FORM_KEYS:
         raise InvalidValueError(f'"{key}" is not a key of a package; {suggest_choice(key, _LONG_FORM_KEYS)}')
     options = PackageOptions(
@@ -158,29 +163,30 @@ def _parse_range_and_pick(raw: dict[str, Any], options: PackageOptions) -> list[
         raise InvalidValueError(
             'range and pick go together, and without version, as in { range = ">=4.40", pick = "minors" }'
         )
-    span, pick = (
+    allowed, pick = (
         parse_version_spec(values.parse_scalar(raw["range"], "a range")),
         values.choice_parser(*PICKS)(raw["pick"]),
     )
-    if not _has_lower_bound(span):
-        raise InvalidValueError(f'"{span.text}" is no range with a lower bound; write one such as ">=4.40"')
-    options = dataclasses.replace(options, pick=pick, within=span.specifier)
-    # Each end is chosen for the cell's own Python and framework, like any other range.
-    texts = [parse_version_spec(OLDEST + span.specifier).text, span.text] if pick == "ends" else [span.text]
+    if not _has_lower_bound(allowed):
+        raise InvalidValueError(f'"{allowed.text}" is no range with a lower bound; write one such as ">=4.40"')
+    options = dataclasses.replace(options, pick=pick, within=allowed.specifier)
+    # Like any other range, each end is resolved later for the cell's own Python and framework.
+    texts = [parse_version_spec(OLDEST + allowed.specifier).text, allowed.text] if pick == "ends" else [allowed.text]
     return [(text, options) for text in texts]
 
 
-def _has_lower_bound(span: VersionSpec) -> bool:
-    plain = not (span.exact or span.oldest or span.nightly)
-    return plain and any(one.operator in (">=", ">", "~=", "==") for one in SpecifierSet(span.specifier))
+def _has_lower_bound(allowed: VersionSpec) -> bool:
+    plain = not (allowed.exact or allowed.oldest or allowed.nightly)
+    return plain and any(one.operator in (">=", ">", "~=", "==") for one in SpecifierSet(allowed.specifier))
 
 
 def _parse_index(value: object) -> tuple[str | None, str | None]:
+    """Return the name of a package's index, and its URL if the value is one."""
     if value is None:
         return None, None
     if "://" in values.parse_text(value):
         address = values.parse_url(value)
-        # Without any login, which may change.
+        # The name omits any credentials, so that it stays the same when they change.
         return f"index-{digest(address.partition('://')[2].rpartition('@')[2], length=8)}", address
     name = values.parse_index_name(value)
     return None if name == "pypi" else name, None
