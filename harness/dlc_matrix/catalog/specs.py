@@ -49,7 +49,7 @@ class DlcSpec:
 
     @property
     def installed(self) -> dict[str, str]:
-        """The packages that a rebuilt image has besides those in its tag, with their versions in the matrix's syntax."""
+        """The packages of a rebuilt image besides those in its tag, with their versions in the matrix's syntax."""
         found = {name: self.pins[name].removeprefix("==") for name in _INSTALLED if name in self.pins}
         if self.uri.transformers:
             found.setdefault("datasets", "latest")

@@ -1,1 +1,1 @@
-"""From a cell to pinned packages."""
+"""Turns a cell into pinned packages, and stores them in matrix.lock. Start reading at `locker.py`."""

@@ -20,49 +20,67 @@ class Bounds:
 
     @property
     def specifier(self) -> str:
-        return join_specifiers(str(one.requirement.specifier) for one in self.dependencies)
+        return join_specifiers(str(dependency.requirement.specifier) for dependency in self.dependencies)
 
     @property
     def has_url(self) -> bool:
-        return any(one.requirement.url for one in self.dependencies)
+        return any(dependency.requirement.url for dependency in self.dependencies)
 
     @property
     def exact(self) -> str | None:
         """The version, if the project allows only one."""
-        pins = (one.version for one in SpecifierSet(self.specifier) if one.operator == "==" and "*" not in one.version)
+        pins = (
+            clause.version
+            for clause in SpecifierSet(self.specifier)
+            if clause.operator == "==" and "*" not in clause.version
+        )
         return next(pins, None)
 
-    def excluding(self, version: str) -> list[str]:
+    def list_unmet(self, version: str) -> list[str]:
         """Return the requirements that this version does not meet."""
         return [
-            str(one.requirement) for one in self.dependencies if not satisfies(version, str(one.requirement.specifier))
+            str(dependency.requirement)
+            for dependency in self.dependencies
+            if not satisfies(version, str(dependency.requirement.specifier))
         ]
 
 
 def find_bounds(declared: Declared, name: str, target: Target | None) -> Bounds:
-    """Without a target, only the requirements that have no marker count."""
-    overrides = [one for one in declared.overrides if one.requirement.name == name and applies_to(one, target)]
-    needs = [one for one in declared.needs if one.requirement.name == name and applies_to(one, target)]
+    """Return the project's bounds on a package. Without a target, requirements that have a marker are ignored."""
+    overrides = [
+        dependency
+        for dependency in declared.overrides
+        if dependency.requirement.name == name and applies_to(dependency, target)
+    ]
+    needs = [
+        dependency
+        for dependency in declared.needs
+        if dependency.requirement.name == name and applies_to(dependency, target)
+    ]
     return Bounds(tuple(overrides or needs))
 
 
 def get_ignored_lower_bound(declared: Declared, name: str, target: Target) -> str:
-    """Return the lower bound that `ignore-bounds` lifted. "oldest" still starts from it."""
-    ignored = (one for one in declared.ignored if one.requirement.name == name and applies_to(one, target))
-    return join_specifiers(get_lower_bounds(str(one.requirement.specifier)) for one in ignored)
+    """Return the lower bound that `ignore-bounds` removed. "oldest" still starts from that bound."""
+    ignored = (
+        dependency
+        for dependency in declared.ignored
+        if dependency.requirement.name == name and applies_to(dependency, target)
+    )
+    return join_specifiers(get_lower_bounds(str(dependency.requirement.specifier)) for dependency in ignored)
 
 
 def require_lower_bounds(cell: Cell, declared: Declared) -> None:
-    """Refuse "oldest" for a package with no lower bound, whose first release nobody claims to support."""
+    """Reject "oldest" for a package without a lower bound, because its very first release is unlikely to work."""
     stated = (*declared.needs, *declared.overrides, *declared.ignored)
-    for name, wanted in cell.packages.items():
-        if not wanted.oldest or get_lower_bounds(wanted.specifier) or name in find_companions(cell.framework):
+    for name, spec in cell.packages.items():
+        if not spec.oldest or get_lower_bounds(spec.specifier) or name in find_companions(cell.framework):
             continue
-        requirements = [one.requirement for one in stated if one.requirement.name == name]
+        requirements = [dependency.requirement for dependency in stated if dependency.requirement.name == name]
         if not any(requirement.url or get_lower_bounds(str(requirement.specifier)) for requirement in requirements):
             place = cell.places.get(name, "the matrix")
             raise Undeclared(
-                f'{place}: {name} is "{wanted.text}", but nothing gives it a lower bound; '
+                f'{place}: {name} is "{spec.text}", but nothing gives it a lower bound; '
                 f'add one to the project\'s dependencies, as in "{name}>=1.0", or write it here, as in "oldest>=1.0"'
             )
 

@@ -1,8 +1,8 @@
-"""Chooses the release that each of a cell's versions comes to.
+"""Chooses the release to use for each package that a cell names.
 
-A version that is not exact is chosen in two steps, and the lock stores each answer. The first step considers only
-the cell's Python and framework. The second moves that release as little as the project's dependencies and the known
-limits require.
+A version that is not exact is chosen in two steps, and the lock stores the result of each. The first step considers
+only the cell's Python and framework. The second changes that release as little as the project's dependencies and the
+known limits require.
 """
 
 import dataclasses
@@ -35,13 +35,15 @@ from dlc_matrix.util.text import digest
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    version: str  # for a package from git, followed by an @ and the commit
+    version: str  # For a package from git, this is "version@commit".
     # The release that the matrix alone would have chosen, and the requirements that ruled it out.
     unbounded: str | None = None
     obstacles: tuple[str, ...] = ()
 
 
 class Chooser:
+    """Provides the version lookups that the matrix package needs while it expands a matrix."""
+
     def __init__(self, resolver: Resolver, declarations: Declarations, platform: str) -> None:
         self._resolver = resolver
         self._declarations = declarations
@@ -53,7 +55,7 @@ class Chooser:
         )
 
     def choose(self, cell: Cell, name: str) -> str:
-        return self.for_cell(cell).version(name)
+        return self.for_cell(cell).choose_version(name)
 
     def pick(self, cell: Cell, name: str) -> list[str]:
         declared = self._declarations.of(cell)
@@ -71,20 +73,24 @@ class CellChooser:
         self._platform = platform
         self.choices: dict[str, Choice] = {}
 
-    def version(self, name: str) -> str:
-        return self._choice(name).version.partition("@")[0]
+    def choose_version(self, name: str) -> str:
+        return self._get_choice(name).version.partition("@")[0]
 
-    def requirement(self, name: str, *, floating: bool = False) -> str:
-        """The choice, pinned; or if it is `floating`, all that the cell allows."""
-        wanted = self._cell.packages[name]
+    def get_requirement(self, name: str, *, floating: bool = False) -> str:
+        """Return a requirement that pins the chosen version.
+
+        If `floating` is true, it allows all that the matrix allows.
+        """
+        spec = self._cell.packages[name]
         if floating:
-            return self._with_extras(name) + wanted.specifier
-        version, _, commit = self._choice(name).version.partition("@")
-        if wanted.git:
-            return f"{self._with_extras(name)} @ {dataclasses.replace(wanted.git, revision=commit)}"
-        return f"{self._with_extras(name)}=={version}"
+            return self._name_with_extras(name) + spec.specifier
+        version, _, commit = self._get_choice(name).version.partition("@")
+        if spec.git:
+            return f"{self._name_with_extras(name)} @ {dataclasses.replace(spec.git, revision=commit)}"
+        return f"{self._name_with_extras(name)}=={version}"
 
-    def target(self, framework_version: str | None) -> Target:
+    def choose_target(self, framework_version: str | None) -> Target:
+        """Return the cell's target. A Python version without a patch number gets the newest patch on conda-forge."""
         cell, resolver = self._cell, self._resolver
         series = Target(
             cell.settings.platform or self._platform, GLIBC[choose_os(cell, framework_version)], cell.python
@@ -92,238 +98,269 @@ class CellChooser:
         python = cell.python
         if python.count(".") == 1:
             python = str(
-                resolver.choice(
+                resolver.get_choice(
                     str(series),
                     cell,
-                    lambda: find_newest_python(series, resolver.network(cell), resolver.cancellation),
+                    lambda: find_newest_python(series, resolver.get_network(cell), resolver.cancellation),
                     lambda version: version.startswith(f"{cell.python}."),
                 )
             )
         return dataclasses.replace(series, python=python, as_of=cell.as_of)
 
-    def _with_extras(self, name: str) -> str:
+    def _name_with_extras(self, name: str) -> str:
         extras = self._cell.get_options(name).extras
         return name + (f"[{','.join(extras)}]" if extras else "")
 
-    def _choice(self, name: str) -> Choice:
+    def _get_choice(self, name: str) -> Choice:
         if name not in self.choices:
             exact = self._cell.packages[name].exact
             self.choices[name] = Choice(exact) if exact else self._choose(name)
         return self.choices[name]
 
     def _choose(self, name: str) -> Choice:
-        cell, wanted = self._cell, self._cell.packages[name]
-        question, alone = self._question(name)
+        cell, spec = self._cell, self._cell.packages[name]
+        lock_key, first_request = self._describe_first_step(name)
 
         def first_step() -> str:
-            return self._stored(name, question, alone.target, lambda: self._ask(name, alone))
+            return self._get_or_compute(
+                name, lock_key, first_request.target, lambda: self._resolve_version(name, first_request)
+            )
 
-        if wanted.git or wanted.nightly:
+        if spec.git or spec.nightly:
             return Choice(first_step())
         declared = self._declarations.of(cell)
         require_lower_bounds(cell, declared)
-        earlier = self._chosen_before(name, everything=bool(declared.needs))
-        limited = any(limit.limited == name for limit in find_limits({other: self.version(other) for other in earlier}))
-        if not (declared.needs or declared.overrides or limited or wanted.text == OLDEST):
+        earlier = self._list_prior_packages(name, everything=bool(declared.needs))
+        limited = any(
+            limit.limited == name for limit in find_limits({other: self.choose_version(other) for other in earlier})
+        )
+        if not (declared.needs or declared.overrides or limited or spec.text == OLDEST):
             return Choice(first_step())
 
-        bounds = find_bounds(declared, name, alone.target)
-        floor = get_ignored_lower_bound(declared, name, alone.target) if wanted.text == OLDEST else ""
-        pinned = {other: self.requirement(other) for other in earlier}
-        context = self._with_cell(name, alone, pinned, "")
-        beside = digest(context.requires, context.constraints, context.without, context.overrides, floor, length=12)
-        second_question = f"{question}, beside dependencies {beside}"
-        if self._resolver.stored_choice(second_question) is None and self._keeps_earlier_choice(name, question):
+        bounds = find_bounds(declared, name, first_request.target)
+        floor = get_ignored_lower_bound(declared, name, first_request.target) if spec.text == OLDEST else ""
+        pinned = {other: self.get_requirement(other) for other in earlier}
+        context = self._build_cell_request(name, first_request, pinned, "")
+        dependencies_hash = digest(
+            context.requires, context.constraints, context.without, context.overrides, floor, length=12
+        )
+        # This wording is part of the lock's format too.
+        second_key = f"{lock_key}, beside dependencies {dependencies_hash}"
+        if self._resolver.peek_choice(second_key) is None and self._keeps_earlier_choice(name, lock_key):
             return Choice(first_step())
-        if bounds.exact and satisfies(bounds.exact, wanted.specifier):
-            return Choice(bounds.exact, None, tuple(str(one.requirement) for one in bounds.dependencies))
+        if bounds.exact and satisfies(bounds.exact, spec.specifier):
+            return Choice(bounds.exact, None, tuple(str(dependency.requirement) for dependency in bounds.dependencies))
         if bounds.has_url:
 
             def read_source() -> str | Conflict:
-                return _version_in(self._resolver.resolve(context, cell), name, with_commit=False)
+                return _extract_version(self._resolver.resolve(context, cell), name, with_commit=False)
 
-            return Choice(self._stored(name, second_question, alone.target, read_source))
-        # The default index may have another package of the same name, or none.
-        first = None if wanted.text == OLDEST or name in dict(declared.sources) else first_step()
-        allowed = join_specifiers([wanted.specifier, bounds.specifier, floor])
-        bounded = dataclasses.replace(_narrowed(alone, allowed), sources=context.sources)
-        return self._second_step(name, second_question, first, bounds, bounded, pinned)
+            return Choice(self._get_or_compute(name, second_key, first_request.target, read_source))
+        # The first step is skipped for a package with its own index, because the default index may not have that
+        # package.
+        first = None if spec.text == OLDEST or name in dict(declared.sources) else first_step()
+        allowed = join_specifiers([spec.specifier, bounds.specifier, floor])
+        bounded = dataclasses.replace(_add_specifier(first_request, allowed), sources=context.sources)
+        return self._run_second_step(name, second_key, first, bounds, bounded, pinned)
 
-    def _second_step(
+    def _run_second_step(
         self,
         name: str,
-        question: str,
+        lock_key: str,
         first: str | None,
         bounds: Bounds,
         bounded: ResolveRequest,
         pinned: dict[str, str],
     ) -> Choice:
-        """`first` is the first step's answer, and `bounded` is its question with the project's bounds added."""
+        """`first` is the first step's version, and `bounded` is the first step's request with the project's bounds
+        added.
+        """
         allowed = str(Requirement(bounded.requires[0]).specifier)
 
-        def ask() -> str | Conflict:
-            start = first if first and satisfies(first, allowed) else self._ask(name, bounded)
+        def compute() -> str | Conflict:
+            start = first if first and satisfies(first, allowed) else self._resolve_version(name, bounded)
             if isinstance(start, Conflict):
-                return first or start  # locking the cell then names the bound that it conflicts with
+                return first or start  # Resolving the cell will then report which bound conflicts.
             if not self._cell.get_options(name).isolated:
                 return start
-            fit = self._search(name, bounded, pinned, allowed).closest_to(start)
-            self._resolver.record_obstacles(question, fit.obstacles)
+            fit = self._make_search(name, bounded, pinned, allowed).find_closest(start)
+            self._resolver.record_obstacles(lock_key, fit.obstacles)
             return fit.version
 
         try:
-            version = self._stored(name, question, bounded.target, ask)
+            version = self._get_or_compute(name, lock_key, bounded.target, compute)
         except NotLockedError:
             # The cell was locked without the second step. If its dependencies changed, its resolution is missing too.
-            if first is None or bounds.excluding(first):
+            if first is None or bounds.list_unmet(first):
                 raise
             version = first
         if version == first:
             return Choice(version)
-        own_bounds = bounds.excluding(first) if first else []
-        return Choice(version, first, (*own_bounds, *self._resolver.lock.obstacles.get(question, ())))
+        own_bounds = bounds.list_unmet(first) if first else []
+        return Choice(version, first, (*own_bounds, *self._resolver.lock.obstacles.get(lock_key, ())))
 
-    def _keeps_earlier_choice(self, name: str, question: str) -> bool:
-        """Whether release 0.1.0 locked this cell, with the dependencies that it has now. Its pins then stand."""
-        version = self._resolver.stored_choice(question)
+    def _keeps_earlier_choice(self, name: str, lock_key: str) -> bool:
+        """Return whether release 0.1.0 locked this cell with its current dependencies. If so, its pins are kept."""
+        version = self._resolver.peek_choice(lock_key)
         locked = self._resolver.find_first_rules_requests(self._cell)
         if not (locked and isinstance(version, str) and (declared := self._declarations.as_first_released(self._cell))):
             return False
         needs = declared.texts(constraints=False)
-        return any({f"{self._with_extras(name)}=={version}", *needs} <= set(request.requires) for request in locked)
+        return any(
+            {f"{self._name_with_extras(name)}=={version}", *needs} <= set(request.requires) for request in locked
+        )
 
-    def _chosen_before(self, name: str, *, everything: bool) -> list[str]:
-        """Return the packages that this one gives way to: exact ones, the framework, then the oldest, then the rest."""
+    def _list_prior_packages(self, name: str, *, everything: bool) -> list[str]:
+        """Return the packages that are chosen before this one, and that it must be compatible with.
+
+        Exact versions come first, then the framework, then the packages set to "oldest", and then the rest. Unless
+        `everything` is true, only packages that may put a known limit on this one are returned.
+        """
         cell = self._cell
 
         def rank(package: str) -> tuple[bool, ...]:
-            wanted = cell.packages[package]
-            fixed = bool(wanted.exact or wanted.git or wanted.nightly)
+            spec = cell.packages[package]
+            fixed = bool(spec.exact or spec.git or spec.nightly)
             if package == cell.framework:
-                return (not wanted.exact, False)
+                return (not spec.exact, False)
             # Other packages are chosen for the framework, so only an exact version can come before it.
-            return (not wanted.exact, True, not fixed, not wanted.oldest, package not in cell.named)
+            return (not spec.exact, True, not fixed, not spec.oldest, package not in cell.named)
 
         order = sorted(cell.packages, key=rank)
         return [other for other in order[: order.index(name)] if everything or other in find_limiting_packages(name)]
 
-    def _stored(self, name: str, question: str, target: Target, ask: Callable[[], str | Conflict]) -> str:
-        wanted = self._cell.packages[name]
-        allowed = "" if wanted.git or wanted.nightly else wanted.specifier
-        answer = self._resolver.choice(
-            question, self._cell, ask, lambda found: satisfies(found.partition("@")[0], allowed)
+    def _get_or_compute(self, name: str, lock_key: str, target: Target, compute: Callable[[], str | Conflict]) -> str:
+        spec = self._cell.packages[name]
+        allowed = "" if spec.git or spec.nightly else spec.specifier
+        answer = self._resolver.get_choice(
+            lock_key, self._cell, compute, lambda found: satisfies(found.partition("@")[0], allowed)
         )
         if isinstance(answer, Conflict):
             raise make_conflict_error(answer, self._cell, target, {})
         return answer
 
-    def _question(self, name: str) -> tuple[str, ResolveRequest]:
-        """Return the first step's key in the lock, whose wording must never change, and what uv is asked for it."""
+    def _describe_first_step(self, name: str) -> tuple[str, ResolveRequest]:
+        """Return the first step's key in the lock, and its request.
+
+        Changing the key's wording makes every lock stale.
+        """
         cell = self._cell
-        wanted, options = cell.packages[name], cell.get_options(name)
-        asked = f"{name} @ {wanted.git}" if wanted.git else _within_framework(cell, name)
+        spec, options = cell.packages[name], cell.get_options(name)
+        requirement = f"{name} @ {spec.git}" if spec.git else _build_first_requirement(cell, name)
         if name == cell.framework:
-            target = self.target(wanted.minor)
-            request = ResolveRequest(target, (asked,), index=choose_torch_index(cell, wanted.minor, target.platform))
+            target = self.choose_target(spec.minor)
+            request = ResolveRequest(
+                target, (requirement,), index=choose_torch_index(cell, spec.minor, target.platform)
+            )
             context = f"CUDA {cell.cuda}, " if cell.cuda not in (None, CPU) else ""
         else:
-            framework = self.version(cell.framework) if cell.framework else None
-            target = self.target(framework)
-            pinned = (f"{cell.framework}=={framework}",) if framework and not wanted.git else ()
-            # Any build of a release allows the same packages, so the default index will do if it has the release.
-            elsewhere = options.index == "pytorch" or (framework and cell.packages[str(cell.framework)].nightly)
-            index = choose_torch_index(cell, framework, target.platform) if elsewhere else None
-            request = ResolveRequest(target, (asked, *pinned), index=index)
+            framework = self.choose_version(cell.framework) if cell.framework else None
+            target = self.choose_target(framework)
+            pinned = (f"{cell.framework}=={framework}",) if framework and not spec.git else ()
+            # All builds of a release have the same requirements, so the default index is enough if it has the release.
+            needs_torch_index = options.index == "pytorch" or (framework and cell.packages[str(cell.framework)].nightly)
+            index = choose_torch_index(cell, framework, target.platform) if needs_torch_index else None
+            request = ResolveRequest(target, (requirement, *pinned), index=index)
             context = f"{cell.framework} {framework}, " if pinned else ""
         sources = find_package_indexes(cell, request.index, (name, cell.framework or ""))
-        request = dataclasses.replace(request, sources=sources, lowest=(name,) if wanted.oldest else ())
-        held = wanted.specifier != parse_version_spec(wanted.text).specifier  # by a DLC's pin or a picked range
-        value = (wanted.specifier if held else wanted.text) + (f" from {options.index}" if options.index else "")
-        # "latest" or a branch from --with means what it does today, whatever the lock has for the same words.
+        request = dataclasses.replace(request, sources=sources, lowest=(name,) if spec.oldest else ())
+        # A DLC's pin or a picked range may have restricted the version.
+        restricted = spec.specifier != parse_version_spec(spec.text).specifier
+        value = (spec.specifier if restricted else spec.text) + (f" from {options.index}" if options.index else "")
+        # This gets a separate key, so that "latest" or a branch from --with is looked up again instead of being read
+        # from the lock.
         value += " (--with)" if name in cell.replaced else ""
         return f"{name} {value} for {context}{target}", request
 
-    def _with_cell(self, name: str, alone: ResolveRequest, pinned: dict[str, str], specifier: str) -> ResolveRequest:
-        """The package comes last, so that uv moves it rather than take the others back to very old releases."""
+    def _build_cell_request(
+        self, name: str, first_request: ResolveRequest, pinned: dict[str, str], specifier: str
+    ) -> ResolveRequest:
+        """Return a request for this package together with the project's dependencies and the `pinned` packages.
+
+        The package is listed last, so that uv changes its version instead of taking very old releases of the others.
+        """
         cell, declared = self._cell, self._declarations.of(self._cell)
-        index = alone.index
+        index = first_request.index
         if name != cell.framework and any(cell.get_options(other).index == "pytorch" for other in pinned):
-            index = choose_torch_index(cell, self.version("torch"), alone.target.platform)
-        asked = self._with_extras(name) + specifier
-        request = build_request(cell, declared, alone.target, index, {**pinned, name: asked})
+            index = choose_torch_index(cell, self.choose_version("torch"), first_request.target.platform)
+        requirement = self._name_with_extras(name) + specifier
+        request = build_request(cell, declared, first_request.target, index, {**pinned, name: requirement})
         # A package that is built in the cell cannot be resolved before its own version is chosen.
         unknown = [other for other in request.unisolated if other not in pinned]
-        requires = (*(text for text in request.requires if text != asked), asked)
+        requires = (*(text for text in request.requires if text != requirement), requirement)
         return dataclasses.replace(request, requires=requires, without=(*request.without, *unknown), lowest=())
 
-    def _search(self, name: str, alone: ResolveRequest, pinned: dict[str, str], allowed: str) -> Search:
+    def _make_search(self, name: str, first_request: ResolveRequest, pinned: dict[str, str], allowed: str) -> Search:
         cell, resolver, oldest = self._cell, self._resolver, self._cell.packages[name].oldest
-        context = self._with_cell(name, alone, pinned, "")
+        context = self._build_cell_request(name, first_request, pinned, "")
 
         def resolve(specifier: str) -> Pins:
             exact = specifier.startswith("==")
-            request = self._with_cell(
-                name, alone, pinned, specifier if exact else join_specifiers([specifier, allowed])
+            request = self._build_cell_request(
+                name, first_request, pinned, specifier if exact else join_specifiers([specifier, allowed])
             )
             if not exact:
                 return resolver.probe(request, cell, wheels_only=(name,))
-            # In the order of the cell's own resolution, which can then reuse this answer.
+            # Use the same order as the cell's final request, which can then reuse this result.
             axes = {**pinned, name: request.requires[-1]}
             first = [axes[package] for package in cell.packages if package in axes]
             return resolver.probe(
                 dataclasses.replace(request, requires=(*dict.fromkeys([*first, *request.requires]),)), cell
             )
 
-        def releases() -> list[Version]:
+        def list_releases() -> list[Version]:
             index = dict(context.sources).get(name)
-            listing = resolver.listing(name, cell, None if index == context.index else index)
-            return listing.versions(allowed, as_of=None, python=alone.target.python)
+            listing = resolver.get_listing(name, cell, None if index == context.index else index)
+            return listing.versions(allowed, as_of=None, python=first_request.target.python)
 
-        return Search(name, oldest, resolve, releases, (*context.requires, *context.constraints))
+        return Search(name, oldest, resolve, list_releases, (*context.requires, *context.constraints))
 
-    def _ask(self, name: str, request: ResolveRequest) -> str | Conflict:
-        cell, wanted = self._cell, self._cell.packages[name]
-        if not cell.get_options(name).isolated and not wanted.git:
-            return self._from_listing(name, request)
+    def _resolve_version(self, name: str, request: ResolveRequest) -> str | Conflict:
+        cell, spec = self._cell, self._cell.packages[name]
+        if not cell.get_options(name).isolated and not spec.git:
+            return self._choose_from_listing(name, request)
         if request.index:
             try:
-                return _version_in(self._resolver.resolve(request, cell), name, with_commit=True)
+                return _extract_version(self._resolver.resolve(request, cell), name, with_commit=True)
             except HostError:
                 if not request.may_fall_back:
                     raise
                 request = dataclasses.replace(request, index=None)
-        if name == cell.framework and not (wanted.minor or wanted.nightly or request.sources):
-            # The default index does not say which releases have a build for this CUDA; the tables do.
-            request = _narrowed(request, join_specifiers(get_cuda_specifiers(name, cell.cuda)))
-        return _version_in(self._resolver.resolve(request, cell), name, with_commit=True)
+        if name == cell.framework and not (spec.minor or spec.nightly or request.sources):
+            # The default index does not say which releases have a build for this CUDA version, but the catalog does.
+            request = _add_specifier(request, join_specifiers(get_cuda_specifiers(name, cell.cuda)))
+        return _extract_version(self._resolver.resolve(request, cell), name, with_commit=True)
 
-    def _from_listing(self, name: str, request: ResolveRequest) -> str | Conflict:
-        """uv would have to build each candidate, which cannot be done outside the cell."""
-        wanted, target = self._cell.packages[name], request.target
+    def _choose_from_listing(self, name: str, request: ResolveRequest) -> str | Conflict:
+        """Choose from the index's list of releases.
+
+        uv would have to build each candidate, which works only in the cell.
+        """
+        spec, target = self._cell.packages[name], request.target
         specifier = str(Requirement(request.requires[0]).specifier)
-        listing = self._resolver.listing(name, self._cell, dict(request.sources).get(name))
+        listing = self._resolver.get_listing(name, self._cell, dict(request.sources).get(name))
         found = listing.versions(specifier, as_of=target.as_of, python=target.python)
         if not found:
             return Conflict(request.requires[:1], "the index has no such release for this Python")
-        return str(found[0 if wanted.oldest else -1])
+        return str(found[0 if spec.oldest else -1])
 
 
-def _version_in(answer: Pins | Conflict, name: str, *, with_commit: bool) -> str | Conflict:
+def _extract_version(answer: Pins | Conflict, name: str, *, with_commit: bool) -> str | Conflict:
     if isinstance(answer, Conflict):
         return answer
     pin = next(pin for pin in answer if pin.name == name)
     return f"{pin.version}@{pin.git.revision}" if pin.git and with_commit else pin.version.partition("+")[0]
 
 
-def _narrowed(request: ResolveRequest, specifier: str) -> ResolveRequest:
+def _add_specifier(request: ResolveRequest, specifier: str) -> ResolveRequest:
     """Add a specifier to the first requirement, which is the package that is being chosen."""
-    asked = Requirement(request.requires[0])
-    asked.specifier &= specifier
-    return dataclasses.replace(request, requires=(str(asked), *request.requires[1:]))
+    requirement = Requirement(request.requires[0])
+    requirement.specifier &= specifier
+    return dataclasses.replace(request, requires=(str(requirement), *request.requires[1:]))
 
 
-def _within_framework(cell: Cell, name: str) -> str:
-    """transformers names the torch it needs only in an extra, and dropped TensorFlow in 5.0."""
+def _build_first_requirement(cell: Cell, name: str) -> str:
+    """transformers declares the torch version that it needs only in an extra, and it dropped TensorFlow in 5.0."""
     specifier = cell.packages[name].specifier
     if name == "transformers" and cell.framework == "torch":
         return f"transformers[torch]{specifier}"

@@ -1,4 +1,4 @@
-"""Python comes from conda-forge, which has every version from 3.6 for any Linux."""
+"""Gets Python from conda-forge, which has every version since 3.6 and works on any Linux distribution."""
 
 import shutil
 import sys
@@ -12,7 +12,7 @@ from dlc_matrix.util.processes import run_process
 
 PREFIX = "/opt/conda"
 _SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
-_NO_SUCH_PYTHON = 10  # the helper's exit code; importing it would load rattler
+_NO_SUCH_PYTHON = 10  # This is the helper's exit code. It is repeated here because importing the helper loads rattler.
 
 
 def find_newest_python(target: Target, network: Network, cancellation: Cancellation) -> str:
@@ -20,11 +20,12 @@ def find_newest_python(target: Target, network: Network, cancellation: Cancellat
 
 
 def unpack_python(
-    target: Target, folder: Path, network: Network, cancellation: Cancellation, prefix: str = PREFIX
+    target: Target, directory: Path, network: Network, cancellation: Cancellation, prefix: str = PREFIX
 ) -> None:
-    """Install Python and uv into `folder`, made to work once that is moved to `prefix`."""
-    _run_helper(target, network, cancellation, str(folder), prefix)
-    shutil.rmtree(folder / "conda-meta")  # it names the channel, with any login, and this machine's cache
+    """Install Python and uv into `directory`, configured to work after it has been moved to `prefix`."""
+    _run_helper(target, network, cancellation, str(directory), prefix)
+    # The metadata contains the channel's URL, which may have credentials, and paths of this machine.
+    shutil.rmtree(directory / "conda-meta")
 
 
 def _run_helper(target: Target, network: Network, cancellation: Cancellation, *destination: str) -> str:

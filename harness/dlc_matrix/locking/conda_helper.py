@@ -1,8 +1,10 @@
-"""Finds or installs a conda-forge Python. A process of its own: rattler takes its certificates and proxies
-from the environment, and cannot be interrupted.
+"""Finds or installs a Python from conda-forge.
 
-Usage: conda_helper SUBDIR GLIBC PYTHON [FOLDER PREFIX], with the channel in $DLC_MATRIX_CHANNEL.
-An empty PYTHON gives uv alone.
+This runs as a separate process, because rattler reads certificates and proxies from the environment and cannot be
+interrupted.
+
+Usage: conda_helper SUBDIR GLIBC PYTHON [DIRECTORY PREFIX], with the channel's URL in $DLC_MATRIX_CHANNEL. If PYTHON is
+empty, only uv is installed.
 """
 
 import asyncio
@@ -17,21 +19,21 @@ NO_SUCH_PYTHON = 10
 UV = "uv >=0.9,<0.14"
 
 
-async def _main(subdir: str, glibc: str, python: str, folder: str = "", prefix: str = "") -> None:
+async def _main(subdir: str, glibc: str, python: str, directory: str = "", prefix: str = "") -> None:
     system = {"__glibc": glibc, "__unix": "0", "__linux": "4.18"}
     records = await rattler.solve(
         [os.environ["DLC_MATRIX_CHANNEL"]],
         [f"python {python}.*", UV] if python else [UV],
         platforms=[rattler.Subdir(subdir), rattler.Subdir("noarch")],
         virtual_packages=[
-            rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(v), rattler.BuildString("0"))
-            for name, v in system.items()
+            rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
+            for name, version in system.items()
         ],
     )
-    if folder:
+    if directory:
         await rattler.install(
             records,
-            folder,
+            directory,
             platform=rattler.Subdir(subdir),
             show_progress=False,
             alternative_target_prefix=prefix,
@@ -48,4 +50,4 @@ if __name__ == "__main__":
         sys.stdout.write(f"{error}\n")
         status = NO_SUCH_PYTHON if isinstance(error, SolverError) else 1
     sys.stdout.flush()
-    os._exit(status)  # rattler's threads can still be calling into Python, which must not shut down under them
+    os._exit(status)  # Skip Python's shutdown, because rattler's threads may still be calling into the interpreter.

@@ -1,4 +1,4 @@
-"""What an index lists for one package. uv resolves, but does not list."""
+"""Lists a package's releases on an index, which uv has no command for."""
 
 import contextlib
 import io
@@ -24,7 +24,7 @@ _TIMEOUT = 60
 
 class _Session(requests.Session):
     def merge_environment_settings(self, *args: Any, **kwargs: Any) -> Any:
-        # Or REQUESTS_CA_BUNDLE would stand over the harness's bundle, which holds that one and more.
+        # Keep REQUESTS_CA_BUNDLE from replacing the session's bundle, which already includes those certificates.
         return {**super().merge_environment_settings(*args, **kwargs), "verify": self.verify}
 
 
@@ -35,25 +35,32 @@ class IndexListing:
         self._files: dict[Version, list[DistributionPackage]] = {}
         addresses = [network.index_url(index)] if index else [*network.indexes.extra, network.default_index]
         for address in () if index else network.indexes.find_links:
-            with _asking(address):
+            with _index_errors(address):
                 self._read_links(address, network)
-        # uv stops at the first index that has the package. pip, and so a requirement file, searches them all.
+        # uv stops at the first index that has the package. pip searches them all, as requirements files expect.
         for address in addresses:
-            with contextlib.suppress(NoSuchProjectError), _asking(address):
+            with contextlib.suppress(NoSuchProjectError), _index_errors(address):
                 self._read(address, network)
                 if not network.indexes.best_match:
                     break
 
     def versions(self, specifier: str, *, as_of: str | None, python: str | None = None) -> list[Version]:
-        """Oldest first. Yanked ones are left out, and pre-releases unless the specifier names one."""
+        """Return the matching releases, oldest first.
 
-        def usable(file: DistributionPackage) -> bool:
+        Yanked releases are omitted, and so are pre-releases not asked for.
+        """
+
+        def is_usable(file: DistributionPackage) -> bool:
             if as_of and not file.upload_time:
                 raise make_upload_times_error(self._name)
-            early = not (as_of and file.upload_time) or file.upload_time.date().isoformat() <= as_of
-            return early and not file.is_yanked and (python is None or _allows(file.requires_python, python))
+            is_old_enough = not (as_of and file.upload_time) or file.upload_time.date().isoformat() <= as_of
+            return is_old_enough and not file.is_yanked and (python is None or _allows(file.requires_python, python))
 
-        return sorted(SpecifierSet(specifier).filter(v for v, files in self._files.items() if any(map(usable, files))))
+        return sorted(
+            SpecifierSet(specifier).filter(
+                version for version, files in self._files.items() if any(map(is_usable, files))
+            )
+        )
 
     def pythons_with_wheels(self, version: str) -> set[str]:
         """Return the Pythons that the release has a compiled Linux wheel for, such as "3.11"."""
@@ -61,20 +68,23 @@ class IndexListing:
         return {f"3.{found[1]}" for name in names if (found := re.search(r"-cp3(\d+)-[^-]+-[^-]*linux", name))}
 
     def releases_equal_to(self, version: Version) -> list[Version]:
-        """As the index spells it, and even if it is yanked."""
+        """Return the release that equals this version, as the index spells it, even if it has been yanked."""
         return [known for known in self._files if known == version]
 
-    def declared_needs(self, version: str) -> list[str] | None:
-        """What the source archive says that it needs, without running its setup.py. None if there is no archive."""
+    def read_sdist_requirements(self, version: str) -> list[str] | None:
+        """Read the requirements in a source archive's metadata, without running setup.py.
+
+        Return None if there is none.
+        """
         archives = [file for file in self._files.get(Version(version), ()) if file.package_type == "sdist"]
         if not archives:
             return None
-        with _asking(archives[0].url):
-            reply = self._session.get(archives[0].url, timeout=_TIMEOUT)
-            reply.raise_for_status()
-        found = _metadata_files(reply.content)
+        with _index_errors(archives[0].url):
+            response = self._session.get(archives[0].url, timeout=_TIMEOUT)
+            response.raise_for_status()
+        found = _extract_metadata_files(response.content)
         stated = BytesHeaderParser().parsebytes(found.get("PKG-INFO", b"")).get_all("Requires-Dist", [])
-        return stated or list(_egg_needs(found.get("requires.txt", b"").decode(errors="replace")))
+        return stated or list(_parse_egg_requirements(found.get("requires.txt", b"").decode(errors="replace")))
 
     def _read(self, address: str, network: Network) -> None:
         self._choose_certificates(address, network)
@@ -82,15 +92,18 @@ class IndexListing:
 
     def _read_links(self, address: str, network: Network) -> None:
         self._choose_certificates(address, network)
-        reply = self._session.get(address, timeout=_TIMEOUT)
-        reply.raise_for_status()
-        files = ProjectPage.from_html(self._name, reply.content, reply.url).packages
+        response = self._session.get(address, timeout=_TIMEOUT)
+        response.raise_for_status()
+        files = ProjectPage.from_html(self._name, response.content, response.url).packages
         self._add(file for file in files if canonicalize_name(file.project or "") == self._name)
 
     def _choose_certificates(self, address: str, network: Network) -> None:
         parts = urlsplit(address)
         trusted = {parts.hostname, parts.netloc.rpartition("@")[2]} & set(network.indexes.trusted_hosts)
-        self._session.verify = False if trusted else str(network.certificates) if network.certificates else True
+        if trusted:
+            self._session.verify = False
+        else:
+            self._session.verify = str(network.certificates) if network.certificates else True
 
     def _add(self, files: Iterable[DistributionPackage]) -> None:
         for file in files:
@@ -106,7 +119,7 @@ def _allows(requires_python: str | None, python: str) -> bool:
 
 
 @contextlib.contextmanager
-def _asking(address: str) -> Iterator[None]:
+def _index_errors(address: str) -> Iterator[None]:
     try:
         yield
     except (requests.RequestException, ValueError) as error:
@@ -114,28 +127,32 @@ def _asking(address: str) -> Iterator[None]:
         raise HostError("no-index", mask_logins(message)) from None
 
 
-def _metadata_files(archive: bytes) -> dict[str, bytes]:
-    """The shallowest of each, since an archive may hold other packages too."""
+def _extract_metadata_files(archive: bytes) -> dict[str, bytes]:
+    """Return the PKG-INFO and requires.txt nearest to the archive's root. Deeper ones belong to vendored packages."""
 
-    def wanted(names: list[str]) -> list[str]:
+    def select(names: list[str]) -> list[str]:
         found = [name for name in names if name.endswith(("/PKG-INFO", ".egg-info/requires.txt"))]
         return sorted(found, key=lambda name: -name.count("/"))
 
     stream = io.BytesIO(archive)
     if archive.startswith(b"PK"):
         with zipfile.ZipFile(stream) as zipped:
-            return {name.rpartition("/")[2]: zipped.read(name) for name in wanted(zipped.namelist())}
+            return {name.rpartition("/")[2]: zipped.read(name) for name in select(zipped.namelist())}
     with tarfile.open(fileobj=stream) as tar:
-        members = ((name, tar.extractfile(name)) for name in wanted(tar.getnames()))
+        members = ((name, tar.extractfile(name)) for name in select(tar.getnames()))
         return {name.rpartition("/")[2]: file.read() for name, file in members if file}
 
 
-def _egg_needs(text: str) -> Iterator[str]:
-    """requires.txt has its markers in headings, as [extra:condition]."""
+def _parse_egg_requirements(text: str) -> Iterator[str]:
+    """Convert requires.txt to requirements. Its markers are in section headings of the form [extra:condition]."""
     markers: list[str] = []
     for line in filter(None, map(str.strip, text.splitlines())):
         if line.startswith("["):
             extra, _, condition = line.strip("[]").partition(":")
-            markers = [f"({condition})"] * bool(condition) + [f'extra == "{extra}"'] * bool(extra)
+            markers = []
+            if condition:
+                markers.append(f"({condition})")
+            if extra:
+                markers.append(f'extra == "{extra}"')
         else:
             yield f"{line}; {' and '.join(markers)}" if markers else line

@@ -1,7 +1,7 @@
-"""Applies the catalogue's known limits to a resolution.
+"""Applies the catalog's known limits to a resolution.
 
-Limits change how a question is answered and are never part of the question. A lock therefore stays fresh when the
-tables grow, and its pins move only with `lock --upgrade`.
+Limits affect the result of a request, but they are not part of the request that the lock stores. A lock therefore stays
+fresh when the catalog gains a limit, and its pins change only with `lock --upgrade`.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from dlc_matrix.locking.uv import UnsatisfiableError, is_exact
 
 
 def get_released_versions(pins: Pins) -> dict[str, str]:
-    """Return the versions that the tables can speak for, which leaves out commits, archives and nightly builds."""
+    """Return the versions that the catalog applies to. Commits, archives and nightly builds are left out."""
     return {pin.name: pin.version.partition("+")[0] for pin in pins if not pin.url and ".dev" not in pin.version}
 
 
@@ -40,54 +40,58 @@ def resolve_within_limits(
 
     A limit stays broken if the requirements allow no way around it, or if both packages are at `trusted` versions.
     """
-    request, pins = _within_foreseen_limits(request, resolve, trusted)
+    request, pins = _resolve_with_initial_limits(request, resolve, trusted)
     handled: set[Limit] = set()
     while pending := [limit for limit in find_broken_limits(pins) if limit not in handled]:
         limit, versions = pending[0], get_released_versions(pins)
         handled.add(limit)
         if not all(trusted.get(name) == versions[name] for name in (limit.package, limit.limited)):
             keep_package = limit.package in request.lowest or trusted.get(limit.package) == versions[limit.package]
-            request, pins = _meet(limit, request, pins, resolve, keep_package=keep_package)
+            request, pins = _satisfy_limit(limit, request, pins, resolve, keep_package=keep_package)
     return pins
 
 
-def _within_foreseen_limits(
+def _resolve_with_initial_limits(
     request: ResolveRequest, resolve: Callable[[ResolveRequest], Pins], trusted: Mapping[str, str]
 ) -> tuple[ResolveRequest, Pins]:
-    """The limits of exactly pinned packages are known in advance, and applying them at once saves several rounds."""
+    """Apply the limits of exactly pinned packages at once. They are known in advance, so this saves several rounds."""
     required = [Requirement(text) for text in request.requires]
     pinned = {
-        one.name: str(one.specifier)[2:].partition("+")[0] for one in required if is_exact(one) and not one.marker
+        requirement.name: str(requirement.specifier)[2:].partition("+")[0]
+        for requirement in required
+        if is_exact(requirement) and not requirement.marker
     }
-    # A trusted version that no longer fits is left to the rounds that follow.
-    left_alone = {*pinned, *trusted, *(one.name for one in required if one.url)}
+    # If a trusted version breaks a limit, the later rounds deal with it.
+    exempt = {*pinned, *trusted, *(requirement.name for requirement in required if requirement.url)}
     limits = find_limits({name: version for name, version in pinned.items() if ".dev" not in version})
-    if foreseen := [limit.requirement for limit in limits if limit.limited not in left_alone]:
-        narrowed = dataclasses.replace(request, constraints=(*request.constraints, *foreseen))
+    if constraints := [limit.requirement for limit in limits if limit.limited not in exempt]:
+        narrowed = dataclasses.replace(request, constraints=(*request.constraints, *constraints))
         with contextlib.suppress(UnsatisfiableError, BuildError):
             return narrowed, resolve(narrowed)
     return request, resolve(request)
 
 
-def _meet(
+def _satisfy_limit(
     limit: Limit, request: ResolveRequest, pins: Pins, resolve: Callable[[ResolveRequest], Pins], *, keep_package: bool
 ) -> tuple[ResolveRequest, Pins]:
+    """Constrain one of the limit's two packages and resolve again. If neither works, return the inputs unchanged."""
     required = [Requirement(text) for text in request.requires]
-    pinned = {one.name for one in required if is_exact(one)}
+    pinned = {requirement.name for requirement in required if is_exact(requirement)}
 
-    def with_constraint(name: str, constraint: str) -> tuple[ResolveRequest, Pins] | None:
+    def try_constraint(name: str, constraint: str) -> tuple[ResolveRequest, Pins] | None:
         narrowed = dataclasses.replace(request, constraints=(*request.constraints, constraint))
         with contextlib.suppress(UnsatisfiableError, BuildError):
             return None if name in pinned else (narrowed, resolve(narrowed))
         return None
 
-    def avoid() -> tuple[ResolveRequest, Pins] | None:
-        return with_constraint(limit.package, limit.avoidance)
+    def avoid_limit() -> tuple[ResolveRequest, Pins] | None:
+        return try_constraint(limit.package, limit.avoidance)
 
-    # uv sometimes goes far back in one package to keep an unimportant one at its newest. Upgrading is then best.
-    if not (keep_package or limit.companion) and (upgraded := avoid()):
+    # uv sometimes picks a very old release of one package to keep a minor dependency at its newest. In that case, the
+    # best fix is to upgrade the old package.
+    if not (keep_package or limit.companion) and (upgraded := avoid_limit()):
         before, after = get_released_versions(pins), get_released_versions(upgraded[1])
-        names = {one.name for one in required} & before.keys() & after.keys()
+        names = {requirement.name for requirement in required} & before.keys() & after.keys()
         if all(Version(after[name]) >= Version(before[name]) for name in names):
             return upgraded
-    return with_constraint(limit.limited, limit.requirement) or avoid() or (request, pins)
+    return try_constraint(limit.limited, limit.requirement) or avoid_limit() or (request, pins)

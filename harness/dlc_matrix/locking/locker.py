@@ -1,6 +1,7 @@
-"""Locks a cell in two steps: each axis's version is chosen, then all are pinned and resolved together.
+"""Locks a cell in two steps: it chooses a version for each axis, and then resolves all packages with those pinned.
 
-So an axis never moves unnoticed: a requirement either holds it back with a note, or conflicts with it.
+An axis therefore never changes silently. Another requirement either holds it back, which adds a note to the results, or
+conflicts with it.
 """
 
 import dataclasses
@@ -32,38 +33,39 @@ class Locker:
         self.chooser = Chooser(resolver, declarations, self._platform)
 
     def lock(self, cell: Cell, *, floating: Collection[str] = (), trusted: Mapping[str, str] = {}) -> LockedCell:
-        """The `floating` packages are not chosen first, and so give way to the others.
+        """Return the cell with all of its packages pinned.
 
-        The `trusted` versions stay wherever they fit, even against a known limit.
+        No version is chosen in advance for the `floating` packages, so they adapt to the others. The `trusted` versions
+        are kept where possible, even if they break a known limit.
         """
         if cell.problem:
             raise cell.problem
         declared = self._declarations.of(cell)
-        if not cell.image and (earlier := self._locked_by_first_rules(cell, declared)):
+        if not cell.image and (earlier := self._reuse_first_rules_lock(cell, declared)):
             return earlier
         if declared.problem:
             raise declared.problem
         cell = self._declarations.with_project_indexes(cell)
-        if cell.image:  # what it holds is known only once it is pulled
+        if cell.image:  # An existing image has no pins, and its contents are unknown until it is pulled.
             target = Target(cell.settings.platform or self._platform, "", "")
             return LockedCell(cell, target, "", CPU, (), declared=declared, warnings=declared.warnings)
-        cell = _with_unisolated_packages(cell, declared)
+        cell = _add_unisolated_packages(cell, declared)
         chooser = self.chooser.for_cell(cell)
         request = self._build_request(cell, declared, chooser, floating)
-        return self._resolved(
+        return self._resolve(
             cell, declared, chooser, request, {**get_project_versions(declared, request.target), **trusted}
         )
 
-    def _locked_by_first_rules(self, cell: Cell, declared: Declared) -> LockedCell | None:
-        """Release 0.1.0 ignored some of a project's settings. What it locked stands until `lock --upgrade`."""
+    def _reuse_first_rules_lock(self, cell: Cell, declared: Declared) -> LockedCell | None:
+        """Release 0.1.0 ignored some project settings. Its lock entries stay valid until `lock --upgrade` is run."""
         stored = self._resolver.find_first_rules_requests(cell)
-        if not (stored and (as_first_read := self._declarations.as_first_released(cell))):
+        if not (stored and (first_declared := self._declarations.as_first_released(cell))):
             return None
         chooser = self.chooser.for_cell(cell)
-        request = self._build_request(cell, as_first_read, chooser, ())
+        request = self._build_request(cell, first_declared, chooser, ())
         if request not in stored:
             return None
-        locked = self._resolved(cell, as_first_read, chooser, request, {})
+        locked = self._resolve(cell, first_declared, chooser, request, {})
         unmet = list_unmet_declarations(locked, declared, self._declarations.with_project_indexes(cell).indexes)
         warnings = (*declared.warnings, *unmet, *locked.warnings)
         return dataclasses.replace(locked, warnings=tuple(dict.fromkeys(warnings)))
@@ -71,15 +73,15 @@ class Locker:
     def _build_request(
         self, cell: Cell, declared: Declared, chooser: CellChooser, floating: Collection[str]
     ) -> ResolveRequest:
-        chosen = {name: chooser.version(name) for name in cell.packages if name not in floating}
+        chosen = {name: chooser.choose_version(name) for name in cell.packages if name not in floating}
         _check_against_spec(cell, chosen)
         framework = chosen.get(cell.framework or "")
-        target = chooser.target(framework)
+        target = chooser.choose_target(framework)
         _check_python(declared, target)
-        axes = {name: chooser.requirement(name, floating=name in floating) for name in cell.packages}
+        axes = {name: chooser.get_requirement(name, floating=name in floating) for name in cell.packages}
         return build_request(cell, declared, target, choose_torch_index(cell, framework, target.platform), axes)
 
-    def _resolved(
+    def _resolve(
         self, cell: Cell, declared: Declared, chooser: CellChooser, request: ResolveRequest, trusted: Mapping[str, str]
     ) -> LockedCell:
         target = request.target
@@ -89,37 +91,37 @@ class Locker:
                 return True
             return detect_cuda(cell, resolution.answer, target.platform) == cell.cuda
 
-        resolution = self._resolver.resolution(request, cell, accept=accept, trusted=trusted)
+        resolution = self._resolver.get_resolution(request, cell, accept=accept, trusted=trusted)
         if isinstance(resolution.answer, Conflict):
             raise make_conflict_error(resolution.answer, cell, target, declared.origins)
         cuda = detect_cuda(cell, resolution.answer, target.platform)
         deviations = () if cell.cuda in (None, cuda) else (Deviation("cuda", str(cell.cuda), cuda),)
         if deviations and not cell.settings.substitutes:
-            raise self._wrong_build(cell, request, cuda)
-        os = choose_os(cell, chooser.version(cell.framework) if cell.framework in chooser.choices else None)
+            raise self._wrong_build_error(cell, request, cuda)
+        os = choose_os(cell, chooser.choose_version(cell.framework) if cell.framework in chooser.choices else None)
         locked = LockedCell(cell, target, os, cuda, resolution.answer, deviations, declared)
         return dataclasses.replace(locked, notes=list_notes(locked, chooser.choices), warnings=list_warnings(locked))
 
-    def _wrong_build(self, cell: Cell, request: ResolveRequest, got: str) -> CellError:
+    def _wrong_build_error(self, cell: Cell, request: ResolveRequest, actual_cuda: str) -> CellError:
         release = find_release(cell.framework, cell.packages[str(cell.framework)].minor)
         if release and release.lacks(cell.cuda):
             return BuildError(
                 "no-such-build",
                 f"only AWS's image has {cell.framework} {release.minor} for CUDA {cell.cuda}; run in it with "
-                f'image = "…", or {ALLOW_SUBSTITUTES} to use the public build for CUDA {got}',
+                f'image = "…", or {ALLOW_SUBSTITUTES} to use the public build for CUDA {actual_cuda}',
             )
-        where = mask_logins(self._resolver.network(cell).index_url(request.index)) if request.index else None
-        cause = f"{where} does not answer, and the" if where else "the"
+        index_url = mask_logins(self._resolver.get_network(cell).index_url(request.index)) if request.index else None
+        cause = f"{index_url} does not answer, and the" if index_url else "the"
         return HostError(
             "no-index",
-            f'{cause} default index has {cell.framework} for cuda = "{got}", not "{cell.cuda}"; '
+            f'{cause} default index has {cell.framework} for cuda = "{actual_cuda}", not "{cell.cuda}"; '
             f"point indexes.pytorch at a mirror, or {ALLOW_SUBSTITUTES} to use that build",
         )
 
 
-def _with_unisolated_packages(cell: Cell, declared: Declared) -> Cell:
-    """A package that the project builds without isolation is locked and built as if the matrix had said so."""
-    needed = {one.requirement.name for one in declared.needs if not one.constraint}
+def _add_unisolated_packages(cell: Cell, declared: Declared) -> Cell:
+    """Treat each package that the project builds without isolation as if the matrix had set that option."""
+    needed = {dependency.requirement.name for dependency in declared.needs if not dependency.constraint}
     names = [name for name in declared.unisolated if name in needed and name not in cell.absent]
     if not names:
         return cell
@@ -130,7 +132,7 @@ def _with_unisolated_packages(cell: Cell, declared: Declared) -> Cell:
 
 
 def _check_against_spec(cell: Cell, chosen: Mapping[str, str]) -> None:
-    """`verify` would find these too, but only after the build."""
+    """Reject versions that differ from the DLC's. `verify` would also find them, but only after the build."""
     if not cell.spec or cell.settings.substitutes:
         return
     stated = {

@@ -1,4 +1,4 @@
-"""matrix.lock: every answer that an index gave, under the question that was asked."""
+"""Reads and writes matrix.lock, which stores each version choice and each resolution with its request."""
 
 import re
 import tomllib
@@ -21,7 +21,8 @@ from dlc_matrix.util.git_source import GitSource
 from dlc_matrix.util.text import digest
 
 FORMAT = 1
-# Counts changes in how a project is read. Release 0.1.0 wrote no such key, and ignored uv's settings and bounds.
+# The version of the rules by which a project is read. Release 0.1.0 did not store it, and it ignored uv's settings and
+# the project's bounds.
 FIRST_RULES, RULES = 1, 2
 _HEADER = "# Written by `dlc-matrix lock`. Commit it; `dlc-matrix lock --upgrade` moves it to newer releases.\n"
 _PIN = re.compile(r"([a-z0-9][a-z0-9-]*)==([\w.+!]+)(?: from (\w[\w/-]*)| @ ((?:git\+\w+|https?)://\S+))?")
@@ -31,10 +32,10 @@ _PIN = re.compile(r"([a-z0-9][a-z0-9-]*)==([\w.+!]+)(?: from (\w[\w/-]*)| @ ((?:
 class Resolution:
     cells: tuple[str, ...]
     answer: Pins | Conflict
-    # The framework's own index did not answer, so its build came from the default index.
+    # Whether the framework came from the default index because its own index was unreachable.
     fallback: bool = False
     rules: int = RULES
-    # Why the stored answer cannot be trusted, if so. Its pins then only guide the next resolution.
+    # The reason why the stored pins cannot be trusted, if any. They are then only preferences for the next resolution.
     damage: str | None = None
 
 
@@ -44,10 +45,11 @@ class Lock:
     resolutions: dict[ResolveRequest, Resolution] = field(default_factory=dict)
     # For some of the choices, the requirements that held the version back.
     obstacles: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    # Each cell and platform that this command has resolved anew. It is not stored.
+    # The cell id and platform of each resolution that the current command has replaced. This is not stored.
     renewed: set[tuple[str, str]] = field(default_factory=set, compare=False)
 
     def has_first_rules(self) -> bool:
+        """Return whether any resolution was written by release 0.1.0."""
         return any(resolution.rules == FIRST_RULES for resolution in list(self.resolutions.values()))
 
 
@@ -64,13 +66,13 @@ def read_lock(path: Path) -> Lock:
         if stored["format"] > FORMAT:
             raise UsageError(f"{path} has format {stored['format']}, from a newer dlc-matrix; upgrade dlc-matrix")
         choices = {
-            question: _version(answer) if isinstance(answer, str) else _read_conflict(answer)
-            for question, answer in stored.get("choices", {}).items()
+            lock_key: _check_version(answer) if isinstance(answer, str) else _read_conflict(answer)
+            for lock_key, answer in stored.get("choices", {}).items()
         }
         resolutions: dict[ResolveRequest, Resolution] = {}
         for request, resolution in (_read_resolution(entry, stored) for entry in stored.get("resolutions", ())):
-            resolutions[request] = _combined(resolutions.get(request, resolution), resolution)
-        obstacles = {question: tuple(map(str, texts)) for question, texts in stored.get("held-back", {}).items()}
+            resolutions[request] = _merge_duplicates(resolutions.get(request, resolution), resolution)
+        obstacles = {lock_key: tuple(map(str, texts)) for lock_key, texts in stored.get("held-back", {}).items()}
         return Lock(choices, resolutions, obstacles)
     except FileNotFoundError:
         return Lock()
@@ -81,45 +83,45 @@ def read_lock(path: Path) -> Lock:
         ) from None
 
 
-def _combined(first: Resolution, second: Resolution) -> Resolution:
-    """A merge can keep the entries of both sides for the same inputs."""
+def _merge_duplicates(first: Resolution, second: Resolution) -> Resolution:
+    """Combine two entries for the same request, which a git merge can leave behind."""
     damage = "it has two different entries for this cell" if first.answer != second.answer else None
     cells = tuple(dict.fromkeys((*first.cells, *second.cells)))
     return replace(first, cells=cells, damage=first.damage or second.damage or damage)
 
 
-def _checksum(request: ResolveRequest, answer: Pins | Conflict) -> str:
-    """Two branches may each change some pins, and git would then merge them into a set that was never resolved."""
-    return digest(request.requires, request.constraints, str(request.target), _hashable(answer), length=12)
+def _compute_checksum(request: ResolveRequest, answer: Pins | Conflict) -> str:
+    """The checksum detects pins that git merged from two branches into a set that was never resolved together."""
+    return digest(request.requires, request.constraints, str(request.target), _to_hashable(answer), length=12)
 
 
 def render_lock(lock: Lock) -> str:
     resolutions = sorted(lock.resolutions.items(), key=lambda item: (item[0].target.platform, item[1].cells))
     choices = {
-        question: answer if isinstance(answer, str) else _conflict_fields(answer)
-        for question, answer in sorted(lock.choices.items())
+        lock_key: answer if isinstance(answer, str) else _serialize_conflict(answer)
+        for lock_key, answer in sorted(lock.choices.items())
     }
     files: dict[str, dict[str, str]] = {}
-    for pin in _all_pins(lock):
+    for pin in _list_pins(lock):
         files.setdefault(str(pin), {}).update(pin.files)
     parts = [
         _HEADER + tomli_w.dumps({"format": FORMAT}),
         tomli_w.dumps({"choices": choices}),
         *([tomli_w.dumps({"held-back": dict(sorted(lock.obstacles.items()))})] if lock.obstacles else []),
-        *("[[resolutions]]\n" + tomli_w.dumps(_resolution_fields(*item)) for item in resolutions),
-        "[files]\n" + "".join(_file_lines(files)),
+        *("[[resolutions]]\n" + tomli_w.dumps(_serialize_resolution(*item)) for item in resolutions),
+        "[files]\n" + "".join(_render_file_hashes(files)),
     ]
     return "\n".join(parts)
 
 
 def hash_lock_entries(lock: Lock) -> dict[str, str]:
-    """A hash of each answer, by a hash of its question."""
-    answers: dict[str, object] = {question: _hashable(answer) for question, answer in lock.choices.items()}
-    answers |= {_identity(request): _hashable(found.answer) for request, found in lock.resolutions.items()}
-    return dict(sorted((digest(question, length=12), digest(found, length=12)) for question, found in answers.items()))
+    """Map a hash of each entry's key to a hash of its value. results.json stores this to compare the locks of runs."""
+    entries: dict[str, object] = {lock_key: _to_hashable(answer) for lock_key, answer in lock.choices.items()}
+    entries |= {_identify_request(request): _to_hashable(found.answer) for request, found in lock.resolutions.items()}
+    return dict(sorted((digest(lock_key, length=12), digest(found, length=12)) for lock_key, found in entries.items()))
 
 
-def _identity(request: ResolveRequest) -> str:
+def _identify_request(request: ResolveRequest) -> str:
     """Return the text whose hash identifies a request in results.json.
 
     Runs can be merged only if these hashes match, so the text must stay the same in every release, whatever the
@@ -129,37 +131,38 @@ def _identity(request: ResolveRequest) -> str:
     text = (
         f"Inputs(target=Target(platform={target.platform!r}, glibc={target.glibc!r}, python={target.python!r}, "
         f"as_of={target.as_of!r}), requires={request.requires!r}, without={request.without!r}, "
-        f"index={request.index!r}, "
-        f"constraints={request.constraints!r}, sources={request.sources!r}, unisolated={request.unisolated!r}, "
-        f"lowest={request.lowest!r})"
+        f"index={request.index!r}, constraints={request.constraints!r}, sources={request.sources!r}, "
+        f"unisolated={request.unisolated!r}, lowest={request.lowest!r})"
     )
     if request.overrides or request.project_lock:
         text += f"({request.overrides!r}, {request.project_lock!r})"
     return text
 
 
-def _hashable(answer: str | Pins | Conflict) -> object:
-    return (
-        "conflict" if isinstance(answer, Conflict) else answer if isinstance(answer, str) else sorted(map(str, answer))
-    )
+def _to_hashable(answer: str | Pins | Conflict) -> object:
+    if isinstance(answer, Conflict):
+        return "conflict"
+    if isinstance(answer, str):
+        return answer
+    return sorted(map(str, answer))
 
 
-def _all_pins(lock: Lock) -> Iterator[Pin]:
+def _list_pins(lock: Lock) -> Iterator[Pin]:
     for resolution in lock.resolutions.values():
         if not isinstance(resolution.answer, Conflict):
             yield from resolution.answer
 
 
-def _file_lines(files: dict[str, dict[str, str]]) -> Iterator[str]:
-    """One line a file, so that a diff shows just the files that came and went."""
+def _render_file_hashes(files: dict[str, dict[str, str]]) -> Iterator[str]:
+    """Write one line for each file, so that a diff shows only the files that were added or removed."""
     for pin in sorted(files):
         for label, sha in sorted(files[pin].items()):
             yield f'"{pin}"."{label}" = "sha256:{sha}"\n'
 
 
-def _resolution_fields(request: ResolveRequest, resolution: Resolution) -> dict[str, object]:
+def _serialize_resolution(request: ResolveRequest, resolution: Resolution) -> dict[str, object]:
     target, answer = request.target, resolution.answer
-    checksum = None if resolution.rules == FIRST_RULES else _checksum(request, answer)
+    checksum = None if resolution.rules == FIRST_RULES else _compute_checksum(request, answer)
     fields = {
         "cells": resolution.cells,
         "platform": target.platform,
@@ -178,12 +181,12 @@ def _resolution_fields(request: ResolveRequest, resolution: Resolution) -> dict[
         "fallback": resolution.fallback,
         "rules": None if resolution.rules == FIRST_RULES else resolution.rules,
         "checksum": "invalid" if resolution.damage else checksum,
-        **(_conflict_fields(answer) if isinstance(answer, Conflict) else {"packages": list(map(str, answer))}),
+        **(_serialize_conflict(answer) if isinstance(answer, Conflict) else {"packages": list(map(str, answer))}),
     }
     return {key: value for key, value in fields.items() if value}
 
 
-def _conflict_fields(conflict: Conflict) -> dict[str, object]:
+def _serialize_conflict(conflict: Conflict) -> dict[str, object]:
     return {"conflict": conflict.culprits, "detail": conflict.detail}
 
 
@@ -192,7 +195,7 @@ def _read_conflict(entry: dict[str, Any]) -> Conflict:
 
 
 def _read_resolution(entry: dict[str, Any], stored: dict[str, Any]) -> tuple[ResolveRequest, Resolution]:
-    target = Target(entry["platform"], entry["glibc"], _version(entry["python"]), entry.get("as-of"))
+    target = Target(entry["platform"], entry["glibc"], _check_version(entry["python"]), entry.get("as-of"))
     lists = {key: tuple(entry.get(key, ())) for key in ("without", "constraints", "unisolated", "lowest", "overrides")}
     sources = tuple((name, index) for name, _, index in map(str.split, entry.get("sources", ())))
     request = ResolveRequest(
@@ -209,7 +212,7 @@ def _read_resolution(entry: dict[str, Any], stored: dict[str, Any]) -> tuple[Res
     else:
         answer = tuple(_read_pin(text, stored["files"].get(text, {}), target) for text in entry["packages"])
     damage = None
-    if entry.get("checksum") != _checksum(request, answer):
+    if entry.get("checksum") != _compute_checksum(request, answer):
         damage = None if isinstance(answer, Conflict) else _find_contradiction(request, answer)
         if "checksum" in entry:
             damage = damage or "its pins for this cell were edited or merged after they were resolved"
@@ -219,7 +222,7 @@ def _read_resolution(entry: dict[str, Any], stored: dict[str, Any]) -> tuple[Res
 
 
 def _read_pin(text: str, files: dict[str, str], target: Target) -> Pin:
-    # These words end up in a requirements file, where anything else could be an option.
+    # The text is written to a requirements file later, so check it strictly to keep options out.
     usable = select_usable_files(files, target)
     found = _PIN.fullmatch(text)
     commit = found and (found[4] or "").startswith("git+") and GitSource.parse(found[4]).revision
@@ -229,15 +232,18 @@ def _read_pin(text: str, files: dict[str, str], target: Target) -> Pin:
     return Pin(found[1], found[2], found[3], hashes, found[4])
 
 
-def _version(text: str) -> str:
-    """A version, with its commit if it comes from git; or the several that were picked."""
+def _check_version(text: str) -> str:
+    """Accept a version, a version with a git commit, or the space-separated versions of a `pick`."""
     if not re.fullmatch(r"\d[\w.+!]*(@[0-9a-f]{40,64}|( \d[\w.+!]*)*)", text):
         raise ValueError(f'"{text}" is not a version')
     return text
 
 
 def _find_contradiction(request: ResolveRequest, pins: Pins) -> str | None:
-    """Describe the first contradiction. Requirements with markers are not checked."""
+    """Describe the first way in which stored pins contradict their request.
+
+    Requirements with markers are not checked.
+    """
     for name, count in Counter(pin.name for pin in pins).items():
         if count > 1:
             return f"it pins {name} more than once"

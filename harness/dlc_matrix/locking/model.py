@@ -1,4 +1,4 @@
-"""What is asked of the resolver, and what it answers."""
+"""The requests that are sent to the resolver, and the results that it returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,37 +7,40 @@ from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.projects.model import Declared
 from dlc_matrix.util.git_source import GitSource
 
+# The label of a source archive in `Pin.files`.
 SOURCE = "source"
 
 
 @dataclass(frozen=True)
 class Target:
-    """The interpreter and system that packages must fit."""
+    """The interpreter and system that packages are resolved for."""
 
     platform: str
     glibc: str
-    python: str  # with its patch: to uv, "3.6" is 3.6.0
+    python: str  # This includes the patch number, because uv reads "3.6" as 3.6.0.
     as_of: str | None = None
 
     def __str__(self) -> str:
+        # This text is part of the keys in matrix.lock, so changing it would make every lock stale.
         day = f", as of {self.as_of}" if self.as_of else ""
         return f"Python {self.python}, {self.platform}, glibc {self.glibc}{day}"
 
 
 @dataclass(frozen=True)
 class ResolveRequest:
-    """All that a resolution depends on. While these stay the same, so does the lock."""
+    """Everything that a resolution depends on. A lock entry stays fresh for as long as its request is unchanged."""
 
     target: Target
     requires: tuple[str, ...]
-    without: tuple[str, ...] = ()
-    index: str | None = None  # the framework's own, such as "pytorch/cu126"
+    without: tuple[str, ...] = ()  # Packages that are left out, even if another package requires them.
+    index: str | None = None  # The framework's own index, such as "pytorch/cu126".
     constraints: tuple[str, ...] = ()
-    sources: tuple[tuple[str, str], ...] = ()  # a package, and the index that it must come from
-    unisolated: tuple[str, ...] = ()  # built in the cell, and so never to learn what they need
-    lowest: tuple[str, ...] = ()  # at their oldest release that fits
+    sources: tuple[tuple[str, str], ...] = ()  # Pairs of a package and the index that it must come from.
+    # Packages that can be built only in the cell, so uv must not build them to read their dependencies.
+    unisolated: tuple[str, ...] = ()
+    lowest: tuple[str, ...] = ()  # Packages to resolve at their oldest compatible release.
     overrides: tuple[str, ...] = ()
-    project_lock: str | None = None  # a hash of its versions, for resolution = "locked"
+    project_lock: str | None = None  # For resolution = "locked", a hash of the versions in the project's own lock.
 
     @property
     def nightly(self) -> bool:
@@ -45,24 +48,30 @@ class ResolveRequest:
 
     @property
     def may_fall_back(self) -> bool:
-        """Whether the default index could stand in for the framework's own."""
+        """Whether the default index may be used if the framework's own index is unreachable."""
         return bool(self.index) and not self.nightly and self.index not in dict(self.sources).values()
 
 
 @dataclass(frozen=True)
 class Pin:
+    """One package at an exact version, with the hashes of its files."""
+
     name: str
     version: str
     index: str | None = None
-    # SHA-256 by wheel tag, or under SOURCE for a package that has no wheel for the target.
+    # The SHA-256 of each wheel by its tags. If no wheel fits the target, that of the source archive is under SOURCE.
     files: Mapping[str, str] = field(default_factory=dict, hash=False)
-    url: str | None = None  # of a commit or an archive, in place of an index
+    url: str | None = None  # The URL of a git commit or an archive, if the package does not come from an index.
     # The size of the download in bytes. It is known only right after a resolution, and only if the index gives it.
     size: int | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
-        source = f" @ {self.url}" if self.url else f" from {self.index}" if self.index else ""
-        return f"{self.name}=={self.version}{source}"
+        # This is how matrix.lock stores a pin.
+        if self.url:
+            return f"{self.name}=={self.version} @ {self.url}"
+        if self.index:
+            return f"{self.name}=={self.version} from {self.index}"
+        return f"{self.name}=={self.version}"
 
     @property
     def git(self) -> GitSource | None:
@@ -70,13 +79,14 @@ class Pin:
 
     @property
     def requirement(self) -> str:
+        """The pin as a line of a requirements file, with its hashes."""
         release = f"{self.name} @ {self.url}" if self.url else f"{self.name}=={self.version}"
-        return " ".join([release, *(f"--hash=sha256:{h}" for h in sorted(self.files.values()))])
+        return " ".join([release, *(f"--hash=sha256:{sha256}" for sha256 in sorted(self.files.values()))])
 
 
 @dataclass(frozen=True)
 class Conflict:
-    culprits: tuple[str, ...]  # the fewest requirements that cannot be met together
+    culprits: tuple[str, ...]  # A minimal set of requirements that cannot all be met.
     detail: str
 
 
@@ -88,13 +98,13 @@ class LockedCell:
     cell: Cell
     target: Target
     os: str
-    cuda: str  # what the pinned framework was built for, or "cpu"
+    cuda: str  # The CUDA version that the pinned framework was built for, or "cpu".
     pins: Pins
     deviations: tuple[Deviation, ...] = ()
     declared: Declared = field(default_factory=Declared)
-    # What decided the versions, besides the matrix. Every report shows these.
+    # Sentences about what influenced the versions, besides the matrix. Every report shows them.
     notes: tuple[str, ...] = ()
-    # What is wrong with the versions, or is not as the project asks.
+    # Sentences about versions that are known not to work, or that are not what the project asks for.
     warnings: tuple[str, ...] = ()
 
     @property
@@ -103,10 +113,10 @@ class LockedCell:
 
     @property
     def identities(self) -> dict[str, str]:
-        """The versions, with the commit of each that comes from git."""
+        """The version of each package. For a package from git, it is followed by the commit."""
         return {pin.name: pin.version + (f"@{pin.git.revision!s:.12}" if pin.git else "") for pin in self.pins}
 
     @property
     def releases(self) -> dict[str, str]:
-        """The versions that must be installed. A commit's may change, as when it is tagged later."""
+        """The versions to verify after installation. Packages from git are omitted, since a new tag changes theirs."""
         return {pin.name: pin.version for pin in self.pins if not pin.git}

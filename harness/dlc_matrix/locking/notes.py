@@ -1,4 +1,4 @@
-"""Explains a locked cell's versions: what moved them, and what is wrong with them."""
+"""Writes the notes and warnings about a locked cell: what influenced its versions, and what is wrong with them."""
 
 from collections.abc import Iterator, Mapping
 
@@ -19,32 +19,36 @@ _UPGRADE = "`dlc-matrix lock --upgrade`"
 
 
 def list_notes(locked: LockedCell, choices: Mapping[str, Choice]) -> tuple[str, ...]:
-    return (*_held_back(locked, choices), *_applied_limits(locked), *_moved_from_project_lock(locked))
+    return (
+        *_describe_held_back(locked, choices),
+        *_describe_applied_limits(locked),
+        *_describe_project_lock_changes(locked),
+    )
 
 
 def list_warnings(locked: LockedCell) -> tuple[str, ...]:
-    return (*locked.declared.warnings, *_broken_limits(locked), *_other_builds(locked))
+    return (*locked.declared.warnings, *_describe_broken_limits(locked), *_describe_mismatched_builds(locked))
 
 
 def list_unmet_declarations(locked: LockedCell, declared: Declared, indexes: Mapping[str, str]) -> Iterator[str]:
-    """For a lock from release 0.1.0, name what the project declares and those pins do not follow."""
+    """For a lock from release 0.1.0, describe each of the project's declarations that its pins do not follow."""
     if declared.problem:
         yield f"the lock is from an earlier dlc-matrix, and {_UPGRADE} would fail: {declared.problem.message}"
     pins, sources = {pin.name: pin for pin in locked.pins}, dict(declared.sources)
     if any(indexes[name] != locked.cell.indexes.get(name) for name in indexes.keys() - sources.values()):
         yield f"the lock is from an earlier dlc-matrix and does not use the project's indexes; {_UPGRADE} does"
-    overridden = {one.requirement.name for one in declared.overrides}
-    needs = (one for one in declared.needs if one.requirement.name not in overridden)
-    for one in (*declared.overrides, *needs):
-        requirement, pin = one.requirement, pins.get(one.requirement.name)
-        if not applies_to(one, locked.target):
+    overridden = {dependency.requirement.name for dependency in declared.overrides}
+    needs = (dependency for dependency in declared.needs if dependency.requirement.name not in overridden)
+    for dependency in (*declared.overrides, *needs):
+        requirement, pin = dependency.requirement, pins.get(dependency.requirement.name)
+        if not applies_to(dependency, locked.target):
             continue
-        asked = f"{requirement} ({one.origin})"
+        described = f"{requirement} ({dependency.origin})"
         if pin is None:
-            if not (one.constraint or requirement.name in (*overridden, *declared.excluded)):
-                yield f"the lock is from an earlier dlc-matrix and lacks {asked}; {_UPGRADE} adds it"
+            if not (dependency.constraint or requirement.name in (*overridden, *declared.excluded)):
+                yield f"the lock is from an earlier dlc-matrix and lacks {described}; {_UPGRADE} adds it"
         elif (requirement.url and not pin.url) or not satisfies(pin.version, str(requirement.specifier)):
-            yield f"the lock is from an earlier dlc-matrix and has {pin}, not {asked}; {_UPGRADE} changes that"
+            yield f"the lock is from an earlier dlc-matrix and has {pin}, not {described}; {_UPGRADE} changes that"
         elif requirement.name in sources and pin.index is None:
             index = f'the index "{sources[pin.name]}"'
             yield f"the lock is from an earlier dlc-matrix and does not take {pin} from {index}; {_UPGRADE} does"
@@ -52,8 +56,10 @@ def list_unmet_declarations(locked: LockedCell, declared: Declared, indexes: Map
         yield f"the lock is from an earlier dlc-matrix and takes {pins[name]} from the index; {_UPGRADE} leaves it out"
 
 
-def _held_back(locked: LockedCell, choices: Mapping[str, Choice]) -> Iterator[str]:
-    origins = {str(one.requirement): one.origin for one in locked.declared.overrides} | locked.declared.origins
+def _describe_held_back(locked: LockedCell, choices: Mapping[str, Choice]) -> Iterator[str]:
+    origins = {
+        str(dependency.requirement): dependency.origin for dependency in locked.declared.overrides
+    } | locked.declared.origins
     limited = {limit.limited for limit in find_active_limits(locked.pins)}
     for name, choice in choices.items():
         # A known limit has a note of its own, and a companion is expected to follow its framework.
@@ -68,8 +74,8 @@ def _held_back(locked: LockedCell, choices: Mapping[str, Choice]) -> Iterator[st
             yield f"{name} is {choice.version}{instead}: held back by {cause}"
 
 
-def _applied_limits(locked: LockedCell) -> Iterator[str]:
-    """Where several limits concern one pair of packages, the first in the table is the tightest."""
+def _describe_applied_limits(locked: LockedCell) -> Iterator[str]:
+    """If several limits concern the same two packages, only the first is described, because it is the strictest."""
     versions = get_released_versions(locked.pins)
     applied: dict[tuple[str, str], Limit] = {}
     for limit in find_active_limits(locked.pins):
@@ -83,7 +89,7 @@ def _applied_limits(locked: LockedCell) -> Iterator[str]:
         yield f"applied the known limit {requirement} for {packages}: {limits[0].reason}"
 
 
-def _moved_from_project_lock(locked: LockedCell) -> Iterator[str]:
+def _describe_project_lock_changes(locked: LockedCell) -> Iterator[str]:
     if not locked.declared.locked:
         return
     before = get_project_versions(locked.declared, locked.target)
@@ -96,7 +102,7 @@ def _moved_from_project_lock(locked: LockedCell) -> Iterator[str]:
         yield f"moved from {locked.declared.locked.path}: {', '.join(moved)}"
 
 
-def _broken_limits(locked: LockedCell) -> Iterator[str]:
+def _describe_broken_limits(locked: LockedCell) -> Iterator[str]:
     versions = get_released_versions(locked.pins)
     pairs: dict[tuple[str, str], Limit] = {}
     for limit in find_broken_limits(locked.pins):
@@ -108,7 +114,7 @@ def _broken_limits(locked: LockedCell) -> Iterator[str]:
         )
 
 
-def _other_builds(locked: LockedCell) -> Iterator[str]:
+def _describe_mismatched_builds(locked: LockedCell) -> Iterator[str]:
     index = next((pin.index for pin in locked.pins if pin.name == "torch"), None)
     for pin in locked.pins:
         if index and index.startswith("pytorch/") and pin.name in OPTIONAL_FAMILY and not (pin.index or pin.url):

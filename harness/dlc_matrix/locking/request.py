@@ -1,4 +1,4 @@
-"""Builds the question that the resolver is asked for a cell."""
+"""Builds the resolver's request for a cell, including the index that has the right build of its framework."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -12,34 +12,34 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.projects.model import Declared
 from dlc_matrix.util.text import digest
 
-# In every cell. pip and setuptools are there because training code assumes them, as it may in a DLC.
+# Every cell gets these. pip and setuptools are included because DLCs have them, and training code assumes so.
 TOOLS = ("pip", "pytest", "pytest-xdist", "setuptools")
 
 
 def build_request(
     cell: Cell, declared: Declared, target: Target, index: str | None, axes: Mapping[str, str]
 ) -> ResolveRequest:
-    """`axes` has the requirement for each package that the matrix names."""
+    """Combine the matrix's packages with the project's. `axes` has the requirement for each package in the matrix."""
     unisolated = tuple(name for name in cell.packages if not cell.get_options(name).isolated)
     tools = [name for name in ((*TOOLS, "wheel") if unisolated else TOOLS) if name not in cell.axes]
     caps = ["numpy<2"] if cell.spec and cell.spec.needs_numpy_1 and "numpy" not in cell.axes else []
-    needed = {one.requirement.name for one in declared.needs if not one.constraint} - cell.packages.keys()
+    needed = {need.requirement.name for need in declared.needs if not need.constraint} - cell.packages.keys()
     dlc_pins = [name + pin for name, pin in cell.spec.pins.items() if name in needed] if cell.spec else []
-    # The code under test stands in for any release of itself that another package asks for.
-    own = [declared.project.name] if declared.project else []
-    excluded = [name for name in (*own, *declared.excluded) if name not in cell.axes]
-    lowered = cell.axes.get("resolution") == "lowest-direct"
+    # If another package depends on the project itself, the code under test is used instead of a release.
+    project = [declared.project.name] if declared.project else []
+    excluded = [name for name in (*project, *declared.excluded) if name not in cell.axes]
+    lowest_direct = cell.axes.get("resolution") == "lowest-direct"
     return ResolveRequest(
         target,
-        tuple(dict.fromkeys([*axes.values(), *tools, *caps, *declared.texts(constraints=False), *dlc_pins])),
-        (*cell.absent, *excluded),
-        index,
-        declared.texts(constraints=True),
-        tuple((dict(declared.sources) | dict(find_package_indexes(cell, index, cell.packages))).items()),
-        unisolated,
-        tuple(sorted(declared.with_floor & needed - set(TOOLS))) if lowered else (),
-        _build_overrides(declared, axes),
-        digest(get_project_versions(declared, target), length=12) if declared.locked else None,
+        requires=tuple(dict.fromkeys([*axes.values(), *tools, *caps, *declared.texts(constraints=False), *dlc_pins])),
+        without=(*cell.absent, *excluded),
+        index=index,
+        constraints=declared.texts(constraints=True),
+        sources=tuple((dict(declared.sources) | dict(find_package_indexes(cell, index, cell.packages))).items()),
+        unisolated=unisolated,
+        lowest=tuple(sorted(declared.with_floor & (needed - set(TOOLS)))) if lowest_direct else (),
+        overrides=_build_overrides(declared, axes),
+        project_lock=digest(get_project_versions(declared, target), length=12) if declared.locked else None,
     )
 
 
@@ -49,59 +49,68 @@ def get_project_versions(declared: Declared, target: Target) -> dict[str, str]:
 
 
 def _build_overrides(declared: Declared, axes: Mapping[str, str]) -> tuple[str, ...]:
-    """An override would replace an axis's version unnoticed, so the axis takes the override's place."""
+    """Return the project's overrides.
+
+    An axis replaces the override for its package, which would otherwise win silently.
+    """
 
     def override(requirement: Requirement) -> str:
         axis = Requirement(axes[requirement.name]) if requirement.name in axes else None
         return str(axis if axis and (axis.specifier or axis.url) else requirement)
 
-    return tuple(sorted({override(one.requirement) for one in declared.overrides}))
+    return tuple(sorted({override(dependency.requirement) for dependency in declared.overrides}))
 
 
 def choose_torch_index(cell: Cell, version: str | None, platform: str) -> str | None:
-    """The index with torch for the cell's CUDA, unless the default index is known to have that build."""
+    """Return the index that has torch for the cell's CUDA version, or None if the default index has that build."""
     if cell.framework != "torch" or cell.get_options("torch").index not in (None, "pytorch"):
         return None
     nightly, release = cell.packages["torch"].nightly, find_release("torch", version, platform)
     if not nightly and "pytorch" not in (options.index for options in cell.options.values()):
-        # An Arm cell asks PyTorch's index even for PyPI's build, as existing locks do, and falls back to PyPI.
+        # An Arm cell uses PyTorch's index even if PyPI has the build, because existing locks do. It can fall back to
+        # PyPI.
         on_default = release and platform == X86_64 and release.default_cuda == cell.cuda
         if cell.cuda is None or on_default or (release and release.lacks(cell.cuda)):
             return None
     newest = list(load_releases("torch").values())[-1]
     cuda = cell.cuda or (newest if nightly or not release else release).default_cuda
-    return f"pytorch/{'nightly/' * nightly}" + (CPU if cuda == CPU else f"cu{cuda.replace('.', '')}")
+    build = CPU if cuda == CPU else f"cu{cuda.replace('.', '')}"
+    return f"pytorch/nightly/{build}" if nightly else f"pytorch/{build}"
 
 
-def find_package_indexes(cell: Cell, own: str | None, packages: Iterable[str]) -> tuple[tuple[str, str], ...]:
-    """The index of each of these packages that names one. "pytorch" is the one that the cell's torch comes from."""
+def find_package_indexes(cell: Cell, torch_index: str | None, packages: Iterable[str]) -> tuple[tuple[str, str], ...]:
+    """Return each of these packages that names an index, with that index. "pytorch" means `torch_index`."""
     named = {name: cell.get_options(name).index for name in packages}
-    found = {name: own if index == "pytorch" else index for name, index in named.items()}
+    found = {name: torch_index if index == "pytorch" else index for name, index in named.items()}
     return tuple((name, index) for name, index in found.items() if index)
 
 
 def get_cuda_specifiers(framework: str, cuda: str | None, platform: str = X86_64) -> list[str]:
-    """Specifiers that keep to the releases which the tables know to be built for this CUDA."""
+    """Return specifiers that allow only the releases that are known to have a build for this CUDA version."""
     known = load_releases(framework, platform).values()
-    fitting = [release.minor for release in known if cuda in release.cudas]
-    if not fitting:
+    matching = [release.minor for release in known if cuda in release.cudas]
+    if not matching:
         return []
-    first, last = split_version(fitting[0]), split_version(fitting[-1])
-    gaps = [f"!={r.minor}.*" for r in known if first < split_version(r.minor) < last and r.minor not in fitting]
-    return [f">={fitting[0]}", f"<{last[0]}.{last[1] + 1}", *gaps]
+    first, last = split_version(matching[0]), split_version(matching[-1])
+    gaps = [
+        f"!={release.minor}.*"
+        for release in known
+        if first < split_version(release.minor) < last and release.minor not in matching
+    ]
+    return [f">={matching[0]}", f"<{last[0]}.{last[1] + 1}", *gaps]
 
 
 def detect_cuda(cell: Cell, pins: Pins, platform: str) -> str:
-    """The CUDA that the pinned framework was built for."""
+    """Return the CUDA version that the pinned framework was built for, or "cpu"."""
     framework = next((pin for pin in pins if pin.name == cell.framework), None)
     if framework is None or (framework.name != "torch" and cell.cuda):
         return cell.cuda or CPU
-    if folder := re.fullmatch(r"pytorch/.*?(?:cpu|cu(\d+)(\d))", framework.index or ""):
-        return f"{folder[1]}.{folder[2]}" if folder[1] else CPU
+    if build := re.fullmatch(r"pytorch/.*?(?:cpu|cu(\d+)(\d))", framework.index or ""):
+        return f"{build[1]}.{build[2]}" if build[1] else CPU
     release = find_release(framework.name, framework.version, platform)
     if framework.name == "tensorflow":
         return (release or list(load_releases("tensorflow", platform).values())[-1]).default_cuda
-    # The default index may be a mirror that serves any build, and only its version says which.
+    # The default index may be a mirror that serves any build, which only the local version reveals.
     if local := re.search(r"\+(?:cpu|cu(\d+)(\d))", framework.version):
         return f"{local[1]}.{local[2]}" if local[1] else CPU
     if runtime := next((pin for pin in pins if pin.name.startswith("nvidia-cuda-runtime")), None):

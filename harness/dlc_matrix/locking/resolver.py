@@ -1,4 +1,8 @@
-"""Answers a question from the lock where it can, and from the index where it must."""
+"""Looks up versions and resolutions in the lock, and resolves them against the index when the policy allows.
+
+The lock has two kinds of entry. A choice is the version selected for one package, and it is stored under a descriptive
+key. A resolution is the full set of pins for a `ResolveRequest`.
+"""
 
 import dataclasses
 import re
@@ -25,99 +29,108 @@ if TYPE_CHECKING:
 
 
 class UpdatePolicy(Enum):
-    NOTHING = auto()
-    MISSING = auto()
-    EVERYTHING = auto()
+    """Which entries of the lock may be resolved against the index."""
+
+    NOTHING = auto()  # Use only the lock, as with --locked.
+    MISSING = auto()  # Keep the existing entries, and add those that are missing.
+    EVERYTHING = auto()  # Resolve every entry again, as with --upgrade.
 
 
 class NotLockedError(CellError):
-    def __init__(self, question: str) -> None:
-        super().__init__("not-locked", f"it has no {question}")
+    """The lock has no entry for something that a cell needs, and the policy does not allow adding one."""
+
+    def __init__(self, entry: str) -> None:
+        super().__init__("not-locked", f"it has no {entry}")
 
 
 class InconsistentLockError(NotLockedError):
-    """The lock has an answer, but not one that could have been given."""
+    """The lock has an entry that contradicts its own request, for example after a bad merge."""
 
     def __init__(self, message: str) -> None:
         CellError.__init__(self, "not-locked", message)
 
 
 class Resolver:
-    """Safe to share between threads. Each question is put to the index at most once."""
+    """Resolves each request at most once. It is safe to share between threads."""
 
     def __init__(
         self, lock: Lock, policy: UpdatePolicy, network: Callable[[], Network], cancellation: Cancellation
     ) -> None:
         self.lock = lock
         self.cancellation = cancellation
-        # What was needed, so that the rest can be pruned from the lock.
+        # These record the entries that were used, so that the others can be pruned. Each request maps to cell ids.
         self.used_choices: set[str] = set()
         self.used_requests: dict[ResolveRequest, set[str]] = {}
         self._policy = policy
         self._network = network
-        self._earlier = dict(lock.resolutions)
+        self._initial_resolutions = dict(lock.resolutions)
         self._choices: Once[str | Conflict] = Once()
         self._resolutions: Once[Resolution] = Once()
         self._solutions: Once[Pins] = Once()
         self._listings: Once[IndexListing] = Once()
-        self._silent_indexes: dict[str, HostError] = {}
+        self._unreachable_indexes: dict[str, HostError] = {}
 
-    def network(self, cell: Cell) -> Network:
+    def get_network(self, cell: Cell) -> Network:
         return self._network().with_indexes(cell.indexes)
 
-    def listing(self, name: str, cell: Cell, index: str | None = None) -> "IndexListing":
-        from dlc_matrix.locking.index import IndexListing  # slow to import
+    def get_listing(self, name: str, cell: Cell, index: str | None = None) -> "IndexListing":
+        from dlc_matrix.locking.index import IndexListing  # It is slow to import.
 
         key = (name, index, *cell.indexes.items())
-        return self._listings.get(key, lambda: IndexListing(name, self.network(cell), index))
+        return self._listings.get(key, lambda: IndexListing(name, self.get_network(cell), index))
 
-    def stored_choice(self, question: str) -> str | Conflict | None:
-        """Return the lock's answer if it still stands, without marking it as used."""
-        stored = self.lock.choices.get(question)
-        return stored if self._stands(stored) else None
+    def peek_choice(self, lock_key: str) -> str | Conflict | None:
+        """Return the stored choice if the policy allows reusing it, without marking it as used."""
+        stored = self.lock.choices.get(lock_key)
+        return stored if self._is_reusable(stored) else None
 
-    def record_obstacles(self, question: str, requirements: tuple[str, ...]) -> None:
+    def record_obstacles(self, lock_key: str, requirements: tuple[str, ...]) -> None:
+        """Store the requirements that kept a choice from being the newest or oldest release."""
         if requirements:
-            self.lock.obstacles[question] = requirements
+            self.lock.obstacles[lock_key] = requirements
         else:
-            self.lock.obstacles.pop(question, None)
+            self.lock.obstacles.pop(lock_key, None)
 
     def find_first_rules_requests(self, cell: Cell) -> list[ResolveRequest]:
-        """Return what release 0.1.0 resolved for this cell, where that still stands."""
+        """Return the requests that release 0.1.0 resolved for this cell, if their entries can still be reused."""
         return [
             request
-            for request, resolution in self._earlier.items()
+            for request, resolution in self._initial_resolutions.items()
             if resolution.rules == FIRST_RULES
             and cell.id in resolution.cells
             and (cell.id, request.target.platform) not in self.lock.renewed
-            and self._stands(resolution.answer)
+            and self._is_reusable(resolution.answer)
             and self.lock.resolutions.get(request) is resolution
         ]
 
-    def choice(
-        self, question: str, cell: Cell, ask: Callable[[], str | Conflict], is_possible: Callable[[str], bool]
+    def get_choice(
+        self, lock_key: str, cell: Cell, compute: Callable[[], str | Conflict], is_valid: Callable[[str], bool]
     ) -> str | Conflict:
-        """A stored version counts only if it `is_possible` as an answer to the question."""
-        self.used_choices.add(question)
-        stored = self.lock.choices.get(question)
-        if isinstance(stored, str) and not is_possible(stored):
+        """Return the stored choice, or compute and store a new one.
+
+        A stored version that fails `is_valid` is not used.
+        """
+        self.used_choices.add(lock_key)
+        stored = self.lock.choices.get(lock_key)
+        if isinstance(stored, str) and not is_valid(stored):
             if self._policy is UpdatePolicy.NOTHING:
-                raise InconsistentLockError(f"it has {stored} as the choice of {question}")
+                raise InconsistentLockError(f"it has {stored} as the choice of {lock_key}")
             stored = None
-        if stored is not None and self._stands(stored):
+        if stored is not None and self._is_reusable(stored):
             return stored
         if self._policy is UpdatePolicy.NOTHING:
-            raise NotLockedError(f"choice of {question}")
-        fresh = self._choices.get((question, *cell.indexes.items()), ask)
-        self.lock.choices[question] = stored if stored and self._both_conflict(stored, fresh) else fresh
+            raise NotLockedError(f"choice of {lock_key}")
+        fresh = self._choices.get((lock_key, *cell.indexes.items()), compute)
+        self.lock.choices[lock_key] = stored if stored and self._both_conflict(stored, fresh) else fresh
         return fresh
 
-    def resolution(
+    def get_resolution(
         self, request: ResolveRequest, cell: Cell, *, accept: Callable[[Resolution], bool], trusted: Mapping[str, str]
     ) -> Resolution:
-        """`accept` may turn down a stored fallback, to have the framework's own index tried again.
+        """Return the stored resolution, or resolve the request and store the result.
 
-        The `trusted` versions are kept wherever they fit, and known limits do not apply between two of them.
+        `accept` may reject a resolution that fell back to the default index, so that the framework's own index is tried
+        again. The `trusted` versions are kept where possible, and known limits do not apply between two of them.
         """
         self.used_requests.setdefault(request, set()).add(cell.id)
         stored = self.lock.resolutions.get(request)
@@ -125,137 +138,143 @@ class Resolver:
             if self._policy is UpdatePolicy.NOTHING:
                 raise InconsistentLockError(stored.damage)
             stored = None
-        if stored and self._stands(stored.answer) and accept(stored):
+        if stored and self._is_reusable(stored.answer) and accept(stored):
             return stored
         if self._policy is UpdatePolicy.NOTHING:
-            wanted = ", ".join(request.requires)
+            requirements = ", ".join(request.requires)
             raise NotLockedError(
-                f"build from {request.index}, only a substitute" if stored else f"resolution of {wanted}"
+                f"build from {request.index}, only a substitute" if stored else f"resolution of {requirements}"
             )
 
-        def within_limits(asked: ResolveRequest) -> Pins | Conflict:
-            preferred = {**self._preferred(request, cell), **trusted}
+        def resolve_or_conflict(attempt: ResolveRequest) -> Pins | Conflict:
+            preferred = {**self._find_preferred_versions(request, cell), **trusted}
             try:
-                return resolve_within_limits(asked, lambda one: self._solve(one, cell, preferred), trusted)
+                return resolve_within_limits(attempt, lambda variant: self._solve(variant, cell, preferred), trusted)
             except uv.UnsatisfiableError as error:
-                return minimize_conflict(asked, str(error), lambda one: self._solve(one, cell, preferred))
+                return minimize_conflict(attempt, str(error), lambda variant: self._solve(variant, cell, preferred))
 
-        def ask() -> Resolution:
+        def compute() -> Resolution:
             try:
-                return Resolution((cell.id,), within_limits(request))
+                return Resolution((cell.id,), resolve_or_conflict(request))
             except HostError:
                 if not request.may_fall_back:
                     raise
-                answer = within_limits(dataclasses.replace(request, index=None))
+                answer = resolve_or_conflict(dataclasses.replace(request, index=None))
                 if isinstance(answer, Conflict):
-                    raise  # the right build may well have no such conflict
+                    raise  # Report the unreachable index, because the right build may not have this conflict.
                 return Resolution((cell.id,), answer, fallback=True)
 
-        fresh = self._resolutions.get((request, *cell.indexes.items()), ask)
+        fresh = self._resolutions.get((request, *cell.indexes.items()), compute)
         if accept(fresh) and not (stored and self._both_conflict(stored.answer, fresh.answer)):
             self.lock.resolutions[request] = fresh
             self.lock.renewed.add((cell.id, request.target.platform))
         return fresh
 
     def resolve(self, request: ResolveRequest, cell: Cell) -> Pins | Conflict:
-        """Ask the index, without the known limits and without storing the answer."""
+        """Resolve against the index, without the known limits and without storing the result."""
         try:
             return self._solve(request, cell, {})
         except uv.UnsatisfiableError as error:
-            return minimize_conflict(request, str(error), lambda one: self._solve(one, cell, {}))
+            return minimize_conflict(request, str(error), lambda variant: self._solve(variant, cell, {}))
 
     def probe(self, request: ResolveRequest, cell: Cell, *, wheels_only: Sequence[str] = ()) -> Pins:
-        """Resolve within the known limits, with any build of the framework, or raise Unsatisfiable."""
+        """Resolve within the known limits, with any build of the framework. Raise UnsatisfiableError on a conflict."""
 
-        def solve(asked: ResolveRequest) -> Pins:
+        def solve(attempt: ResolveRequest) -> Pins:
             try:
-                return self._solve(asked, cell, {}, wheels_only)
+                return self._solve(attempt, cell, {}, wheels_only)
             except HostError:
-                if not asked.may_fall_back:
+                if not attempt.may_fall_back:
                     raise
-                return self._solve(dataclasses.replace(asked, index=None), cell, {}, wheels_only)
+                return self._solve(dataclasses.replace(attempt, index=None), cell, {}, wheels_only)
 
         return resolve_within_limits(request, solve, {})
 
     def _solve(
         self, request: ResolveRequest, cell: Cell, preferred: Mapping[str, str], wheels_only: Sequence[str] = ()
     ) -> Pins:
-        network = self.network(cell)
-        own = network.index_url(request.index) if request.index else None
-        if own in self._silent_indexes:
-            raise self._silent_indexes[own]  # uv would spend its retries on it again for every cell
-        # The last try of a search for a version often asks exactly what the cell's resolution then asks.
+        network = self.get_network(cell)
+        index_url = network.index_url(request.index) if request.index else None
+        if index_url in self._unreachable_indexes:
+            raise self._unreachable_indexes[index_url]  # Fail at once, or uv would repeat its retries for every cell.
+        # The last step of a version search is often the same request as the cell's resolution, so results are cached.
         key = (request, tuple(preferred.items()), tuple(wheels_only), *cell.indexes.items())
         try:
             return self._solutions.get(
                 key, lambda: uv.resolve(request, network, self.cancellation, preferred, wheels_only)
             )
-        except HostError as problem:
-            if own and own.rpartition("@")[2] in problem.message:
-                self._silent_indexes[own] = problem
+        except HostError as error:
+            if index_url and index_url.rpartition("@")[2] in error.message:
+                self._unreachable_indexes[index_url] = error
             raise
 
-    def _stands(self, answer: object) -> bool:
-        # A conflict is stored so that --locked can run the other cells. It is asked again when that is allowed.
+    def _is_reusable(self, answer: object) -> bool:
+        # A conflict is stored so that --locked can run the other cells. It is resolved again whenever the policy
+        # allows.
         if isinstance(answer, Conflict):
             return self._policy is UpdatePolicy.NOTHING
         return self._policy is not UpdatePolicy.EVERYTHING
 
     def _both_conflict(self, stored: object, fresh: object) -> bool:
-        """Then the stored words are kept: uv's may change, and the lock must not."""
+        """If both are conflicts, the stored one is kept, so that a change in uv's wording does not change the lock."""
         both = isinstance(stored, Conflict) and isinstance(fresh, Conflict)
         return both and self._policy is not UpdatePolicy.EVERYTHING
 
-    def _preferred(self, request: ResolveRequest, cell: Cell) -> dict[str, str]:
-        """The cell's earlier pins, or its nearest relative's: the lock changes least, and layers stay shared."""
+    def _find_preferred_versions(self, request: ResolveRequest, cell: Cell) -> dict[str, str]:
+        """Return the cell's previous pins, or those of the most similar cell.
+
+        Preferring these keeps changes to the lock small, and lets cells share image layers.
+        """
         if self._policy is UpdatePolicy.EVERYTHING:
             return {}
         best: tuple[bool, int] = (False, 0)
         preferred: dict[str, str] = {}
-        for other, resolution in self._earlier.items():
-            same_day = (other.target.platform, other.target.as_of) == (
+        for other, resolution in self._initial_resolutions.items():
+            comparable = (other.target.platform, other.target.as_of) == (
                 request.target.platform,
                 request.target.as_of,
             )
             shared = {text for text in other.requires if "==" in text} & set(request.requires)
-            likeness = (cell.id in resolution.cells, len(shared) + (other.target == request.target))
-            if same_day and likeness > best and not isinstance(resolution.answer, Conflict):
-                best, preferred = likeness, {pin.name: pin.version for pin in resolution.answer}
+            similarity = (cell.id in resolution.cells, len(shared) + (other.target == request.target))
+            if comparable and similarity > best and not isinstance(resolution.answer, Conflict):
+                best, preferred = similarity, {pin.name: pin.version for pin in resolution.answer}
         return preferred
 
 
 def minimize_conflict(request: ResolveRequest, detail: str, resolve: Callable[[ResolveRequest], object]) -> Conflict:
-    """Leave out one requirement at a time, and for good where the conflict stays."""
+    """Find a minimal set of conflicting requirements, by removing each one without which the conflict remains."""
     culprits = (*request.requires, *request.constraints)
-    words = set(re.findall(r"[\w.-]+", detail))
-    # First all that uv did not mention, at once: a project may have a hundred requirements.
-    for candidates in [[text for text in culprits if Requirement(text).name not in words], *([c] for c in culprits)]:
-        others = tuple(text for text in culprits if text not in candidates)
-        requires = tuple(text for text in request.requires if text in others)
+    mentioned = set(re.findall(r"[\w.-]+", detail))
+    # A project may have a hundred requirements, so first try removing all that uv's message does not mention.
+    unmentioned = [text for text in culprits if Requirement(text).name not in mentioned]
+    for removed in [unmentioned, *([text] for text in culprits)]:
+        remaining = tuple(text for text in culprits if text not in removed)
+        requires = tuple(text for text in request.requires if text in remaining)
+        if not requires or remaining == culprits:
+            continue
+        constraints = tuple(text for text in request.constraints if text in remaining)
         try:
-            if requires and others != culprits:
-                constraints = tuple(text for text in request.constraints if text in others)
-                resolve(dataclasses.replace(request, requires=requires, constraints=constraints))
+            resolve(dataclasses.replace(request, requires=requires, constraints=constraints))
         except UnsatisfiableError as error:
-            culprits, detail = others, str(error)
+            culprits, detail = remaining, str(error)
         except BuildError:
-            continue  # unpinned, some other release could not be read: that says nothing of the conflict
+            continue  # uv chose a release whose metadata it cannot read, which says nothing about the conflict.
     return Conflict(culprits, detail)
 
 
 def make_conflict_error(conflict: Conflict, cell: Cell, target: Target, origins: Mapping[str, str]) -> BuildError:
-    """`origins` says where the code under test states each of its requirements."""
+    """Describe a conflict in the matrix's terms. `origins` has the location of each of the project's requirements."""
     culprits = conflict.culprits
-    terms = join_names(
+    described = join_names(
         f"{text} ({origins[text]})" if text in origins else _describe_requirement(Requirement(text), cell)
         for text in culprits
     )
-    capped = [name for text in culprits if text in origins and (name := Requirement(text).name) in cell.packages]
-    waiver = f'set ignore-bounds = ["{capped[0]}"], ' if capped else ""
+    bounded = [name for text in culprits if text in origins and (name := Requirement(text).name) in cell.packages]
+    ignore_hint = f'set ignore-bounds = ["{bounded[0]}"], ' if bounded else ""
     if len(conflict.culprits) == 1:
-        summary = f"{terms} cannot be installed on {target}; check the name and version, or exclude this cell"
+        summary = f"{described} cannot be installed on {target}; check the name and version, or exclude this cell"
     else:
-        summary = f"{terms} cannot be installed together on {target}; change one, {waiver}or exclude this cell"
+        summary = f"{described} cannot be installed together on {target}; change one, {ignore_hint}or exclude this cell"
     return BuildError("conflict", f"{summary}\n{conflict.detail}")
 
 

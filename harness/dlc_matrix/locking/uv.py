@@ -1,4 +1,4 @@
-"""Runs uv's resolver."""
+"""Runs uv's resolver, and selects the files of each release that the target can install."""
 
 import contextlib
 import dataclasses
@@ -28,16 +28,16 @@ from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.git_source import GitSource
 from dlc_matrix.util.processes import run_process
 
-# Compiled against one build of torch, so they come from the same index.
+# These are compiled against one build of torch, so they must come from the same index.
 TORCH_FAMILY = frozenset({"torch", "torchvision", "torchaudio"})
 # So are these, but PyTorch's index lacks them for some builds, such as xformers for the CPU.
 OPTIONAL_FAMILY = frozenset({"torchcodec", "xformers"})
-# The harness needs these to be recent, whatever `as-of` says.
-_UNDATED = ("pytest", "pytest-xdist", "pluggy", "execnet", "iniconfig")
+# dlc-matrix needs recent versions of these, so `as-of` does not apply to them.
+_EXEMPT_FROM_AS_OF = ("pytest", "pytest-xdist", "pluggy", "execnet", "iniconfig")
 _PROJECT = "the-cell"
-# As long as PyPI lets its pages be cached. Many mirrors send no such header, and uv then fetches every page each time.
-_LIFETIMES = {"api": "max-age=600", "files": "max-age=365000000, immutable"}
-# Looked for by one thread: the search starts sysconfig, which is not thread-safe before Python 3.12.
+# Cache pages for as long as PyPI allows. Many mirrors send no such header, so uv would fetch every page each time.
+_CACHE_CONTROL = {"api": "max-age=600", "files": "max-age=365000000, immutable"}
+# Only one thread looks for uv, because that initialises sysconfig, which is not thread-safe before Python 3.12.
 _BINARY: Once[str] = Once()
 
 
@@ -64,26 +64,32 @@ def resolve(
     pins = compiler.compile(request, preferred, options)
     if not request.index:
         return pins
-    # uv takes a package from a named index only where it is asked for directly.
-    if strays := tuple(pin.name for pin in pins if pin.name in TORCH_FAMILY and not (pin.index or pin.url)):
-        request = dataclasses.replace(request, requires=request.requires + strays)
+    # uv uses a package's named index only if the package is a direct requirement.
+    if indirect := tuple(pin.name for pin in pins if pin.name in TORCH_FAMILY and not (pin.index or pin.url)):
+        request = dataclasses.replace(request, requires=request.requires + indirect)
         pins = compiler.compile(request, preferred, options)
     for name in [pin.name for pin in pins if pin.name in OPTIONAL_FAMILY and not (pin.index or pin.url)]:
         moved = dataclasses.replace(
             request, requires=(*request.requires, name), sources=(*request.sources, (name, str(request.index)))
         )
-        # The lock then warns that this package was not built for the cell's CUDA.
+        # If the index lacks the package, a warning later says that it was not built for the cell's CUDA version.
         with contextlib.suppress(UnsatisfiableError):
             pins, request = compiler.compile(moved, preferred, options), moved
     return pins
 
 
 def _pin_lowest(request: ResolveRequest, compiler: "_Compiler") -> list[str]:
-    """Found apart from the rest, since uv's lowest-direct would lower pytest, and all that has no lower bound."""
-    kept = [r for r in map(Requirement, request.requires) if r.name in request.lowest or r.url or is_exact(r)]
+    """Pin the `lowest` packages in a separate run, because uv's lowest-direct would also lower pytest and unbounded
+    ones.
+    """
+    kept = [
+        requirement
+        for requirement in map(Requirement, request.requires)
+        if requirement.name in request.lowest or requirement.url or is_exact(requirement)
+    ]
     alone = dataclasses.replace(request, requires=tuple(map(str, kept)))
     lowering = ["--resolution", "lowest-direct"]
-    try:  # an old release seldom builds on a Python that it has no wheel for
+    try:  # Try wheels first, because an old release rarely builds on a Python that it has no wheel for.
         pins = compiler.compile(alone, {}, [*lowering, *(f"--only-binary={name}" for name in request.lowest)])
     except UnsatisfiableError:
         pins = compiler.compile(alone, {}, lowering)
@@ -91,75 +97,90 @@ def _pin_lowest(request: ResolveRequest, compiler: "_Compiler") -> list[str]:
 
 
 def _read_sdist_metadata(request: ResolveRequest, network: Network) -> list[dict[str, object]]:
-    """For the packages that cannot be built on the host."""
-    stated: list[dict[str, object]] = []
+    """Return uv's `dependency-metadata` for the packages that cannot be built on the host."""
+    entries: list[dict[str, object]] = []
     for requirement in map(Requirement, request.requires):
         if requirement.name in request.unisolated and is_exact(requirement):
             from dlc_matrix.locking.index import IndexListing
 
             name, version = requirement.name, str(requirement.specifier).removeprefix("==")
-            needs = IndexListing(name, network, dict(request.sources).get(name)).declared_needs(version)
-            entry = {"name": name, "version": version, "requires-dist": needs, "provides-extra": [*requirement.extras]}
-            if needs is not None:
-                stated.append(dict(entry))
-    return stated
+            requirements = IndexListing(name, network, dict(request.sources).get(name)).read_sdist_requirements(version)
+            entry = {
+                "name": name,
+                "version": version,
+                "requires-dist": requirements,
+                "provides-extra": [*requirement.extras],
+            }
+            if requirements is not None:
+                entries.append(dict(entry))
+    return entries
 
 
 @dataclass(frozen=True)
 class _Compiler:
+    """Runs `uv pip compile` on a temporary project."""
+
     network: Network
     cancellation: Cancellation
-    stated_metadata: list[dict[str, object]]
+    dependency_metadata: list[dict[str, object]]
 
     def compile(self, request: ResolveRequest, preferred: Mapping[str, str], options: Sequence[str] = ()) -> Pins:
         requirements = [Requirement(text) for text in request.requires]
-        names = {one.name for one in requirements} - {one.name for one in requirements if one.url}
+        names = {requirement.name for requirement in requirements} - {
+            requirement.name for requirement in requirements if requirement.url
+        }
         sources = dict.fromkeys(names & TORCH_FAMILY, request.index) if request.index else {}
         sources |= {name: index for name, index in request.sources if name in names}
-        # uv passes over a preference for a package with an index of its own, unless it names that index.
-        own = {name: {"index": self.network.index_url(index)} for name, index in sources.items()}
-        earlier = [{"name": name, "version": version, **own.get(name, {})} for name, version in preferred.items()]
+        # uv ignores a preferred version for a package with its own index, unless the preference names that index.
+        index_fields = {name: {"index": self.network.index_url(index)} for name, index in sources.items()}
+        earlier = [
+            {"name": name, "version": version, **index_fields.get(name, {})} for name, version in preferred.items()
+        ]
         files = {
-            "pyproject.toml": tomli_w.dumps(self._project(request, sources)),
-            "uv.toml": tomli_w.dumps(self._settings(request)),
+            "pyproject.toml": tomli_w.dumps(self._build_pyproject(request, sources)),
+            "uv.toml": tomli_w.dumps(self._build_settings(request)),
             "without.txt": "\n".join(request.without),
             "constraints.txt": "\n".join(request.constraints),
             "overrides.txt": "\n".join(request.overrides),
             "pylock.toml": tomli_w.dumps({"lock-version": "1.0", "created-by": "uv", "packages": earlier}),
         }
         with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
-            folder = Path(scratch)
+            directory = Path(scratch)
             for name, text in files.items():
-                (folder / name).write_text(text, encoding="utf-8")
+                (directory / name).write_text(text, encoding="utf-8")
             command = [*_build_command(request), *options]
-            finished = run_process(command, self.cancellation, env=self._environment(request), cwd=folder)
+            finished = run_process(command, self.cancellation, env=self._build_environment(request), cwd=directory)
             if finished.code:
                 raise _classify_failure(make_build_masker(self.network).text(finished.output.replace(scratch, ".")))
-            packages = tomllib.loads((folder / "pylock.toml").read_text(encoding="utf-8")).get("packages", ())
+            packages = tomllib.loads((directory / "pylock.toml").read_text(encoding="utf-8")).get("packages", ())
         return tuple(_parse_pin(entry, request, sources.get(entry["name"])) for entry in packages)
 
-    def _project(self, request: ResolveRequest, sources: Mapping[str, str]) -> dict[str, object]:
+    def _build_pyproject(self, request: ResolveRequest, sources: Mapping[str, str]) -> dict[str, object]:
         names = {index: index.replace("/", "-") for index in sources.values()}
-        indexes = [{"name": name, "url": self.network.index_url(i), "explicit": True} for i, name in names.items()]
+        indexes = [
+            {"name": name, "url": self.network.index_url(index), "explicit": True} for index, name in names.items()
+        ]
         return {
             "project": {"name": _PROJECT, "version": "0", "dependencies": request.requires},
-            "tool": {"uv": {"index": indexes, "sources": {name: {"index": names[i]} for name, i in sources.items()}}},
+            "tool": {
+                "uv": {"index": indexes, "sources": {name: {"index": names[index]} for name, index in sources.items()}}
+            },
         }
 
-    def _settings(self, request: ResolveRequest) -> dict[str, object]:
-        settings: dict[str, object] = {"dependency-metadata": self.stated_metadata}
+    def _build_settings(self, request: ResolveRequest) -> dict[str, object]:
+        settings: dict[str, object] = {"dependency-metadata": self.dependency_metadata}
         if self.network.page_cache and not request.nightly:
-            settings["index"] = [{"url": self.network.default_index, "default": True, "cache-control": _LIFETIMES}]
+            settings["index"] = [{"url": self.network.default_index, "default": True, "cache-control": _CACHE_CONTROL}]
         return settings
 
-    def _environment(self, request: ResolveRequest) -> dict[str, str]:
+    def _build_environment(self, request: ResolveRequest) -> dict[str, str]:
         environment = {**self.network.host_environment(), "GIT_TERMINAL_PROMPT": "0"}
         if self.network.page_cache and not request.nightly:
-            environment.pop("UV_DEFAULT_INDEX", None)  # it would hide the entry in uv.toml
+            environment.pop("UV_DEFAULT_INDEX", None)  # It would override the entry in uv.toml.
             return environment | {"UV_CACHE_DIR": str(self.network.page_cache)}
         if not (request.index and request.nightly):
             return environment
-        # A nightly torch needs builds of triton that only its own index has. That index is the last resort.
+        # A nightly torch needs builds of triton that only its own index has, so that index is searched last.
         return environment | {
             "UV_INDEX": " ".join([*self.network.indexes.extra, self.network.default_index]),
             "UV_DEFAULT_INDEX": self.network.index_url(request.index),
@@ -172,9 +193,13 @@ def _build_command(request: ResolveRequest) -> list[str]:
     command += ["--config-file", "uv.toml", "--color", "never", "--python", sys.executable, "--no-python-downloads"]
     command += ["--python-version", request.target.python, "--python-platform", get_uv_platform(request.target)]
     command += ["--excludes", "without.txt", "--constraints", "constraints.txt", "--overrides", "overrides.txt"]
-    # Left to itself, uv takes a pre-release only where no release fits.
-    early = {r.name for r in map(Requirement, (*request.requires, *request.overrides)) if r.specifier.prereleases}
-    command += [f"--prerelease-package={name}=allow" for name in sorted(early)]
+    # By default, uv chooses a pre-release only if no final release matches.
+    prereleases = {
+        requirement.name
+        for requirement in map(Requirement, (*request.requires, *request.overrides))
+        if requirement.specifier.prereleases
+    }
+    command += [f"--prerelease-package={name}=allow" for name in sorted(prereleases)]
     # PyTorch's indexes have no upload times.
     return command + build_as_of_options(
         request.target.as_of, request.requires, TORCH_FAMILY | OPTIONAL_FAMILY if request.index else ()
@@ -188,9 +213,9 @@ def is_exact(requirement: Requirement) -> bool:
 def build_as_of_options(day: str | None, requirements: Iterable[str], exempt: Iterable[str] = ()) -> list[str]:
     if day is None:
         return []
-    exact = [r.name for r in map(Requirement, requirements) if is_exact(r)]
-    spared = (f"--exclude-newer-package={name}=false" for name in sorted({*_UNDATED, *exact, *exempt}))
-    return ["--exclude-newer", f"{day}T23:59:59Z", *spared]
+    exact = [requirement.name for requirement in map(Requirement, requirements) if is_exact(requirement)]
+    exemptions = (f"--exclude-newer-package={name}=false" for name in sorted({*_EXEMPT_FROM_AS_OF, *exact, *exempt}))
+    return ["--exclude-newer", f"{day}T23:59:59Z", *exemptions]
 
 
 def _parse_pin(entry: dict[str, Any], request: ResolveRequest, index: str | None) -> Pin:
@@ -221,6 +246,7 @@ def _get_filename(file: dict[str, str]) -> str:
 
 
 def _classify_failure(output: str) -> Exception:
+    """Return the exception for uv's error output."""
     if file := re.search(r"(\S+) is missing an upload date", output):
         return make_upload_times_error(file[1])
     text = mask_logins(re.sub(r"^warning: .*\n", "", output, flags=re.M).strip())
@@ -243,13 +269,13 @@ _LEGACY_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
 def select_usable_files(files: Mapping[str, str], target: Target) -> dict[str, str]:
-    """The wheels that fit, or else the source archive."""
+    """Return the wheels that the target can install, or the source archive if there are none."""
     wheels = {label: sha for label, sha in files.items() if label != SOURCE and _is_supported(label, target)}
     return wheels or {label: sha for label, sha in files.items() if label == SOURCE}
 
 
 def get_wheel_label(filename: str) -> str:
-    """What follows the name and version: the tags, after any build number."""
+    """Return the part of a wheel's file name after the version, which is any build number and the tags."""
     return filename.removesuffix(".whl").split("-", 2)[2]
 
 
@@ -258,9 +284,11 @@ def get_uv_platform(target: Target) -> str:
 
 
 def _get_glibc_minor(target: Target) -> int:
-    """The newest glibc that uv has a name for and the target satisfies."""
+    """Return the newest glibc 2.x that the target satisfies and for which uv has a platform name."""
     minor = split_version(target.glibc)[1]
-    return minor if minor >= 31 else 28 if minor >= 28 else 17
+    if minor >= 31:
+        return minor
+    return 28 if minor >= 28 else 17
 
 
 @cache
@@ -273,7 +301,7 @@ def _list_supported_tags(target: Target) -> frozenset[tags.Tag]:
     minors = range(_get_glibc_minor(target), 4, -1)
     names = [
         *(f"manylinux_2_{minor}" for minor in minors),
-        *(_LEGACY_MANYLINUX[m] for m in minors if m in _LEGACY_MANYLINUX),
+        *(_LEGACY_MANYLINUX[minor] for minor in minors if minor in _LEGACY_MANYLINUX),
         "linux",
     ]
     platforms = [f"{name}_{target.platform}" for name in names]

@@ -1,4 +1,4 @@
-"""A locked cell with some of its packages at other versions, and nothing else moved that need not be."""
+"""Locks variations of a cell for `bisect`, changing the requested packages and as little else as possible."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ from dlc_matrix.util.concurrency import Cancellation
 
 
 class Variations:
-    """Each is locked apart, so matrix.lock never learns of it."""
+    """Each variation is resolved in a temporary lock, so matrix.lock does not change."""
 
     def __init__(
         self, lock: Lock, declarations: Declarations, network: Callable[[], Network], cancellation: Cancellation
@@ -31,10 +31,10 @@ class Variations:
 
     def as_of(self, cell: Cell, day: str) -> LockedCell:
         dated = dataclasses.replace(cell, settings=dataclasses.replace(cell.settings, as_of=day))
-        return self._locker({}, {}).lock(dated)
+        return self._make_locker({}, {}).lock(dated)
 
     def in_file(self, like: LockedCell, path: Path) -> LockedCell:
-        """The same cell on the pins that another lock has for it."""
+        """Return the cell with the pins that another lock file has for it."""
         try:
             resolutions = read_lock(path).resolutions
         except UsageError:
@@ -44,8 +44,8 @@ class Variations:
             for request, resolution in resolutions.items()
             if request.target.platform == like.target.platform and not isinstance(resolution.answer, Conflict)
         ]
-        # An id changes with its axes, so a lock's only cell stands for it under any name.
-        found = [entry for entry in usable if like.cell.id in entry[1]] or usable[: len(usable) == 1]
+        # A cell's id changes with its axes, so a lock's only entry is used whatever its id.
+        found = usable if len(usable) == 1 else [entry for entry in usable if like.cell.id in entry[1]]
         if not found:
             raise UsageError(f"{path} has no packages for {like.cell.id}; give a lock in which that cell is, or a date")
         target, _, pins = found[0]
@@ -54,26 +54,26 @@ class Variations:
         return dataclasses.replace(like, pins=pins, target=dataclasses.replace(like.target, python=target.python))
 
     def of(self, start: LockedCell, versions: Mapping[str, str]) -> LockedCell:
-        """What the matrix gives exactly stays, and so does the framework. The rest stays as far as it fits."""
+        """Lock the cell with these versions. The framework and exact versions stay, and the rest stay if they can."""
         cell = start.cell
-        plain = {name for name, asked in cell.packages.items() if not (asked.git or asked.nightly)}
+        released = {name for name, spec in cell.packages.items() if not (spec.git or spec.nightly)}
         held = {
             name: start.versions[name]
-            for name in plain & start.versions.keys()
+            for name in released & start.versions.keys()
             if cell.packages[name].exact or name == cell.framework or not cell.get_options(name).isolated
         }
-        varied = _with(cell, {**held, **versions}, start.target.python)
+        varied = _pin_axes(cell, {**held, **versions}, start.target.python)
         earlier = {ResolveRequest(start.target, ()): Resolution((cell.id,), start.pins)}
-        return self._locker(self._choices, earlier).lock(
-            varied, floating=plain - held.keys() - versions.keys(), trusted=get_released_versions(start.pins)
+        return self._make_locker(self._choices, earlier).lock(
+            varied, floating=released - held.keys() - versions.keys(), trusted=get_released_versions(start.pins)
         )
 
-    def _locker(self, choices: dict[str, str | Conflict], resolutions: dict[ResolveRequest, Resolution]) -> Locker:
+    def _make_locker(self, choices: dict[str, str | Conflict], resolutions: dict[ResolveRequest, Resolution]) -> Locker:
         lock = Lock(dict(choices), resolutions)
         return Locker(Resolver(lock, UpdatePolicy.MISSING, self._network, self._cancellation), self._declarations)
 
 
-def _with(cell: Cell, versions: Mapping[str, str], python: str) -> Cell:
+def _pin_axes(cell: Cell, versions: Mapping[str, str], python: str) -> Cell:
     exact = {name: parse_version_spec(f"=={version.partition('+')[0]}").text for name, version in versions.items()}
     axes = {**cell.axes, **exact, "python": python}
     places = {**dict.fromkeys(axes, "the matrix"), **cell.places}

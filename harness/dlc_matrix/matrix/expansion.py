@@ -167,7 +167,8 @@ def _check_duplicate_id(matrix: Matrix, first: tuple[Table, Cell], second: tuple
     if differing and table is first_table:
         matrix.document.add_error(
             (*table.path, "one-of"),
-            f"two entries make the cell {first_cell.id}, and they differ in {differing}; give the entries different names",
+            f"two entries make the cell {first_cell.id}, and they differ in {differing}; "
+            "give the entries different names",
         )
     elif differing:
         matrix.document.add_error(

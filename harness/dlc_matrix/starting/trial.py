@@ -71,7 +71,7 @@ class Trial:
             return dict(zip((cell.id for cell in cells), outcomes, strict=True))
 
     def listing(self, package: str, locked: LockedCell) -> "IndexListing":
-        return self._resolver.listing(package, locked.cell, dict(locked.declared.sources).get(package))
+        return self._resolver.get_listing(package, locked.cell, dict(locked.declared.sources).get(package))
 
     def lacks_wheels(self, locked: LockedCell) -> list[set[str]]:
         """For each package that has wheels only for other Pythons than the cell's, return those Pythons."""
