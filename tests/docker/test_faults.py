@@ -129,6 +129,7 @@ def test_a_stop_from_outside_keeps_what_had_run(repo, waiting, engine, container
 
 
 def test_a_killed_harness_leaves_no_stale_green_and_its_cell_ends_in_time(repo, waiting, containers, unique):
+    repo.in_process = False
     repo.tables(f'[[matrix]]\nname = "{unique}"')
     repo.cli("run")
     process = waiting('timeout = "10s"')

@@ -39,6 +39,7 @@ def test_an_installed_harness_runs_another_folders_tests(repo, tmp_path, form, u
     uv("pip", "install", "--quiet", "--python", tmp_path / "venv", requirement)
     shutil.rmtree(source.root)
 
+    repo.in_process = False
     repo.command = [tmp_path / "venv/bin/dlc-matrix"]
     repo.write("test_it.py", "import six\ndef test_six(): assert six.PY3")
     # The unique step makes it build, with the Dockerfiles that it shipped with.

@@ -61,6 +61,7 @@ def test_explain_takes_own_rules_and_makes_no_guess(project):
     rule = "kind = 'flux'\nblame = 'host'\ncause = 'It is empty.'\nfix = 'Fill it.'\nmatch = 'flux capacitor is empty'"
     project.write("matrix.rules.toml", f"format = 1\n[[rule]]\n{rule}")
     (project.root / "log.txt").write_text("é the flux capacitor is empty", encoding="utf-16")
+    project.in_process = False
     assert "flux, down to this host" in project.cli("explain", "log.txt", LC_ALL="C", PYTHONUTF8="0").stdout
 
 

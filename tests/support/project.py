@@ -15,9 +15,10 @@ CHECKOUT = Path(__file__).parents[2]
 
 
 class Project:
-    def __init__(self, root, *, in_process=False):
+    def __init__(self, root):
         self.root = root
-        self.in_process = in_process
+        # Turn this off where the process itself matters: its locale, its installation, or the locks that it holds.
+        self.in_process = True
         self.command = [sys.executable, "-m", "dlc_matrix"]
         root.mkdir(parents=True)
 

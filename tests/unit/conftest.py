@@ -2,13 +2,6 @@ import os
 
 import pytest
 
-from support.project import Project
-
-
-@pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path / "project", in_process=True)
-
 
 @pytest.fixture(autouse=True)
 def no_engine(tmp_path, monkeypatch):
