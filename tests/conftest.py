@@ -4,11 +4,15 @@ import signal
 import pytest
 from hypothesis import settings
 
+from dlc_matrix.runtimes.registry import RUNTIMES
+from support import memory_runtime
 from support.gpus import stand_in_nvidia_smi
 from support.index import Index
 from support.project import Project
 
 pytest_plugins = ["support.engine", "support.incell"]
+
+INTEGRATION_FIXTURES = {"engine", "pythons", "browser"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
@@ -23,6 +27,15 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 def pytest_addoption(parser):
     parser.addoption("--require-docker", action="store_true", help="fail, rather than skip, without a Docker engine")
     parser.addoption("--update-golden", action="store_true", help="record the golden outputs instead of comparing")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the tests that build images or environments, or that need a browser."""
+    for item in items:
+        runtime = item.callspec.params.get("runtime") if hasattr(item, "callspec") else None
+        if runtime not in (None, "host", "memory") or INTEGRATION_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.integration)
 
 
 @pytest.fixture(autouse=True)
@@ -58,3 +71,25 @@ def gpus(tmp_path, monkeypatch):
 def index():
     with Index() as served:
         yield served
+
+
+@pytest.fixture
+def only_this_index(index, monkeypatch, tmp_path):
+    """Make `index` the only package index, and give it the packages that every cell needs."""
+    for name in [name for name in os.environ if name.startswith(("UV_", "PIP_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("UV_DEFAULT_INDEX", index.url)
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    for tool in ("pip", "pytest", "pytest-xdist", "setuptools"):
+        index.add(tool, "1.0.0")
+
+
+@pytest.fixture
+def memory(only_this_index, monkeypatch):
+    """Register `--runtime memory` for commands that run in process, and return the script that it follows."""
+    script = memory_runtime.Script()
+    monkeypatch.setitem(RUNTIMES, "memory", memory_runtime.INFO)
+    monkeypatch.setattr(memory_runtime.MemoryRuntime, "script", script)
+    return script

@@ -13,8 +13,6 @@ from support.junit import Report
 from support.project import CHECKOUT
 from support.proxy import EngineProxy, without
 
-pytestmark = pytest.mark.slow
-
 ROWS = re.findall(
     r"^\| `([a-z0-9-]+)` \|.*\| `([a-z-]+)` \| (\d+) \|$", (CHECKOUT / "docs/faults.md").read_text(), re.M
 )

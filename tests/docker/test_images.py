@@ -29,7 +29,6 @@ def test_a_version_that_setup_moved_fails_the_cell(repo, discard):
     assert repo.results["default"]["versions"]["iniconfig"] == "1.1.1"
 
 
-@pytest.mark.slow
 def test_python_3_6_with_and_without_xdist(repo):
     repo.write(
         "test_it.py",
@@ -67,7 +66,6 @@ def certificate(tmp_path):
     return tmp_path / "ca.pem", tmp_path / "server.pem"
 
 
-@pytest.mark.slow
 def test_a_private_index_reaches_the_build_and_stays_out_of_the_image(repo, certificate, unique, discard):
     authority, server = certificate
     with Index(login=f"me:pw{unique}", certificate=server) as private:
@@ -122,7 +120,6 @@ def test_without_a_registry_only_substitutes_get_a_debian_base(repo, unavailable
     assert repo.results["may"]["deviations"] == [{"kind": "base", "wanted": wanted, "got": "debian12, bootstrapped"}]
 
 
-@pytest.mark.slow
 def test_a_base_is_pulled_and_a_mistyped_one_is_never_substituted(repo, base, registry, discard):
     remote = registry.hold(base, "base:1")
     discard(remote)

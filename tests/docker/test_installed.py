@@ -11,7 +11,7 @@ from dlc_matrix.host.network import Network
 from support.project import CHECKOUT, Project
 
 
-@pytest.mark.parametrize("form", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("form", ["wheel", "git"])
 def test_an_installed_harness_runs_another_folders_tests(repo, tmp_path, form, unique, discard):
     def uv(*words):
         subprocess.run([find_uv_bin(), *words], env=Network.from_environment(tmp_path).host_environment(), check=True)

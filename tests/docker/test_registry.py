@@ -3,8 +3,6 @@
 import json
 import subprocess
 
-import pytest
-
 from support.index import closed_port
 
 
@@ -12,7 +10,6 @@ def tables(registry, unique):
     return f'registry = "{registry}"\nsetup = ["echo {unique} > /made"]\n[[matrix]]\nname = "one"'
 
 
-@pytest.mark.slow
 def test_a_second_machine_pulls_and_builds_nothing(repo, registry, unique, engine, discard):
     repo.tables(tables(f"{registry.address}/team/cells", unique))
     repo.write("test_it.py", f"def test_ok(): assert open('/made').read().strip() == '{unique}'")
@@ -42,7 +39,6 @@ def test_a_registry_that_is_down_costs_no_verdict(repo):
     assert "could not reach the registry" in repo.cli("build", exits=3).stderr
 
 
-@pytest.mark.slow
 def test_doctor_asks_about_the_images_that_the_cells_start_from(repo, base, registry):
     def check(table):
         repo.matrix(f"[[matrix]]\n{table}")

@@ -7,8 +7,6 @@ import pytest
 
 from support.actions import Workflow, commands_in
 
-pytestmark = pytest.mark.slow
-
 TABLES = """
 [[matrix]]
 env = { N = [1, 2, 3] }

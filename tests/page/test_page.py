@@ -13,8 +13,6 @@ from dlc_matrix.reports.html import render_page
 from dlc_matrix.results.model import Status
 from support.results import cell, explained, failed, passed, skipped
 
-pytestmark = pytest.mark.slow
-
 MARKUP = "</script><img src=x onerror=\"document.title='owned'\"><!--<script>${hash}"
 GONE = "ModuleNotFoundError: No module named 'scipy'"
 CONTRAST = """(element) => {
@@ -30,7 +28,7 @@ CONTRAST = """(element) => {
 
 @pytest.fixture(scope="module")
 def browser(unavailable):
-    from playwright.sync_api import sync_playwright  # only `tox -e slow` has it
+    from playwright.sync_api import sync_playwright  # only the integration group has it
 
     program = shutil.which("chromium") or shutil.which("google-chrome") or unavailable("needs chromium")
     with sync_playwright() as playwright:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support import memory_runtime
 from support.cluster import KUBERNETES, REGISTRY
 
 
@@ -34,6 +35,10 @@ def repo(project, runtime, request, monkeypatch, own_cache):
         monkeypatch.setenv("DOCKER_HOST", f"unix://{project.root}/none.sock")
         # The host runtime takes the `python` on PATH.
         monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    if runtime == "memory":
+        request.getfixturevalue("memory")
+        defaults = f'python = "{memory_runtime.PYTHON}"'
+    suffix = {"host": "-host", "memory": f"-py{memory_runtime.PYTHON}"}.get(runtime, "")
 
     def run(tables, *words, **options):
         project.matrix(f"[defaults]\n{defaults}\n{tables}")
@@ -41,7 +46,7 @@ def repo(project, runtime, request, monkeypatch, own_cache):
 
     project.tables = lambda tables: project.matrix(f"[defaults]\n{defaults}\n{tables}")
     project.run = run
-    project.cell = lambda name: f"{name}-host" if runtime == "host" else name
+    project.cell = lambda name: name + suffix
     project.write("test_it.py", "def test_ok(): pass")
     return project
 

@@ -5,7 +5,6 @@ import uuid
 
 import pytest
 
-from support.cluster import KUBERNETES
 from support.processes import running
 
 BY_MODE = """
@@ -149,8 +148,8 @@ EXTENSION = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.usefixtures("compiler")
-@pytest.mark.parametrize("runtime", [pytest.param("docker", marks=pytest.mark.slow), "venv", "host", *KUBERNETES])
 def test_a_project_with_a_c_extension_and_a_version_from_git_tags(repo):
     for name, text in EXTENSION.items():
         repo.write(name, text)

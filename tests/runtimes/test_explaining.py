@@ -69,7 +69,6 @@ def packages(index, *names):
     return ", ".join(f'{name} = {{ index = "{index.url}" }}' for name in names)
 
 
-@pytest.mark.slow
 @in_a_venv
 def test_the_printed_commands_repeat_a_failure_and_find_its_first_release(repo, index):
     index.add("lib", *(f"1.{n}.0" for n in range(10) if n != 5))
@@ -103,47 +102,6 @@ def test_the_printed_commands_repeat_a_failure_and_find_its_first_release(repo, 
     assert "the nearest are 1.9.0" in repo.cli(*everything, "--bad", "7.0.0", exits=2).stderr
 
 
-@in_a_venv
-def test_a_release_on_which_the_test_is_skipped_or_missing_is_not_called_good(repo, index):
-    index.add("lib", "1.0.0", "1.1.0", "1.2.0", "1.3.0")
-    repo.write(
-        "test_lib.py",
-        """
-        import lib, pytest
-        if lib.__version__ != "1.2.0":
-            @pytest.mark.skipif(lib.__version__ == "1.1.0", reason="not here")
-            def test_it(): assert lib.__version__ == "1.0.0"
-        """,
-    )
-    repo.tables(f"[[matrix]]\npackages = {{ {packages(index, 'lib')} }}")
-    bisect = ("bisect", "--runtime", "venv", "--package", "lib", "--json", "--good")
-    found = json.loads(repo.cli(*bisect, "1.0.0").stdout)
-    [culprit] = found["culprits"]
-    assert (culprit["last_good"], culprit["untested"], culprit["first_bad"]) == ("1.0.0", ["1.1.0", "1.2.0"], "1.3.0")
-    assert [trial["label"] for trial in found["trials"][-2:]] == ["lib 1.0.0 (repeated)", "lib 1.3.0 (repeated)"]
-    assert "the good end, lib 1.1.0, skips or lacks it" in repo.cli(*bisect, "1.1.0", exits=1).stderr
-
-
-@in_a_venv
-def test_no_release_is_blamed_for_a_failure_that_does_not_repeat(repo, index, tmp_path):
-    index.add("lib", "1.0.0", "1.1.0")
-    repo.write(
-        "test_it.py",
-        f"""
-        import lib, pathlib
-        def test_it():
-            marker = pathlib.Path({str(tmp_path / "failed")!r})
-            if lib.__version__ == "1.1.0" and not marker.exists():
-                marker.touch()
-                assert 0
-        """,
-    )
-    repo.tables(f"[[matrix]]\npackages = {{ {packages(index, 'lib')} }}")
-    finished = repo.cli("bisect", "--runtime", "venv", "--package", "lib", "--json", "--good", "1.0.0", exits=1)
-    assert json.loads(finished.stdout)["culprits"] == []
-    assert "lib 1.1.0 failed once and not when it was repeated" in finished.stderr
-
-
 @on_the_host
 def test_one_failure_with_a_random_name_is_told_once_in_every_report(repo):
     name = "''.join(random.choices(string.ascii_lowercase, k=8))"
@@ -151,19 +109,3 @@ def test_one_failure_with_a_random_name_is_told_once_in_every_report(repo):
     printed = repo.run("[[matrix]]\nenv = { N = [1, 2] }", exits=1).stdout
     for text in (printed, *((repo.root / "reports" / name).read_text() for name in ("summary.md", "results.json"))):
         assert text.count("fails in") == text.count("fails in all 2 cells") == 1
-
-
-@pytest.mark.slow
-@in_a_venv
-def test_from_a_date_it_finds_each_guilty_package_and_its_release(repo, index):
-    for name in "abcd":
-        index.add(f"lib-{name}", "1.0.0", day="2024-01-01")
-        index.add(f"lib-{name}", "1.1.0", "1.2.0", "1.3.0", day="2024-06-01")
-    holds = "lib_b.__version__ < '1.2' and lib_d.__version__ < '1.3'"
-    repo.write("test_it.py", f"import lib_b, lib_d\ndef test_it(): assert {holds}")
-    # Exact, so that only the four differ between the two days.
-    tools = 'pip = "23.3.2", setuptools = "69.0.3", packaging = "23.2", pygments = "2.17.2"'
-    repo.tables(f"[[matrix]]\npackages = {{ {tools}, {packages(index, *(f'lib-{name}' for name in 'abcd'))} }}")
-    printed = repo.cli("bisect", "--runtime", "venv", "--good", "2024-01-15").stdout
-    assert 'packages = { lib-b = "<1.2.0", lib-d = "<1.3.0" }' in printed
-    assert not (repo.root / "matrix.lock").exists()

@@ -5,7 +5,7 @@ import pytest
 from support.cluster import KUBERNETES
 from support.project import Project
 
-pytestmark = pytest.mark.parametrize("runtime", [pytest.param("docker", marks=pytest.mark.slow), "venv", *KUBERNETES])
+pytestmark = pytest.mark.parametrize("runtime", ["docker", "venv", *KUBERNETES])
 
 FLIT = '[build-system]\nrequires = ["flit-core>=3"]\nbuild-backend = "flit_core.buildapi"\n'
 # As flash-attn does with torch, its setup.py imports a package that it does not declare.

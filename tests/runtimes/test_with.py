@@ -7,7 +7,7 @@ import pytest
 
 from support.project import Project
 
-pytestmark = pytest.mark.parametrize("runtime", [pytest.param("docker", marks=pytest.mark.slow), "venv"])
+pytestmark = pytest.mark.parametrize("runtime", ["docker", "venv"])
 
 PYPROJECT = """
     [build-system]

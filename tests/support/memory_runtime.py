@@ -1,0 +1,124 @@
+"""A runtime that builds nothing and starts no process, for the tests of scheduling, resuming and reports.
+
+It sends the events that the code in a real cell would send for a scripted test suite. tests/runtimes/test_scripted.py
+checks that the same suites give the same results here and in the real runtimes.
+"""
+
+import contextlib
+import json
+import signal
+from dataclasses import dataclass, field
+
+from dlc_matrix.images.image import Image
+from dlc_matrix.results.model import Ending
+from dlc_matrix.runtimes.base import Runtime
+from dlc_matrix.runtimes.registry import RuntimeInfo
+
+INFO = RuntimeInfo(f"{__name__}:MemoryRuntime", commands=("run", "build", "bisect"))
+# An exact version, so that locking does not ask conda-forge for the newest one.
+PYTHON = "3.11.9"
+NO_TESTS_COLLECTED = 5  # pytest's exit code
+
+
+@dataclass(frozen=True)
+class ScriptedTest:
+    name: str
+    outcome: str = "passed"  # or "failed", "skipped" or "crashed"
+    message: str = ""
+    metrics: dict[str, float] = field(default_factory=dict)
+    artifacts: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0
+
+    def source(self):
+        """Return a real test function that behaves in the same way."""
+        lines = [f"def {self.name}(record_metric):", f"time.sleep({self.seconds})"]
+        lines += [f"record_metric({name!r}, {value})" for name, value in self.metrics.items()]
+        lines += [f"(ARTIFACTS / {name!r}).write_text({text!r})" for name, text in self.artifacts.items()]
+        endings = {
+            "passed": "pass",
+            "failed": f"raise RuntimeError({self.message!r})",
+            "skipped": f"pytest.skip({self.message!r})",
+            "crashed": "os.kill(os.getpid(), signal.SIGSEGV)",
+        }
+        return "\n    ".join([*lines, endings[self.outcome]])
+
+
+def render_test_file(tests):
+    header = "import os, pathlib, signal, time, pytest\nARTIFACTS = pathlib.Path(os.environ['DLC_MATRIX_ARTIFACTS'])"
+    return "\n".join([header, *(test.source() for test in tests)]) + "\n"
+
+
+@dataclass
+class Script:
+    """Connects a test to the runtime, which the command line creates."""
+
+    # A function from a Job to the ScriptedTests of that cell.
+    tests: object = lambda job: [ScriptedTest("test_ok")]
+    # The ids of the cells that were started, in order.
+    started: list[str] = field(default_factory=list)
+
+
+class MemoryRuntime(Runtime):
+    name = "memory"
+    script = None  # set by the `memory` fixture
+
+    def prepare(self, locked, step):
+        return Image(locked, "memory", "memory", "memory")
+
+    @contextlib.contextmanager
+    def session(self, source, output, artifacts):
+        yield MemorySession(self.script, self.context.cancellation, output, artifacts)
+
+
+class MemorySession:
+    def __init__(self, script, cancellation, output, artifacts):
+        self._script = script
+        self._cancellation = cancellation
+        self._output = output
+        self._artifacts = artifacts
+
+    def install(self, job):
+        return Ending(0)
+
+    def test(self, job):
+        self._script.started.append(job.cell.id)
+        [path] = job.cell.settings.tests or ["test_it.py"]
+        tests = {f"{path}::{test.name}": test for test in self._script.tests(job)}
+        self._send("installed", versions={**job.locked.versions, "python": job.locked.target.python})
+        if job.gpus:
+            self._send("gpus-work")
+        self._launch_pytest(tests)
+        for test_id, test in tests.items():
+            self._run_test(test_id, test)
+        failed = any(test.outcome == "failed" for test in tests.values())
+        code = int(failed) if tests else NO_TESTS_COLLECTED
+        self._send("finish", status=code)
+        self._send("exit", code=code)
+        self._send("end")
+        return Ending(code)
+
+    def _launch_pytest(self, test_ids):
+        self._send("launch")
+        self._send("session")
+        self._send("collected", tests=list(test_ids))
+
+    def _run_test(self, test_id, test):
+        self._send("start", test=test_id)
+        self._cancellation.sleep(test.seconds)
+        self._cancellation.check()
+        for name, text in test.artifacts.items():
+            self._artifacts.mkdir(parents=True, exist_ok=True)
+            (self._artifacts / name).write_text(text)
+        if test.outcome == "crashed":
+            self._send("exit", code=-signal.SIGSEGV)
+            self._send("died", test=test_id, timed_out=0, text="Fatal Python error: Segmentation fault", alone=True)
+            self._launch_pytest([])  # the remaining tests run in a new process
+            return
+        message = f"RuntimeError: {test.message}" if test.outcome == "failed" else test.message
+        report = {"test": test_id, "seconds": 0, "text": "", "output": "", "metrics": list(test.metrics.items())}
+        self._send("report", phase="call", outcome=test.outcome, message=message, **report)
+        self._send("report", phase="teardown", outcome="passed", message="", **report)
+        self._output.log(f"{test_id} {test.outcome} {message}\n".encode())
+
+    def _send(self, kind, **fields):
+        self._output.event(json.dumps({"event": kind, **fields}).encode())
