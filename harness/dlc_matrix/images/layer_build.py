@@ -111,23 +111,36 @@ def index_variables(layer: Layer, network: Network) -> dict[str, str]:
 
 
 def _clone(
-    source: GitSource, folder: Path, network: Network, cancellation: Cancellation, log: Callable[[str], None]
+    source: GitSource, directory: Path, network: Network, cancellation: Cancellation, log: Callable[[str], None]
 ) -> None:
-    """On the host, which has the user's keys. With commits and tags, which a version may be made from."""
-    commit, inside = str(source.revision), ["git", "-C", str(folder)]
-    for command in (
-        ["git", "clone", "--quiet", "--filter=tree:0", "--no-checkout", "--", source.repository, str(folder)],
-        [*inside, "fetch", "--quiet", "origin", commit],  # it may be on no branch, as in a pull request
-        [*inside, "checkout", "--quiet", "--detach", commit],
-        [*inside, "submodule", "--quiet", "update", "--init", "--recursive"],
-    ):
+    """Clone on the host, which has the user's SSH keys. The history is included because versions may come from tags."""
+
+    def git(*arguments: str, lazy_fetch: bool = True) -> None:
         environment = {**network.host_environment(), "GIT_TERMINAL_PROMPT": "0"}
-        finished = run_process(command, cancellation, env=environment, on_line=lambda line: log(mask_logins(line)))
-        if finished.code:
-            said = mask_logins(finished.output)
-            if UNREACHABLE.search(said):
-                raise HostError("no-index", f"{source.repository} does not answer; check the network\n{said}")
-            raise BuildError("build-failed", f"git could not fetch {source}; if it is gone, run lock --upgrade\n{said}")
+        if not lazy_fetch:
+            environment["GIT_NO_LAZY_FETCH"] = "1"
+        command = ["git", *arguments]
+        result = run_process(command, cancellation, env=environment, on_line=lambda line: log(mask_logins(line)))
+        if result.code == 0:
+            return
+        output = mask_logins(result.output)
+        if UNREACHABLE.search(output):
+            raise HostError("no-index", f"cannot reach {source.repository}; check the network\n{output}")
+        raise BuildError(
+            "build-failed",
+            f"git could not fetch {source}; if the commit no longer exists, run `dlc-matrix lock --upgrade`\n{output}",
+        )
+
+    commit, path = str(source.revision), str(directory)
+    # A partial clone downloads only the files of the commit that is checked out. Local repositories ignore the filter.
+    partial = [] if source.repository.startswith("file:") else ["--filter=tree:0"]
+    # If the source is shallow, a partial clone tries to fetch the missing parent commit on demand, and each such fetch
+    # starts another without end. Only the checkout needs to fetch on demand.
+    git("clone", "--quiet", *partial, "--no-checkout", "--", source.repository, path, lazy_fetch=False)
+    # The commit may be on no branch, as with a pull request.
+    git("-C", path, "fetch", "--quiet", "origin", commit, lazy_fetch=False)
+    git("-C", path, "checkout", "--quiet", "--detach", commit)
+    git("-C", path, "submodule", "--quiet", "update", "--init", "--recursive")
 
 
 def make_line_masker(network: Network) -> Callable[[str], str]:
