@@ -1,4 +1,4 @@
-"""Prints the table of docs/performance.md. Name some parts to run only those."""
+"""Prints the table of docs/explanation/performance.md. Name some parts to run only those."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""Each row of the table in docs/faults.md, on the real engine."""
+"""Each row of the table in docs/reference/faults.md, on the real engine."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from support.project import CHECKOUT
 from support.proxy import EngineProxy, without
 
 ROWS = re.findall(
-    r"^\| `([a-z0-9-]+)` \|.*\| `([a-z-]+)` \| (\d+) \|$", (CHECKOUT / "docs/faults.md").read_text(), re.M
+    r"^\| `([a-z0-9-]+)` \|.*\| `([a-z-]+)` \| (\d+) \|$", (CHECKOUT / "docs/reference/faults.md").read_text(), re.M
 )
 DOCUMENTED = {name: (status, int(code)) for name, status, code in ROWS}
 ONCE = "os.path.exists('once') or open('once', 'w').close() or "

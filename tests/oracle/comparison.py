@@ -1,4 +1,4 @@
-"""Compares a cell with plain pytest. Each allowance here is a row of the table in docs/pytest.md."""
+"""Compares a cell with plain pytest. Each allowance here is a row of the table in docs/reference/pytest.md."""
 
 import re
 

@@ -47,4 +47,4 @@ def test_the_harness_agrees_with_plain_pytest(seed, pythons, servers, tmp_path, 
 
 def test_the_manual_lists_exactly_the_differences_that_are_allowed():
     allowed = set(re.findall(r'(?:return|else) "([a-z-]+)"', Path(__file__).with_name("comparison.py").read_text()))
-    assert allowed == set(re.findall(r"^\| `([a-z-]+)` \|", (CHECKOUT / "docs/pytest.md").read_text(), re.M))
+    assert allowed == set(re.findall(r"^\| `([a-z-]+)` \|", (CHECKOUT / "docs/reference/pytest.md").read_text(), re.M))

@@ -179,7 +179,7 @@ def test_every_shipped_rule_decides_a_sample():
 
 def test_the_docs_list_every_kind():
     kinds = {rule.advice.kind for rule in RULES.for_logs} | {known.kind for known in RULES.for_reasons.values()}
-    page = (DOCS / "diagnosis.md").read_text()
+    page = (DOCS / "reference/diagnosis.md").read_text()
     assert [kind for kind in kinds if f"`{kind}`" not in page] == []
 
 
@@ -320,7 +320,7 @@ def test_a_reason_is_diagnosed_by_its_text_then_by_its_code():
 
 
 def test_every_diagnosed_reason_is_a_documented_code():
-    page = (DOCS / "results.md").read_text()
+    page = (DOCS / "reference/results.md").read_text()
     assert [code for code in RULES.for_reasons if f"`{code}`" not in page] == []
 
 
@@ -354,7 +354,7 @@ def test_own_rules_come_before_the_shipped(tmp_path):
 
 def test_the_documented_example_loads(tmp_path):
     (own := tmp_path / "matrix.rules.toml").write_text(
-        re.search(r"```toml\n(.*?)```", (DOCS / "diagnosis.md").read_text(), re.S)[1]
+        re.search(r"```toml\n(.*?)```", (DOCS / "reference/diagnosis.md").read_text(), re.S)[1]
     )
     assert explain("OSError: shard 7 is missing from /data", load_rules(own)).cause == "Shard 7 is not on this host."
 

@@ -120,7 +120,7 @@ def _explain(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     if arguments.json:
         print_json(diagnosis_fields(found))
     else:
-        unknown = ["no rule knows this log; to add one, see docs/diagnosis.md in dlc-matrix"]
+        unknown = ["no rule knows this log; to add one, see docs/reference/diagnosis.md in dlc-matrix"]
         print(*(diagnosis_lines(found) if found else unknown), sep="\n")
     return ExitCode.OK
 

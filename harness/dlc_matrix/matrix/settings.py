@@ -140,7 +140,7 @@ class Settings:
         ValueKey(
             values.parse_boolean,
             schema=BOOLEAN,
-            help="If this is true, the cell may use [another base image, CUDA build or runtime](images.md#substitutes) "
+            help="If this is true, the cell may use [another base image, CUDA build or runtime](substitutes.md) "
             "when the right one is not available.",
         ),
     ] = False
@@ -160,7 +160,7 @@ class Settings:
         ValueKey(
             values.choice_parser(*_TOOLKITS),
             schema=enum_schema(*_TOOLKITS),
-            default_help="[as needed](images.md#the-base)",
+            default_help="[as needed](../explanation/images.md#the-base)",
             help='How much of the CUDA toolkit the base image has. `"runtime"` has the CUDA libraries, '
             'and `"devel"` also has nvcc.',
         ),
@@ -187,7 +187,7 @@ class Settings:
             values.parse_url,
             example='{ pytorch = "https://…" }',
             schema=STRING,
-            default_help="[your own configuration](images.md#mirrors-and-certificates)",
+            default_help="[your own configuration](../how-to/mirrors.md)",
             help="The URLs of package indexes, by name. You can set `pypi`, `pytorch` (the URL that has `cu128/` "
             "below it) and `conda-forge`, and add names of your own for a package's `index` to refer to.",
         ),
@@ -233,14 +233,15 @@ class Settings:
             schema={"anyOf": [list_schema(STRING), table_schema({"group": STRING, "labels": list_schema(STRING)})]},
             default_help='`["self-hosted", "linux", "gpu"]`, or `"ubuntu-latest"` for a cell without GPUs. '
             "[Arm](#arm) has other defaults",
-            help="The [GitHub Actions runners](github.md) for the cell. Give their labels, or `{ group, labels }`.",
+            help="The [GitHub Actions runners](../how-to/github-actions.md) for the cell. "
+            "Give their labels, or `{ group, labels }`.",
         ),
     ] = None
     registry: Annotated[
         str | None,
         ValueKey(
             values.parse_repository,
-            help="The image repository that [images are pushed to and pulled from](images.md#through-a-registry).",
+            help="The image repository that [images are pushed to and pulled from](../how-to/share-images.md).",
         ),
     ] = None
     kubernetes: Annotated[
