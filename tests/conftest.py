@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from dlc_matrix.runtimes.registry import RUNTIMES
 from support import memory_runtime
-from support.gpus import stand_in_nvidia_smi
+from support.gpus import fake_nvidia_smi
 from support.index import Index
 from support.project import Project
 
@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 
 # A shell starts background jobs with SIGINT ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# The tests start the command hundreds of times, and each would compile it anew.
+# The tests start Python hundreds of times, and without cached bytecode each start would compile every import.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
@@ -40,13 +40,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def no_real_gpus(monkeypatch):
-    """So that the tests mean the same on a GPU host."""
+    """Hide real GPUs, so that the tests behave the same on every host."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture(autouse=True)
 def own_leases(tmp_path, monkeypatch):
-    """Tests that run side by side have stand-in cards of the same names."""
+    """Give each test its own GPU leases, so that parallel tests do not wait for each other."""
     monkeypatch.setenv("DLC_MATRIX_LEASES", str(tmp_path / "leases"))
 
 
@@ -57,12 +57,12 @@ def project(tmp_path):
 
 @pytest.fixture
 def gpus(tmp_path, monkeypatch):
-    """Call it to put a stand-in nvidia-smi on PATH."""
+    """A function that puts a fake nvidia-smi on PATH and returns the UUIDs of its GPUs."""
 
     def install(*args, **kwargs):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
-        return stand_in_nvidia_smi(tmp_path / "bin", *args, **kwargs)
+        return fake_nvidia_smi(tmp_path / "bin", *args, **kwargs)
 
     return install
 

@@ -11,7 +11,7 @@ from support.registry import Registry
 
 @pytest.fixture(autouse=True)
 def with_engine(engine):
-    """Every test here needs it."""
+    """Every test in this directory needs the engine."""
 
 
 @pytest.fixture
@@ -38,13 +38,13 @@ def unique():
 
 @pytest.fixture
 def containers(engine):
-    """The containers that a cell has on the engine."""
+    """A function that lists the containers of a cell."""
     return lambda cell: engine.api.containers(all=True, filters={"label": f"dlc-matrix.cell={cell}"})
 
 
 @pytest.fixture
 def discard():
-    """Call it with images that only this test has a use for."""
+    """A function that registers an image for removal after the test."""
     tags = []
     yield tags.append
     if tags:

@@ -1,4 +1,4 @@
-"""A layer of wheels is made on the host where that gives what the Dockerfile would."""
+"""A layer of wheels is assembled on the host if the result equals a Dockerfile build."""
 
 import json
 import subprocess
@@ -15,7 +15,7 @@ from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.project import Project
 
-# Bytecode holds its source's time and path, so it counts by its name and by whether Python would use it.
+# Bytecode embeds the time and path of its source, so only its name and its validity are compared.
 DESCRIBE = """
 import hashlib, json, os, struct, sys
 found = {}
@@ -43,7 +43,7 @@ def loadable(engine):
 
 @pytest.fixture
 def with_tool(repo, index, unique):
-    """Call it with more files for the wheel, and more settings, to give the cell a package of its own."""
+    """A function that gives the cell a unique package, with optional extra files and matrix settings."""
 
     def add(files=None, settings=""):
         index.add("tool", "1.0", files={"tool/unique.txt": unique, **(files or {})})
@@ -61,7 +61,9 @@ def made_on_host(engine, image):
     return engine.api.history(image)[0]["CreatedBy"].startswith("uv pip install  #")
 
 
-def test_it_holds_what_the_dockerfile_would(repo, with_tool, engine, base, unique, discard, tmp_path, monkeypatch):
+def test_a_layer_assembled_on_the_host_equals_the_dockerfile_build(
+    repo, with_tool, engine, base, unique, discard, tmp_path, monkeypatch
+):
     files = {
         "tool/cli.py": "def main(): print('ran', __file__)",
         "tool/not_python.py": "print 'old'",

@@ -17,7 +17,7 @@ def test_the_install_came_along():
 
 
 def test_the_code_is_installed_without_a_gpu_and_tested_in_a_second_container(repo, gpus, engine, monkeypatch, unique):
-    """The engine has no card to give, so the requests are noted and then left out."""
+    """The engine has no GPU, so this test records each GPU request and then removes it."""
     [uuid], seen, created = gpus(1), [], docker.created
 
     def without_cards(engine, container, cell):

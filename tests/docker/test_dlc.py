@@ -27,7 +27,7 @@ def derive(unique, discard, tmp_path):
     return build
 
 
-def test_a_dlc_is_built_to_spec_and_a_spoiled_one_is_caught(repo, index, derive):
+def test_a_dlc_is_built_to_spec_and_an_altered_one_is_detected(repo, index, derive):
     index.add("torch", "2.7.1+cu128", at="whl/cu128", files={"torch/version.py": "cuda = '12.8'\n"})
     repo.write(
         "test_it.py",

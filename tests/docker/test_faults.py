@@ -20,7 +20,7 @@ DOCUMENTED = {name: (status, int(code)) for name, status, code in ROWS}
 ONCE = "os.path.exists('once') or open('once', 'w').close() or "
 PLUGINS = 'packages = { pytest-timeout = "latest", pytest-rerunfailures = "latest" }\n'
 
-# The middle one of three tests, more of the matrix, and the three outcomes that the JUnit must hold.
+# The body of the second of three tests, extra matrix settings, and the outcomes expected in the JUnit report.
 IN_THE_CELL = {
     "segfault": ("os.kill(os.getpid(), signal.SIGSEGV)", "", "passed error passed"),
     "sigterm": ("os.kill(os.getpid(), signal.SIGTERM)", "", "passed error passed"),
@@ -95,7 +95,7 @@ def test_a_fault_in_the_cell(repo, containers, fault):
 
 @pytest.fixture
 def waiting(repo, unique, containers, engine):
-    """Starts a run, and gives it back once its second test is in flight."""
+    """A function that starts a run and returns its process once the second test is running."""
 
     def start(more="", **env):
         repo.write("test_it.py", three("print('now', 'waiting', flush=True); time.sleep(600)"))
@@ -126,7 +126,7 @@ def test_a_stop_from_outside_keeps_what_had_run(repo, waiting, engine, container
     assert outcomes(repo.junit(unique)) == "passed error skipped"
 
 
-def test_a_killed_harness_leaves_no_stale_green_and_its_cell_ends_in_time(repo, waiting, containers, unique):
+def test_a_killed_harness_leaves_no_stale_pass_and_its_cell_ends_in_time(repo, waiting, containers, unique):
     repo.in_process = False
     repo.tables(f'[[matrix]]\nname = "{unique}"')
     repo.cli("run")
@@ -163,7 +163,7 @@ def test_the_next_run_removes_what_a_killed_one_left(repo, waiting, containers, 
         ("dropped-memory", 'memory = "1g"', rb'"Memory": \d+'),
     ],
 )
-def test_what_the_engine_drops_in_silence(repo, engine, gpus, tmp_path, fault, setting, key):
+def test_a_request_that_the_engine_silently_ignores_is_detected(repo, engine, gpus, tmp_path, fault, setting, key):
     gpus(1)
     repo.tables(f"[[matrix]]\n{setting}")
     with EngineProxy(
@@ -174,7 +174,7 @@ def test_what_the_engine_drops_in_silence(repo, engine, gpus, tmp_path, fault, s
     assert_as_documented(repo, fault, finished.returncode)
 
 
-def test_a_hiccup_of_the_engine_before_the_tests_is_tried_again(repo, engine, tmp_path):
+def test_a_transient_engine_error_before_the_tests_is_retried(repo, engine, tmp_path):
     hiccups = [b"/containers/create"]
     repo.tables("[[matrix]]")
     with EngineProxy(
@@ -185,7 +185,7 @@ def test_a_hiccup_of_the_engine_before_the_tests_is_tried_again(repo, engine, tm
     assert_as_documented(repo, "engine-hiccup", finished.returncode)
 
 
-def test_a_full_disk_costs_no_report(repo, tmp_path, unavailable):
+def test_reports_are_written_when_the_disk_is_full(repo, tmp_path, unavailable):
     if subprocess.run(["unshare", "-rm", "true"], check=False).returncode:
         unavailable("needs a mount namespace, for a small disk")
     repo.write("test_it.py", three("time.sleep(1); print('x' * 2**24); time.sleep(600)"))
@@ -224,7 +224,7 @@ def test_a_killed_compile_does_not_hang_the_next_run(repo, unique):
     assert_as_documented(repo, "killed-compile", repo.cli("run", "STEP-next").returncode)
 
 
-def test_a_log_of_a_gigabyte_takes_no_memory_and_is_kept_once(repo):
+def test_a_gigabyte_log_uses_little_memory_and_is_stored_once(repo):
     repo.tables("[[matrix]]\ncommand = 'head -c 1000000000 /dev/zero | tr \"\\0\" x'\npass-env = 'TOKEN'")
     process = subprocess.Popen([*repo.command, "run"], cwd=repo.root, env=os.environ | {"TOKEN": "hush-hush"})
     _, status, usage = os.wait4(process.pid, 0)

@@ -1,4 +1,4 @@
-"""The engine takes a GPU request at create whether or not it has a GPU, so requests can be compared anywhere."""
+"""Docker accepts a GPU request when it creates a container, even without a GPU, so these tests run anywhere."""
 
 import shlex
 import subprocess
@@ -37,7 +37,7 @@ def test_a_cell_without_gpus_sends_no_request(engine, base):
     assert not host_config_by_harness(engine, base, ())["DeviceRequests"]
 
 
-def test_the_printed_line_asks_for_the_same_cards(engine, base, repo, gpus):
+def test_the_printed_command_requests_the_same_gpus(engine, base, repo, gpus):
     uuids = gpus(3)
     repo.tables("[[matrix]]\ngpus = 2")
     words = shlex.split(repo.cli("command", "gpus2", CUDA_VISIBLE_DEVICES="2,0").stdout)
@@ -45,7 +45,7 @@ def test_the_printed_line_asks_for_the_same_cards(engine, base, repo, gpus):
     assert host_config_by_cli(engine, *words[2:])["DeviceRequests"] == expected
 
 
-def test_a_card_that_the_engine_cannot_give_is_not_run_whatever_the_fallback(repo, gpus, containers):
+def test_a_cell_is_not_run_if_the_engine_cannot_provide_its_gpu_whatever_the_fallback(repo, gpus, containers):
     gpus(1)
     repo.tables('[[matrix]]\nname = "refused"\ngpus = 1\nwithout-gpu = "cpu"\nsubstitutes = true')
     assert "NVIDIA Container Toolkit" in repo.cli("run", exits=3).stdout

@@ -21,7 +21,7 @@ def test_a_second_build_does_nothing_and_an_edit_rebuilds_nothing(repo, unique, 
     assert repo.junit("default").outcomes == {"test_it::test_made": "passed"}
 
 
-def test_a_version_that_setup_moved_fails_the_cell(repo, discard):
+def test_a_version_that_setup_changed_fails_the_cell(repo, discard):
     repo.tables('[[matrix]]\npackages = { iniconfig = "latest" }\nsetup = "pip install iniconfig==1.1.1"')
     repo.cli("run", exits=1)
     discard(repo.results["default"]["image"])
@@ -129,7 +129,7 @@ def test_a_base_is_pulled_and_a_mistyped_one_is_never_substituted(repo, base, re
     assert repo.verdicts == {"right": ("passed", "passed"), "typo": ("build-failed", "no-such-base")}
 
 
-def test_a_dockerfile_builds_by_hand(built, project, unique, discard):
+def test_a_dockerfile_can_be_built_manually(built, project, unique, discard):
     project.write("setup.sh", "touch /by-hand")
     tag = f"dlc-matrix-test:{unique}"
     discard(tag)

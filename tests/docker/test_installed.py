@@ -1,4 +1,4 @@
-"""The package as users get it, away from the checkout."""
+"""Tests the installed package, without the source checkout."""
 
 import shutil
 import subprocess
@@ -12,7 +12,7 @@ from support.project import CHECKOUT, Project
 
 
 @pytest.mark.parametrize("form", ["wheel", "git"])
-def test_an_installed_harness_runs_another_folders_tests(repo, tmp_path, form, unique, discard):
+def test_an_installed_harness_runs_the_tests_of_another_project(repo, tmp_path, form, unique, discard):
     def uv(*words):
         subprocess.run([find_uv_bin(), *words], env=Network.from_environment(tmp_path).host_environment(), check=True)
 

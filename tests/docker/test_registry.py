@@ -32,7 +32,7 @@ def test_a_second_machine_pulls_and_builds_nothing(repo, registry, unique, engin
     assert "docker login" in refused
 
 
-def test_a_registry_that_is_down_costs_no_verdict(repo):
+def test_an_unreachable_registry_does_not_change_the_verdict(repo):
     repo.tables(f'registry = "127.0.0.1:{closed_port()}"\n[[matrix]]\nname = "one"')
     assert "warning: one: could not reach the registry" in repo.cli("run").stderr
     assert repo.verdicts == {"one": ("passed", "passed")}

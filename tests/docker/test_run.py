@@ -34,7 +34,7 @@ def test_third():
 """
 
 
-def test_every_kind_of_ending_in_one_run_and_none_stops_another(repo, containers):
+def test_every_way_to_end_in_one_run_and_no_cell_stops_another(repo, containers):
     repo.write("test_it.py", BY_MODE)
     repo.tables("""
         [[matrix]]
@@ -121,7 +121,7 @@ def test_deselected():
 """
 
 
-def test_the_cell_is_as_the_matrix_says_and_the_printed_line_repeats_it(repo):
+def test_the_container_matches_the_matrix_and_the_printed_command_reproduces_it(repo):
     repo.write("sub/test_inside.py", INSIDE)
     repo.write(".gitignore", "ignored.txt\nmy data,/")
     repo.write("ignored.txt", "")

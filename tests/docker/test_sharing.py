@@ -1,4 +1,4 @@
-"""Runs that share an engine, a reports folder or a secret."""
+"""Runs that share an engine's GPUs, and secrets in containers."""
 
 import pytest
 
@@ -16,18 +16,18 @@ def holding(engine, image, *uuids):
     return created(engine, CellContainer(image, "python", uuids, Variables({}, ()), (), 2**30, None), "holder")
 
 
-def test_a_card_that_a_container_holds_is_not_given_out_although_its_lease_is_free(repo, engine, base, gpus):
+def test_a_gpu_that_a_container_holds_is_not_assigned_although_its_lease_is_free(repo, engine, base, gpus):
     first, second = gpus(2)
     repo.tables("[[matrix]]\ngpus = 1")
     with holding(engine, base, first):
-        repo.cli("run", exits=3)  # this engine then has no card to give
+        repo.cli("run", exits=3)  # the engine itself has no GPU
         with pytest.raises(GpuTaken), holding(engine, base, second, first):
             pass
     [card] = repo.results["gpus1"]["gpus"]
     assert second in card
 
 
-def test_the_probe_finds_no_cards_on_an_engine_without_the_toolkit(engine, built, monkeypatch):
+def test_the_probe_finds_no_gpus_on_an_engine_without_the_toolkit(engine, built, monkeypatch):
     if engine.info.lists_nvidia_support:
         pytest.skip("this engine has NVIDIA's toolkit")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")

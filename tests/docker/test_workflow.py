@@ -63,7 +63,7 @@ def test_shards_give_the_verdicts_of_a_single_run_and_a_missing_one_fails(repo, 
     assert "100%25" in on_the_line
     assert "score" in on_the_gate
 
-    # What is left is green, but for the cells that nothing reports on.
+    # The remaining shard passed, but the cells of the removed shard have no report.
     for name in ("matrix-reports", "matrix-shard-N-2+1"):
         shutil.rmtree(workflow.artifacts / name)
     assert workflow.jobs("verdict")[0].failed

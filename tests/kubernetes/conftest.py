@@ -1,4 +1,4 @@
-"""These tests use a real cluster of one node, and have it to themselves: `tox -e kubernetes`."""
+"""These tests need exclusive use of a real single-node cluster, which `tox -e kubernetes` starts."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 from support.cluster import REGISTRY, admin, apply, objects, until
-from support.gpus import stand_in_driver, stand_in_nvidia_smi
+from support.gpus import fake_driver, fake_nvidia_smi
 
 
 @pytest.fixture(autouse=True)
@@ -28,11 +28,11 @@ def repo(project, built, base):
     shutil.copy(built.root / "matrix.lock", project.root)
     project.write("test_it.py", "def test_ok(): pass")
     project.tables = lambda text: project.matrix(f'[defaults]\nbase = "{base}"\nregistry = "{REGISTRY}"\n{text}')
-    project.launch = lambda *words, **env: project.start("run", "--runtime", "kubernetes", *words, **env)
+    project.launch = lambda *arguments, **env: project.start("run", "--runtime", "kubernetes", *arguments, **env)
 
-    def run(tables, *words, **options):
+    def run(tables, *arguments, **options):
         project.tables(tables)
-        return project.cli("run", "--runtime", "kubernetes", *words, **options)
+        return project.cli("run", "--runtime", "kubernetes", *arguments, **options)
 
     def printed(cell):
         return project.log(cell) if (project.root / "reports/cells" / cell / "log.txt").exists() else ""
@@ -48,12 +48,12 @@ def no_engine(tmp_path):
 
 @pytest.fixture(scope="session")
 def claim():
-    """Call it with a folder, for the name of a claim that holds a copy."""
+    """A function that copies a directory into a new PersistentVolumeClaim and returns the claim's name."""
 
-    def make(folder):
+    def make(directory):
         name = f"claim-{uuid.uuid4().hex[:8]}"
         path = f"/var/lib/cluster/{name}"
-        subprocess.run(["docker", "cp", folder, f"{os.environ['TEST_CLUSTER_NODE']}:{path}"], check=True)
+        subprocess.run(["docker", "cp", directory, f"{os.environ['TEST_CLUSTER_NODE']}:{path}"], check=True)
         both, size = {"accessModes": ["ReadWriteOnce"]}, {"storage": "1Gi"}
         apply("PersistentVolume", name, spec={**both, "capacity": size, "hostPath": {"path": path}})
         apply("PersistentVolumeClaim", name, spec={**both, "volumeName": name, "resources": {"requests": size}})
@@ -64,20 +64,20 @@ def claim():
 
 @pytest.fixture
 def cards(claim, tmp_path, unavailable):
-    """Call it for the settings that give a pod stand-ins for a driver's files, where GKE mounts the real ones."""
+    """A function that returns matrix settings which mount fake driver files where GKE mounts the real ones."""
     if not shutil.which("cc"):
         unavailable("needs a C compiler")
 
     def settings(count, *, driver=True, **fields):
-        folder = tmp_path / uuid.uuid4().hex
-        folder.mkdir()
-        uuids = stand_in_nvidia_smi(folder / "bin", count, **fields)
-        script = folder / "bin/nvidia-smi"
+        directory = tmp_path / uuid.uuid4().hex
+        directory.mkdir()
+        uuids = fake_nvidia_smi(directory / "bin", count, **fields)
+        script = directory / "bin/nvidia-smi"
         script.write_text("#!/usr/bin/env python\n" + script.read_text().partition("\n")[2])
         if driver:
-            stand_in_driver(folder)
+            fake_driver(directory)
         return f"""
-            kubernetes.volumes = "{claim(folder)}:/usr/local/nvidia:ro"
+            kubernetes.volumes = "{claim(directory)}:/usr/local/nvidia:ro"
             env.LD_LIBRARY_PATH = "/usr/local/nvidia"
             env.CUDA_VISIBLE_DEVICES = "{",".join(uuids)}"
         """

@@ -6,7 +6,7 @@ import pytest
 
 from support.cluster import NAMESPACE, admin, apply, children_of, objects, on_node, until
 
-# It waits in every pod but one in which the test has made /go.
+# It waits unless the test has created /go in its pod.
 WAITING = """
 import os, time
 
@@ -39,7 +39,7 @@ def evict(pod):
 
 
 def suspend(pod):
-    """As Kueue does to preempt a Job."""
+    """This is how Kueue preempts a Job."""
     admin("patch", "job", pod.rpartition("-")[0], "--patch", '{"spec": {"suspend": true}}')
 
 
@@ -102,7 +102,7 @@ def test_a_node_that_stops_answering_is_given_up(waiting):
     finish(process, 0)
 
 
-def test_the_results_come_out_after_an_oom_kill(repo):
+def test_results_are_collected_after_an_oom_kill(repo):
     repo.write(
         "test_it.py",
         """
@@ -161,7 +161,7 @@ def test_a_pod_that_cannot_start_says_why(repo):
     assert "rbac.yaml" in reasons["denied"]["message"]
 
 
-def test_a_full_quota_is_a_queue(repo):
+def test_jobs_wait_while_the_quota_is_full(repo):
     apply("ResourceQuota", "full", spec={"hard": {"pods": "0"}})
     try:
         repo.tables(ONE)

@@ -31,7 +31,7 @@ def test_six_cells_queue_on_two_gpus(repo, cards):
     assert all("H100" in result["gpus"][0] for result in repo.results.values())
 
 
-def test_a_gpu_that_is_only_advertised_is_never_green(repo, cards):
+def test_a_gpu_that_is_only_advertised_never_gives_a_pass(repo, cards):
     tables = f"""
         gpus = 1
         without-gpu = "cpu"
@@ -51,7 +51,7 @@ def test_a_gpu_that_is_only_advertised_is_never_green(repo, cards):
         assert cause in result["reason"]["message"]
 
 
-def test_the_nodes_decide_all_and_the_model(repo, cards):
+def test_the_nodes_decide_the_gpu_count_for_all_and_the_gpu_model(repo, cards):
     repo.write(
         "test_cards.py",
         """

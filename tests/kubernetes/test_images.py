@@ -16,7 +16,7 @@ from support.project import CHECKOUT
 from support.registry import Registry
 
 
-def test_it_runs_what_an_earlier_build_pushed(repo, built, base, no_engine):
+def test_a_runner_without_docker_uses_the_image_that_an_earlier_build_pushed(repo, built, base, no_engine):
     registry = f"{REGISTRY}/{uuid.uuid4().hex}"
     tables = f"""
         [defaults]

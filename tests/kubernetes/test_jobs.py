@@ -4,7 +4,7 @@ import json
 from support.cluster import admin, apply, children_of, objects, until
 
 
-def test_a_secret_is_in_its_own_object_alone_and_dies_with_the_job(repo):
+def test_a_secret_is_stored_only_in_its_own_object_and_is_deleted_with_the_job(repo):
     token, password = "hf_$(HOME)_a1b2c3d4e5", "index-password-f6g7"
     command = "echo $HF_TOKEN | tee $DLC_MATRIX_ARTIFACTS/seen; echo ready; until test -e /go; do sleep 0.1; done"
     repo.tables(f'[[matrix]]\nname = "one"\npass-env = "HF_T*"\ncommand = "{command}"')
@@ -38,7 +38,7 @@ def test_the_cache(record_metric):
 """
 
 
-def test_the_table_reaches_the_pod(repo, claim, tmp_path):
+def test_the_kubernetes_settings_reach_the_pod(repo, claim, tmp_path):
     (tmp_path / "empty").mkdir()
     apply("RuntimeClass", "plain", "node.k8s.io/v1", handler="runc")
     apply("PriorityClass", "tests", "scheduling.k8s.io/v1", value=1)

@@ -37,7 +37,7 @@ def browser(unavailable):
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens an explanation, offline. Any error of the script, and any other request, fails the test."""
+    """Open a run's page offline. A script error or a request for anything else fails the test."""
     complaints, context = [], browser.new_context(offline=True)
     file = tmp_path / "index.html"
 
@@ -96,7 +96,7 @@ def test_the_verdict_comes_first_and_each_part_works(show):
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_it_can_be_read_in_light_and_dark_and_on_a_phone(show, scheme):
+def test_the_page_is_readable_in_light_and_dark_mode_and_on_a_phone(show, scheme):
     page = show(four_cells())
     page.emulate_media(color_scheme=scheme)
     texts = page.locator("h1, .tile b, .tile small, dt, nav a, .tests td, pre, .dim")

@@ -1,4 +1,4 @@
-"""What every runtime must do, through the real command line and with real packages."""
+"""Fixtures for the runtime contract: the behaviour that every runtime must have."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ def runtime(request):
 
 @pytest.fixture(scope="session")
 def own_cache(tmp_path_factory):
-    """The environments that these tests build stay out of the user's cache."""
+    """A cache directory that keeps the environments of these tests out of the user's cache."""
     return tmp_path_factory.mktemp("cache")
 
 
@@ -27,7 +27,8 @@ def repo(project, runtime, request, monkeypatch, own_cache):
     """`repo.run(tables)` writes a matrix and runs it in the runtime. `repo.cell(name)` is the id of a table's cell."""
     if runtime in ("docker", "kubernetes"):
         defaults = f'base = "{request.getfixturevalue("base")}"'
-        defaults += f'\nregistry = "{REGISTRY}"' * (runtime == "kubernetes")
+        if runtime == "kubernetes":
+            defaults += f'\nregistry = "{REGISTRY}"'
         shutil.copy(request.getfixturevalue("built").root / "matrix.lock", project.root)
     else:
         defaults = ""
@@ -40,9 +41,9 @@ def repo(project, runtime, request, monkeypatch, own_cache):
         defaults = f'python = "{memory_runtime.PYTHON}"'
     suffix = {"host": "-host", "memory": f"-py{memory_runtime.PYTHON}"}.get(runtime, "")
 
-    def run(tables, *words, **options):
+    def run(tables, *arguments, **options):
         project.matrix(f"[defaults]\n{defaults}\n{tables}")
-        return project.cli("run", "--runtime", runtime, "--jobs", "2", *words, **options)
+        return project.cli("run", "--runtime", runtime, "--jobs", "2", *arguments, **options)
 
     project.tables = lambda tables: project.matrix(f"[defaults]\n{defaults}\n{tables}")
     project.run = run

@@ -28,7 +28,7 @@ def test_second():
 """
 
 
-def test_each_ending_gets_its_verdict_and_leaves_nothing_behind(repo, runtime):
+def test_each_way_to_end_gives_the_right_verdict_and_leaves_nothing_behind(repo, runtime):
     mark = uuid.uuid4().hex
     repo.write("sub/test_modes.py", BY_MODE % mark)
     repo.write(".gitignore", "ignored.txt")
@@ -70,7 +70,7 @@ def test_cancelling_stops_the_cell_and_writes_the_reports(repo, runtime):
     assert not running(mark)
 
 
-def test_commands_and_the_steps_before_them(repo):
+def test_install_before_and_command_steps_decide_the_verdict(repo):
     repo.write(".gitignore", "*.so\n*.bin")
     repo.write("lib/deep/kernel.so", "compiled")
     repo.write("left.bin", "")

@@ -29,7 +29,7 @@ env = { N = [1, 2, 3] }
 
 
 @on_the_host
-def test_a_run_explains_itself_and_its_shards_agree_with_it(repo):
+def test_a_run_explains_its_failures_and_merged_shards_agree_with_it(repo):
     repo.write("test_it.py", TESTS)
     printed = repo.run(TABLES, exits=1).stdout
     assert "test_import fails exactly when N is 2" in printed
@@ -55,7 +55,7 @@ def test_a_run_explains_itself_and_its_shards_agree_with_it(repo):
     assert "different code" in repo.cli("report", "reports", "reports/shards/1", exits=2).stderr
 
 
-def test_explain_takes_own_rules_and_makes_no_guess(project):
+def test_explain_uses_user_rules_and_does_not_guess(project):
     project.write("log.txt", "é the flux capacitor is empty")
     assert json.loads(project.cli("explain", "log.txt", "--json").stdout)["kind"] is None
     rule = "kind = 'flux'\nblame = 'host'\ncause = 'It is empty.'\nfix = 'Fill it.'\nmatch = 'flux capacitor is empty'"
@@ -103,7 +103,7 @@ def test_the_printed_commands_repeat_a_failure_and_find_its_first_release(repo, 
 
 
 @on_the_host
-def test_one_failure_with_a_random_name_is_told_once_in_every_report(repo):
+def test_a_failure_with_a_random_name_appears_once_in_every_report(repo):
     name = "''.join(random.choices(string.ascii_lowercase, k=8))"
     repo.write("test_it.py", f"import random, string\ndef test_job(): raise RuntimeError('job %s failed' % {name})")
     printed = repo.run("[[matrix]]\nenv = { N = [1, 2] }", exits=1).stdout

@@ -48,7 +48,7 @@ def test_what_a_test_does_to_its_environment_reaches_no_later_cell(repo, index):
 
 
 @venv
-def test_an_environment_that_was_changed_by_hand_is_built_again(repo, index, tmp_path, monkeypatch):
+def test_a_manually_changed_environment_is_rebuilt(repo, index, tmp_path, monkeypatch):
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
     index.add("editable", "2.0")
     index.add("removable", "2.0")

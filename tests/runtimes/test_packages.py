@@ -1,4 +1,4 @@
-"""Each way to name a package, installed and imported."""
+"""Installs and imports a package in each of the ways that a matrix can name one."""
 
 import pytest
 

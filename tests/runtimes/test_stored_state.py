@@ -1,4 +1,4 @@
-"""What a real run sees of the user's folder, and what it leaves in the reports when it is cut short."""
+"""Which of the user's files a run sees, and what its reports contain when it is interrupted."""
 
 import json
 import time
@@ -20,7 +20,7 @@ def test_last(): pass
 """
 
 
-def test_tests_in_the_reports_folder_behind_a_link_and_in_an_ignored_folder_all_run(repo, tmp_path):
+def test_tests_in_the_reports_directory_behind_a_link_and_in_an_ignored_directory_all_run(repo, tmp_path):
     repo.write("reports/test_totals.py", FAILING)
     (tmp_path / "shared.py").write_text(FAILING)
     (repo.root / "test_linked.py").symlink_to("../shared.py")
@@ -67,7 +67,7 @@ def test_a_killed_run_keeps_the_outcomes_that_it_had_received(repo, runtime, tmp
         assert result["tests"] == {"passed": 1, "failed": 1, "errors": 1, "skipped": 1}
 
 
-def test_a_configuration_above_the_temporary_folder_cannot_hide_a_test(repo, tmp_path):
+def test_a_configuration_above_the_temporary_directory_cannot_hide_a_test(repo, tmp_path):
     (tmp_path / "temp").mkdir()
     (tmp_path / "temp/pytest.ini").write_text("[pytest]\naddopts = --ignore=test_b.py")
     repo.write("test_b.py", FAILING)

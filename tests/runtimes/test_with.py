@@ -1,4 +1,4 @@
-"""--with, in cells that really run."""
+"""The --with option, in real environments."""
 
 import json
 import shlex

@@ -2,13 +2,13 @@ import platform
 
 import pytest
 
-from support.gpus import stand_in_driver
+from support.gpus import fake_driver
 
 venv, host = (pytest.mark.parametrize("runtime", [name]) for name in ("venv", "host"))
 
 
 @venv
-def test_with_substitutes_no_engine_falls_to_venv_and_every_report_says_so(repo):
+def test_with_substitutes_a_missing_engine_falls_back_to_venv_and_is_reported(repo):
     repo.tables('[[matrix]]\nname = "a"\nsubstitutes = true\n[[matrix]]\nname = "b"')
     assert "venv" in repo.cli("run", exits=3).stdout
     assert repo.verdicts == {"a": ("partial", "deviations"), "b": ("not-run", "no-engine")}
@@ -21,7 +21,7 @@ def test_with_substitutes_no_engine_falls_to_venv_and_every_report_says_so(repo)
 
 
 @venv
-def test_what_takes_a_container_is_refused_or_is_a_deviation(repo, tmp_path):
+def test_settings_that_need_a_container_are_refused_or_reported_as_deviations(repo, tmp_path):
     tables = f'setup = "touch {tmp_path}/ran"\nmemory = "1g"\n[[matrix]]\nname = "a"\nsubstitutes = true\n'
     repo.run(f'{tables}[[matrix]]\nname = "b"', exits=3)
     assert repo.verdicts == {"a": ("partial", "deviations"), "b": ("not-run", "unsupported")}
@@ -63,7 +63,7 @@ def test_cards(n):
 
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize("runtime", ["venv", "host"])
-def test_three_workers_share_two_cards_of_the_model_and_install_holds_none(repo, gpus, tmp_path):
+def test_three_workers_share_two_gpus_of_the_model_and_the_install_step_gets_none(repo, gpus, tmp_path):
     uuids = gpus(4, names=["NVIDIA A10G", "NVIDIA A100-SXM4-80GB", "NVIDIA A10G"])
     repo.write("test_it.py", SEES)
     tables = """
@@ -73,7 +73,7 @@ def test_three_workers_share_two_cards_of_the_model_and_install_holds_none(repo,
         workers = 3
         install = 'printf "[$CUDA_VISIBLE_DEVICES]" > at-install.txt'
     """
-    repo.run(tables, exits=3, LD_LIBRARY_PATH=stand_in_driver(tmp_path))
+    repo.run(tables, exits=3, LD_LIBRARY_PATH=fake_driver(tmp_path))
     assert [*repo.verdicts.values()] == [("passed", "passed"), ("not-run", "no-gpu")]
     assert [path.name for path in repo.root.glob("reports/cells/*/artifacts/*")] == [f"{uuids[0]},{uuids[2]}"]
 

@@ -1,4 +1,4 @@
-"""Seeded, though the machine's timing decides what each kill hits."""
+"""Long runs under random kills. They are seeded, but timing decides what each kill hits."""
 
 import contextlib
 import fcntl
@@ -13,11 +13,11 @@ from pathlib import Path
 
 from docker.errors import APIError
 
-from support.gpus import stand_in_driver
+from support.gpus import fake_driver
 from support.junit import Report
 from support.project import Project
 
-# Each cell writes down its cards and the time, over and over, so that one that is killed has a last record too.
+# Each cell repeatedly records its GPUs and the time, so that a killed cell also has a final record.
 USE = """
 import os, time
 name = "%s.%d" % (os.environ["DLC_MATRIX_CELL"], time.time_ns())
@@ -36,7 +36,7 @@ def test_three_runs_share_four_gpus_while_one_is_killed(project, gpus, tmp_path,
     table = '[[matrix]]\nname = "run{}-{}"\ngpus = {}\nenv = {{ N = {} }}\n'
     tables = [table.format(n % 3, n, chance.choice([1, 1, 1, 2, 2, 3, 4]), n) for n in range(200)]
     project.matrix("[defaults]\ncommand = 'python -S use.py'\n" + "".join(tables))
-    env = {"RECORDS": str(records), "LD_LIBRARY_PATH": stand_in_driver(tmp_path)}
+    env = {"RECORDS": str(records), "LD_LIBRARY_PATH": fake_driver(tmp_path)}
 
     def start(number):
         return project.start(
@@ -48,7 +48,7 @@ def test_three_runs_share_four_gpus_while_one_is_killed(project, gpus, tmp_path,
         time.sleep(chance.uniform(4, 10))
         victim, before = chance.randrange(3), set(records.iterdir())
         while set(records.glob(f"run{victim}-*")) <= before and runs[victim].poll() is None:
-            time.sleep(0.01)  # until one of its cells is on its cards
+            time.sleep(0.01)  # until one of its cells is using its GPUs
         assert runs[victim].poll() is None
         runs[victim].kill()
         runs[victim].communicate()

@@ -1,6 +1,6 @@
-"""Runs a workflow's own steps as GitHub's runner would: each a process, with its variables and files.
+"""Runs a GitHub Actions workflow locally. Each step is a process with the runner's variables and files.
 
-It stands in for the three actions of GitHub's that the workflow uses, and refuses any other.
+It emulates the three official actions that the workflow uses, and rejects any other.
 """
 
 import fnmatch
@@ -13,13 +13,15 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import yaml
+
 _TOKEN = re.compile(r"'(?:[^']|'')*'|&&|\|\||[!=]=|!|[A-Za-z_][\w.-]*\(?")
 _WORDS = {"&&": " and ", "||": " or ", "!": " not ", "true": "True", "false": "False"}
 _BAD_IN_NAMES = re.compile(r'[":<>|*?\\\r\n]')
 
 
 def commands_in(output):
-    """What the runner would obey."""
+    """Return the lines that GitHub's runner would treat as workflow commands."""
     return [line for line in re.split("[\r\n]", output) if line.lstrip().startswith("::") or "##[" in line]
 
 
@@ -34,8 +36,6 @@ class Job:
 
 class Workflow:
     def __init__(self, repository, folder, *, event="push", runner="self-hosted", inputs=(), payload=()):
-        import yaml  # only `tox -e slow` has it
-
         self._read = lambda path: yaml.safe_load(path.read_text())
         self.definition = self._read(repository / ".github/workflows/matrix.yml")
         self.artifacts = Path(tempfile.mkdtemp(dir=folder))
@@ -44,7 +44,7 @@ class Workflow:
         self._contexts = {"github": github, "inputs": dict(inputs), "needs": {}}
 
     def run(self):
-        """Every job, as a list by its key. A job that `if` leaves out has none."""
+        """Run the workflow and return a list of jobs for each job id. The list is empty if `if` skipped the job."""
         return {key: self.jobs(key) for key in self.definition["jobs"]}
 
     def jobs(self, key):
@@ -63,7 +63,7 @@ class Workflow:
     def _job(self, definition, matrix):
         job = Job(Path(tempfile.mkdtemp(dir=self._folder)))
         (job.folder / "temp/dlc-matrix").mkdir(parents=True)
-        # The first job installs the harness for real, and saves the others the wait.
+        # Only the first job installs dlc-matrix. Later jobs reuse that installation to save time.
         for installed in list(self._folder.glob("*/temp/dlc-matrix/venv"))[:1]:
             (job.folder / "temp/dlc-matrix/venv").symlink_to(installed.resolve())
         contexts = {**self._contexts, "matrix": matrix, "steps": {}}

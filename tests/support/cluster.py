@@ -1,4 +1,4 @@
-"""The cluster that `scripts/cluster` starts. The harness gets the shipped RBAC's rights, and the tests an admin's."""
+"""Access to the cluster that `scripts/cluster` starts. These helpers act as an administrator; dlc-matrix does not."""
 
 import contextlib
 import json
@@ -8,13 +8,13 @@ import time
 from pathlib import Path
 
 REGISTRY = os.environ.get("TEST_CLUSTER_REGISTRY")
-# For the lists of runtimes. Without a cluster these tests are not there at all.
-KUBERNETES = ["kubernetes"] * bool(REGISTRY)
+# Added to lists of runtimes, so that the Kubernetes cases are collected only when there is a cluster.
+KUBERNETES = ["kubernetes"] if REGISTRY else []
 NAMESPACE = "cells"
 
 
-def admin(*words, given=None):
-    command = ["kubectl", "--kubeconfig", os.environ["TEST_CLUSTER_ADMIN"], "--namespace", NAMESPACE, *words]
+def admin(*arguments, given=None):
+    command = ["kubectl", "--kubeconfig", os.environ["TEST_CLUSTER_ADMIN"], "--namespace", NAMESPACE, *arguments]
     finished = subprocess.run(command, input=given, capture_output=True, text=True, check=False)
     assert not finished.returncode, finished.stderr
     return finished.stdout
@@ -35,20 +35,20 @@ def on_node(script):
 
 
 def children_of(process):
-    """Their command lines, by their ids."""
+    """Return the command line of each child process, by process id."""
     found = {}
-    for folder in Path("/proc").glob("[0-9]*"):
+    for directory in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if f"\nPPid:\t{process.pid}\n" in (folder / "status").read_text():
-                found[int(folder.name)] = (folder / "cmdline").read_text()
+            if f"\nPPid:\t{process.pid}\n" in (directory / "status").read_text():
+                found[int(directory.name)] = (directory / "cmdline").read_text()
     return found
 
 
 def until(condition, process=None, seconds=120):
-    """What the condition gives, once that is true. The `process` must live until then."""
+    """Wait until `condition()` is true and return its value. Fail if `process` exits first."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert not process or process.poll() is None, process.communicate()
-        assert time.monotonic() < deadline, "waited in vain"
+        assert time.monotonic() < deadline, "timed out waiting for the condition"
         time.sleep(0.2)
     return found

@@ -32,8 +32,8 @@ def engine(unavailable):
 
 @pytest.fixture(scope="session")
 def base(engine):
-    """A small image that the engine has, so that cells pass without substitutes."""
-    with FileLock(cache_directory("locks") / "tests"):  # against the other xdist workers
+    """A small local base image, so that cells can pass without substitutes."""
+    with FileLock(cache_directory("locks") / "tests"):  # only one xdist worker creates it
         if not find_image_id(engine, bootstrap_tag(engine)):
             try:
                 pull_image(engine, "debian:12-slim", Cancellation(), print)
@@ -46,7 +46,7 @@ def base(engine):
 
 @pytest.fixture(scope="session")
 def built(base, tmp_path_factory):
-    """A project whose plain cell is locked and built. Most tests start from its lock, and so from its image."""
+    """A project with one default cell, locked and built. Most tests copy its lock, and so reuse its image."""
     first = Project(tmp_path_factory.mktemp("first") / "project")
     first.matrix(f'[[matrix]]\nbase = "{base}"')
     first.image = first.cli("build").stdout.split()[1]

@@ -1,4 +1,4 @@
-"""A stand-in for NVIDIA hardware."""
+"""A fake nvidia-smi and a fake CUDA driver."""
 
 import subprocess
 import sys
@@ -8,25 +8,25 @@ SCRIPT = """\
 #!{python}
 import sys
 
-cards, failure, old = {cards!r}, {failure!r}, {old!r}
+gpus, failure, old = {gpus!r}, {failure!r}, {old!r}
 if failure:
     print(failure[1])
     sys.exit(failure[0])
 if old and "compute_cap" in sys.argv[1]:
     print('Field "compute_cap" is not a valid field to query.')
     sys.exit(2)
-for card in cards:
+for gpu in gpus:
     if sys.argv[1] == "-L":
-        print("GPU {{index}}: {{name}} (UUID: {{uuid}})".format(**card))
+        print("GPU {{index}}: {{name}} (UUID: {{uuid}})".format(**gpu))
     else:
-        print(", ".join(card[field] for field in sys.argv[1].partition("=")[2].split(",")))
+        print(", ".join(gpu[field] for field in sys.argv[1].partition("=")[2].split(",")))
 """
 
 
-def stand_in_nvidia_smi(folder, count=0, *, failure=None, old=False, names=(), **fields):
-    """Returns the cards' UUIDs. `fields` replace an H100's, and `names` those of the first cards."""
-    own = uuid.uuid5(uuid.NAMESPACE_URL, str(folder)).hex[:12]  # on the engine, other tests' containers hold theirs
-    cards = [
+def fake_nvidia_smi(directory, count=0, *, failure=None, old=False, names=(), **fields):
+    """Write a fake nvidia-smi and return its GPUs' UUIDs. The GPUs are H100s, unless `names` or `fields` differ."""
+    own = uuid.uuid5(uuid.NAMESPACE_URL, str(directory)).hex[:12]  # unique, as parallel tests share the engine
+    gpus = [
         {
             "index": str(n),
             "uuid": f"GPU-{n}{n}{n}{n}aaaa-bbbb-cccc-dddd-{own}",
@@ -37,11 +37,11 @@ def stand_in_nvidia_smi(folder, count=0, *, failure=None, old=False, names=(), *
         }
         for n in range(count)
     ]
-    folder.mkdir(exist_ok=True)
-    script = folder / "nvidia-smi"
-    script.write_text(SCRIPT.format(python=sys.executable, cards=cards, failure=failure, old=old))
+    directory.mkdir(exist_ok=True)
+    script = directory / "nvidia-smi"
+    script.write_text(SCRIPT.format(python=sys.executable, gpus=gpus, failure=failure, old=old))
     script.chmod(0o755)
-    return [card["uuid"] for card in cards]
+    return [gpu["uuid"] for gpu in gpus]
 
 
 DRIVER = """
@@ -56,8 +56,8 @@ int cuDeviceGetCount(int *count) {
 """
 
 
-def stand_in_driver(folder):
-    """A libcuda that offers the visible cards. Returns its folder, for LD_LIBRARY_PATH."""
-    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", folder / "libcuda.so.1"]
+def fake_driver(directory):
+    """Compile a fake libcuda that reports the visible GPUs, and return its directory for LD_LIBRARY_PATH."""
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", directory / "libcuda.so.1"]
     subprocess.run(command, input=DRIVER, text=True, check=True)
-    return str(folder)
+    return str(directory)

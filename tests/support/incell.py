@@ -1,4 +1,4 @@
-"""The real entry script and plugins on this Python, and the verdict that their events lead to."""
+"""Runs the real entry script and pytest plugins on this Python, and derives the verdict from their events."""
 
 import json
 import os
@@ -13,14 +13,14 @@ from dlc_matrix.results.verdict import verdict_of_run
 from dlc_matrix.runtimes.payload import read_entry_files
 
 
-class Ran:
-    def __init__(self, finished, orders):
+class CellRun:
+    def __init__(self, finished, job):
         self.record = Record()
         self.exit_code = finished.returncode
         self.log = finished.stdout.decode(errors="replace")
         assert all(map(self.record.read, finished.stderr.splitlines())), finished.stderr
         ending = Ending(finished.returncode)
-        status, self.reason = verdict_of_run(self.record, ending, had_gpus=bool(orders["gpus"]), deviated=False)
+        status, self.reason = verdict_of_run(self.record, ending, had_gpus=bool(job["gpus"]), deviated=False)
         self.verdict = (status, self.reason.code)
         self.cases = {case.id.rpartition("::")[2]: case for case in self.record.cases("stopped")}
         self.outcomes = {name: case.outcome for name, case in self.cases.items()}
@@ -30,12 +30,12 @@ def run_process(command, cwd, env):
     return subprocess.run(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=False)
 
 
-def run_cell(python, root, folder, env, arguments, run=run_process, **changes):
-    """Run the tests in `root` as a runtime would, with the cell's own files in `folder`."""
-    orders = {
+def run_cell(python, root, directory, env, arguments, run=run_process, **changes):
+    """Run the tests in `root` as a runtime would, with the cell's own files in `directory`."""
+    job = {
         "workspace": str(root),
-        "results": str(folder / "out"),
-        "scratch": str(folder / "tmp"),
+        "results": str(directory / "out"),
+        "scratch": str(directory / "tmp"),
         "stage": "all",
         "by_hand": False,
         "install": [],
@@ -55,12 +55,12 @@ def run_cell(python, root, folder, env, arguments, run=run_process, **changes):
         "gpus": [],
         **changes,
     }
-    for name, content in {**read_entry_files(), "job.json": json.dumps(orders).encode()}.items():
-        path = folder / "harness" / name
+    for name, content in {**read_entry_files(), "job.json": json.dumps(job).encode()}.items():
+        path = directory / "harness" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-    env = {**env, "DLC_MATRIX_JOB": str(folder / "harness/job.json"), "DLC_MATRIX_GPUS": str(len(orders["gpus"]))}
-    return Ran(run([python, folder / "harness"], folder, env), orders)
+    env = {**env, "DLC_MATRIX_JOB": str(directory / "harness/job.json"), "DLC_MATRIX_GPUS": str(len(job["gpus"]))}
+    return CellRun(run([python, directory / "harness"], directory, env), job)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""A real package index on loopback, serving small wheels made on the spot."""
+"""A package index on loopback that serves small generated wheels."""
 
 import base64
 import contextlib

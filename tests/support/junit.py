@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import xmlschema
 
-# Not ours to ship. Where it lies beside the checkout, every report that a test reads is held against it.
+# The schema is not part of the repository. If it is present, it validates every report that a test reads.
 SCHEMA = Path(__file__).parents[3] / "shared/reference/junit/junit-10.xsd"
 
 

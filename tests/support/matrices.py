@@ -1,4 +1,4 @@
-"""A matrix's cells, without a command line or an index."""
+"""Expands the text of a matrix into cells, without the command line or a package index."""
 
 import textwrap
 
@@ -9,7 +9,7 @@ from dlc_matrix.matrix.product import list_combinations
 
 
 def expanded(text, **chosen):
-    """`chosen` gives the release that each inexact version comes to."""
+    """`chosen` maps a package to the release that its inexact version, such as "latest", resolves to."""
 
     def choose(cell, name):
         if name not in chosen:

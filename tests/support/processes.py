@@ -1,4 +1,4 @@
-"""The processes of this machine."""
+"""Finds processes by their command line."""
 
 from pathlib import Path
 
@@ -7,7 +7,8 @@ def running(mark):
     found = []
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         try:
-            found += [path] * (mark.encode() in path.read_bytes())
+            if mark.encode() in path.read_bytes():
+                found.append(path)
         except OSError:
             continue
     return found

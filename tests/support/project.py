@@ -1,4 +1,4 @@
-"""A user's repository, and the real command line in it."""
+"""A temporary user project, with helpers to run dlc-matrix in it and read the reports."""
 
 import json
 import os
@@ -49,13 +49,13 @@ class Project:
         assert "Traceback" not in finished.stderr, finished.stderr
         return finished
 
-    def git(self, *words):
+    def git(self, *arguments):
         identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-        return subprocess.check_output(["git", *identity, *words], cwd=self.root, stderr=subprocess.PIPE, text=True)
+        return subprocess.check_output(["git", *identity, *arguments], cwd=self.root, stderr=subprocess.PIPE, text=True)
 
     def commit(self, tag=None):
-        for words in (["init", "-b", "main"], ["add", "-A"], ["commit", "--allow-empty", "-m", "change"]):
-            self.git(*words)
+        for arguments in (["init", "-b", "main"], ["add", "-A"], ["commit", "--allow-empty", "-m", "change"]):
+            self.git(*arguments)
         if tag:
             self.git("tag", "-a", "-m", tag, tag)
         return self.git("rev-parse", "HEAD").strip()

@@ -1,4 +1,4 @@
-"""A socket of the test's own in front of the engine's, which it can cut or tamper with."""
+"""A proxy for the engine's socket, with which a test can drop connections or alter requests."""
 
 import contextlib
 import re
@@ -8,7 +8,7 @@ import threading
 
 class EngineProxy:
     def __init__(self, engine, path, change=lambda request: request):
-        """`change` gets each piece that the client sends, and gives the piece to pass on, or None to hang up."""
+        """`change` receives each chunk from the client. It returns the chunk to forward, or None to disconnect."""
         self._upstream = engine.api._custom_adapter.socket_path
         self._change = change
         self._listener = socket.socket(socket.AF_UNIX)
@@ -38,7 +38,7 @@ class EngineProxy:
 
 
 def without(pattern):
-    """Blanks a key of a request's JSON, and keeps its length."""
+    """Return a `change` function that overwrites a pattern with spaces, which keeps the request's length."""
     return lambda request: re.sub(pattern, lambda found: b" " * len(found[0]), request)
 
 

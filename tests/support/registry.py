@@ -15,21 +15,21 @@ HTPASSWD = "me:$2b$04$n2SwNKt1a5ogHxCaBDofhOaTvF8sQI3kUXE3JP.Bh7y9tWqAwDE.K"
 
 
 class Registry:
-    def __init__(self, folder):
+    def __init__(self, directory):
         self._port = closed_port()
         self.address = f"127.0.0.1:{self._port}"
-        self._folder = folder
+        self._folder = directory
         # What a user has after `docker login`.
-        self.login = {"DOCKER_CONFIG": str(folder)}
-        folder.mkdir()
+        self.login = {"DOCKER_CONFIG": str(directory)}
+        directory.mkdir()
         auths = {self.address: {"auth": base64.b64encode(b"me:secret").decode()}}
-        (folder / "config.json").write_text(json.dumps({"auths": auths}))
-        (folder / "htpasswd").write_text(HTPASSWD)
-        auth = {"htpasswd": {"realm": "tests", "path": str(folder / "htpasswd")}}
+        (directory / "config.json").write_text(json.dumps({"auths": auths}))
+        (directory / "htpasswd").write_text(HTPASSWD)
+        auth = {"htpasswd": {"realm": "tests", "path": str(directory / "htpasswd")}}
         # The in-memory store takes minutes for a large layer.
-        storage = {"filesystem": {"rootdirectory": str(folder / "images")}}
+        storage = {"filesystem": {"rootdirectory": str(directory / "images")}}
         config = {"version": "0.1", "storage": storage, "http": {"addr": self.address}, "auth": auth}
-        (folder / "registry.yml").write_text(json.dumps(config))
+        (directory / "registry.yml").write_text(json.dumps(config))
 
     def __enter__(self):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -48,8 +48,8 @@ class Registry:
         shutil.rmtree(self._folder / "images", ignore_errors=True)
 
     def hold(self, image, name):
-        """Push the image, and leave the engine without that name for it."""
+        """Push the image under `name`, then remove that tag from the engine."""
         remote = f"{self.address}/{name}"
-        for words in (["tag", image, remote], ["push", remote], ["rmi", remote]):
-            subprocess.run(["docker", *words], env={**os.environ, **self.login}, check=True, capture_output=True)
+        for arguments in (["tag", image, remote], ["push", remote], ["rmi", remote]):
+            subprocess.run(["docker", *arguments], env={**os.environ, **self.login}, check=True, capture_output=True)
         return remote

@@ -1,4 +1,4 @@
-"""Results made up on the spot, for the tests of what explains and shows them."""
+"""Builds results without running anything, for the tests of analysis and reports."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ def skipped(test):
 
 
 def cell(axes, *cases, installed=(), **rest):
-    """One that ran on what its axes say, and has the status that its cases give it."""
+    """Return the result of a cell that ran with the versions in `axes`. Its status follows from `cases`."""
     red = any(case.outcome.bad for case in cases)
     fields = {
         "id": "-".join(name + value for name, value in axes.items()) or "cell",

@@ -1,4 +1,4 @@
-"""Which versions a failure is put down to, and how that is said."""
+"""Attributing a failure to versions, and the sentence that reports it."""
 
 import itertools
 from dataclasses import replace
@@ -36,7 +36,7 @@ def product(**axes):
 
 
 def true_of(terms, axes):
-    """Worked out apart from the code under test."""
+    """An implementation that is independent of the code under test."""
 
     def one(name, sign, value):
         if sign in ("==", "!="):
@@ -65,7 +65,7 @@ matrices = st.lists(st.sampled_from(range(len(EVERY_CELL))), min_size=2, max_siz
 
 
 @given(matrices, st.lists(terms, min_size=1, max_size=2))
-def test_a_planted_rule_is_found_or_one_as_simple_that_the_cells_cannot_tell_from_it(cells, planted):
+def test_attribution_finds_a_planted_rule_or_an_equally_simple_equivalent(cells, planted):
     assume(len({true_of(planted, axes) for axes in cells}) == 2)
     [finding] = findings(*run(cells, lambda axes: true_of(planted, axes)))
     assert stated(finding)
@@ -77,7 +77,7 @@ def test_a_planted_rule_is_found_or_one_as_simple_that_the_cells_cannot_tell_fro
 
 
 @given(matrices, st.data())
-def test_no_rule_is_stated_that_a_cell_contradicts(cells, data):
+def test_no_reported_rule_is_contradicted_by_a_cell(cells, data):
     outcomes = [data.draw(st.sampled_from([passed, failed, skipped])) for _ in cells]
     for finding in findings(*(cell(axes, make(TEST)) for axes, make in zip(cells, outcomes, strict=True))):
         assert ("exactly" in sentence_of(finding)) == bool(stated(finding))
@@ -104,13 +104,13 @@ def test_no_rule_is_stated_that_a_cell_contradicts(cells, data):
         ),
     ],
 )
-def test_the_sentence(fails, words):
+def test_the_sentence_describes_the_failing_cells(fails, words):
     [finding] = findings(*run(EVERY_CELL, fails))
     assert sentence_of(finding) == f"test_it fails {words}"
     assert not finding.suspects.rivals
 
 
-def test_axes_that_move_together_are_not_told_apart_and_the_deciding_cell_can_exist():
+def test_correlated_axes_are_both_named_and_the_suggested_cell_is_feasible():
     cells = [{"torch": "2.8.0", "cuda": "12.8"}, {"torch": "2.9.0", "cuda": "13.0"}]
     [finding] = findings(*run(cells, lambda axes: axes["torch"] == "2.8.0"))
     # torch 2.8.0 has no build for CUDA 13.0.
@@ -122,7 +122,7 @@ def test_axes_that_move_together_are_not_told_apart_and_the_deciding_cell_can_ex
     assert evidence_of(finding).endswith(f"a result from {untried.id} would decide.")
 
 
-def test_of_rules_that_fit_equally_the_package_in_the_error_comes_first():
+def test_ties_prefer_the_package_that_the_error_names():
     error = failed(message="ModuleNotFoundError: No module named 'sklearn.utils.metadata_routing'")
     old, new = {"python": "3.10", "scikit-learn": "1.0.2"}, {"python": "3.12", "scikit-learn": "1.8.0"}
     [cause] = explained(cell(old, error), cell(new, passed(TEST))).causes
@@ -131,7 +131,7 @@ def test_of_rules_that_fit_equally_the_package_in_the_error_comes_first():
     assert cause.diagnosis.cause == "sklearn can be imported, but it has no module sklearn.utils.metadata_routing."
 
 
-def test_it_goes_by_what_ran_and_not_by_what_was_asked_for():
+def test_attribution_uses_installed_versions_instead_of_requested_ones():
     substitute = {"deviations": (Deviation("cuda", "11.8", "12.1"),), "installed": {"cuda": "12.1"}}
     [finding] = findings(cell({"cuda": "11.8"}, failed(), **substitute), cell({"cuda": "12.1"}, passed(TEST)))
     assert "some have the same versions" in sentence_of(finding)
@@ -140,7 +140,7 @@ def test_it_goes_by_what_ran_and_not_by_what_was_asked_for():
     assert sentence_of(finding) == "test_it fails exactly when transformers is 5.27.1"
 
 
-def test_a_package_that_came_along_is_named_when_no_axis_fits():
+def test_an_indirect_dependency_is_named_when_no_axis_explains_the_failure():
     cells = product(torch=["2.1.0", "2.2.0"], python=["3.9", "3.10"])
     numpy = ["1.26.4", "2.0.2", "2.2.6", "1.26.4"]
     results = [
@@ -159,7 +159,7 @@ def test_two_causes_in_one_test_get_a_rule_each():
     ]
 
 
-def test_tests_with_one_cause_are_told_once_and_bare_assertions_apart():
+def test_failures_with_one_cause_are_grouped_but_bare_assertions_are_not():
     gone = "ModuleNotFoundError: No module named 'scipy'"
     cases = [failed(f"t.py::test_{n}", gone, f"E   {gone}") for n in range(5)] + [failed("t.py::a"), failed("t.py::b")]
     explanation = explained(cell({"x": "1.0"}, *cases))
@@ -168,7 +168,7 @@ def test_tests_with_one_cause_are_told_once_and_bare_assertions_apart():
     assert "scipy" in explanation.results[0].diagnosis.cause
 
 
-def test_a_file_that_cannot_be_collected_is_held_against_the_cells_where_its_tests_ran():
+def test_a_collection_error_is_compared_with_the_cells_that_ran_the_file():
     broken = cell({"x": "2.0"}, Case("t.py", Outcome.ERROR, message="in collect: ImportError"))
     assert sentence_of(*findings(broken, cell({"x": "1.0"}, passed()))) == "t.py fails exactly when x is 2.0"
 
@@ -225,7 +225,7 @@ def test_a_cell_that_does_not_build_is_not_blamed_on_what_all_cells_ask_for(shar
     assert stated(*findings(*results)) == [[("six", "==", six)]]
 
 
-def test_what_only_an_installation_shows_does_not_explain_a_failed_build():
+def test_installed_versions_do_not_explain_a_failed_build():
     twin = unbuilt(SIX, id="twin", pins=RAN["pins"])
     assert stated(*findings(twin, cell(SIX, passed(), **RAN))) == []
 
@@ -235,7 +235,7 @@ def test_a_python_that_does_not_build_is_still_named():
     assert stated(*findings(*results)) == [[("python", "==", "3.13")]]
 
 
-def test_a_default_and_the_same_value_typed_are_one_value():
+def test_a_default_value_equals_the_same_value_given_explicitly():
     results = cell({"x": "1"}, failed()), replace(cell({"x": "2"}, passed(TEST)), axes={"x": "2", "os": "ubuntu22.04"})
     assert stated(*findings(*results)) == [[("x", "==", "1")]]
 
@@ -252,7 +252,7 @@ def test_a_default_and_the_same_value_typed_are_one_value():
         ("RuntimeError: the job failed", "RuntimeError: no data was found", (3, 3), 2),
     ],
 )
-def test_one_cause_is_one_failure_and_two_are_told_truly(one, other, lines, causes):
+def test_failures_are_grouped_by_cause(one, other, lines, causes):
     cases = [
         failed(TEST, message, f"t.py:{line}: " * bool(line)) for message, line in zip((one, other), lines, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Versions stay within the project's bounds and the known limits. The real uv, against an index on loopback."""
+"""Locked versions stay within the project's bounds and the known limits."""
 
 import json
 import tomllib
@@ -28,7 +28,7 @@ def lock(project, index):
         )
         project.matrix(f'[defaults]\npython = "3.11.9"\nplatform = "x86_64"\nproject = "."\n[[matrix]]\n{table}')
         output = project.cli("lock", *arguments, exits=exits).stderr
-        if exits == 0:  # whatever was locked must be enough without the index
+        if exits == 0:  # the lock must be enough, without the index
             assert "unchanged" in project.cli("lock", **OFFLINE).stderr
         return output
 
@@ -79,7 +79,7 @@ def test_oldest_needs_a_lower_bound(project, lock):
     assert not (project.root / "matrix.lock").exists()
 
 
-def test_oldest_passes_over_releases_without_a_wheel_for_the_cell(project, index, lock):
+def test_oldest_skips_releases_without_a_wheel_for_the_cell(project, index, lock):
     index.add("native", "1.0.0", tag="cp39-cp39-manylinux_2_17_x86_64")
     index.add_source("native", "1.1.0", {"setup.py": "raise SystemExit(1)"})
     index.add("native", "1.2.0", "1.3.0", tag="cp311-cp311-manylinux_2_17_x86_64")
@@ -87,20 +87,20 @@ def test_oldest_passes_over_releases_without_a_wheel_for_the_cell(project, index
     assert locked(project, "native") == ["1.2.0"]
 
 
-def test_both_ends_give_way_to_the_bounds_of_a_dependency(project, index, lock):
+def test_oldest_and_latest_respect_the_bounds_of_a_dependency(project, index, lock):
     index.add("plugin", "1.0.0", requires=["six>=1.15,<1.17"])
     output = lock(["six>=1.10", "plugin==1.0.0"], 'packages.six = ["oldest", "latest"]')
     assert locked(project, "six") == ["1.15.0", "1.16.0"]
     assert "six is 1.16.0, not 1.17.0: held back by plugin==1.0.0 (pyproject.toml)" in output
 
 
-def test_the_framework_gives_way_to_a_dependency_too(project, index, lock):
+def test_the_framework_version_respects_the_bounds_of_a_dependency(project, index, lock):
     index.add("kernels", "1.0.0", requires=["torch==2.6.0"])
     lock(["kernels"], 'torch = "latest"')
     assert locked(project, "torch") == ["2.6.0"]
 
 
-def test_the_ends_follow_a_change_of_bounds(project, lock):
+def test_oldest_and_latest_follow_a_change_of_bounds(project, lock):
     table = 'torch = ["oldest", "latest"]'
     lock(["torch>=2.3,<2.7"], table)
     assert locked(project, "torch") == ["2.3.0", "2.6.0"]
@@ -124,7 +124,7 @@ def test_an_override_never_replaces_an_axis(project, index, lock):
 
 class TestKnownLimits:
     @pytest.mark.parametrize(("dependencies", "axis"), [(["numpy"], ""), ([], 'packages.numpy = "latest"')])
-    def test_an_old_torch_gets_numpy_1_and_says_so(self, project, lock, dependencies, axis):
+    def test_an_old_torch_gets_numpy_1_with_a_note(self, project, lock, dependencies, axis):
         output = lock(dependencies, f'torch = ["2.1.0", "2.3.0"]\n{axis}')
         assert project.pins("torch2.1.0-py3.11.9")["numpy"] == "1.26.4"
         assert project.pins("torch2.3.0-py3.11.9")["numpy"] == "2.3.0"
@@ -159,7 +159,7 @@ class TestKnownLimits:
         assert locked(project, "transformers") == ["4.57.0"]
 
     @pytest.mark.parametrize("table", ["limits", "companions"])
-    def test_every_row_can_be_applied_both_ways(self, table):
+    def test_every_known_limit_applies_in_both_directions(self, table):
         for row in read_table(table):
             assert Specifier(row["when"]).operator in ("<", ">=", "==")
             assert len(SpecifierSet(row["allowed"])) > 0
@@ -182,7 +182,7 @@ class TestCompanions:
             ([], 'packages = { torchaudio = "latest", torchcodec = "oldest" }'),
         ],
     )
-    def test_they_match_torch_however_they_are_asked_for(self, project, lock, dependencies, axes):
+    def test_companion_packages_match_torch_however_they_are_requested(self, project, lock, dependencies, axes):
         assert "warning" not in lock(dependencies, f'torch = ["2.6.0", "2.8.0"]\n{axes}')
         for torch, codec in (("2.6.0", "0.2.1"), ("2.8.0", "0.7.0")):
             assert project.pins(f"torch{torch}-py3.11.9").items() >= {"torchaudio": torch, "torchcodec": codec}.items()
@@ -197,7 +197,7 @@ class TestCompanions:
         lock(["tf-keras"], 'tensorflow = "2.14.1"')
         assert locked(project, "tf-keras") == ["2.14.1"]
 
-    def test_they_come_from_torchs_index_or_the_lock_warns(self, project, index, lock):
+    def test_companion_packages_come_from_the_torch_index_or_the_lock_warns(self, project, index, lock):
         for name, version in (("torch", "2.8.0"), ("torchaudio", "2.8.0"), ("torchcodec", "0.7.0")):
             index.add(name, f"{version}+cu126", at="whl/cu126")
         index.add("xformers", "0.0.32.post2")

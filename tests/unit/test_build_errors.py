@@ -72,7 +72,7 @@ def test_the_summary_has_the_package_its_error_and_the_fix(installer, name, outp
     assert summarize_build_failure(installer(output), on_host=False) == f"{name} did not build: {expected}"
 
 
-def test_outside_a_container_the_fix_is_for_the_machine():
+def test_outside_a_container_the_fix_applies_to_the_host():
     summary = summarize_build_failure(from_uv("Error: pg_config executable not found."), on_host=True)
     assert summary.endswith('; install libpq-dev on this machine (for Docker, apt = ["libpq-dev"])')
 
@@ -84,6 +84,6 @@ def test_a_build_requirement_that_fails_is_the_one_named():
     assert summarize_build_failure(output, on_host=False) == "codec 1.0 did not build: error: no luck"
 
 
-def test_other_failures_are_not_called_builds():
+def test_other_errors_are_not_reported_as_build_failures():
     assert summarize_build_failure("error: Failed to download `six==1.16.0`", on_host=False) is None
     assert describe_failure("bash: line 1: swig: command not found", on_host=False).endswith('try apt = ["swig"]')

@@ -1,4 +1,4 @@
-"""The command line, where it needs neither an engine nor an index."""
+"""Command line behaviour that needs neither a container engine nor a package index."""
 
 import json
 import shutil
@@ -68,7 +68,7 @@ def test_bad_usage_exits_2_and_writes_nothing(project, words, message):
     assert [path.name for path in project.root.iterdir()] == ["matrix.toml"]
 
 
-def test_without_an_engine_each_cell_is_not_run_and_red(project):
+def test_without_an_engine_each_cell_is_not_run_and_reported_as_an_error(project):
     project.matrix('[[matrix]]\npython = "3.12"\ntests = "test"')
     project.write("tests/test_a.py", "")
     finished = project.cli("run", exits=3)

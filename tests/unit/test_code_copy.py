@@ -39,7 +39,7 @@ def warnings_of(project, *words):
 
 
 @pytest.mark.parametrize("state", ["tracked", "untracked", "no repository"])
-def test_only_our_own_files_in_the_reports_folder_are_left_out(project, copy_of, state):
+def test_only_generated_files_in_the_reports_directory_are_left_out(project, copy_of, state):
     project.write("reports/test_totals.py", "")
     project.write("reports/cells/data.csv", "")
     if state != "no repository":
@@ -86,7 +86,7 @@ def test_links_lead_to_the_same_content_in_the_copy(project, copy_of, tmp_path):
     assert str((copy / "relative").readlink()) == "real"
 
 
-def test_a_link_to_anything_else_stays_a_link_and_is_named_unless_it_is_mounted(project, copy_of, tmp_path):
+def test_other_links_stay_links_and_cause_a_warning_unless_mounted(project, copy_of, tmp_path):
     (tmp_path / "private.key").write_text("private")
     (tmp_path / "datasets").mkdir()
     links = {"key": "../private.key", "data": tmp_path / "datasets", "up": "..", "dangling": "nowhere"}
@@ -119,7 +119,9 @@ def with_forced_files(project, tmp_path):
 @pytest.mark.parametrize(
     "variables", [{}, {"GIT_TEST_ASSUME_DIFFERENT_OWNER": "1"}, {"GIT_INDEX_FILE": ".git/index", "GIT_DIR": ".git"}]
 )
-def test_tracked_files_travel_whoever_owns_the_repository(with_forced_files, copy_of, monkeypatch, tmp_path, variables):
+def test_tracked_files_are_copied_whoever_owns_the_repository(
+    with_forced_files, copy_of, monkeypatch, tmp_path, variables
+):
     with_forced_files.write(".git/info/exclude", "scratch.txt")
     with_forced_files.write("scratch.txt", "")
     for name, value in {**variables, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_SYSTEM": os.devnull}.items():
@@ -182,13 +184,13 @@ def test_the_same_conftest_files_are_found_as_pytest_loads(project, files):
     assert (project.root / "conftest.py" in find_configuration(project.root / "pkg")) is ("loaded the top" in output)
 
 
-def test_a_project_deep_in_another_repositorys_ignored_folder_is_copied_whole(project, copy_of):
+def test_a_project_deep_in_another_repositorys_ignored_directory_is_copied_whole(project, copy_of):
     project.write(".gitignore", "build/")
     project.commit()
     root = project.write("build/pkg/test_a.py", "").parent
     assert (files_in(copy_of(root)), select_contents(root, []).git_error) == (["test_a.py"], None)
 
 
-def test_a_link_to_the_reports_stays_behind(project, copy_of, tmp_path):
+def test_a_link_to_the_reports_is_not_copied(project, copy_of, tmp_path):
     (project.root / "reports").symlink_to(write_run(tmp_path / "elsewhere", cell({}, passed())))
     assert list(copy_of(project.root).iterdir()) == []

@@ -1,4 +1,4 @@
-"""Diagnosis: what each rule knows, what must not fire one, and a user's own rules."""
+"""Diagnosis rules: what each one matches, what must not match, and rules that users write."""
 
 import json
 import re
@@ -25,7 +25,7 @@ GREEN, RED = "===== 3 passed, 1 warning in 0.12s =====", "===== 1 failed, 2 pass
 NUMPY_NOTICE = "A module that was compiled using NumPy 1.x cannot be run in\nAttributeError: _ARRAY_API not found"
 OLD_DRIVER = "cuda.py:9: UserWarning: CUDA initialization: The NVIDIA driver on your system is too old (found 11040)"
 
-# Each starts with its kind; an indented line continues the log above it.
+# Each sample starts with its kind. An indented line continues the log above it.
 SAMPLE_TEXT = rf"""
 nccl-shm  box:7:7 [0] NCCL WARN Error: failed to extend /dev/shm/nccl-x1 to 9637892 bytes
 shm-bus-error  RuntimeError: unable to write to file </torch_51_7_0>: No space left on device (28)
@@ -170,7 +170,7 @@ def test_a_sample_is_recognised_under_any_prefix(kind, log):
         assert explain("\n".join(map(dress.format, log.splitlines()))) == found
 
 
-def test_every_shipped_rule_decides_a_sample():
+def test_every_built_in_rule_matches_a_sample():
     for rule in RULES.for_logs:
         own = [log for kind, log in SAMPLES if kind == rule.advice.kind]
         without = replace(RULES, for_logs=tuple(other for other in RULES.for_logs if other is not rule))
@@ -209,12 +209,12 @@ def test_public_reports_are_recognised_alone_and_after_harmless_lines():
         f'E     File "a.py", line 2, in f\nE       known = text in ("{OOM}",)\nE   ValueError: no',
     ],
 )
-def test_what_shows_no_known_cause_gets_no_guess(log):
+def test_a_log_without_a_known_cause_gets_no_diagnosis(log):
     assert explain(log) is None
 
 
 @pytest.mark.parametrize("style", ["long", "short", "native"])
-def test_only_what_a_real_pytest_run_raised_counts(pytester, style):
+def test_only_exceptions_that_a_real_pytest_run_raised_are_diagnosed(pytester, style):
     pytester.makepyfile(
         f'''
         import pytest
@@ -261,7 +261,7 @@ def test_a_warning_does_not_hide_an_error():
     assert kind_of(f"{OLD_DRIVER}\nE   ModuleNotFoundError: No module named 'a'\n{RED}") == "missing-module"
 
 
-def test_a_diagnosis_does_not_depend_on_where_passages_end(monkeypatch):
+def test_a_diagnosis_does_not_depend_on_chunk_boundaries(monkeypatch):
     cases = [log for _, log in SAMPLES if "\n" in log] + [HARMLESS]
     whole = [explain(log) for log in cases]
     monkeypatch.setattr(logs, "_PASSAGE_CHARACTERS", 1)
@@ -304,7 +304,7 @@ def test_memory_does_not_grow_with_the_log():
         (r"\d{3}", "404"),
     ],
 )
-def test_the_shortcut_never_loses_a_match(source, line):
+def test_the_prefilter_never_loses_a_match(source, line):
     rule = replace(RULES.for_logs[0], match=(Pattern(source),))
     assert explain(f"first\n{line}\nlast", Rules((rule,), {})).evidence == (line,)
 
@@ -342,7 +342,7 @@ fix = "Copy it."
 """
 
 
-def test_own_rules_come_before_the_shipped(tmp_path):
+def test_user_rules_take_precedence_over_built_in_rules(tmp_path):
     (own := tmp_path / "matrix.rules.toml").write_text(OWN, encoding="utf-8-sig", newline="\r\n")
     rules = load_rules(own)
     found = explain(OOM, rules)
@@ -383,7 +383,7 @@ def test_the_documented_example_loads(tmp_path):
         ('fix = "Copy it."', "", ':10: reason "timeout": fix is missing'),
     ],
 )
-def test_a_bad_rules_file_is_refused_with_its_place(tmp_path, old, new, message):
+def test_an_invalid_rules_file_is_rejected_with_the_location(tmp_path, old, new, message):
     (own := tmp_path / "matrix.rules.toml").write_text(OWN.replace(old, new))
     with pytest.raises(UsageError) as refusal:
         load_rules(own)

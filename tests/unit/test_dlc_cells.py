@@ -14,7 +14,7 @@ TORCH_1_7 = "huggingface-pytorch-training:1.7.1-transformers4.6.1-gpu-py36-cu110
 TORCH_2_1 = "huggingface-pytorch-training:2.1.0-transformers4.36.0-gpu-py310-cu121-ubuntu20.04"
 
 
-def test_a_dlc_decides_the_axes_that_defaults_would():
+def test_a_dlc_overrides_the_default_axes():
     [cell] = cells(f'[defaults]\npython = "3.12"\ntorch = "2.8.0"\n[[matrix]]\ndlc = "{ECR}/{TORCH_2_1}"')
     assert cell.id == TORCH_2_1.replace(":", "-")
     said = {"torch": "2.1.0", "cuda": "12.1", "python": "3.10", "os": "ubuntu20.04", "transformers": "4.36.0"}
@@ -22,13 +22,13 @@ def test_a_dlc_decides_the_axes_that_defaults_would():
     assert (cell.as_of, cell.gpus, "peft" in cell.axes) == ("2024-10-09", "1", False)
 
 
-def test_its_other_pins_bind_what_the_matrix_asks_for():
+def test_the_pins_of_a_dlc_constrain_the_packages_of_the_matrix():
     assert only_cell(f'dlc = "{TORCH_2_1}"\npackages = {{ peft = "latest" }}').packages["peft"].exact == "0.7.1"
     assert only_cell(f'dlc = "{TORCH_2_1}"\npackages = {{ peft = "0.9" }}').packages["peft"].specifier == "==0.9.*"
 
 
 @pytest.mark.parametrize(("setting", "day"), [("2025-01-01", "2025-01-01"), ('"now"', None)])
-def test_as_of_stands_over_the_images_date(setting, day):
+def test_as_of_overrides_the_date_of_the_image(setting, day):
     assert only_cell(f'dlc = "{TORCH_2_1}"\nas-of = {setting}').as_of == day
 
 
@@ -64,7 +64,7 @@ def test_a_glob_that_matches_hugging_face_images_selects_no_others(glob, count):
     assert [cell.spec.uri.vendor for cell in found] == ["huggingface"] * count
 
 
-def test_a_listed_tag_adds_nothing_to_what_it_says():
+def test_a_catalogued_tag_implies_only_what_the_tag_states():
     """A date, a pin or a completed tag would make existing locks stale."""
     cell = only_cell('dlc = "pytorch-training:2.6-gpu-py312"')
     assert (cell.axes["torch"], cell.cuda, cell.as_of, cell.spec.pins) == ("2.6", None, None, {})
@@ -79,7 +79,7 @@ def test_an_inference_image_is_rebuilt_without_the_training_settings():
     assert "tensorflow" not in only_cell('image = "tensorflow-inference:2.19.0-cpu-py312-ubuntu22.04-sagemaker"').axes
 
 
-def test_a_tag_newer_than_the_catalogue_works_from_what_it_says():
+def test_a_tag_newer_than_the_catalogue_is_parsed_from_its_text():
     plan = expanded(
         '[[matrix]]\ndlc = "huggingface-pytorch-training:3.1.0-transformers7.0.0-gpu-py315-cu141-ubuntu24.04"'
     )
@@ -96,7 +96,7 @@ def test_a_tag_newer_than_the_catalogue_works_from_what_it_says():
         ("pytorch-training:2.6.0-cpu-py312-ubuntu22.04-ec2", "ubuntu:22.04"),
     ],
 )
-def test_the_base_is_a_live_image_with_nvcc(dlc, base):
+def test_the_base_is_a_published_image_with_nvcc(dlc, base):
     cell = only_cell(f'dlc = "{dlc}"')
     assert choose_base(LockedCell(cell, Target("x86_64", "2.31", "3.10.1"), cell.axes["os"], cell.cuda, ())) == base
 
@@ -124,14 +124,14 @@ def test_an_images_id_leaves_out_its_registry(image, identity):
         ('python = 3.12\n[[override]]\nwhen = { python = 3.12 }\nimage = "a:1"', "an override cannot change it"),
     ],
 )
-def test_mistakes(text, message):
+def test_invalid_input_is_rejected(text, message):
     with pytest.raises(MatrixError, match=message):
         only_cell(text)
 
 
 @pytest.fixture
 def locking(project, index, only_this_index):
-    """Python's patch is locked already, so that conda-forge is not asked."""
+    """The Python patch version is already locked, so conda-forge is not contacted."""
     project.write("matrix.lock", 'format = 1\n[choices]\n"Python 3.6, x86_64, glibc 2.27" = "3.6.15"\n')
     index.add("torch", "1.6.0", "1.7.1", requires=["numpy"])
     index.add("torch", "1.7.1+cu110", at="whl/cu110", requires=["numpy"])
@@ -154,7 +154,7 @@ def test_the_lock_has_the_dlcs_build_pins_and_date(project, locking):
     assert project.pins(TORCH_1_7.replace(":", "-")).items() >= wanted.items()
 
 
-def test_a_version_against_the_spec_needs_substitutes(locking):
+def test_a_version_that_contradicts_the_spec_needs_substitutes(locking):
     said = locking(TORCH_1_7, 'transformers = "4.7.0"', exits=1).stderr
     assert "has transformers==4.6.1, and matrix.toml:4 asks for 4.7.0" in said
     locking(TORCH_1_7, 'transformers = "4.7.0"\nsubstitutes = true')

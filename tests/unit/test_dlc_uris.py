@@ -12,12 +12,12 @@ from support.project import CHECKOUT
 ECR = "763104351884.dkr.ecr.us-east-1.amazonaws.com"
 TORCH_2_1 = "huggingface-pytorch-training:2.1.0-transformers4.36.0-gpu-py310-cu121-ubuntu20.04"
 KEYS = ("account", "region", "repository", "framework", "framework_version", "transformers", "device", "python")
-# Not ours to ship.
+# This data is not part of the repository.
 COLLECTED = CHECKOUT.parent / "shared/reference/dlc/uris.tsv"
 
 
 @pytest.mark.skipif(not COLLECTED.exists(), reason="needs the collected URIs beside the checkout")
-def test_each_collected_uri_is_read_rightly_or_if_irregular_refused():
+def test_each_collected_uri_is_parsed_correctly_or_rejected_as_irregular():
     with COLLECTED.open() as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
     assert len(rows) > 200
@@ -51,12 +51,12 @@ def test_spec_prints_what_the_uri_says_and_needs_no_matrix(project):
         "huggingface-pytorch-training:2.1-transformers4.36-gpu-py310",
     ],
 )
-def test_every_form_of_one_image_has_its_spec(text):
+def test_every_way_to_name_an_image_gives_the_same_spec(text):
     spec, plain = load_spec(text), load_spec(TORCH_2_1)
     assert (spec.name, spec.pins, spec.as_of, spec.catalogued) == (TORCH_2_1, plain.pins, plain.as_of, True)
 
 
-def test_a_short_version_is_no_prefix_of_a_longer_one():
+def test_a_short_version_does_not_match_as_a_prefix_of_a_longer_one():
     assert not load_spec("huggingface-pytorch-training:1.1-transformers4.17-gpu-py38").catalogued
 
 
@@ -82,7 +82,7 @@ def test_what_cannot_be_rebuilt_is_refused_with_the_reason(text, reason):
 
 
 @given(st.integers(0, len(TORCH_2_1)), st.integers(0, 6), st.text("0123456789.-:@/pycu\u0663 \n", max_size=4))
-def test_a_damaged_uri_has_a_spec_or_a_message(start, length, junk):
+def test_a_malformed_uri_gives_a_spec_or_an_error_message(start, length, junk):
     text = TORCH_2_1[:start] + junk + TORCH_2_1[start + length :]
     try:
         spec = load_spec(text)

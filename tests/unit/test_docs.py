@@ -1,4 +1,4 @@
-"""The manual keeps up with the code."""
+"""Checks that the documentation matches the code."""
 
 import re
 import runpy
@@ -12,7 +12,7 @@ from support.project import CHECKOUT
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md"))]
 
 
-def test_the_generated_parts_are_fresh():
+def test_the_generated_docs_are_up_to_date():
     fresh = runpy.run_path(str(CHECKOUT / "scripts/update_docs.py"))["fresh_files"]()
     assert [path.name for path, text in fresh.items() if path.read_text() != text] == [], "run `scripts/tox -e docs`"
 
@@ -23,7 +23,7 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_matrices_can_be_read(page):
+def test_links_resolve_and_example_matrices_parse(page):
     text = page.read_text()
     for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)(?:#([^)]*))?\)", text):
         target = page.parent / file if file else page

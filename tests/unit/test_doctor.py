@@ -21,7 +21,7 @@ def complaints(checks):
 
 
 @pytest.mark.usefixtures("only_this_index")
-def test_doctor_gives_a_fix_for_each_fault(project, gpus, index):
+def test_doctor_gives_a_fix_for_each_error(project, gpus, index):
     gpus(2, driver_version="535.104.05")
     dead = f"http://127.0.0.1:{closed_port()}"
     project.matrix(f'[defaults]\nindexes = {{ pytorch = "{dead}", conda-forge = "{index.root}/conda" }}\n[[matrix]]')
@@ -42,7 +42,7 @@ def test_doctor_gives_a_fix_for_each_fault(project, gpus, index):
 
 
 @pytest.mark.usefixtures("only_this_index")
-def test_what_the_matrix_can_do_without_is_a_fault_only_when_strict(project, index):
+def test_a_missing_optional_requirement_is_an_error_only_with_strict(project, index):
     indexes = f'indexes = {{ pytorch = "{index.root}/whl", conda-forge = "{index.root}/conda" }}'
     project.matrix(f'[defaults]\n{indexes}\n[[matrix]]\ngpus = 1\nwithout-gpu = "cpu"\nsubstitutes = true')
     for flags, level in (([], "warning"), (["--strict"], "fault")):
@@ -69,7 +69,7 @@ def test_doctor_complains_only_about_what_the_cells_need(project, gpus, index, t
 
 
 @pytest.mark.usefixtures("only_this_index")
-def test_a_matrix_without_gpus_needs_no_card_and_the_host_runtime_needs_no_index(project, index):
+def test_a_matrix_without_gpus_needs_no_gpu_and_the_host_runtime_needs_no_index(project, index):
     project.matrix(f'[defaults]\nindexes = {{ conda-forge = "{index.root}/conda" }}\n[[matrix]]')
     checks = doctor(project, exits=3)
     assert complaints(checks) == {"engine", "conda-forge"}
@@ -90,6 +90,6 @@ def test_a_matrix_without_gpus_needs_no_card_and_the_host_runtime_needs_no_index
         ('torch = { range = ">=2.7", pick = "minors" }', ["nvidia/cuda:12.8.1-base-ubuntu22.04"]),
     ],
 )
-def test_doctor_knows_what_cells_start_from_before_they_are_locked(project, table, images):
+def test_doctor_finds_the_base_images_of_unlocked_cells(project, table, images):
     project.matrix(f"[[matrix]]\n{table}")
     assert list_base_images(Project(project.root / "matrix.toml", Cancellation())) == images

@@ -38,11 +38,11 @@ def ids(text):
         ),
     ],
 )
-def test_ids(table, expected):
+def test_cell_ids_include_the_entry(table, expected):
     assert ids(f"[[matrix]]\n{table}") == expected
 
 
-def test_a_name_selects_its_cells():
+def test_an_entry_name_selects_its_cells():
     def selected(pattern):
         return [cell.id for cell in Selection((pattern,)).select_cells(expanded(NAMED))]
 
@@ -61,7 +61,7 @@ def test_a_condition_may_name_an_entry():
     assert found == {"cpu-core-py3.11": 2, "cpu-core-py3.12": 2, "cpu-onnx-py3.12": 0}
 
 
-def test_entries_with_one_name_and_different_settings_are_a_mistake():
+def test_entries_with_one_name_and_different_settings_are_an_error():
     with pytest.raises(MatrixError, match="differ in tests; give the entries different names"):
         cells('[[matrix]]\none-of = [{ name = "a", tests = "a" }, { name = "a", tests = "b" }]')
 

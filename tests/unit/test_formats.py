@@ -61,7 +61,7 @@ def test_a_lock_is_fresh_without_the_network(locked_project):
 
 
 @pytest.mark.usefixtures("only_this_index")
-def test_old_pins_stand_with_a_warning_until_upgrade(locked_project, index):
+def test_old_pins_are_kept_with_a_warning_until_upgrade(locked_project, index):
     add_released_packages(index)
     audio, old, capped = "audio-torch2.6.0-py3.11.9", "old-torch2.1.0-py3.11.9", "capped-py3.11.9-lib-latest"
     warnings = locked_project.cli("lock").stderr
@@ -82,7 +82,7 @@ def test_old_pins_stand_with_a_warning_until_upgrade(locked_project, index):
 
 
 @pytest.mark.usefixtures("only_this_index")
-def test_an_old_lock_stands_for_projects_that_are_now_read_differently(project, index):
+def test_an_old_lock_stays_valid_for_projects_that_are_now_read_differently(project, index):
     shutil.copytree(FORMAT_1 / "layouts", project.root, dirs_exist_ok=True)
     before = project.lock_text
     plan, stored_plan = project.cli("plan", "--json").stdout, json.loads((project.root / "plan.json").read_text())
@@ -137,7 +137,7 @@ def test_the_hash_of_a_request_with_every_field_is_unchanged():
     assert hash_lock_entries(lock) == {"145911864dab": "b7036a52e54c"}
 
 
-def test_reports_open_whole(stored_run):
+def test_old_reports_load_without_loss(stored_run):
     stored_run.cli("report", "reports", "--out", "merged", exits=1)
     merged = json.loads((stored_run.root / "merged/results.json").read_text())
     for key in ("format", "exit_code", "cells", "run"):
@@ -153,13 +153,13 @@ def test_reports_open_whole(stored_run):
         assert without_new_keys(new, old) == old
 
 
-def test_durations_open(stored_run):
+def test_old_durations_load(stored_run):
     seconds = load_shared_durations(stored_run.root / "matrix.toml", stored_run.root / "reports")
     assert seconds == json.loads((stored_run.root / "reports/durations.json").read_text())["cells"]
     assert seconds.keys() == {cell["id"] for cell in STORED_RESULTS["cells"]}
 
 
-def test_a_rules_file_opens(stored_run):
+def test_an_old_rules_file_loads(stored_run):
     stored_run.write("job.log", "OSError: shard 7 is missing from /data")
     diagnosis = json.loads(stored_run.cli("explain", "job.log", "--json").stdout)
     assert (diagnosis["kind"], diagnosis["cause"]) == ("shard-missing", "Shard 7 is not on this host.")

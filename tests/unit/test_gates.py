@@ -1,4 +1,4 @@
-"""Metrics, and the limits on them."""
+"""Metrics and the gates that check them."""
 
 import math
 from dataclasses import replace
@@ -43,7 +43,7 @@ def gates(text):
         ("max = 1, test = 'test_o'", 0, "missing: the metric loss; only tests other than"),
     ],
 )
-def test_a_gate_is_a_case_and_decides_the_cell(gate, value, complaint):
+def test_a_gate_is_reported_as_a_test_case_and_can_fail_the_cell(gate, value, complaint):
     explanation = explained(cell({}, passed("t.py::test_ok[a-1]", loss=value), gates=gates(gate)))
     [result] = explanation.results
     report = Report(junit.render_cell(result))
@@ -53,7 +53,7 @@ def test_a_gate_is_a_case_and_decides_the_cell(gate, value, complaint):
     assert len(report.cases) == 2
 
 
-def test_a_missing_metric_fails_and_a_near_name_is_offered():
+def test_a_missing_metric_fails_and_a_similar_name_is_suggested():
     [result] = explained(cell({}, passed(los=0.1), gates=gates("max = 1"))).results
     assert (result.reason.code, result.gate_cases[0].message) == (
         "gates-failed",
@@ -61,13 +61,13 @@ def test_a_missing_metric_fails_and_a_near_name_is_offered():
     )
 
 
-def test_every_test_that_records_it_is_held_by_its_last_value():
+def test_a_gate_checks_the_last_value_of_every_test_that_records_the_metric():
     falling = replace(passed("a"), metrics=(("loss", 9.0), ("loss", 0.1)))
     assert explained(cell({}, falling, gates=gates("max = 1"))).code == 0
     assert explained(cell({}, passed("b", loss=2), falling, gates=gates("max = 1"))).code == 1
 
 
-def test_a_gate_turns_no_red_cell_green_and_is_excused_by_allow_failure():
+def test_a_gate_never_makes_a_failing_cell_pass_and_respects_allow_failure():
     crashed = cell({}, passed(loss=0), gates=gates("max = 1"), status=Status.CRASHED, reason=Reason("crashed", "x"))
     assert explained(crashed).results[0].status == "crashed"
     assert explained(cell({}, passed(loss=0), failed(), gates=gates("max = 1"))).code == 1
@@ -86,14 +86,14 @@ def test_a_gate_turns_no_red_cell_green_and_is_excused_by_allow_failure():
         (None, "partial", "not compared: x1 has not run"),
     ],
 )
-def test_drift(baseline, status, message):
+def test_a_drift_gate_compares_with_the_baseline(baseline, status, message):
     drifting = cell({"x": "2"}, passed(loss=1.04), gates=gates("drift = '5%', baseline = 'x1'"))
     result = explained(drifting, *([cell({"x": "1"}, *baseline)] if baseline else [])).results[0]
     assert result.status == status
     assert message in result.gate_cases[0].message
 
 
-def test_drift_is_judged_once_the_baseline_is_at_hand(tmp_path):
+def test_drift_is_evaluated_once_the_baseline_is_available(tmp_path):
     [alone] = explained(cell({"x": "2"}, passed(loss=1.0), gates=gates("drift = 0.1, baseline = 'x1'"))).results
     (tmp_path / "result.json").write_text(render_kept(alone))
     assert read_kept(tmp_path / "result.json") == alone
@@ -102,7 +102,7 @@ def test_drift_is_judged_once_the_baseline_is_at_hand(tmp_path):
         assert (result.status, result.deviations) == (status, ())
 
 
-def test_a_drift_is_repeated_with_its_baseline():
+def test_the_repeat_command_of_a_drift_includes_its_baseline():
     drifting = cell({"x": "2"}, passed(loss=2.0), gates=gates("drift = 0.1, baseline = 'x1'"))
     explanation = explained(drifting, cell({"x": "1"}, passed(loss=1.0)))
     assert commands_of(explanation.causes[0].findings[0], explanation.origin) == {
@@ -110,7 +110,7 @@ def test_a_drift_is_repeated_with_its_baseline():
     }
 
 
-def test_a_failure_is_repeated_with_the_tests_that_record_a_gated_metric():
+def test_the_repeat_command_includes_the_tests_that_record_a_gated_metric():
     limit = gates("max = 2")
     good = cell({"x": "1.0.0"}, passed(loss=1.0), passed("t.py::test_b"), gates=limit)
     explanation = explained(good, cell({"x": "2.0.0"}, passed(loss=1.0), failed("t.py::test_b"), gates=limit))
@@ -152,6 +152,6 @@ def test_the_baseline_is_the_cell_most_like_this_one():
         (r"loss=(\d+)", "loss=4 loss=5\nloss=information", "5.0"),
     ],
 )
-def test_a_regex_gives_the_last_value_and_never_passes_over_nan(regex, log, value):
+def test_a_regex_gives_the_last_value_even_if_it_is_nan(regex, log, value):
     [(name, found)] = read_metrics(log.splitlines(keepends=True), [Metric("m", regex), Metric("absent", "zzz(.)")])
     assert (name, str(found)) == ("m", value)

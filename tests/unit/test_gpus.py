@@ -28,19 +28,19 @@ def test_discovery_keeps_within_cuda_visible_devices(gpus, monkeypatch, visible,
     assert [gpu.uuid for gpu in discovery.discover_gpus()] == [uuids[int(n)] for n in indexes]
 
 
-def test_a_visible_device_that_is_no_card_is_not_passed_over(gpus, monkeypatch):
+def test_an_unknown_device_in_cuda_visible_devices_is_not_ignored(gpus, monkeypatch):
     gpus(1)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     with pytest.raises(HostError, match='"3" in CUDA_VISIBLE_DEVICES'):
         discovery.discover_gpus()
 
 
-def test_an_old_driver_lists_cards_without_their_capability(gpus):
+def test_an_old_driver_lists_gpus_without_their_capability(gpus):
     gpus(1, old=True)
     assert [(gpu.driver, gpu.capability) for gpu in discovery.discover_gpus()] == [("580.65.06", None)]
 
 
-def test_a_card_that_the_driver_does_not_show_is_unusable_not_absent(gpus, bus):
+def test_a_gpu_that_the_driver_does_not_show_is_unusable_not_absent(gpus, bus):
     gpus(failure=(6, "No devices were found"))
     assert discovery.discover_gpus() == ()
     (bus / "0000:01:00.0").mkdir(parents=True)
@@ -59,13 +59,13 @@ def test_a_card_that_the_driver_does_not_show_is_unusable_not_absent(gpus, bus):
         ("all", 0, 0, ["gpus: wanted all, got 0"]),
     ],
 )
-def test_a_cell_that_may_do_without_takes_what_there_is(wanted, available, got, deviations):
+def test_a_cell_with_optional_gpus_takes_those_that_are_available(wanted, available, got, deviations):
     count, found = decide_gpu_count(only_cell(f'gpus = "{wanted}"\nwithout-gpu = "cpu"'), available)
     assert (count, list(map(str, found))) == (got, deviations)
 
 
 @pytest.mark.parametrize("runtimes", [["runc"], ["runc", "nvidia"]])
-def test_a_probe_with_no_image_to_be_had_is_a_fault_only_on_an_engine_that_knows_of_gpus(runtimes):
+def test_a_probe_without_an_image_is_an_error_only_if_the_engine_supports_gpus(runtimes):
     def pull(*_, **__):
         return [{"error": "no such host"}]
 

@@ -42,7 +42,7 @@ def test_the_snapshot_is_what_git_does_not_ignore(project, tmp_path, kind):
     assert snapshot(inner.root, tmp_path) == expected
 
 
-def test_a_tracked_file_travels_even_if_a_rule_ignores_it(project, tmp_path):
+def test_a_tracked_file_is_copied_even_if_a_rule_ignores_it(project, tmp_path):
     project.write(".gitignore", "data/")
     project.write("data/tracked", "")
     project.write("data/untracked", "")
@@ -51,7 +51,7 @@ def test_a_tracked_file_travels_even_if_a_rule_ignores_it(project, tmp_path):
     assert snapshot(project.root, tmp_path) == [".gitignore", "data/tracked"]
 
 
-def test_only_plain_files_come_out_and_only_under_artifacts(tmp_path):
+def test_only_regular_files_under_artifacts_are_extracted(tmp_path):
     class Output:
         def __init__(self):
             self.events = []

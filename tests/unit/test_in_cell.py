@@ -1,4 +1,4 @@
-"""The real entry script and plugins on this Python, and the verdict that their events lead to."""
+"""Runs the real entry script and pytest plugins on this Python, and derives the verdict from their events."""
 
 import platform
 
@@ -31,7 +31,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_each_ending_gets_its_verdict(cell, ending):
+def test_each_way_that_pytest_ends_gives_the_right_verdict(cell, ending):
     tests, arguments, verdict = ENDINGS[ending]
     assert cell(tests, *arguments).verdict == verdict
 
@@ -43,7 +43,7 @@ def test_xdist_changes_no_verdict(cell, ending):
 
 
 @pytest.mark.parametrize("workers", ["0", "1"])
-def test_after_a_crash_the_rest_still_run_and_the_victim_has_its_stack(cell, workers):
+def test_after_a_crash_the_other_tests_run_and_the_crashed_test_has_a_stack(cell, workers):
     ran = cell(three("os.kill(os.getpid(), signal.SIGSEGV)"), workers=workers)
     assert ran.outcomes == {"test_a": "passed", "test_b": "error", "test_c": "passed"}
     assert ran.verdict == ("crashed", "crashed")
@@ -52,7 +52,7 @@ def test_after_a_crash_the_rest_still_run_and_the_victim_has_its_stack(cell, wor
 
 
 @pytest.mark.parametrize("workers", ["0", "1"])
-def test_a_test_past_its_limit_is_ended_even_if_it_holds_the_gil(cell, workers):
+def test_a_test_past_its_timeout_is_stopped_even_if_it_holds_the_gil(cell, workers):
     ran = cell(three("import ctypes; ctypes.PyDLL(None).sleep(600); 9**9**9"), workers=workers, test_timeout=2)
     assert ran.outcomes == {"test_a": "passed", "test_b": "error", "test_c": "passed"}
     assert ran.verdict == ("failed", "tests-failed")
@@ -60,7 +60,7 @@ def test_a_test_past_its_limit_is_ended_even_if_it_holds_the_gil(cell, workers):
     assert "in test_b" in ran.cases["test_b"].text
 
 
-def test_the_cell_keeps_its_own_time_limit_and_says_where_it_was(cell):
+def test_the_cell_enforces_its_timeout_and_reports_the_stack(cell):
     ran = cell(three("time.sleep(600)"), timeout=5)
     assert ran.verdict == ("timed-out", "timeout")
     assert "in test_b" in ran.cases["test_b"].text
@@ -91,7 +91,9 @@ def test_c(): pass
         ("os.abort()", "pass", [], ("crashed", "crashed"), "error"),
     ],
 )
-def test_only_a_pass_in_a_new_process_makes_up_for_a_failure(cell, project, first, second, options, verdict, outcome):
+def test_only_a_pass_in_a_new_process_counts_as_a_successful_retry(
+    cell, project, first, second, options, verdict, outcome
+):
     ran = cell(SECOND_TRY.format(first=first, second=second), *options, retries=1, test_timeout=2)
     assert (ran.verdict, ran.outcomes) == (verdict, {"test_a": "passed", "test_b": outcome, "test_c": "passed"})
     assert bool(ran.cases["test_b"].flaky) is (outcome == "passed")
@@ -101,13 +103,13 @@ def test_only_a_pass_in_a_new_process_makes_up_for_a_failure(cell, project, firs
 FLAKY = "def test_flaky(): assert os.path.exists('once') or open('once', 'w').close()\n"
 
 
-def test_no_retry_answers_a_teardown_that_fails(cell):
+def test_a_retry_does_not_hide_a_failing_teardown(cell):
     fixture = "@pytest.fixture(scope='module')\ndef wide():\n    yield\n    raise OSError\n"
     ran = cell(fixture + "def test_uses(wide): pass\n" + FLAKY, retries=1)
     assert (ran.verdict, ran.outcomes["test_flaky"]) == (("failed", "tests-failed"), "failed")
 
 
-def test_commands_have_the_limit_and_the_retries_too(cell):
+def test_timeouts_and_retries_apply_to_commands(cell):
     ran = cell("", commands=["sleep 600", "test -e once || { touch once; false; }"], retries=1, test_timeout=0.5)
     slow, flaky = ran.cases.values()
     assert (slow.outcome, slow.message) == ("failed", "ran past its test-timeout")
@@ -194,7 +196,7 @@ def test_a_file_that_shadows_an_axis_fails_the_cell(cell, project):
     assert "used.py, not from the installed 1.0" in ran.reason.message
 
 
-# Stands in for the cards: just what the GPU check touches.
+# A fake torch with only the parts that the GPU check uses.
 TORCH = """
 import types
 class Tensor:
@@ -233,7 +235,7 @@ def test_three(): pass
 """
 
 
-def test_per_gpu_gives_each_worker_a_card_and_bigger_tests_all_of_them(cell, project):
+def test_per_gpu_gives_each_worker_a_gpu_and_bigger_tests_all_of_them(cell, project):
     install(project, "torch", "2.8.0", TORCH.format(result=1024, init="pass", count=2))
     ran = cell(PER_GPU, framework="torch", gpus=["GPU-a", "GPU-b"], workers="per-gpu")
     assert ran.verdict == ("passed", "passed")
@@ -242,7 +244,7 @@ def test_per_gpu_gives_each_worker_a_card_and_bigger_tests_all_of_them(cell, pro
     assert len({path.name[11:] for path in project.root.glob("seen-*")}) == 2
 
 
-def test_a_replacement_worker_gets_the_card_of_the_one_that_died(cell, project):
+def test_a_replacement_worker_gets_the_gpu_of_the_one_that_died(cell, project):
     install(project, "torch", "2.8.0", TORCH.format(result=1024, init="pass", count=2))
     tests = """
 @pytest.mark.parametrize("n", range(12))

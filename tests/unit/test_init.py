@@ -1,4 +1,4 @@
-"""`init` on the layouts that ML projects use. The real uv, against an index on loopback."""
+"""`init` on the layouts that ML projects use. These tests use the real uv and a package index on loopback."""
 
 import configparser
 import json
@@ -53,7 +53,7 @@ def library(project, *dependencies, python=">=3.11", more="", tests="", code="")
 
 
 class Start:
-    """What `init` printed and wrote, and the cells that its matrix then locks."""
+    """The output of `init`, the files that it wrote, and the locked cells of its matrix."""
 
     def __init__(self, project, **asked):
         self.file = project.root / "matrix.toml"
@@ -177,7 +177,7 @@ class TestDependencies:
         library(project, code="import pkg_resources", tests="import demo")
         assert set(Start(project).versions("setuptools")) == {"80.9.0"}
 
-    def test_an_address_out_of_reach_in_an_unused_file_does_not_matter(self, project):
+    def test_an_unreachable_url_in_an_unused_file_is_ignored(self, project):
         project.write("requirements.txt", "six==1.16.0")
         project.write("requirements-extras.txt", f"git+http://127.0.0.1:{closed_port()}/tools")
         assert set(Start(project).versions("six")) == {"1.16.0"}
@@ -207,7 +207,7 @@ class TestVersions:
         library(project, "scipy==1.11.4", tests="import numpy")
         assert Start(project).versions("numpy") == ["1.26.4", "1.26.4"]
 
-    def test_an_old_floor_gets_a_python_with_wheels_and_a_recent_cell(self, project):
+    def test_an_old_lower_bound_gets_a_python_with_wheels_and_a_recent_cell(self, project):
         library(project, "torch>=2.1", "numpy", python=">=3.9")
         assert Start(project).versions("python", "torch", "numpy") == [
             ("3.10", "2.1.0", "1.26.4"),
@@ -228,7 +228,7 @@ class TestVersions:
         cells = Start(project).versions("python", "numpy")
         assert len(set(cells)) == len(cells) >= 2
 
-    def test_a_missing_floor_is_a_guess_and_says_so(self, project):
+    def test_a_missing_lower_bound_is_reported_as_a_guess(self, project):
         library(project, "torch>=2.4", "transformers")
         start = Start(project)
         assert start.versions("torch", "transformers") == [("2.4.0", "4.45.0"), ("2.8.0", "4.46.0")]
@@ -255,7 +255,7 @@ class TestVersions:
 
 
 class TestOutput:
-    def test_it_names_the_versions_the_next_command_and_its_download(self, project, index):
+    def test_init_prints_the_versions_the_next_command_and_its_download_size(self, project, index):
         for files in index.pages.values():
             for file in files:
                 file["size"] = 10**6
@@ -271,14 +271,14 @@ class TestOutput:
         assert re.search(r"warning: .* locked: .*six>=2", output)
         assert "next: `dlc-matrix lock" in output
 
-    def test_without_an_index_it_writes_a_matrix_and_says_that_it_is_unchecked(self, project, monkeypatch):
+    def test_without_an_index_init_writes_a_matrix_and_warns_that_it_is_unchecked(self, project, monkeypatch):
         monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://127.0.0.1:{closed_port()}")
         library(project, "timm")
         start = Start(project)
         assert "warning: no cell could be locked: " in start.output
         assert [cell.framework for cell in start.plan.cells] == ["torch", "torch"]
 
-    def test_it_overwrites_nothing(self, project):
+    def test_init_overwrites_nothing(self, project):
         tox = project.write("tox.ini", "[testenv]\ncommands = pytest")
         Start(project)
         assert tox.read_text().startswith("[testenv]\ncommands = pytest\n")

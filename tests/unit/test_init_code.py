@@ -16,13 +16,13 @@ from dlc_matrix.starting.imports import Need
         ([".venv/lib/tests/test_a.py", "test/test_b.py"], ("test",)),
     ],
 )
-def test_where_the_tests_are(project, files, expected):
+def test_the_test_directories_are_found(project, files, expected):
     for name in files:
         project.write(name, "")
     assert read_code(project.root).tests == expected
 
 
-def test_pytests_own_configuration_decides(project):
+def test_the_pytest_configuration_decides_which_files_are_tests(project):
     project.write(
         "pytest.ini", "[pytest]\ntestpaths = checks\npython_files = check_*.py\naddopts = --ignore checks/gpu"
     )
@@ -48,7 +48,7 @@ def test_pytests_own_configuration_decides(project):
         ("import scipy\nprint 'Python 2'", None),
     ],
 )
-def test_how_much_the_tests_need_a_module(project, source, need):
+def test_imports_are_classified_by_how_much_the_tests_need_them(project, source, need):
     project.write("pkg/__init__.py", "def later():\n    import scipy")
     project.write("pkg/core.py", "from . import scipy")
     project.write("pkg/scipy.py", "import scipy")

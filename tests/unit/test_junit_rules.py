@@ -1,4 +1,4 @@
-"""`report` and a cell's commands judge the same JUnit file alike."""
+"""A JUnit file gets the same verdict from `report` as from a cell whose command wrote it."""
 
 import subprocess
 import sys
@@ -35,7 +35,7 @@ def suite(*cases, attributes=""):
         (suite('<testcase name="a"><system-out>\x1b[32mcut short').removesuffix("</testsuite>"), False),
     ],
 )
-def test_both_give_one_verdict(project, cell, xml, green):
+def test_report_and_a_command_cell_give_the_same_verdict(project, cell, xml, green):
     assert read_file("a", project.write("made.xml", xml)).status.green is green
     assert cell("", commands=["true", COPY]).verdict[0].green is green
 
@@ -48,7 +48,7 @@ def test_colours_are_left_out_of_a_failure(project, cell, escape):
         assert (case.outcome, case.message, case.text) == ("failed", "wrong", "wrong")
 
 
-def test_the_report_of_an_interrupted_pytest_is_not_green(project):
+def test_the_report_of_an_interrupted_pytest_does_not_pass(project):
     project.write("test_it.py", "def test_a(): pass\ndef test_b(): raise KeyboardInterrupt")
     pytest_command = [sys.executable, "-m", "pytest", "--junitxml=in/a/junit.xml"]
     assert subprocess.run(pytest_command, cwd=project.root, capture_output=True, check=False).returncode == 2

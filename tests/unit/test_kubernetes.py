@@ -1,4 +1,4 @@
-"""What needs no cluster: the table, the manifests, and the reading of nodes and statuses."""
+"""Kubernetes tests that need no cluster: settings, manifests, and parsing nodes and pod statuses."""
 
 import re
 from pathlib import Path
@@ -41,19 +41,19 @@ def job_of(text="", gpus=0):
         ("queue-timeout = 5", "a duration"),
     ],
 )
-def test_a_mistake_in_the_table_is_named(text, message):
+def test_an_error_in_the_kubernetes_table_is_reported(text, message):
     with pytest.raises(MatrixError, match=re.escape(message)):
         only_cell(f"[matrix.kubernetes]\n{text}")
 
 
 @pytest.mark.parametrize("cell_id", ["", "py3.12_A", "x" * 43 + "." + "y" * 200])
-def test_a_name_is_one_that_a_pod_can_have(cell_id):
+def test_job_names_are_valid_pod_names(cell_id):
     assert re.fullmatch("[a-z0-9]+(-[a-z0-9]+)*", name := make_job_name(cell_id, "0123abcd"))
     assert len(f"{name}-abcde") <= 63
 
 
 @pytest.mark.parametrize("gpus", [0, 2])
-def test_a_container_sees_only_the_cards_that_it_asks_for(gpus, monkeypatch):
+def test_a_container_sees_only_the_gpus_that_it_asks_for(gpus, monkeypatch):
     monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", "all")
     job = job_of('pass-env = "NVIDIA_VISIBLE_DEVICES"\nmemory = "1g"', gpus)
     pod = build_job_manifest(job, "name", "run")["spec"]["template"]["spec"]
@@ -101,7 +101,7 @@ def denied():
         ),
     ],
 )
-def test_placement(text, look, placement):
+def test_placement_follows_the_gpus_of_the_nodes(text, look, placement):
     assert choose_placement(only_cell(f'platform = "x86_64"\n{text}'), look)[0] == placement
 
 
@@ -113,7 +113,7 @@ def test_placement(text, look, placement):
         ('gpu-model = "T4"', denied, "cluster-refused"),
     ],
 )
-def test_a_cell_that_cannot_be_placed(text, look, code):
+def test_a_cell_that_no_node_can_run_is_rejected(text, look, code):
     with pytest.raises(HostError) as raised:
         choose_placement(only_cell(text), look)
     assert raised.value.code == code
@@ -142,19 +142,19 @@ def test_a_pod_that_will_never_start_is_not_waited_for(state, code):
     assert raised.value.code == code
 
 
-def test_a_kill_by_the_node_is_not_the_cells_crash():
+def test_a_kill_by_the_node_is_not_reported_as_a_crash():
     killed = {"terminated": {"reason": "Error", "exitCode": 137}}
     require_alive(sight_of(killed))
     with pytest.raises(WorkerLost, match="low on resource"):
         require_alive(sight_of(killed, phase="Failed", reason="Evicted", message="The node was low on resource"))
 
 
-def test_a_job_that_its_queue_holds_is_waited_for():
+def test_a_queued_job_is_waited_for():
     held = JobState({"metadata": {}, "spec": {"suspend": True}, "status": {}}, None)
     assert "queue" in find_wait_reason(job_of(), held, lambda subject: "").why
 
 
-def test_what_a_cluster_cannot_do_is_said_before_anything_is_locked(project, tmp_path):
+def test_unsupported_settings_are_reported_before_locking(project, tmp_path):
     project.matrix(
         """
         [[matrix]]

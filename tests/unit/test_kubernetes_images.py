@@ -1,4 +1,4 @@
-"""Finding an image with no engine, in a registry that hands out tokens."""
+"""Finding an image without a container engine, in a registry that uses token authentication."""
 
 import base64
 import json
@@ -20,7 +20,7 @@ LOGIN = base64.b64encode(b"me:secret").decode()
 
 
 class Handler(BaseHTTPRequestHandler):
-    timeout = 0.05  # the first try speaks TLS, and may never end its line
+    timeout = 0.05  # the client tries TLS first, and that request may never send a newline
 
     def do_GET(self):
         given = self.headers.get("Authorization")
@@ -49,7 +49,7 @@ def registry(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_a_substitute_is_taken_only_where_it_is_allowed_and_nothing_better_is_there(registry):
+def test_a_substitute_image_is_used_only_if_allowed_and_the_exact_one_is_missing(registry):
     def locked(substitutes):
         cell = only_cell(f'registry = "{registry.host}/team/cells"\nsubstitutes = {substitutes}')
         return LockedCell(cell, Target("x86_64", "2.35", "3.12.4"), "ubuntu22.04", "cpu", ())

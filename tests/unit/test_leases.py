@@ -1,4 +1,4 @@
-"""Each pool stands for a run of its own: they share nothing but the lock files."""
+"""GPU leases. Each pool represents a separate run, and the pools share only the lock files."""
 
 import subprocess
 import threading
@@ -15,7 +15,7 @@ from dlc_matrix.util.concurrency import Cancellation
 CARDS = A, B, C, D = [Gpu(str(n), f"GPU-{n}", "H100", "580") for n in range(4)]
 
 
-def test_no_card_is_held_twice():
+def test_no_gpu_is_held_twice():
     pools, guard, in_use = [GpuPool(Cancellation()) for _ in range(3)], threading.Lock(), set()
 
     def use(number, count):
@@ -33,7 +33,7 @@ def test_no_card_is_held_twice():
         assert list(threads.map(use, range(len(sizes)), sizes)) == sizes
 
 
-def test_a_cell_that_waits_for_every_card_goes_before_a_later_one_that_needs_one(tmp_path):
+def test_a_cell_that_waits_for_every_gpu_goes_before_a_later_one_that_needs_one(tmp_path):
     order = []
 
     def use(count):
@@ -49,7 +49,7 @@ def test_a_cell_that_waits_for_every_card_goes_before_a_later_one_that_needs_one
     assert order == [4, 1]
 
 
-def test_waiting_for_a_card_ends_on_cancel():
+def test_waiting_for_a_gpu_ends_on_cancel():
     cancellation = Cancellation()
     pool = GpuPool(cancellation)
     with pool.lease(1, [A]):
@@ -58,12 +58,12 @@ def test_waiting_for_a_card_ends_on_cancel():
             pass
 
 
-def test_a_cell_gets_only_cards_that_suit_it_and_that_no_container_holds():
+def test_a_cell_gets_only_gpus_that_suit_it_and_that_no_container_holds():
     with GpuPool(Cancellation(), lambda: {B.uuid}).lease(2, [B, C, D]) as held:
         assert held.gpus == (C, D)
 
 
-def test_a_process_that_inherited_the_lease_keeps_the_card():
+def test_a_process_that_inherited_the_lease_keeps_the_gpu():
     pool = GpuPool(Cancellation())
     with pool.lease(1, [A]) as held:
         cell = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=held.locks)

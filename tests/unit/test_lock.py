@@ -1,4 +1,4 @@
-"""The real uv, against an index on loopback."""
+"""These tests use the real uv and a package index on loopback."""
 
 import difflib
 import hashlib
@@ -11,7 +11,7 @@ import pytest
 from dlc_matrix.locking.lockfile import read_lock, render_lock
 from support.index import Index, closed_port
 
-# An exact Python, so that conda-forge is not asked.
+# The Python version is exact, so conda-forge is not contacted.
 DEFAULTS = '[defaults]\npython = "3.12.4"\nplatform = "x86_64"\n'
 CELL = "py3.12.4"
 LINUX = "manylinux_2_17_x86_64"
@@ -63,7 +63,7 @@ def test_new_releases_change_nothing_until_upgrade(project, index):
     assert "lib==1.0.0" not in project.lock_text
 
 
-def test_a_new_input_moves_only_what_it_must(project, index):
+def test_a_new_requirement_changes_only_the_pins_that_it_must(project, index):
     index.add("lib", "1.0.0", requires=["dep"])
     index.add("dep", "1.0.0")
     index.add("extra", "1.0.0")
@@ -106,7 +106,7 @@ def test_locked_refuses_a_stale_lock_and_leaves_it(project, index):
     assert not (project.root / "reports").exists()
 
 
-def test_an_axis_is_never_lowered_and_its_conflict_costs_one_cell(project, index):
+def test_an_axis_is_never_downgraded_and_its_conflict_fails_only_one_cell(project, index):
     index.add("transformers", "4.0.0", "5.0.0")
     index.add("plugin", "1.0.0", requires=["transformers<5"])
     index.add("bystander", "1.0.0")
@@ -121,7 +121,7 @@ def test_an_axis_is_never_lowered_and_its_conflict_costs_one_cell(project, index
     project.cli("build", "--locked", exits=3)
 
 
-def test_a_stored_conflict_heals_when_the_index_does(project, index):
+def test_a_stored_conflict_is_resolved_when_the_index_changes(project, index):
     assert "cannot be installed on" in lock(project, 'packages = { lib = "latest" }', exits=1).stderr
     index.add("lib", "1.0.0")
     project.cli("lock")
@@ -151,7 +151,7 @@ def test_none_keeps_a_package_out(project, index):
     assert "dep" not in project.pins(CELL)
 
 
-def test_as_of_spares_exact_pins_and_pytest(project, index):
+def test_as_of_does_not_apply_to_exact_pins_or_pytest(project, index):
     index.add("dep", "1.0.0")
     for name in ("dep", "pytest"):
         index.add(name, "2.0.0", day="2024-01-16")
@@ -162,7 +162,7 @@ def test_as_of_spares_exact_pins_and_pytest(project, index):
     assert project.pins(CELL)["dep"] == "2.0.0"
 
 
-def test_a_dead_index_is_the_hosts_fault_and_loses_nothing(project, index):
+def test_an_unreachable_index_is_a_host_error_and_keeps_the_lock(project, index):
     index.add("lib", "1.0.0")
     lock(project, 'packages = { lib = "latest" }')
     before = project.lock_text
@@ -171,14 +171,14 @@ def test_a_dead_index_is_the_hosts_fault_and_loses_nothing(project, index):
     assert project.lock_text == before
 
 
-def test_a_refused_login_is_no_conflict_and_is_not_shown(project):
+def test_a_rejected_login_is_not_a_conflict_and_is_not_printed(project):
     with Index(login="me:right") as private:
         errors = lock(project, "", exits=3, UV_DEFAULT_INDEX=f"http://me:wrong-word@{private.host}/simple").stderr
     assert "check its login" in errors
     assert "wrong-word" not in errors
 
 
-def test_the_users_constraints_stay_out(project, index):
+def test_the_users_constraints_do_not_affect_the_lock(project, index):
     index.add("lib", "1.0.0", "2.0.0")
     constraints = str(project.write("constraints.txt", "lib<2"))
     lock(project, 'packages = { lib = "latest" }', UV_CONSTRAINT=constraints, UV_RESOLUTION="lowest")
@@ -209,7 +209,7 @@ class TestCudaBuilds:
             ("timm", "1.0.0"),
         }
 
-    def test_nightly_comes_from_its_own_index_with_the_triton_that_only_that_has(self, project, index):
+    def test_a_nightly_and_its_triton_come_from_the_nightly_index(self, project, index):
         nightly = {"at": "whl/nightly/cu126"}
         index.add("torch", "2.99.0.dev20260101+cu126", requires=["pytorch-triton==3.9.0+git1", "timm"], **nightly)
         index.add("torchvision", "0.99.0.dev20260101+cu126", **nightly)
@@ -223,14 +223,14 @@ class TestCudaBuilds:
             ("timm", "1.0.0"),
         }
 
-    def test_no_release_stands_in_for_a_nightly(self, project):
+    def test_a_release_never_replaces_a_nightly(self, project):
         lock(project, self.table(f"http://127.0.0.1:{closed_port()}", "nightly", "substitutes = true"), exits=3)
 
-    def test_another_build_is_never_used_unasked(self, project):
+    def test_another_cuda_build_is_not_used_without_substitutes(self, project):
         errors = lock(project, self.table(f"http://127.0.0.1:{closed_port()}"), exits=3).stderr
         assert 'for cuda = "12.8", not "12.6"' in errors
 
-    def test_a_substitute_says_so_and_is_stale_for_strict(self, project, index):
+    def test_a_substitute_is_reported_and_is_stale_under_strict(self, project, index):
         dead = self.table(f"http://127.0.0.1:{closed_port()}", rest="substitutes = true")
         assert "cuda: wanted 12.6, got 12.8" in lock(project, dead).stderr
         assert "only a substitute" in project.cli("build", "--strict", "--locked", exits=2).stderr
@@ -254,6 +254,6 @@ def test_a_lock_that_cannot_be_read_is_left_alone(project, damage, words):
     assert project.lock_text == damaged
 
 
-def test_format_1_opens_whole(tmp_path):
+def test_a_format_1_lock_loads_without_loss(tmp_path):
     stored = Path(shutil.copy(Path(__file__).with_name("formats") / "1/matrix.lock", tmp_path))
     assert render_lock(read_lock(stored)) == stored.read_text()

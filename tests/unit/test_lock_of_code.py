@@ -1,4 +1,4 @@
-"""What the project and its requirement files bring to the lock, and the ranges that become several cells."""
+"""Locking the project's own dependencies, and expanding version ranges into several cells."""
 
 import json
 
@@ -40,7 +40,7 @@ def lock(project, index):
     ("pick", "releases"),
     [("all", "1.1.0 1.1.1 1.2.0 2.0.0"), ("minors", "1.1.1 1.2.0 2.0.0"), ("ends", "1.1.0 2.0.0")],
 )
-def test_a_pick_makes_a_cell_of_each_release_and_keeps_to_the_lock(project, index, lock, pick, releases):
+def test_pick_makes_a_cell_for_each_release_and_follows_the_lock(project, index, lock, pick, releases):
     lock(f'packages = {{ lib = {{ range = ">=1.1{",<3" * (pick != "ends")}", pick = "{pick}" }} }}')
     index.add("lib", "2.5.0")
     index.requests.clear()
@@ -87,6 +87,6 @@ def test_a_cap_conflicts_with_the_axis_until_it_is_ignored(project, lock):
         ('requirements = "requirements.txt"', "-i ./wheels", "not an http or https address"),
     ],
 )
-def test_what_the_code_lacks_is_a_mistake(project, lock, table, content, words):
+def test_a_reference_to_something_that_the_project_lacks_is_an_error(project, lock, table, content, words):
     project.write("requirements.txt", content)
     assert words in lock(table, exits=2).stderr

@@ -69,7 +69,7 @@ def test_a_git_source_replaces_the_indexs_package_of_that_name(lock, tmp_path):
     assert lock('project = "."', {"pyproject.toml": pyproject})["six"] == f"0.1 @ git+{url}@{commit}"
 
 
-def test_a_bare_git_address_is_named_once_and_then_found_in_the_lock(project, lock, tmp_path):
+def test_the_name_of_a_bare_git_url_is_resolved_once_and_then_read_from_the_lock(project, lock, tmp_path):
     url, commit = repository(tmp_path / "Research-Code", "example-layers")
     pins = lock('requirements = "requirements.txt"', {"requirements.txt": f"git+{url}@main"})
     assert pins["example-layers"] == f"0.1 @ git+{url}@{commit}"
@@ -101,7 +101,7 @@ def test_a_supplemental_source_is_only_for_what_the_default_index_lacks(index, l
     assert (pins["six"], pins["inhouse"]) == ("1.17.0", "1.0")
 
 
-def test_a_page_of_links_is_searched(index, lock):
+def test_a_find_links_page_is_searched(index, lock):
     filename, index.files["/links/kernels-1.0-py3-none-any.whl"] = wheel(
         "kernels", "1.0", "py3-none-any", (), ">=3", {}
     )

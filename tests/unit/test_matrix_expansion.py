@@ -15,7 +15,7 @@ def ids(text, **chosen):
     return [cell.id for cell in cells(text, **chosen)]
 
 
-def test_a_table_is_the_product_of_its_lists_less_what_cannot_exist():
+def test_a_table_is_the_product_of_its_lists_without_impossible_cells():
     expansion = expanded("""
         [[matrix]]
         name = "current"
@@ -40,7 +40,7 @@ def test_a_release_newer_than_the_tables_is_never_dropped():
 
 
 @pytest.mark.parametrize("rest", ['python = "3.6"', 'exclude = [{ torch = "2" }]'])
-def test_a_table_left_empty_is_a_mistake(rest):
+def test_a_table_left_empty_is_an_error(rest):
     with pytest.raises(MatrixError, match=r"matrix\.toml:1: matrix: this table is left with no cell"):
         cells(f'[[matrix]]\ntorch = "2.8.0"\n{rest}')
 
@@ -175,7 +175,7 @@ def test_two_cells_with_one_id_are_one_if_they_agree():
         ("", "3.12", "0"),
     ],
 )
-def test_what_is_left_out_suits_the_framework(text, python, gpus):
+def test_default_axes_are_compatible_with_the_framework(text, python, gpus):
     assert (only_cell(text).python, only_cell(text).gpus) == (python, gpus)
 
 
@@ -212,7 +212,7 @@ TABLES = """
         (Selection(("main", "main-torch2.8.0-py3.9")), 3),
     ],
 )
-def test_selection(selection, count):
+def test_cells_are_selected_by_name_id_or_glob(selection, count):
     assert len(selection.select_cells(expanded(TABLES))) == count
 
 
@@ -222,7 +222,7 @@ def test_naming_a_dropped_cell_gives_the_reason():
 
 
 @given(st.lists(st.sets(st.integers(0, 3), min_size=1), min_size=2, max_size=3), st.integers(0, 3))
-def test_a_table_is_the_product_of_its_lists_less_what_it_excludes(lists, unwanted):
+def test_a_table_is_the_product_of_its_lists_without_excluded_cells(lists, unwanted):
     lists = [[*sorted(lists[0]), 9], *map(sorted, lists[1:])]
     env = ", ".join(f"V{n} = {values}" for n, values in enumerate(lists))
     made = cells(f"[[matrix]]\nenv = {{ {env} }}\nexclude = [{{ env = {{ V0 = {unwanted} }} }}]")

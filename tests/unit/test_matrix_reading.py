@@ -60,7 +60,7 @@ def test_settings_are_normalised(line, setting, value):
     assert getattr(only_cell(line).settings, setting) == value
 
 
-def test_all_mistakes_are_told_at_once_with_line_key_and_nearest_choice():
+def test_all_errors_are_reported_at_once_with_line_key_and_suggestion():
     found = mistakes("""
         [defaults]
         without-gpu = "cpus"
@@ -136,7 +136,7 @@ def test_all_mistakes_are_told_at_once_with_line_key_and_nearest_choice():
         ('[[matrix]]\nkubernetes = { name-space = "a" }', 'did you mean "namespace"'),
     ],
 )
-def test_a_mistake_names_its_cause(text, words):
+def test_an_error_names_its_cause(text, words):
     [found] = mistakes(text)
     assert words in found
 
@@ -148,7 +148,7 @@ def test_a_huge_product_is_refused_before_it_is_made():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_the_way_an_editor_saved_it_makes_no_difference(encoding, newline):
+def test_encoding_and_line_endings_make_no_difference(encoding, newline):
     text = '[[matrix]]\npython = [3.10, 3.11]\nenv = { WHO = "é" }\n'
     assert cells(text.replace("\n", newline).encode(encoding)) == cells(text)
 
@@ -201,7 +201,7 @@ def test_every_key_and_item_has_a_line(document, multiline):
 
 
 @given(st.dictionaries(keys, trees, max_size=3), st.sampled_from(["matrix", "defaults", "override"]))
-def test_any_toml_gives_cells_or_placed_mistakes(table, section):
+def test_any_toml_gives_cells_or_errors_with_locations(table, section):
     text = tomli_w.dumps({"matrix": [{}], section: table if section == "defaults" else [table]})
     try:
         outcome = [cell.id for cell in cells(text.encode())]

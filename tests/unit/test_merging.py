@@ -1,4 +1,4 @@
-"""`report`, on this tool's runs and on other tools' files, and the comparison of two runs."""
+"""The `report` command: merging runs, reading other tools' JUnit files, and comparing two runs."""
 
 import csv
 import json
@@ -33,7 +33,7 @@ def report(project, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("order", [(RED, GREEN), (GREEN, RED)])
-def test_a_red_never_hides_behind_a_green(project, report, order):
+def test_a_passing_result_never_hides_a_failing_one(project, report, order):
     folders = [write_run(project.root / f"run{n}", result) for n, result in enumerate(order)]
     report(*folders, exits=1)
     assert project.verdicts == {"x1": ("failed", "tests-failed")}
@@ -97,7 +97,7 @@ def test_shards_of_different_inputs_are_refused(project, report, one, other, wor
     assert not (project.root / "reports").exists()
 
 
-def test_a_lock_that_only_grew_is_the_same_lock(project, report):
+def test_runs_merge_if_the_lock_only_gained_entries(project, report):
     write_run(project.root / "a", GREEN, lock={"q": "a"})
     write_run(project.root / "b", OTHER, lock={"q": "a", "r": "b"})
     report("a", "b", exits=0)
@@ -115,7 +115,7 @@ def test_a_run_can_be_reported_in_place_and_loses_nothing(project, report):
 
 
 @pytest.mark.parametrize("out", ["x", "x/merged", "x/1"])
-def test_wherever_the_merge_goes_no_shard_is_lost_or_passed_over(project, report, out):
+def test_no_shard_is_lost_or_skipped_wherever_the_output_goes(project, report, out):
     for number, result in enumerate([OTHER, GREEN], 1):
         write_run(project.root / f"x/{number}", result, planned=("x1", "x2"))
     assert "2 cells: 2 passed" in report("x", "--out", out, exits=0)
@@ -123,7 +123,7 @@ def test_wherever_the_merge_goes_no_shard_is_lost_or_passed_over(project, report
     assert "2 cells: 1 passed, 1 failed" in report("x", "--out", out, exits=1)
 
 
-def test_every_junit_file_of_a_foreign_cell_counts(project, report):
+def test_every_junit_file_of_an_external_cell_counts(project, report):
     project.write("ci/a/junit.xml", PASSING)
     project.write("ci/a/junit-2.xml", PASSING.replace("/>", "><failure/></testcase>"))
     report("ci", exits=1)
@@ -141,7 +141,7 @@ def test_the_reports_of_the_first_release_can_be_merged_and_compared_with(projec
     assert project.results[first["id"]]["status"] == first["status"]
 
 
-def test_other_tools_folders_are_explained_by_the_versions_in_their_names(project, report):
+def test_external_reports_are_explained_by_the_versions_in_their_directory_names(project, report):
     failing = PASSING.replace("/>", '><failure message="no"/></testcase>')
     for name, text in {"py39-torch2.1": PASSING, "py310-torch2.1": PASSING, "py310-torch2.2": failing}.items():
         project.write(f"ci/{name}/junit.xml", text)
@@ -172,7 +172,7 @@ def test_a_partial_cell_stays_partial_when_only_its_junit_file_is_left(project, 
         ("<html/>", "crashed"),
     ],
 )
-def test_a_foreign_file_is_green_only_if_it_shows_a_pass_and_hides_nothing(project, report, xml, status):
+def test_an_external_file_passes_only_if_it_shows_a_pass_and_hides_nothing(project, report, xml, status):
     project.write("ci/a/junit.xml", xml)
     report("ci", exits=int(status != "passed"))
     assert project.results["a"]["status"] == status
@@ -196,7 +196,7 @@ DIFFERING = {
 
 
 @pytest.mark.parametrize("row", public_files(), ids=lambda row: row["file"])
-def test_public_files_are_counted_as_their_list_says(row):
+def test_public_junit_files_give_their_recorded_counts(row):
     path = SCHEMA.with_name(row["file"])
     if row["file"] in REFUSED:
         with pytest.raises(BadReport, match=REFUSED[row["file"]]):
@@ -213,7 +213,7 @@ def changes(before, after, **origin):
     return [dict(lines_of(change, 9)) for change in comparison.cells]
 
 
-def test_each_kind_of_change_is_told():
+def test_each_kind_of_change_is_reported():
     old = [passed("breaks", loss=0.5), failed("mends"), passed("goes"), passed("skips"), failed("stays"), skipped("s")]
     new = [replace(failed("breaks"), metrics=(("loss", 0.500001),)), passed("mends"), skipped("skips"), *old[4:]]
     before = cell({"x": "1"}, *old, pins={"x": "1.0", "numpy": "1.26.4", "six": "1"})
@@ -230,7 +230,7 @@ def test_each_kind_of_change_is_told():
     assert changes(before, before) == []
 
 
-def test_no_test_vanishes_because_it_was_not_asked_for_or_not_reached():
+def test_a_deselected_or_unreached_test_is_not_reported_as_removed():
     before = cell({}, passed("a"), passed("b"))
     assert changes(before, cell({}, passed("a")), pytest_args=("-k", "a")) == []
     unbuilt = cell({}, status=Status.BUILD_FAILED, reason=Reason("build-failed", "no"))
@@ -255,7 +255,7 @@ FAILING = PASSING.replace("/>", '><failure message="no"/></testcase>')
         "in/run/cells/x1/junit-2.xml",
     ],
 )
-def test_a_failure_counts_wherever_its_file_lies(project, report, path):
+def test_a_failure_counts_wherever_its_file_is(project, report, path):
     project.write("in/a/junit.xml", PASSING)
     project.write("in/a/coverage.xml", "<coverage/>")
     write_run(project.root / "in/run", GREEN)
@@ -284,7 +284,7 @@ def test_a_run_at_any_depth_counts(project, report):
     assert "2 cells: 1 passed, 1 failed" in report("in", exits=1)
 
 
-def test_runs_that_were_copied_into_one_folder_are_refused(project, report):
+def test_runs_that_were_copied_into_one_directory_are_refused(project, report):
     write_run(project.root / "in", RED)
     shutil.copytree(write_run(project.root / "other", OTHER), project.root / "in", dirs_exist_ok=True)
     assert "several runs were copied into one folder" in report("in", exits=2)

@@ -150,7 +150,7 @@ def test_toolkit_cuda_in_ids_conditions_and_dropped_cells():
         ('toolkit-cuda = "12.6"\nimage = "ubuntu:22.04"', "image decides this"),
     ],
 )
-def test_toolkit_cuda_mistakes(axes, message):
+def test_toolkit_cuda_errors(axes, message):
     with pytest.raises(MatrixError, match=message):
         only_cell(axes)
 

@@ -49,13 +49,13 @@ def test_fails(): assert "loss=0.4" == ""
 
 
 @pytest.mark.parametrize(("flag", "workers"), [("-s", "0"), ("-rP", "0"), ("-rP", "1")])
-def test_a_retry_keeps_the_place_of_the_first_try(loss, flag, workers):
+def test_a_retry_keeps_the_position_of_the_first_attempt(loss, flag, workers):
     tests = FLAKY + "print('loss=0.2')\ndef test_a(): print('loss=0.1'); flaky()\ndef test_b(): print('loss=0.9')"
     assert loss(tests, flag, retries=1, workers=workers) == 0.9
 
 
 @pytest.mark.parametrize("flag", ["-s", "-q"])
-def test_what_a_failed_try_printed_is_forgotten(loss, flag):
+def test_the_output_of_a_failed_attempt_is_discarded(loss, flag):
     tests = FLAKY + "def test_a():\n    if not os.path.exists('once'): print('loss=0.1')\n    flaky()"
     assert loss(tests, flag, retries=1) is None
 

@@ -1,4 +1,4 @@
-"""What each reader takes from a project's files."""
+"""Reading dependencies from each kind of project file."""
 
 import codecs
 import re
@@ -63,7 +63,7 @@ def texts(dependencies):
         ("numpy=1.26.4=py312h2809609_0", "numpy==1.26.4.*", None),
     ],
 )
-def test_a_line_of_a_requirement_file(declare, monkeypatch, line, expected, cuda):
+def test_requirement_lines_are_parsed(declare, monkeypatch, line, expected, cuda):
     monkeypatch.setenv("LIB_VERSION", "3")
     info = declare({"requirements.txt": line}).read("requirements.txt")
     assert (texts(info.dependencies), info.cuda, info.indexes, info.warnings) == ([expected], cuda, {}, ())
@@ -91,7 +91,7 @@ def test_a_byte_order_mark_gives_the_encoding(project, declare, content):
         ("tox.ini", "[testenv]\ncommands_pre = pip install six", "`pip install six` is not run"),
     ],
 )
-def test_what_is_not_honoured_is_named(declare, file, content, words):
+def test_unsupported_options_cause_a_warning(declare, file, content, words):
     [warning] = declare({file: content}).of(cell(file)).warnings
     assert words in warning
 
@@ -117,7 +117,7 @@ def test_what_is_not_honoured_is_named(declare, file, content, words):
         ("pyproject.toml", PROJECT + 'dependencies = ["a"]\n[tool.uv.sources]\na = { index = "b" }', "not defined"),
     ],
 )
-def test_a_mistake_names_its_cause(declare, monkeypatch, file, content, words):
+def test_an_error_names_its_cause(declare, monkeypatch, file, content, words):
     monkeypatch.setenv("MY_TOKEN", "hunter2")
     with pytest.raises(Undeclared, match=re.escape(words)) as raised:
         declare({file: content}).of(cell(file))
@@ -417,6 +417,6 @@ def test_a_tox_file_without_environments_is_not_read_as_a_requirement_file(decla
         declare({"tox.ini": "[flake8]\nmax-line-length = 100"}).read("tox.ini")
 
 
-def test_an_editable_git_requirement_is_said_not_to_be_editable(declare):
+def test_an_editable_git_requirement_warns_that_it_is_not_installed_as_editable(declare):
     declarations = declare({"requirements.txt": "-e git+https://h.invalid/a.git#egg=lib"})
     assert "lib is built and installed, not editable" in declarations.read("requirements.txt").warnings[0]

@@ -37,7 +37,7 @@ def plan_with(project, matrix, *arguments):
         ("cuda=cu128", "cuda=12.8"),
     ],
 )
-def test_forms(argument, normalised):
+def test_each_form_of_the_argument_is_parsed(argument, normalised):
     [replacement] = parse_replacements([argument])
     assert str(replacement) == normalised
     assert parse_replacements([normalised]) == (replacement,)
@@ -56,7 +56,7 @@ def test_forms(argument, normalised):
         (["six=git+https://me:secret@example.com/six"], "credential helper"),
     ],
 )
-def test_mistakes(arguments, message):
+def test_invalid_input_is_rejected(arguments, message):
     with pytest.raises(UsageError) as error:
         parse_replacements(arguments)
     assert message in str(error.value)
@@ -106,7 +106,7 @@ def test_a_gate_keeps_its_baseline(project):
     assert [cell.settings.gates for cell in replaced] == [cell.settings.gates for cell in plain]
 
 
-def test_the_command_line(project):
+def test_the_command_line_applies_a_replacement(project):
     project.matrix('[[matrix]]\npackages = { six = ["1.15.0"] }')
     [cell] = json.loads(project.cli("plan", "--json", "--with", "six=1.16.0").stdout)["cells"]
     assert cell == {"id": "six1.15.0", "axes": {"six": "1.16.0"}}
@@ -117,7 +117,7 @@ def test_the_command_line(project):
     assert "no pyproject.toml or setup.py" in project.cli("plan", "--with", "six=.", exits=2).stderr
 
 
-def test_a_folder_is_committed_as_it_is_now_and_is_only_read(tmp_path):
+def test_a_directory_is_committed_as_it_is_now_and_is_only_read(tmp_path):
     upstream = Project(tmp_path / "up stream")
     upstream.write(".gitignore", "build/")
     upstream.write("lib/module.py", "committed")

@@ -37,7 +37,7 @@ def test_exit_codes(results, code):
 
 
 @pytest.mark.parametrize("status", Status)
-def test_junit_is_green_only_if_the_cell_is(status):
+def test_the_junit_report_passes_only_if_the_cell_does(status):
     assert Report(junit.render_cell(result(status, PASS))).red is not status.green
 
 

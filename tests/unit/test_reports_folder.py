@@ -47,7 +47,7 @@ def test_a_run_refuses_to_replace_the_users_file(repo, name):
 
 
 @pytest.mark.parametrize("name", ["junit.xml", f"cells/{CELL}/junit.xml", f"cells/{CELL}/artifacts/notes.txt"])
-def test_a_file_that_was_put_among_our_reports_survives_every_later_run(repo, name):
+def test_a_users_file_among_the_reports_survives_later_runs(repo, name):
     green_run(repo.root / "reports")
     mine = repo.write(f"reports/{name}", PYTEST_REPORT)
     for _ in range(2):
@@ -66,20 +66,20 @@ def test_a_link_in_place_of_a_log_is_not_written_through(repo):
     assert (log.is_symlink(), mine.read_text()) == (True, "mine")
 
 
-def test_a_copy_of_a_cells_folder_stays(repo):
+def test_a_copy_of_a_cells_directory_stays(repo):
     cells = green_run(repo.root / "reports") / "cells"
     copy = shutil.copytree(cells / CELL, cells / "before-the-fix")
     repo.cli("run", exits=3)
     assert json.loads((copy / "result.json").read_text())["status"] == "passed"
 
 
-def test_every_report_is_recognised_as_ours(tmp_path):
+def test_every_report_is_recognised_as_generated(tmp_path):
     out = green_run(tmp_path / "out")
     assert {path.name for path in out.iterdir()} == {*ownership.SIGNATURES, "cells", ".gitignore"}
     assert (ownership.foreign_files(out, [CELL]), ownership.own_paths(out)) == ([], [out])
 
 
-def test_a_run_can_write_into_the_folder_of_the_first_release(project):
+def test_a_run_can_write_into_the_directory_of_the_first_release(project):
     shutil.copytree(Path(__file__).with_name("formats") / "1/run", project.root, dirs_exist_ok=True)
     old = project.write("reports/cells/py3.11-six1.16.0/artifacts/model.txt", "from the earlier run")
     project.cli("run", "--locked", "--runtime", "docker", "py3.11-six1.17.0", exits=3)
@@ -95,7 +95,7 @@ def test_report_refuses_to_replace_the_users_file(project, out):
     assert mine.read_text() == "<!doctype html>mine"
 
 
-def test_removing_a_bisection_step_spares_other_files(tmp_path):
+def test_removing_a_bisection_step_keeps_other_files(tmp_path):
     plain, annotated = green_run(tmp_path / "step-01"), green_run(tmp_path / "step-02")
     (annotated / "notes.txt").write_text("mine")
     for step in (plain, annotated):
@@ -104,7 +104,7 @@ def test_removing_a_bisection_step_spares_other_files(tmp_path):
     assert sorted(path.name for path in annotated.iterdir()) == [".gitignore", "notes.txt"]
 
 
-def test_a_cell_run_by_hand_gets_no_folder_that_holds_the_users_files(project):
+def test_a_manual_run_never_uses_a_directory_that_holds_the_users_files(project):
     project.write(f"reports/by-hand/{CELL}/junit.xml", PYTEST_REPORT)
     with pytest.raises(UsageError, match="did not write"):
         prepare_results_directory(ReportFolder(project.root / "reports"), CELL)
@@ -115,7 +115,7 @@ def test_a_cell_run_by_hand_gets_no_folder_that_holds_the_users_files(project):
     [["--locked"], ["no-such-cell"], ["-f", "missing.toml"], ["--baseline", "missing"], ["--no-such-flag"]],
     ids=" ".join,
 )
-def test_a_refused_run_withdraws_the_last_verdict(repo, words):
+def test_a_refused_run_invalidates_the_previous_verdict(repo, words):
     out = green_run(repo.root / "out")
     durations = (out / "durations.json").read_text()
     repo.cli("run", *words, "--out", "out", exits=2)
@@ -124,14 +124,14 @@ def test_a_refused_run_withdraws_the_last_verdict(repo, words):
     assert not (repo.root / "reports").exists()
 
 
-def test_a_refused_run_leaves_the_reports_of_a_live_one_alone(repo):
+def test_a_refused_run_leaves_the_reports_of_an_active_run_alone(repo):
     with ReportFolder(green_run(repo.root / "reports")).held():
         repo.cli("run", "--no-such-flag", exits=2)
         assert "another run is writing" in repo.cli("run", exits=2).stderr
     assert repo.verdicts == {CELL: ("passed", "passed")}
 
 
-def test_a_refused_merge_withdraws_the_last_merge_but_never_a_run(project):
+def test_a_refused_merge_invalidates_the_previous_merge_but_never_a_run(project):
     for name in ("first", "second"):
         green_run(project.root / name, code=name)
     project.cli("report", "first", "--out", "merged")

@@ -45,7 +45,7 @@ def test_options_that_react_to_a_failure_change_nothing(cell, project, options, 
     assert (ran.verdict, ran.outcomes["test_last"]) == (verdict, "passed")
 
 
-def test_a_session_that_a_plugin_stopped_stays_red(cell):
+def test_a_session_that_a_plugin_stopped_still_fails(cell):
     ran = cell(FLAKY + "def test_stops(request): request.session.shouldfail = 'out of time'", retries=1)
     assert ran.verdict[0] == "failed"
 
@@ -91,7 +91,7 @@ def test_a_skip_that_no_failure_caused_repeats_no_other_test(cell, project):
     assert (project.root / "ran").read_text() == "ca"
 
 
-def test_a_failure_whose_id_changes_in_each_process_stays_red(cell):
+def test_a_test_whose_id_changes_in_each_process_still_fails(cell):
     ran = cell("@pytest.mark.parametrize('n', [os.getpid()])\ndef test_a(n): assert 0", retries=2)
     assert (ran.verdict, len(ran.cases), ran.exit_code) == (("failed", "tests-failed"), 1, 1)
 

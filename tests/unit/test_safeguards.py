@@ -1,4 +1,4 @@
-"""Secrets, retries, limits and the stored result."""
+"""Secret masking, retries, size limits, stored results and `clean`."""
 
 import io
 import json
@@ -26,7 +26,7 @@ from support import results
 
 
 @given(st.lists(st.text("ab", min_size=2, max_size=4), max_size=3), st.lists(st.text("ab-", max_size=5)))
-def test_a_secret_is_masked_however_the_stream_is_cut(secrets, pieces):
+def test_a_secret_is_masked_however_the_stream_is_split(secrets, pieces):
     masker = Masker(secrets)
     streamed = b"".join(masker.stream(piece.encode()) for piece in pieces) + masker.rest()
     assert streamed.decode() == masker.text("".join(pieces))
@@ -41,7 +41,7 @@ def test_a_secret_is_masked_however_the_stream_is_cut(secrets, pieces):
         (BuildError("build-failed", "connection reset"), []),
     ],
 )
-def test_only_a_passing_fault_of_the_host_is_tried_again(problem, pauses):
+def test_only_transient_host_errors_are_retried(problem, pauses):
     def work():
         raise problem
 
@@ -51,14 +51,14 @@ def test_only_a_passing_fault_of_the_host_is_tried_again(problem, pauses):
     assert slept == pauses
 
 
-def test_a_build_that_cannot_fit_is_refused(tmp_path):
+def test_a_build_is_refused_without_enough_disk_space(tmp_path):
     too_many = int(shutil.disk_usage(tmp_path).free / 1e9) + 1
     with pytest.raises(HostError, match="dlc-matrix clean"):
         require_disk_space(tmp_path, ["nvidia"] * too_many)
     require_disk_space(tmp_path / "on-another-machine", ["nvidia"] * too_many)
 
 
-def test_artifacts_past_the_limit_stay_behind_and_the_log_says_so(tmp_path, monkeypatch):
+def test_artifacts_over_the_size_limit_are_skipped_and_logged(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "MAX_ARTIFACT_BYTES", 10)
     archive, logged = io.BytesIO(), []
     with tarfile.open(fileobj=archive, mode="w") as tar:
@@ -71,13 +71,13 @@ def test_artifacts_past_the_limit_stay_behind_and_the_log_says_so(tmp_path, monk
     assert b"artifacts/b" in logged[0]
 
 
-def test_format_1_of_a_cells_result_opens_whole():
+def test_a_format_1_cell_result_loads_without_loss():
     stored = Path(__file__).with_name("formats") / "1/result.json"
     first, again = json.loads(stored.read_text()), json.loads(render_kept(read_kept(stored)))
     assert {key: again[key] for key in first} == first
 
 
-def test_clean_takes_a_dead_runs_folders_and_spares_a_live_ones_and_a_strangers(project, tmp_path):
+def test_clean_removes_the_directories_of_dead_runs_only(project, tmp_path):
     used, unused = cache_directory("venvs") / ("a" * 16), cache_directory("venvs") / ("b" * 16)
     live, dead = tmp_path / f"{this_run().prefix}x", tmp_path / f"{temporary_prefix()}0123-x"
     strangers = tmp_path / "dlc-matrix-89abcdef-0123-x"
@@ -89,18 +89,18 @@ def test_clean_takes_a_dead_runs_folders_and_spares_a_live_ones_and_a_strangers(
         assert [folder for folder in (used, unused, live, dead, strangers) if not folder.exists()] == gone
 
 
-def test_ids_that_masking_would_make_equal_stay_apart(tmp_path):
+def test_test_ids_stay_distinct_after_masking(tmp_path):
     result = results.cell({}, *map(results.passed, ["t[hush-one]", "t[hush-two]", "t[****]"]))
     shown = masked(result, Masker(["hush-one", "hush-two"]), tmp_path)
     assert [case.id for case in shown.cases] == ["t[****] (2)", "t[****] (3)", "t[****]"]
 
 
 @pytest.mark.parametrize(("name", "value"), [("TOKENIZERS_PARALLELISM", "false"), ("USE_AUTH", "1"), ("MODE", "fast")])
-def test_a_switch_is_not_taken_for_a_secret(name, value):
+def test_a_boolean_variable_is_not_treated_as_a_secret(name, value):
     assert not forms_of_variable(name, value)
 
 
-def test_a_run_by_hand_masks_its_junit_and_keeps_its_numbers(cell, project, tmp_path, monkeypatch):
+def test_a_manual_run_masks_its_junit_and_keeps_its_numbers(cell, project, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hush<&>hush")
     monkeypatch.setenv("MAX_TOKENS", "1024")
     tests = "def test_a(record_metric): record_metric('n', 1024); raise OSError(os.environ['HF_TOKEN'])"
@@ -113,7 +113,7 @@ def test_a_run_by_hand_masks_its_junit_and_keeps_its_numbers(cell, project, tmp_
     assert report.find(".//property").get("value") == "1024.0"
 
 
-def test_clean_spares_the_users_files_in_a_shared_cache_folder(project):
+def test_clean_keeps_the_users_files_in_a_shared_cache_directory(project):
     mine = [project.write(f"{name}/mine/notes.txt", "") for name in ("venvs", "pythons", "cells", "logs", "checkouts")]
     ours = project.write("cells/models/weights", "")
     project.cli("clean", DLC_MATRIX_CACHE=str(project.root), TMPDIR=str(project.root))

@@ -1,4 +1,4 @@
-"""The searches behind `bisect`."""
+"""The search algorithms that `bisect` uses."""
 
 import math
 
@@ -20,21 +20,21 @@ def test_the_boundary_is_found_in_the_fewest_trials(count, data):
 
 
 @given(st.lists(st.sampled_from([True, False, None]), max_size=30))
-def test_whatever_the_steps_do_the_boundary_is_a_real_one(inner):
+def test_the_boundary_is_real_whatever_the_trial_results(inner):
     verdicts = [True, *inner, False]
     found = boundary(range(len(verdicts)), verdicts.__getitem__)
     assert verdicts[found.last_good : found.first_bad + 1] == [True, *[None] * len(found.untested), False]
 
 
 @given(st.sets(st.integers(0, 39), min_size=1, max_size=4))
-def test_the_guilty_are_found_among_many(guilty):
+def test_the_packages_at_fault_are_found_among_many(guilty):
     tried = set()
     assert set(fewest(range(40), lambda chosen: tried.add(chosen) or guilty <= chosen)) == guilty
     assert len(tried) <= 8 * len(guilty)
 
 
 @given(st.sets(st.frozensets(st.integers(0, 4), min_size=1)))
-def test_no_member_is_spare_even_if_more_is_not_always_better(sufficient):
+def test_the_result_is_minimal_even_if_failures_are_not_monotonic(sufficient):
     sufficient = sufficient | {frozenset(range(5))}
     found = frozenset(fewest(range(5), sufficient.__contains__))
     assert found in sufficient

@@ -22,7 +22,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("tests", "pytest_args", "command_line", "expected"), CASES.values(), ids=CASES)
-def test_which_tests_run(cell, project, tests, pytest_args, command_line, expected):
+def test_path_arguments_narrow_the_selection(cell, project, tests, pytest_args, command_line, expected):
     project.write("tests/__init__.py", "")
     project.write("tests/conftest.py", "def pytest_addoption(parser): parser.addoption('--data')")
     project.write("tests/test_a.py", "def test_a1(): pass\ndef test_a2(): pass")

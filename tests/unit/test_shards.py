@@ -21,7 +21,7 @@ def ids(shares):
 
 
 @given(st.integers(1, 29), st.lists(st.floats(0, 5000), min_size=29, max_size=29), st.integers())
-def test_every_cell_is_in_one_shard_none_is_empty_and_the_order_of_the_durations_is_nothing(count, seconds, seed):
+def test_shards_partition_the_cells_whatever_the_order_of_the_durations(count, seconds, seed):
     everything = [*TORCHES, *PLAIN]
     past = list(zip((cell.id for cell in everything), seconds, strict=True))
     shares = ids(split_cells(everything, count, dict(past)))
@@ -37,7 +37,7 @@ def test_shards_are_balanced_by_past_durations(count, seconds):
     assert max(loads) - min(loads) <= max(seconds) + 1e-6
 
 
-def test_cells_that_share_a_framework_stay_together_unless_they_are_far_the_slowest():
+def test_cells_that_share_a_framework_stay_together_unless_they_are_much_slower():
     assert [len({cell.axes["torch"] for cell in share}) for share in split_cells(TORCHES, 3, {})] == [1, 1, 1]
     past = {cell.id: 3000 if cell.axes["torch"] == "2.8.0" else 10 for cell in TORCHES}
     assert [sum(cell.axes["torch"] == "2.8.0" for cell in share) for share in split_cells(TORCHES, 3, past)] == [

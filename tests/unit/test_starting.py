@@ -25,7 +25,7 @@ EXAMPLES = sorted(CHECKOUT.glob("examples/*.toml"))
         ("shell --runtime venv", "bin/activate"),
     ],
 )
-def test_a_newcomers_slip_gets_its_own_fix(project, typed, words):
+def test_common_errors_get_a_specific_fix(project, typed, words):
     project.matrix("[[matrix]]")
     assert words in project.cli(*typed.split(), exits=2).stderr
 
@@ -42,12 +42,12 @@ def test_plan_accepts_the_examples(project, name, count):
 
 
 @pytest.mark.parametrize("path", [CHECKOUT / "matrix.toml", *EXAMPLES], ids=lambda path: path.name)
-def test_the_schema_takes_real_matrices(path):
+def test_the_schema_accepts_real_matrices(path):
     jsonschema.validate(tomllib.loads(path.read_text()), build_schema())
 
 
 @pytest.mark.parametrize("table", [{"troch": "2.8"}, {"without-gpu": "no"}, {"packages": {"a": {"extra": "b"}}}])
-def test_the_schema_refuses_mistakes(table):
+def test_the_schema_rejects_invalid_matrices(table):
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"matrix": [table]}, build_schema())
 
@@ -65,7 +65,7 @@ def test_the_shipped_schema_is_current(project):
         ("run --out ", []),
     ],
 )
-def test_completion(typed, offered):
+def test_completion_suggests_the_next_argument(typed, offered):
     assert completions(typed.split(" ")) == offered
 
 

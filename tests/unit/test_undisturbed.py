@@ -29,7 +29,7 @@ def test_a_mark_can_be_left_to_the_project(cell, monkeypatch, mark, argument):
 
 
 @pytest.mark.parametrize("markers", ["", "requires(name): see dlc-matrix"])
-def test_no_skip_by_the_requires_mark_is_silent(cell, project, markers):
+def test_every_skip_by_the_requires_mark_is_reported(cell, project, markers):
     project.write("pytest.ini", f"[pytest]\nmarkers = {markers}")
     tests = (
         "@pytest.mark.requires('absent>=2')\ndef test_a(): pass\ndef test_b(): pytest.skip('needs RAM, has too little')"

@@ -21,21 +21,21 @@ def dropped(plan, *axes):
     return {tuple(entry.cell.axes[axis] for axis in axes) for entry in plan.dropped}
 
 
-def test_mmcvs_excludes():
+def test_the_combinations_that_mmcv_excludes_are_dropped():
     plan = product(python="3.7", torch=["1.8.1", "1.9.1", "1.10.1", "1.11.0", "1.12.0", "1.13.0", "2.0.0", "2.1.0"])
     assert dropped(plan, "torch") == {("2.0.0",), ("2.1.0",)}
     assert 'matrix.toml:3: torch: "2.0.0" is in no cell' in plan.warnings[0]
     assert len(plan.warnings) == 2
 
 
-def test_mambas_and_flash_attentions_excludes():
+def test_the_combinations_that_mamba_and_flash_attention_exclude_are_dropped():
     plan = product(python=PYTHONS, torch=RECENT, cuda=["11.8.0", "12.9.1", "13.0.1"])
     by_hand = {*itertools.product(RECENT[2:], ["11.8.0"]), *itertools.product(RECENT[:3], ["13.0.1"])}
     # They compile with nvcc 12.9 against a wheel for an older CUDA, which here is `base`.
     assert dropped(plan, "torch", "cuda") == by_hand | {("2.6.0", "12.9.1"), ("2.7.1", "12.9.1")}
 
 
-def test_pytorch_scatters_excludes():
+def test_the_combinations_that_pytorch_scatter_excludes_are_dropped():
     plan = product(python=["3.9", *PYTHONS], torch="2.8.0", cuda=["cpu", "cu118", "cu124", "cu126", "cu128", "cu129"])
     assert dropped(plan, "cuda") == {("11.8",), ("12.4",)}
     stale = product(torch=["2.6.0", "2.7.0"], cuda=["cu124", "cu128"])
@@ -54,13 +54,13 @@ def test_pytorch_scatters_excludes():
         ({"torch": "2.8.0", "os": ["ubuntu18.04", "ubuntu22.04"]}, "needs glibc 2.28"),
     ],
 )
-def test_a_dropped_combination_names_the_nearest(axes, reason):
+def test_a_dropped_combination_suggests_the_nearest_valid_one(axes, reason):
     plan = product(**axes)
     assert len(plan.cells) == 1
     assert reason in plan.dropped[0].reason
 
 
-def test_what_is_newer_than_the_tables_is_never_dropped():
+def test_versions_newer_than_the_catalogue_are_never_dropped():
     plan = product(torch=["9.0.0", "2.8.9", "latest"], python="3.19", cuda="19.0", transformers=["99.0.0", "latest"])
     assert (len(plan.cells), plan.dropped) == (6, ())
 
@@ -73,7 +73,7 @@ def verdict(project, table, **env):
     return cell["reason"]
 
 
-def test_a_wheel_with_no_code_for_the_card_is_not_run_before_any_build(project, gpus):
+def test_a_wheel_without_kernels_for_the_gpu_is_rejected_before_building(project, gpus):
     gpus(1)
     reason = verdict(project, f'dlc = "{TORCH_1_7}"\nsubstitutes = true\nwithout-gpu = "cpu"')
     assert reason["code"] == "gpu-unsupported"
@@ -81,7 +81,7 @@ def test_a_wheel_with_no_code_for_the_card_is_not_run_before_any_build(project, 
     assert not (project.root / "matrix.lock").exists()
 
 
-def test_an_old_driver_is_not_run_unless_waived(project, gpus):
+def test_an_old_driver_stops_the_cell_unless_the_check_is_disabled(project, gpus):
     gpus(1, driver_version="535.104.05")
     table = 'torch = "2.13.0"\ncuda = "13.0"'
     assert "needs NVIDIA driver 580" in verdict(project, table)["message"]
@@ -90,7 +90,7 @@ def test_an_old_driver_is_not_run_unless_waived(project, gpus):
     assert verdict(project, 'torch = "2.8.0"\ncuda = "12.8"')["code"] == "no-engine"
 
 
-def test_a_driver_that_gives_no_capability_leaves_it_to_the_cards_name(project, gpus):
+def test_the_gpu_name_gives_the_capability_if_the_driver_does_not(project, gpus):
     gpus(1, old=True, name="Tesla V100-SXM2-16GB")
     assert "compute capability 7.0" in verdict(project, 'torch = "2.9.0"\ncuda = "13.0"')["message"]
     assert (find_compute_capability("NVIDIA A10G"), find_compute_capability("NVIDIA A100-SXM4-40GB")) == ("8.6", "8.0")
@@ -100,5 +100,5 @@ def test_a_driver_that_gives_no_capability_leaves_it_to_the_cards_name(project, 
     ("torch", "cuda", "capability", "runs"),
     [("1.7.1", "11.0", "8.6", True), ("1.7.1", "10.2", "8.0", False), ("9.0.0", "19.0", "3.7", True)],
 )
-def test_code_runs_on_later_minors_and_an_unknown_build_is_not_judged(torch, cuda, capability, runs):
+def test_kernels_run_on_later_minor_capabilities_and_unknown_builds_are_accepted(torch, cuda, capability, runs):
     assert (explain_unsupported_gpu(torch, cuda, "card", capability) is None) == runs
