@@ -21,6 +21,9 @@ from dlc_matrix.scheduling.leases import decide_gpu_count
 from dlc_matrix.util.concurrency import Once
 from dlc_matrix.util.text import join_names
 
+# The reason code of a cell that was given up because a cluster kept taking its worker away.
+WORKER_LOST = "pod-lost"
+
 
 @dataclass(frozen=True)
 class Placement:

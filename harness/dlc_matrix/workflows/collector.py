@@ -1,4 +1,4 @@
-"""A run's verdicts. Each cell gets one, which is on the disk from the moment that it is known."""
+"""Collects a run's results. Each cell gets exactly one, which is written to disk as soon as it is known."""
 
 import contextlib
 import threading
@@ -11,111 +11,139 @@ from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.reports.wording import status_of
 from dlc_matrix.results.model import CellResult, exit_code
 from dlc_matrix.results.origin import Origin
-from dlc_matrix.results.verdict import verdict_of_problem
-from dlc_matrix.util.concurrency import Cancellation
-from dlc_matrix.workflows.executor import UNFINISHED, Attempt, as_problem
+from dlc_matrix.scheduling.tasks import Part
 from dlc_matrix.workflows.explain import Explainer
+from dlc_matrix.workflows.outcomes import UNFINISHED, CellSetup, TaskOutcome, combine, has_every_part, judge_error
 from dlc_matrix.workflows.progress import Progress
 
-# How long a cancelled run waits for its containers to go. GitHub kills it after 7.5 seconds.
-CANCEL_SECONDS = 4
-# The most of a run's time that goes to writing unfinished reports.
-_SAVING_SHARE = 0.05
+# At most this share of a run's time is spent on writing interim reports.
+_INTERIM_REPORT_SHARE = 0.05
 
 
-class Ledger:
-    """Safe to share between threads."""
+class ResultCollector:
+    """Holds what is known about each cell until the cell has a result. Safe to share between threads."""
 
     def __init__(
         self,
-        attempts: Sequence[Attempt],
-        folder: ReportFolder,
+        setups: Sequence[CellSetup],
+        reports: ReportFolder,
         explainer: Explainer,
         progress: Progress,
-        stop: Cancellation,
     ) -> None:
-        self._attempts = attempts
-        self._folder = folder
+        self._reports = reports
         self._explainer = explainer
         self._progress = progress
-        self._stop = stop
+        self._setups = {setup.cell.id: setup for setup in setups}
+        self._outcomes: dict[str, dict[Part, TaskOutcome]] = {cell_id: {} for cell_id in self._setups}
         self._results: dict[str, CellResult] = {}
-        self._saved_marks: dict[str, tuple[object, ...]] = {}
-        self._settling = threading.Condition()
+        self._lock = threading.Lock()
+        # How far each cell had come in the last interim reports, and when the next ones may be written.
+        self._saved_positions: dict[str, tuple[object, ...]] = {}
+        self._next_save = 0.0
 
-    def unsettled(self) -> list[Attempt]:
-        return [attempt for attempt in self._attempts if attempt.cell.id not in self._results]
+    def list_pending(self) -> list[CellSetup]:
+        """Return the cells that have no result yet."""
+        return [setup for cell_id, setup in self._setups.items() if cell_id not in self._results]
+
+    def update(self, setup: CellSetup) -> CellSetup:
+        """Store what is now known about a cell, so that its result includes it even if the next stage fails."""
+        self._setups[setup.cell.id] = setup
+        return setup
+
+    def observe(self, outcome: TaskOutcome) -> None:
+        """Store a task's latest outcome, which may be unfinished."""
+        self._outcomes[outcome.task.cell.id][outcome.task.part] = outcome
+
+    def finish(self, outcome: TaskOutcome) -> None:
+        """Store a task's final outcome, and record the cell's result if this was its last part."""
+        cell_id = outcome.task.cell.id
+        self.observe(outcome)
+        if has_every_part(outcomes := self._list_outcomes(cell_id)):
+            self.record(combine(self._setups[cell_id], outcomes))
+
+    def fail(self, cell_id: str, error: Exception) -> None:
+        """Record an error as the cell's result."""
+        self.record(self._make_error_result(cell_id, error))
 
     @contextlib.contextmanager
-    def on_its_own(self, attempt: Attempt) -> Iterator[None]:
-        """Whatever goes wrong in the block settles this cell, and touches no other."""
+    def isolate(self, cell_id: str) -> Iterator[None]:
+        """Record any exception as this cell's result, so that the other cells continue."""
         try:
-            self._stop.check()
             yield
         except Exception as error:
-            self.stop(attempt, error)
+            self.fail(cell_id, error)
 
-    def stop(self, attempt: Attempt, error: Exception) -> None:
-        self.settle(attempt, attempt.result(verdict_of_problem(as_problem(error))))
-
-    def settle(self, attempt: Attempt, result: CellResult) -> None:
+    def record(self, result: CellResult) -> None:
+        """Apply the cell's gates, diagnose it and write its reports. Only a cell's first result counts."""
         result = self._explainer.judged(result, self._results)
-        with self._settling:
+        with self._lock:
             if result.id in self._results:
                 return
             try:
-                self._folder.write_cell(result)
+                self._reports.write_cell(result)
             except OSError as error:
-                # A pass whose report is missing is no pass.
-                result = result if result.status.red else attempt.result(verdict_of_problem(as_problem(error)))
-            self._log(result)
+                if not result.status.red:  # a pass without a report does not count
+                    result = self._make_error_result(result.id, error)
+            self._append_to_log(result)
             self._results[result.id] = result
             self._progress.finished(result)
-            self._settling.notify_all()
 
-    def wait(self, origin: Origin) -> None:
-        """Wait for every verdict. Meanwhile the reports show the outcomes so far, which a killed run then keeps."""
-        due = 0.0
-        with self._settling:
-            while len(self._results) < len(self._attempts) and not self._stop.requested:
-                if (started := time.monotonic()) >= due:
-                    self._save_progress(origin)
-                    due = started + (time.monotonic() - started) / _SAVING_SHARE
-                self._settling.wait(0.1)
-            deadline = time.monotonic() + CANCEL_SECONDS
-            while len(self._results) < len(self._attempts) and time.monotonic() < deadline:
-                self._settling.wait(0.1)
-
-    def _save_progress(self, origin: Origin) -> None:
-        try:
-            marks = {one.cell.id: (len(one.record.reported), *one.record.running) for one in self.unsettled()}
-            if marks == self._saved_marks:
-                return
-            unfinished = {one.cell.id: one.result(UNFINISHED) for one in self.unsettled()}
-        except RuntimeError:
-            return  # an event changed a record while it was being read, so the next turn will see a change
-        changed = [unfinished[cell] for cell, mark in marks.items() if mark != self._saved_marks.get(cell, (0,))]
-        results = [self._results.get(one.cell.id) or unfinished[one.cell.id] for one in self._attempts]
-        # An allowed failure cannot excuse the cells that have not finished.
-        self._folder.write_progress(Explanation(results, exit_code(results) or ExitCode.NOT_RUN, origin), changed)
-        self._saved_marks = marks
+    def write_interim_reports(self, origin: Origin) -> None:
+        """Write the outcomes so far if they have changed, so that a killed run keeps them."""
+        started = time.monotonic()
+        if started >= self._next_save:
+            with self._lock:
+                self._write_interim_reports(origin)
+            self._next_save = started + (time.monotonic() - started) / _INTERIM_REPORT_SHARE
 
     def close(self) -> list[CellResult]:
-        """Every cell's result. Only a cancel can have left one unsettled."""
-        for attempt in self.unsettled():
-            self.stop(attempt, CancelledError())
-        return [self._judged_again(self._results[attempt.cell.id]) for attempt in self._attempts]
+        """Return every cell's result. A cell can be without one only if the run was cancelled."""
+        for setup in self.list_pending():
+            self.fail(setup.cell.id, CancelledError())
+        return [self._apply_gates_again(self._results[cell_id]) for cell_id in self._setups]
 
-    def _judged_again(self, result: CellResult) -> CellResult:
-        """A gate's baseline may have finished after the cell."""
+    def _list_outcomes(self, cell_id: str) -> list[TaskOutcome]:
+        return sorted(self._outcomes[cell_id].values(), key=lambda outcome: outcome.task.part.index)
+
+    def _make_error_result(self, cell_id: str, error: Exception) -> CellResult:
+        return combine(self._setups[cell_id], self._list_outcomes(cell_id), judge_error(error))
+
+    def _write_interim_reports(self, origin: Origin) -> None:
+        pending = {setup.cell.id: setup for setup in self.list_pending()}
+        try:
+            positions = {cell_id: self._get_position(cell_id) for cell_id in pending}
+            if positions == self._saved_positions:
+                return
+            unfinished = {
+                cell_id: combine(setup, self._list_outcomes(cell_id), UNFINISHED) for cell_id, setup in pending.items()
+            }
+        except RuntimeError:
+            return  # an event arrived while the events were being read, so try again next time
+        changed = [
+            unfinished[cell_id]
+            for cell_id, position in positions.items()
+            if position != self._saved_positions.get(cell_id, (0,))
+        ]
+        results = [self._results.get(cell_id) or unfinished[cell_id] for cell_id in self._setups]
+        # An unfinished run is never a success, even if its only failures are allowed.
+        self._reports.write_progress(Explanation(results, exit_code(results) or ExitCode.NOT_RUN, origin), changed)
+        self._saved_positions = positions
+
+    def _get_position(self, cell_id: str) -> tuple[object, ...]:
+        """Return the number of reported tests, followed by the ids of the running ones."""
+        parts = [outcome.events for outcome in self._list_outcomes(cell_id)]
+        return (sum(len(part.reported) for part in parts), *(test for part in parts for test in part.running))
+
+    def _apply_gates_again(self, result: CellResult) -> CellResult:
+        """Judge the gates once more, because a gate's baseline cell may have finished after this one."""
         final = self._explainer.judged(result, self._results) if result.gates else result
         if (final.gate_cases, final.status) != (result.gate_cases, result.status):
-            self._folder.write_cell(final)
-            self._log(final)
+            self._reports.write_cell(final)
+            self._append_to_log(final)
         return final
 
-    def _log(self, result: CellResult) -> None:
-        path = self._folder.log(result.id)
+    def _append_to_log(self, result: CellResult) -> None:
+        path = self._reports.log(result.id)
         with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as log:
             log.writelines(f"dlc-matrix: {deviation}\n" for deviation in result.deviations)
             log.write(f"dlc-matrix: {status_of(result)}: {result.reason.message}\n")

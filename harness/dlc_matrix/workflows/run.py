@@ -1,13 +1,13 @@
-"""The `run` command: check the host, lock, build, test, explain, report."""
+"""The `run` command: check the host, lock, build, test, explain and report."""
 
 import tempfile
-import time
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from dlc_matrix import __version__
 from dlc_matrix.analysis.explanation import Explanation
-from dlc_matrix.errors import CellError, ExitCode, HostError
+from dlc_matrix.errors import CancelledError, CellError, ExitCode
 from dlc_matrix.host.locks import this_run
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.images.image import Image
@@ -19,13 +19,17 @@ from dlc_matrix.results.origin import Origin
 from dlc_matrix.runtimes.base import Job, Preflight, Runtime
 from dlc_matrix.scheduling.durations import load_local_durations, save_local_durations
 from dlc_matrix.scheduling.order import order_for_testing
+from dlc_matrix.scheduling.scheduler import Scheduler
 from dlc_matrix.scheduling.shards import Shard
+from dlc_matrix.scheduling.tasks import Deadline, Task
 from dlc_matrix.util.files import BUILD_LOGS, cache_directory
+from dlc_matrix.util.text import digest
 from dlc_matrix.workflows.build import count_builders, make_step_reporter
-from dlc_matrix.workflows.collector import Ledger
-from dlc_matrix.workflows.executor import UNFINISHED, Attempt, Surroundings, fingerprint_of
+from dlc_matrix.workflows.collector import ResultCollector
+from dlc_matrix.workflows.executor import TaskInputs, execute
 from dlc_matrix.workflows.explain import Baseline, Explainer, make_rules_loader
 from dlc_matrix.workflows.lock import lock_missing
+from dlc_matrix.workflows.outcomes import UNFINISHED, CellSetup, combine
 from dlc_matrix.workflows.preflight import RuntimeSelector, collect_secrets
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
@@ -42,7 +46,7 @@ class RunOptions:
     strict: bool = False
     baseline: Baseline | None = None
     shard: Shard | None = None
-    # A step of a bisection, of which nothing is worth keeping or pushing.
+    # Whether this is a step of a bisection, whose images are not pushed and whose durations are not saved.
     trial: bool = False
 
 
@@ -58,14 +62,15 @@ def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -
         for warning in dict.fromkeys(warning for found in sources.warnings.values() for warning in found):
             progress.warn(warning)
         explainer = Explainer(folder, rules, options.baseline)
-        attempts = [Attempt(cell, project.root, warnings=sources.warnings[cell.id]) for cell in cells]
-        ledger = Ledger(attempts, folder, explainer, progress, project.cancellation)
-        stages = _Stages(project, plan, options, progress, sources, ledger)
+        setups = [CellSetup(cell, project.root, sources.warnings[cell.id]) for cell in cells]
+        collector = ResultCollector(setups, folder, explainer, progress)
+        stages = _Stages(project, plan, options, progress, sources, collector)
 
-        folder.begin([one.result(UNFINISHED) for one in ledger.unsettled()], stages.origin(), resume=options.resume)
-        stages.admit()
+        folder.begin([combine(setup, (), UNFINISHED) for setup in setups], stages.describe_run(), resume=options.resume)
+        stages.check()
         stages.build_and_test(stages.lock())
-        explanation = explainer.explain(ledger.close(), stages.origin(), cancelled=project.cancellation.requested)
+        results = collector.close()
+        explanation = explainer.explain(results, stages.describe_run(), cancelled=project.cancellation.requested)
         folder.write_run(explanation)
 
         if explanation.code is not ExitCode.CANCELLED and not options.trial:
@@ -75,27 +80,31 @@ def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -
 
 
 class _Stages:
-    """Each takes the cells that the ledger has not settled, and settles those that get no further."""
+    """Each stage takes the cells that have no result yet, and records a result for those that cannot go on."""
 
     def __init__(
-        self, project: Project, plan: Plan, options: RunOptions, progress: Progress, sources: Snapshots, ledger: Ledger
+        self,
+        project: Project,
+        plan: Plan,
+        options: RunOptions,
+        progress: Progress,
+        sources: Snapshots,
+        collector: ResultCollector,
     ) -> None:
         self._project = project
         self._plan = plan
         self._options = options
         self._progress = progress
         self._sources = sources
-        self._ledger = ledger
-        self._host = RuntimeSelector(project, options.runtime)
-        pool = self._host.context.gpu_pool
-        self._around = Surroundings(pool, progress, project.cancellation)
+        self._collector = collector
+        self._runtimes = RuntimeSelector(project, options.runtime)
 
-    def origin(self) -> Origin:
+    def describe_run(self) -> Origin:
         project, options = self._project, self._options
         return Origin(
             str(project.file),
             options.runtime,
-            self._shown_pytest_args(),
+            self._mask_pytest_args(),
             options.strict,
             options.shard.name if options.shard else None,
             tuple(cell.id for cell in self._plan.cells),
@@ -105,7 +114,98 @@ class _Stages:
             self._plan.replacements,
         )
 
-    def _shown_pytest_args(self) -> tuple[str, ...]:
+    def check(self) -> None:
+        for setup in self._collector.list_pending():
+            with self._collector.isolate(setup.cell.id):
+                self._project.cancellation.check()
+                preflight = self._runtimes.check(setup.cell)
+                secrets = collect_secrets(setup.cell, self._project.network(), preflight.runtime.name)
+                self._collector.update(replace(setup, preflight=preflight, secrets=secrets))
+
+    def lock(self) -> dict[str, LockedCell]:
+        setups, shard = self._collector.list_pending(), self._options.shard
+        cells = [setup.cell for setup in setups]
+        if shard and cells:
+            # Lock the other shards' cells too, so that all shards end up with the same lock.
+            own_ids = {cell.id for cell in shard.cells}
+            cells += [cell for cell in self._plan.cells if cell.id not in own_ids]
+        outcomes = lock_missing(self._project, self._plan, cells, self._progress)
+        locked = {}
+        for setup in setups:
+            outcome = outcomes[setup.cell.id]
+            if isinstance(outcome, CellError):
+                self._collector.fail(setup.cell.id, outcome)
+            else:
+                locked[setup.cell.id] = outcome
+                self._collector.update(replace(setup, pins=outcome.identities))
+        return locked
+
+    def build_and_test(self, locked: dict[str, LockedCell]) -> None:
+        """Test each cell as soon as its image is ready, while the others are still being built."""
+        setups = {setup.cell.id: setup for setup in self._collector.list_pending()}
+        cells = [setup.cell for setup in setups.values()]
+        if not cells:
+            return
+        jobs = self._options.jobs or self._runtimes.preferred.default_jobs(cells)
+        if jobs > 1:  # with one job, the order does not change the total time
+            cells = order_for_testing(cells, load_local_durations(self._project.file))
+        origin = self.describe_run()
+        scheduler = Scheduler(self._project.cancellation, jobs=jobs, builders=count_builders())
+        for cell in cells:
+            scheduler.submit_build(partial(self._build, setups[cell.id], locked[cell.id], scheduler))
+        scheduler.wait(lambda: self._collector.write_interim_reports(origin))
+
+    def _build(self, setup: CellSetup, locked: LockedCell, scheduler: Scheduler) -> None:
+        cell, collector = setup.cell, self._collector
+        with collector.isolate(cell.id):
+            self._project.cancellation.check()
+            preflight = self._runtimes.check(locked.cell, locked)
+            setup = collector.update(replace(setup, preflight=preflight))
+            step = make_step_reporter(locked.cell, self._options.folder.log(cell.id), self._progress)
+            image = preflight.runtime.prepare(locked, step)
+            setup = collector.update(replace(setup, image=image))
+            image.require_spec()
+            # Check again, because the versions in an existing image are known only now.
+            preflight = self._runtimes.check(image.locked.cell, image.locked)
+            setup = collector.update(replace(setup, preflight=preflight))
+            scheduler.submit_task(Task(cell), partial(self._test, setup, preflight, image))
+            if cell.settings.registry and not self._options.trial:
+                scheduler.submit_push(partial(self._push, preflight.runtime, image))
+
+    def _test(self, setup: CellSetup, preflight: Preflight, image: Image, task: Task, deadline: Deadline) -> None:
+        project, reports, collector = self._project, self._options.folder, self._collector
+        cell_id = task.cell.id
+        with collector.isolate(cell_id):
+            project.cancellation.check()
+            job = Job(
+                image,
+                setup.deviations,
+                project.root,
+                self._options.pytest_args,
+                project.network(),
+                preflight.eligible,
+                placement=preflight.placement,
+            )
+            fingerprint = _compute_fingerprint(job, preflight, self._sources.hash(cell_id))
+            collector.update(replace(setup, fingerprint=fingerprint))
+            if reused := reports.reuse(cell_id, fingerprint):
+                collector.record(reused)
+            else:
+                inputs = TaskInputs(preflight, job, self._sources.archive(cell_id), reports.log(cell_id), setup.secrets)
+                collector.finish(execute(task, inputs, deadline, self._progress, collector.observe))
+
+    def _push(self, runtime: Runtime, image: Image) -> None:
+        """Push an image while the tests run. A failure is only a warning, as no verdict depends on the push."""
+        cell = image.locked.cell
+        try:
+            log = cache_directory(BUILD_LOGS) / f"{cell.id}.txt"
+            runtime.publish(image, make_step_reporter(cell, log, self._progress))
+        except CancelledError:
+            pass
+        except Exception as error:
+            self._progress.warn(f"{cell.id}: {error}")
+
+    def _mask_pytest_args(self) -> tuple[str, ...]:
         if not self._options.pytest_args:
             return ()
         secrets: dict[str, str] = {}
@@ -113,79 +213,11 @@ class _Stages:
             secrets |= collect_secrets(cell, self._project.network(), self._options.runtime)
         return tuple(map(Masker(secrets).name, self._options.pytest_args))
 
-    def admit(self) -> None:
-        for attempt in self._ledger.unsettled():
-            with self._ledger.on_its_own(attempt):
-                attempt.admission = self._host.check(attempt.cell)
-                attempt.secrets = collect_secrets(attempt.cell, self._project.network(), attempt.admission.runtime.name)
 
-    def lock(self) -> dict[str, LockedCell]:
-        attempts, shard = self._ledger.unsettled(), self._options.shard
-        # The other shards' cells too, or each shard would make a lock of its own.
-        mine = {cell.id for cell in shard.cells} if shard and attempts else None
-        others = [cell for cell in self._plan.cells if mine and cell.id not in mine]
-        found = lock_missing(self._project, self._plan, [*(one.cell for one in attempts), *others], self._progress)
-        locked = {}
-        for attempt in attempts:
-            if isinstance(answer := found[attempt.cell.id], CellError):
-                self._ledger.stop(attempt, answer)
-            else:
-                locked[attempt.cell.id], attempt.pins = answer, answer.identities
-        return locked
-
-    def build_and_test(self, locked: dict[str, LockedCell]) -> None:
-        """A cell is tested as soon as its image is there, while the others still build."""
-        attempts = {attempt.cell.id: attempt for attempt in self._ledger.unsettled()}
-        cells = [attempt.cell for attempt in attempts.values()]
-        if not cells:
-            return
-        jobs = self._options.jobs or self._host.preferred.default_jobs(cells)
-        if jobs > 1:  # one at a time, the order gains nothing
-            cells = order_for_testing(cells, load_local_durations(self._project.file))
-        building, testing, pushing = (ThreadPoolExecutor(count) for count in (count_builders(), jobs, 1))
-        pushes: list[Future[None]] = []
-
-        def build(attempt: Attempt) -> None:
-            with self._ledger.on_its_own(attempt):
-                admission, image = self._build(attempt, locked[attempt.cell.id])
-                testing.submit(self._test, attempt, admission, image)
-                if attempt.cell.settings.registry and not self._options.trial:
-                    pushes.append(pushing.submit(self._share, admission.runtime, image))
-
-        builds = [building.submit(build, attempts[cell.id]) for cell in cells]
-        self._ledger.wait(self.origin())
-        while not (self._project.cancellation.requested or all(work.done() for work in (*builds, *pushes))):
-            time.sleep(0.02)
-        for executor in (building, testing, pushing):
-            executor.shutdown(wait=False, cancel_futures=True)
-
-    def _build(self, attempt: Attempt, locked: LockedCell) -> tuple[Preflight, Image]:
-        attempt.admission = self._host.check(locked.cell, locked)
-        step = make_step_reporter(locked.cell, self._options.folder.log(locked.cell.id), self._progress)
-        attempt.image = image = attempt.admission.runtime.prepare(locked, step)
-        image.require_spec()
-        attempt.admission = self._host.check(image.locked.cell, image.locked)
-        return attempt.admission, image
-
-    def _share(self, runtime: Runtime, image: Image) -> None:
-        """Beside the tests, whose verdict does not depend on it."""
-        cell_id = image.locked.cell.id
-        try:
-            runtime.publish(
-                image,
-                make_step_reporter(image.locked.cell, cache_directory(BUILD_LOGS) / f"{cell_id}.txt", self._progress),
-            )
-        except (HostError, OSError) as problem:
-            self._progress.warn(f"{cell_id}: {problem}")
-
-    def _test(self, attempt: Attempt, admission: Preflight, image: Image) -> None:
-        project, options, cell = self._project, self._options, attempt.cell
-        with self._ledger.on_its_own(attempt):
-            job = Job(
-                image, attempt.deviations, project.root, options.pytest_args, project.network(), admission.eligible
-            )
-            attempt.fingerprint = fingerprint_of(job, admission, self._sources.hash(cell.id))
-            if not (result := options.folder.reuse(cell.id, attempt.fingerprint)):
-                log = options.folder.log(cell.id)
-                result = attempt.result(attempt.run(admission, job, self._sources.archive(cell.id), log, self._around))
-            self._ledger.settle(attempt, result)
+def _compute_fingerprint(job: Job, preflight: Preflight, code_hash: str) -> str:
+    """Hash everything that the verdict depends on, apart from secrets. --resume reuses a pass with the same hash."""
+    models = sorted({(gpu.name, gpu.driver) for gpu in preflight.eligible})
+    inputs = (job.image.tag, job.locked.pins, job.cell.axes, job.cell.settings, job.pytest_args, job.deviations)
+    gpus = preflight.gpus or preflight.placement.gpus
+    runtime = preflight.runtime.name
+    return digest(__version__, code_hash, repr(inputs), runtime, gpus, models, *job.cell.notes, length=32)

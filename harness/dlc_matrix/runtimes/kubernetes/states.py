@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.images.publishing import format_push_hint, pull_reference
-from dlc_matrix.runtimes.base import Job, WorkerLost
+from dlc_matrix.runtimes.base import WORKER_LOST, Job, WorkerLost
 from dlc_matrix.runtimes.kubernetes.cluster import JobState
 from dlc_matrix.runtimes.kubernetes.kubectl import REFUSED, Object
 from dlc_matrix.runtimes.kubernetes.manifests import CELL, SIDECAR
 
-POD_LOST, NOT_STARTED = "pod-lost", "pod-not-started"
+NOT_STARTED = "pod-not-started"
 _PULL_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _ABSENT = re.compile(r"not found|manifest unknown|name unknown|no match for platform", re.I)
 # What a kubelet would try again for ever, with the same answer.
@@ -63,7 +63,7 @@ def require_alive(sight: JobState, *, seen: bool = True) -> None:
     job, pod = sight.job, sight.pod
     if not job or job["metadata"].get("deletionTimestamp"):
         # Somebody wants it stopped, so it is not submitted again.
-        raise HostError(POD_LOST, "the cell's Job was deleted by someone else; run the cell again")
+        raise HostError(WORKER_LOST, "the cell's Job was deleted by someone else; run the cell again")
     if not pod:
         if seen or job["status"].get("failed") or _condition(job, "Failed").get("status") == "True":
             raise WorkerLost("its pod was deleted")
