@@ -313,7 +313,7 @@ def test_a_reason_is_diagnosed_by_its_text_then_by_its_code():
     assert diagnose_reason("gpu-unusable", "no GPU\ncould not select device driver", RULES).kind == "no-nvidia-runtime"
     found = diagnose_reason("out-of-memory", "out of memory: pytest died\nmore", RULES)
     assert (found.kind, found.blame, found.evidence) == ("host-oom-kill", "host", ("out of memory: pytest died",))
-    refused = "a package index refused this machine; check its login\nNo solution found when resolving"
+    refused = "a package index denied access; check its credentials\nNo solution found when resolving"
     assert diagnose_reason("no-index", refused, RULES).blame == "host"
     for code in ("tests-failed", "crashed", "cancelled", "passed", "skipped-without-gpu"):
         assert diagnose_reason(code, "2 tests failed", RULES) is None

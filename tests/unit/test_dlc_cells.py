@@ -116,12 +116,12 @@ def test_an_images_id_leaves_out_its_registry(image, identity):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (f'dlc = "{TORCH_2_1}"\npython = "3.12"', ":3: python: dlc decides this"),
-        (f'dlc = "{TORCH_2_1}"\nimage = "a:1"', "decides this"),
-        ('image = "a:1"\nbase = "b:1"', "takes no base"),
+        (f'dlc = "{TORCH_2_1}"\npython = "3.12"', ":3: python: dlc already sets this"),
+        (f'dlc = "{TORCH_2_1}"\nimage = "a:1"', "already sets this"),
+        ('image = "a:1"\nbase = "b:1"', "cannot be combined with base"),
         ('dlc = "hugginface-pytorch-training:2.*"', 'the nearest is "huggingface-pytorch-training:2'),
         ('dlc = "huggingface-pytorch-inference:2.1.0-transformers4.37.0-gpu-py310"', "its own model server"),
-        ('python = 3.12\n[[override]]\nwhen = { python = 3.12 }\nimage = "a:1"', "an override cannot change it"),
+        ('python = 3.12\n[[override]]\nwhen = { python = 3.12 }\nimage = "a:1"', "an override cannot change this axis"),
     ],
 )
 def test_invalid_input_is_rejected(text, message):

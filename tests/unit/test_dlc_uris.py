@@ -72,7 +72,7 @@ def test_a_glob_selects_released_images_under_its_registry():
         ("mxnet-training:1.9.0-gpu-py38-cu112-ubuntu20.04", "it is for mxnet"),
         ("pytorch-training-neuronx:2.1.2-neuronx-py310-sdk2.20.2-ubuntu20.04", "not a public one"),
         ("tensorflow-training:1.15.2-gpu-py27-cu100-ubuntu18.04", "Python 2.7"),
-        (f"pytorch-training@sha256:{'0' * 64}", "a digest alone"),
+        (f"pytorch-training@sha256:{'0' * 64}", "has only a digest"),
         ("pytorch-training", "has no tag"),
     ],
 )

@@ -132,7 +132,7 @@ def test_the_baseline_is_the_cell_most_like_this_one():
     assert baselines(", baseline = { python = 'py312' }") == [1, 1, 3, 3]
     assert baselines(", baseline = '*2.13*'") == [2, 3, 2, 3]
     for wrong, words in (
-        (", baseline = 'torch2.8'", 'no cell is "torch2.8"'),
+        (", baseline = 'torch2.8'", 'no cell matches "torch2.8"'),
         (", baseline = { torch = 1 }", "no cell has"),
     ):
         with pytest.raises(MatrixError, match=words):

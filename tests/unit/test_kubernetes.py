@@ -30,9 +30,9 @@ def job_of(text="", gpus=0):
     ("text", "message"),
     [
         ('runtime-clas = "nvidia"', 'did you mean "runtime-class"'),
-        ('labels = { kueue.x = "q" }', "put a name that has dots in quotes"),
+        ('labels = { kueue.x = "q" }', "put quotes around a name that has dots"),
         ('labels = { team = "two words" }', "a label's value"),
-        ('labels = { "dlc-matrix/run" = "x" }', "keeps for itself"),
+        ('labels = { "dlc-matrix/run" = "x" }', "which is reserved"),
         ('tolerations = "gpu:Never"', "NoSchedule"),
         ('volumes = "/data:/data"', "claim:/cell-path"),
         ("requests = { gpu = 1 }", "set gpus"),

@@ -167,14 +167,14 @@ def test_an_unreachable_index_is_a_host_error_and_keeps_the_lock(project, index)
     lock(project, 'packages = { lib = "latest" }')
     before = project.lock_text
     errors = project.cli("lock", "--upgrade", exits=3, UV_DEFAULT_INDEX=f"http://127.0.0.1:{closed_port()}").stderr
-    assert "does not answer" in errors
+    assert "is unreachable" in errors
     assert project.lock_text == before
 
 
 def test_a_rejected_login_is_not_a_conflict_and_is_not_printed(project):
     with Index(login="me:right") as private:
         errors = lock(project, "", exits=3, UV_DEFAULT_INDEX=f"http://me:wrong-word@{private.host}/simple").stderr
-    assert "check its login" in errors
+    assert "check its credentials" in errors
     assert "wrong-word" not in errors
 
 

@@ -81,10 +81,10 @@ def test_a_cap_conflicts_with_the_axis_until_it_is_ignored(project, lock):
         ('project = ".[tests]"', "", 'did you mean "test"?'),
         ('project = "src"', "", "has no pyproject.toml or setup.py"),
         ('requirements = "requirement.txt"', "", 'did you mean "requirements.txt"?'),
-        ('requirements = "pyproject.toml:CI2"', "", "no dependency group"),
+        ('requirements = "pyproject.toml:CI2"', "", "not a dependency group"),
         ('requirements = "requirements.txt"', "lib\nlib => 2", 'requirements.txt:2: "lib => 2" is not a requirement'),
         ('requirements = "requirements.txt"', "-r requirements.txt", "includes itself"),
-        ('requirements = "requirements.txt"', "-i ./wheels", "not an http or https address"),
+        ('requirements = "requirements.txt"', "-i ./wheels", "not an http or https URL"),
     ],
 )
 def test_a_reference_to_something_that_the_project_lacks_is_an_error(project, lock, table, content, words):

@@ -41,7 +41,7 @@ def test_a_release_newer_than_the_tables_is_never_dropped():
 
 @pytest.mark.parametrize("rest", ['python = "3.6"', 'exclude = [{ torch = "2" }]'])
 def test_a_table_left_empty_is_an_error(rest):
-    with pytest.raises(MatrixError, match=r"matrix\.toml:1: matrix: this table is left with no cell"):
+    with pytest.raises(MatrixError, match=r"matrix\.toml:1: matrix: this table has no cells left"):
         cells(f'[[matrix]]\ntorch = "2.8.0"\n{rest}')
 
 
@@ -160,7 +160,7 @@ def test_a_rule_that_cannot_be_decided_marks_the_cell():
 def test_two_cells_with_one_id_are_one_if_they_agree():
     text = '[[matrix]]\ncuda = ["cu118", 11.8]\n[[matrix]]\ncuda = "11.8"\n'
     assert [cell.id for cell in Selection().select_cells(expanded(text))] == ["cuda11.8"]
-    with pytest.raises(MatrixError, match=r"matrix\.toml:3: .*also comes from matrix\.toml:1, with another tests"):
+    with pytest.raises(MatrixError, match=r"matrix\.toml:3: .*also comes from matrix\.toml:1, with a different tests"):
         expanded(text + 'tests = "x"')
 
 

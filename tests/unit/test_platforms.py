@@ -147,7 +147,7 @@ def test_toolkit_cuda_in_ids_conditions_and_dropped_cells():
     [
         ('toolkit-cuda = "cpu"', "expected a CUDA version"),
         ('toolkit-cuda = "12.6"\nbase = "ubuntu:22.04"', "toolkit-cuda and base both choose the base image"),
-        ('toolkit-cuda = "12.6"\nimage = "ubuntu:22.04"', "image decides this"),
+        ('toolkit-cuda = "12.6"\nimage = "ubuntu:22.04"', "image already sets this"),
     ],
 )
 def test_toolkit_cuda_errors(axes, message):

@@ -80,7 +80,11 @@ def test_a_byte_order_mark_gives_the_encoding(project, declare, content):
     [
         ("requirements.txt", "--pre\nsix", "requirements.txt:1: the option --pre is not applied"),
         ("requirements.txt", "-f ./wheels", "./wheels is not searched"),
-        ("requirements.txt", "six @ file:///home/conda/feedstock_root/six_1/work", "addresses of six are conda's"),
+        (
+            "requirements.txt",
+            "six @ file:///home/conda/feedstock_root/six_1/work",
+            "URLs of six are conda build directories",
+        ),
         ("requirements.txt", "-i https://${UNSET_LOGIN}@h.invalid/simple", "needs UNSET_LOGIN"),
         ("requirements.txt", "torch==2.6.0+cu118", 'set cuda = "11.8"'),
         ("requirements.txt", "torch==2.6.0+rocm6.1", "rocm6.1 build is not supported"),
@@ -99,7 +103,7 @@ def test_unsupported_options_cause_a_warning(declare, file, content, words):
 @pytest.mark.parametrize(
     ("file", "content", "words"),
     [
-        ("requirements.txt", "-e ../sibling", "outside the folder of the matrix file"),
+        ("requirements.txt", "-e ../sibling", "outside the directory of the matrix file"),
         ("requirements.txt", "./third_party/lib", "check out the git submodule"),
         ("requirements.txt", "--no-such-option", "requirements.txt:1: unrecognized arguments"),
         ("requirements.txt", "git+https://me:hunter2@h.invalid/a", "login in a git address"),

@@ -91,7 +91,7 @@ def test_cells_that_cannot_exist_are_dropped_and_duplicates_are_named(project):
     assert "makes torch2.1.0-py3.11 and torch2.2.0-py3.11 the same" in plan.warnings[-1]
     with pytest.raises(UsageError, match="no selected cell can exist with --with torch=1"):
         plan_with(project, matrix, "torch=1.4.0", "python=3.12")
-    with pytest.raises(UsageError, match="a cell has one framework"):
+    with pytest.raises(UsageError, match="a cell can have only one framework"):
         plan_with(project, matrix, "tensorflow=2.19.0")
 
 

@@ -36,7 +36,7 @@ def explain_unsupported_gpu(torch: str, cuda: str, gpu_name: str, capability: st
     supported = [row for row in builds if _runs_on(row, capability)]
     # The table is in order of release, so the nearest row is the nearest release.
     nearest = min(supported, key=lambda row: abs(builds.index(row) - builds.index(build)), default=None)
-    fix = f"use another card, or torch {nearest['minor']} for CUDA {nearest['cuda']}" if nearest else "use another card"
+    fix = f"use another GPU, or torch {nearest['minor']} for CUDA {nearest['cuda']}" if nearest else "use another GPU"
     return (
         f"the torch {torch} wheel for CUDA {cuda} has no code for the {gpu_name} "
         f"(compute capability {capability}; it has sm_{architectures[0]} to sm_{architectures[-1]}); {fix}"

@@ -77,7 +77,7 @@ def derive_axes(uri: Uri) -> dict[str, str]:
 def explain_unsupported_dlc(uri: Uri) -> str | None:
     """Explain why this DLC cannot be rebuilt, or return None if it can."""
     if uri.tag is None:
-        return "a digest alone does not say what the image holds"
+        return "it has only a digest, and the versions are read from the tag"
     if uri.package is None:
         return f"it is for {uri.framework}, and only PyTorch and TensorFlow images can be rebuilt"
     if uri.job == "inference" and uri.vendor:
@@ -87,9 +87,9 @@ def explain_unsupported_dlc(uri: Uri) -> str | None:
             f"its {uri.variant or uri.device} build of {uri.framework} is not a public one for NVIDIA GPUs or the CPU"
         )
     if uri.python not in (None, "3") and split_version(str(uri.python)) < OLDEST_PYTHON:
-        return f"it has Python {uri.python}, and cells go back to 3.6"
+        return f"it has Python {uri.python}, and the oldest supported version is 3.6"
     if uri.os not in (None, *GLIBC):
-        return f"this release has no base for {uri.os}"
+        return f"dlc-matrix has no base image for {uri.os}"
     return None
 
 

@@ -67,7 +67,7 @@ def parse_uri(text: str) -> Uri:
         raise InvalidDlcError(f'"{text}" has no tag; a DLC looks like "{EXAMPLE}"')
     name = _REPOSITORY.fullmatch(repository)
     if not name:
-        raise InvalidDlcError(f'"{repository}" is not named as DLC repositories are, such as "pytorch-training"')
+        raise InvalidDlcError(f'"{repository}" is not the name of a DLC repository, such as "pytorch-training"')
     ecr = _ECR.fullmatch(reference["registry"] or "")
     return Uri(
         repository,

@@ -30,7 +30,7 @@ def unpack_python(
 
 def _run_helper(target: Target, network: Network, cancellation: Cancellation, *destination: str) -> str:
     if target.platform not in _SUBDIRS:
-        raise HostError("wrong-processor", f"cells run on x86_64 or aarch64, and this is {target.platform}")
+        raise HostError("wrong-processor", f"cells need x86_64 or aarch64, but this is {target.platform}")
     helper = [sys.executable, "-P", str(Path(__file__).with_name("conda_helper.py"))]
     finished = run_process(
         [*helper, _SUBDIRS[target.platform], target.glibc, target.python, *destination],

@@ -123,7 +123,7 @@ def _index_errors(address: str) -> Iterator[None]:
     try:
         yield
     except (requests.RequestException, ValueError) as error:
-        message = f"{address} does not answer; check the network and login, or set indexes\n{error}"
+        message = f"cannot reach {address}; check the network and the credentials, or set indexes\n{error}"
         raise HostError("no-index", mask_logins(message)) from None
 
 

@@ -111,7 +111,7 @@ class Locker:
                 f'image = "…", or {ALLOW_SUBSTITUTES} to use the public build for CUDA {actual_cuda}',
             )
         index_url = mask_logins(self._resolver.get_network(cell).index_url(request.index)) if request.index else None
-        cause = f"{index_url} does not answer, and the" if index_url else "the"
+        cause = f"{index_url} is unreachable, and the" if index_url else "the"
         return HostError(
             "no-index",
             f'{cause} default index has {cell.framework} for cuda = "{actual_cuda}", not "{cell.cuda}"; '

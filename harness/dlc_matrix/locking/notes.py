@@ -36,7 +36,7 @@ def list_unmet_declarations(locked: LockedCell, declared: Declared, indexes: Map
         yield f"the lock is from an earlier dlc-matrix, and {_UPGRADE} would fail: {declared.problem.message}"
     pins, sources = {pin.name: pin for pin in locked.pins}, dict(declared.sources)
     if any(indexes[name] != locked.cell.indexes.get(name) for name in indexes.keys() - sources.values()):
-        yield f"the lock is from an earlier dlc-matrix and does not use the project's indexes; {_UPGRADE} does"
+        yield f"the lock is from an earlier dlc-matrix and does not use the project's indexes; run {_UPGRADE}"
     overridden = {dependency.requirement.name for dependency in declared.overrides}
     needs = (dependency for dependency in declared.needs if dependency.requirement.name not in overridden)
     for dependency in (*declared.overrides, *needs):
@@ -51,7 +51,7 @@ def list_unmet_declarations(locked: LockedCell, declared: Declared, indexes: Map
             yield f"the lock is from an earlier dlc-matrix and has {pin}, not {described}; {_UPGRADE} changes that"
         elif requirement.name in sources and pin.index is None:
             index = f'the index "{sources[pin.name]}"'
-            yield f"the lock is from an earlier dlc-matrix and does not take {pin} from {index}; {_UPGRADE} does"
+            yield f"the lock is from an earlier dlc-matrix and does not take {pin} from {index}; run {_UPGRADE}"
     for name in sorted(pins.keys() & declared.excluded - locked.cell.packages.keys()):
         yield f"the lock is from an earlier dlc-matrix and takes {pins[name]} from the index; {_UPGRADE} leaves it out"
 

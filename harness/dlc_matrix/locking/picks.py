@@ -57,5 +57,7 @@ def pick_versions(cell: Cell, name: str, declared: Declared, resolver: Resolver,
         if allows(text, bounds)
     ]
     if not values:
-        raise BuildError("conflict", f"{name} has no release in {allowed} ({cell.places[name]}); check both")
+        raise BuildError(
+            "conflict", f"{name} has no release in {allowed} ({cell.places[name]}); check its name and range"
+        )
     return values

@@ -234,7 +234,7 @@ def _parse_pin(entry: dict[str, Any], request: ResolveRequest, index: str | None
     if not usable:
         raise BuildError(
             "no-hash",
-            f"{name} {version} cannot be locked: it comes without a SHA-256; serve it from a package index",
+            f"{name} {version} cannot be locked: it has no SHA-256 hash; serve it from a package index",
         )
     sizes = [wheel.get("size") for wheel in entry.get("wheels", ()) if get_wheel_label(_get_filename(wheel)) in usable]
     size = sizes[0] if sizes else (archive or entry.get("sdist", {})).get("size")
@@ -251,13 +251,13 @@ def _classify_failure(output: str) -> Exception:
         return make_upload_times_error(file[1])
     text = mask_logins(re.sub(r"^warning: .*\n", "", output, flags=re.M).strip())
     if "Git operation failed" in text and not UNREACHABLE.search(text):
-        return BuildError("resolve-failed", f"git could not fetch a package; check its address and revision\n{text}")
+        return BuildError("resolve-failed", f"git could not fetch a package; check its URL and revision\n{text}")
     if REFUSED.search(text):
-        return HostError("no-index", f"a package index refused this machine; check its login\n{text}")
+        return HostError("no-index", f"a package index denied access; check its credentials\n{text}")
     if UNREACHABLE.search(text) or "Failed to fetch" in text or "network was disabled" in text:
-        return HostError("no-index", f"a package index does not answer; check the network, or set indexes\n{text}")
+        return HostError("no-index", f"a package index is unreachable; check the network, or set indexes\n{text}")
     if "No solution found" not in text:
-        summary = summarize_build_failure(text, on_host=True) or "uv could not read what the packages need"
+        summary = summarize_build_failure(text, on_host=True) or "uv could not read the dependencies of a package"
         return BuildError("resolve-failed", f"{summary}\n{text}")
     reasoning = " ".join(text.partition("cause:")[2].split() or text.split())
     reasoning = reasoning.replace(f"{_PROJECT} depends on", "the cell asks for").replace(_PROJECT, "the cell")

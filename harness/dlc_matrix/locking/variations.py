@@ -38,7 +38,7 @@ class Variations:
         try:
             resolutions = read_lock(path).resolutions
         except UsageError:
-            raise UsageError(f"{path} is no lock that this release can read; give an earlier matrix.lock") from None
+            raise UsageError(f"{path} cannot be read as a lock file; pass an earlier matrix.lock") from None
         usable = [
             (request.target, resolution.cells, resolution.answer)
             for request, resolution in resolutions.items()
@@ -47,10 +47,13 @@ class Variations:
         # A cell's id changes with its axes, so a lock's only entry is used whatever its id.
         found = usable if len(usable) == 1 else [entry for entry in usable if like.cell.id in entry[1]]
         if not found:
-            raise UsageError(f"{path} has no packages for {like.cell.id}; give a lock in which that cell is, or a date")
+            raise UsageError(f"{path} has no packages for {like.cell.id}; pass a lock that has this cell, or a date")
         target, _, pins = found[0]
         if target.python.split(".")[:2] != like.target.python.split(".")[:2]:
-            raise UsageError(f"{path} is for Python {target.python}, and the cell has {like.target.python}; set that")
+            raise UsageError(
+                f"{path} is for Python {target.python}, but the cell has {like.target.python}; "
+                "set the cell's python to the same version"
+            )
         return dataclasses.replace(like, pins=pins, target=dataclasses.replace(like.target, python=target.python))
 
     def of(self, start: LockedCell, versions: Mapping[str, str]) -> LockedCell:

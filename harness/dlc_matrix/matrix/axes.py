@@ -46,7 +46,7 @@ def _parse_python(value: object) -> str:
         raise values.mismatch_error(what, value)
     if int(match[1]) < OLDEST_PYTHON_MINOR:
         guess = "3.10" if match[1] == "1" else f"3.{OLDEST_PYTHON_MINOR}"
-        raise InvalidValueError(f'cells go back to Python 3.{OLDEST_PYTHON_MINOR}; did you mean "{guess}"?')
+        raise InvalidValueError(f'the oldest supported Python is 3.{OLDEST_PYTHON_MINOR}; did you mean "{guess}"?')
     return f"3.{int(match[1])}{match[2] or ''}"
 
 
@@ -84,7 +84,7 @@ def _parse_dlc(value: object) -> str:
 
 
 def _parse_gpu_model(value: object) -> str:
-    return " ".join(values.pattern_parser(r"\w[\w *-]*", 'part of a card\'s name, such as "T4"')(value).upper().split())
+    return " ".join(values.pattern_parser(r"\w[\w *-]*", 'part of a GPU\'s name, such as "T4"')(value).upper().split())
 
 
 def _parse_variable(value: object) -> str:
@@ -209,7 +209,7 @@ def get_group_axis(group: str, key: str) -> str:
     """Return the name of the axis for a key of the `packages` or `env` table."""
     if group == "env":
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
-            raise InvalidValueError("a variable's name has only letters, digits and underscores")
+            raise InvalidValueError("a variable's name may have only letters, digits and underscores")
         return ENV_PREFIX + key
     try:
         name = canonicalize_name(key, validate=True)

@@ -197,7 +197,7 @@ class Document:
 
     def _decode(self, content: bytes) -> str:
         if len(content) > MAX_FILE_SIZE:
-            raise MatrixError([f"{self.name}:1: the file is over the limit of 1 MiB; is it the matrix?"])
+            raise MatrixError([f"{self.name}:1: the file is over the limit of 1 MiB; check that it is the right file"])
         try:
             text = decode_text(content, strict=True)
         except UnicodeDecodeError as error:
@@ -217,7 +217,7 @@ class Document:
         if re.search("[\u2018\u2019\u201c\u201d]", line):
             fix = '; use straight quotes (")'
         elif re.search("[\u00a0\u200b\u202f\ufeff]", lines[number - 1]):
-            fix = "; the line holds an invisible character, so type it again"
+            fix = "; the line contains an invisible character, so type it again"
         elif re.search(r"[=\[,]\s*(\d+\.\d+\.\d|(?!true|false)[A-Za-z<>])", line) and "=" in line:
             fix = '; text and versions need quotes, as in torch = "2.8.0"'
         return f"{self.name}:{number}: not valid TOML: {cause}, in `{line}`{fix}"

@@ -55,7 +55,7 @@ def expand(matrix: Matrix, candidates: Sequence[tuple[Table, Cell]], choose: Cho
         reasons = [entry.reason for owner, entry in dropped if owner is table]
         if not any(owner is table for owner, _ in cells) and (reasons or table.excludes):
             reason = reasons[0] if reasons else "exclude removes them all"
-            matrix.document.add_error(table.path, f"this table is left with no cell: {reason}")
+            matrix.document.add_error(table.path, f"this table has no cells left: {reason}")
     matrix.document.raise_errors()
     warnings = (
         *rules.warnings(),
@@ -173,7 +173,7 @@ def _check_duplicate_id(matrix: Matrix, first: tuple[Table, Cell], second: tuple
     elif differing:
         matrix.document.add_error(
             table.path,
-            f"cell {first_cell.id} also comes from {matrix.document.place(first_table.path)}, with another "
+            f"cell {first_cell.id} also comes from {matrix.document.place(first_table.path)}, with a different "
             f"{differing}; give the tables different names",
         )
 
@@ -182,18 +182,18 @@ def find_cell_error(cell: Cell) -> str | None:
     """Describe a contradiction in the cell's axes and settings, which is an error in the matrix."""
     frameworks = [name for name in FRAMEWORKS if name in cell.packages]
     if len(frameworks) > 1:
-        return f'a cell has one framework, and these have {join_names(frameworks)}; set the others to "none"'
+        return f'a cell can have only one framework, but these have {join_names(frameworks)}; set the others to "none"'
     if cell.framework == "paddlepaddle" and cell.cuda != CPU:
         return 'paddlepaddle for CUDA is not supported by this release; set cuda = "cpu"'
     if cell.framework and cell.packages[cell.framework].git:
         return f'{cell.framework} takes hours to build from git; use "nightly", or an image that has it'
     if cell.image and (feature := _find_lock_only_feature(cell)):
-        return f"an image keeps the packages that it has, so it takes no {feature}; make it the base instead"
+        return f"an existing image keeps its packages, so it cannot use {feature}; set base instead of image"
     for name, options in cell.options.items():
         if options.index == "pytorch" and cell.framework != "torch":
-            return f'{name} has index = "pytorch", which follows the cell\'s torch; give it a torch'
+            return f'{name} has index = "pytorch", but the cell has no torch; add a torch version'
         if options.index and options.index not in ("pytorch", *cell.indexes):
-            return f'{name} has index = "{options.index}", which only another table names; move it to [defaults]'
+            return f'{name} has index = "{options.index}", which is defined in another table; move it to [defaults]'
     if cell.framework and "+" in (written := cell.axes[cell.framework]):
         return f'write {cell.framework} = "{written.partition("+")[0]}", and name the build as in cuda = "12.8"'
     if "toolkit-cuda" in cell.axes and (cell.settings.base or cell.spec or cell.image):
@@ -209,17 +209,17 @@ def _find_lock_only_feature(cell: Cell) -> str | None:
     if cell.axes.get("resolution") == "locked":
         return "versions from a lock file"
     if cell.axes.get("resolution") == "lowest-direct" or any(spec.oldest for spec in cell.packages.values()):
-        return "oldest release"
+        return "the oldest releases"
     nightly = cell.framework and cell.packages[cell.framework].nightly
     if nightly or any(options.index == "pytorch" for options in cell.options.values()):
-        return "build from PyTorch's index"
+        return "a build from PyTorch's index"
     return None
 
 
 def explain_drop(cell: Cell) -> str | None:
     """Explain why this combination cannot exist, for example because no wheel was published for it."""
     if cell.framework and cell.cuda == CPU and cell.gpus != "0":
-        return f"the CPU build of {cell.framework} cannot use a GPU; the nearest is gpus = 0"
+        return f"the CPU build of {cell.framework} cannot use a GPU; set gpus = 0"
     if cell.framework and cell.cpu_build and cell.gpus != "0":
         return (
             f"PyPI's {cell.planned_platform} wheel of {cell.framework} {cell.axes[cell.framework]} is a CPU build, "
@@ -228,7 +228,7 @@ def explain_drop(cell: Cell) -> str | None:
     if cell.spec and cell.axes.get("platform", cell.spec.architecture) != cell.spec.architecture:
         return f"{cell.spec.name} is an image for {cell.spec.architecture}"
     if "gpu-model" in cell.axes and cell.gpus == "0":
-        return f"a cell with no GPU has no {cell.axes['gpu-model']}; give it a table without gpu-model"
+        return f"gpus = 0 conflicts with gpu-model {cell.axes['gpu-model']}; use a table without gpu-model"
     # The catalog covers only public builds, and DLCs and other images may contain private ones.
     if cell.spec or cell.image:
         return None

@@ -92,7 +92,7 @@ def parse_metric(value: object) -> Metric:
         ) from None
     if not groups:
         raise InvalidValueError(
-            "the regex has no group for the value; put that part in brackets, as in 'loss = (\\S+)'"
+            "the regex has no group for the value; put that part in parentheses, as in 'loss = (\\S+)'"
         )
     if "\b" in regex:
         raise InvalidValueError("in double quotes, \\b is a backspace; write the regex in single quotes")
@@ -106,13 +106,15 @@ def parse_gate(value: object) -> Gate:
     fields |= {key: _parse_margin(raw[key], key) for key in ("tolerance", "drift") if key in raw}
     gate = Gate(**fields, baseline=_parse_baseline(raw["baseline"]) if "baseline" in raw else None)
     if not raw.keys() & {"min", "max", "value", "drift"}:
-        raise InvalidValueError("this gate could not fail; give it a min, a max, a value or a drift")
+        raise InvalidValueError(
+            "this gate has no limit, so it can never fail; give it a min, a max, a value or a drift"
+        )
     if ("value" in raw) != ("tolerance" in raw):
-        raise InvalidValueError("value and tolerance go together, as in value = 83.9, tolerance = 0.5")
+        raise InvalidValueError("value and tolerance must be used together, as in value = 83.9, tolerance = 0.5")
     if "baseline" in raw and "drift" not in raw:
         raise InvalidValueError('a baseline needs a limit, as in drift = "2%"')
     if gate.min is not None and gate.max is not None and gate.min > gate.max:
-        raise InvalidValueError("min is above max, so this gate could not pass; swap them")
+        raise InvalidValueError("min is above max, so this gate can never pass; swap them")
     return gate
 
 
@@ -127,7 +129,7 @@ def _parse_number(value: object, what: str) -> float:
 
 
 def _parse_margin(value: object, key: str) -> Margin:
-    what = f'a {key} from 0, such as 0.5 or "2%"'
+    what = f'a {key} of at least 0, such as 0.5 or "2%"'
     text = values.parse_scalar(value, what).strip()
     if (amount := _parse_number(text.removesuffix("%"), what)) < 0:
         raise values.mismatch_error(what, value)

@@ -61,11 +61,9 @@ def _labels_parser(parse_value: Callable[[object], str]) -> Callable[[object], d
         labels = {}
         for key, item in values.parse_table(value, '{ "example.com/team" = "ml" }').items():
             if isinstance(item, dict):
-                raise InvalidValueError(f'"{key}" holds a table; put a name that has dots in quotes')
+                raise InvalidValueError(f'"{key}" is read as a table; put quotes around a name that has dots')
             if key.startswith(RESERVED_PREFIX):
-                raise InvalidValueError(
-                    f'"{key}" starts with {RESERVED_PREFIX}, which the harness keeps for itself; rename it'
-                )
+                raise InvalidValueError(f'"{key}" starts with {RESERVED_PREFIX}, which is reserved; rename it')
             labels[_parse_label_key(key)] = parse_value(str(item).lower() if isinstance(item, bool) else item)
         return labels
 
@@ -106,7 +104,7 @@ def _parse_volume(value: object) -> Volume:
 
 def _parse_resources(value: object) -> dict[str, str]:
     if isinstance(value, dict) and any("gpu" in key for key in value):
-        raise InvalidValueError("the Job asks for as many GPUs as the cell has; set gpus, outside this table")
+        raise InvalidValueError("GPUs cannot be requested here; set gpus outside the kubernetes table")
     table = values.parse_table(value, '{ cpu = 4, memory = "16g" }', _RESOURCES)
     # Sizes are converted to bytes, because Kubernetes reads "512m" as half a byte and rejects "16g".
     return {

@@ -170,9 +170,11 @@ class _Parser:
     def _parse_override(self, path: KeyPath, raw: dict[str, Any], section: Section) -> Override:
         for name, axis in section.axes.items():
             if name in IMAGE_AXES:
-                self._document.add_error(axis.path, "an override cannot change it; give it a [[matrix]] table")
+                self._document.add_error(axis.path, "an override cannot change this axis; use a [[matrix]] table")
             elif len(axis.values) > 1 or any(options.pick for options in axis.values.values()):
-                self._document.add_error(axis.path, "an override sets one value; put a list in a [[matrix]] table")
+                self._document.add_error(
+                    axis.path, "an override can set only one value; put a list in a [[matrix]] table"
+                )
         when = Condition({}, (*path, "when"))
         with self._document.collect_errors(when.path):
             if "when" not in raw:
@@ -230,7 +232,9 @@ class _Parser:
         for item_path, expanded in items:
             for value, options in expanded:
                 if found.setdefault(value, options) != options:
-                    self._document.add_error(item_path, f'"{value}" is listed twice, in two ways; use two named tables')
+                    self._document.add_error(
+                        item_path, f'"{value}" is listed twice with different options; use two named tables'
+                    )
                 if options.index and not options.address:
                     self._indexes_used[item_path] = options.index
         if found:

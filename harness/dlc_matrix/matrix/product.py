@@ -138,11 +138,11 @@ def _merge_axes(sections: Sequence[Section], document: Document) -> dict[str, Ax
     for image_axis in merged.keys() & IMAGE_AXES:
         for axis in merged.keys() & _CONFLICTING_AXES[image_axis]:
             document.add_error(
-                merged[axis].path, f"{image_axis} decides this; remove one, or give each a table of its own"
+                merged[axis].path, f"{image_axis} already sets this; remove one of them, or use separate tables"
             )
     if "image" in merged:
         for key in {key for section in sections[1:] for key in section.settings} & {"base", "toolkit"}:
-            document.add_error(merged["image"].path, f"an image is used as it is, so it takes no {key}; remove one")
+            document.add_error(merged["image"].path, f"image cannot be combined with {key}; remove one of them")
     return merged
 
 

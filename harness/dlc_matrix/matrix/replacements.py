@@ -71,12 +71,12 @@ def _parse(argument: str) -> Replacement:
             )
         return Replacement(axis, parse_axis_value(axis, value.removeprefix("==")))
     if re.match(r"(https?|ssh)://|git@", value):
-        raise InvalidValueError('write a git address as pip takes it, such as "git+https://host/owner/name@main"')
+        raise InvalidValueError('write a git URL in pip\'s syntax, such as "git+https://host/owner/name@main"')
     if not _is_path(value):
         return Replacement(axis, parse_axis_value(axis, value), extras)
     if axis in FRAMEWORKS:
         raise InvalidValueError(
-            f"{axis} takes hours to build from a folder; use {axis}=nightly, or an image that has it"
+            f"{axis} takes hours to build from a directory; use {axis}=nightly, or an image that has it"
         )
     return Replacement(axis, "", extras, folder=value)
 
@@ -101,7 +101,7 @@ def replace_axes(cell: Cell, replacements: Sequence[Replacement]) -> Cell:
         axes[axis] = value
         if not is_package(axis):
             if cell.image:
-                raise UsageError(f"--with {replacement}: the image of {cell.id} decides its {axis}; select other cells")
+                raise UsageError(f"--with {replacement}: the image of {cell.id} fixes its {axis}; select other cells")
             continue
         package_options = cell.get_options(axis)
         package_options = dataclasses.replace(

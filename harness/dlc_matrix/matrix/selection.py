@@ -111,8 +111,8 @@ def _find_baselines(cell: Cell, gate: Gate, everything: Sequence[Cell]) -> list[
 
 def _describe_baseline_error(cell: Cell, gate: Gate, found: list[str], everything: Sequence[Cell]) -> str:
     if found:
-        return f"the baseline of {cell.id} could be {join_names(found[:3])}; name more of its axes, or its id"
+        return f"the baseline of {cell.id} could be {join_names(found[:3])}; give more of its axes, or its id"
     if isinstance(gate.baseline, str):
-        return f'no cell is "{gate.baseline}"; {suggest_choice(gate.baseline, [c.id for c in everything], most=8)}'
+        return f'no cell matches "{gate.baseline}"; {suggest_choice(gate.baseline, [c.id for c in everything], most=8)}'
     axes = ", ".join(f'{axis} = "{value}"' for axis, value in gate.baseline or ())
     return f"no cell has {axes}; write the values as the matrix has them"

@@ -122,7 +122,7 @@ def parse_project(value: object) -> str:
     """Parse a directory with optional extras, in pip's syntax."""
     match = re.fullmatch(r"(?:-e\s+)?([^\[\]]+?)\s*(?:\[([\w\s,.-]*)\])?", parse_text(value).strip())
     if not match:
-        raise mismatch_error('a folder, with any extras, as in ".[test]"', value)
+        raise mismatch_error('a directory with optional extras, such as ".[test]"', value)
     extras = sorted({canonicalize_name(name) for name in re.findall(r"[\w.-]+", match[2] or "")})
     return parse_relative_path(match[1]) + (f"[{','.join(extras)}]" if extras else "")
 
@@ -178,7 +178,7 @@ def parse_date(value: object) -> str:
 def parse_relative_path(value: object) -> str:
     path = PurePosixPath(parse_text(value).strip().replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts:
-        raise mismatch_error("a path inside the folder of the matrix file", value)
+        raise mismatch_error("a path inside the directory of the matrix file", value)
     return str(path)
 
 
@@ -201,9 +201,9 @@ def parse_url(value: object) -> str:
     try:
         parts = urlsplit(found)
     except ValueError:
-        raise mismatch_error("an http or https address", value) from None
+        raise mismatch_error("an http or https URL", value) from None
     if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise mismatch_error("an http or https address", value)
+        raise mismatch_error("an http or https URL", value)
     return found
 
 

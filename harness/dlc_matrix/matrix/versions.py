@@ -154,21 +154,19 @@ def parse_long_form(raw: dict[str, Any]) -> list[tuple[str, PackageOptions]]:
     if not versions:
         raise InvalidValueError("an empty list leaves no cells; give a version")
     if options.index and any(version.git for version in versions):
-        raise InvalidValueError("a version from git has no index; remove one")
+        raise InvalidValueError("a version from git cannot have an index; remove one of them")
     return [(version.text, DEFAULT_OPTIONS if version.text == NONE else options) for version in versions]
 
 
 def _parse_range_and_pick(raw: dict[str, Any], options: PackageOptions) -> list[tuple[str, PackageOptions]]:
     if "version" in raw or not {"range", "pick"} <= raw.keys():
-        raise InvalidValueError(
-            'range and pick go together, and without version, as in { range = ">=4.40", pick = "minors" }'
-        )
+        raise InvalidValueError('use both range and pick, without version, as in { range = ">=4.40", pick = "minors" }')
     allowed, pick = (
         parse_version_spec(values.parse_scalar(raw["range"], "a range")),
         values.choice_parser(*PICKS)(raw["pick"]),
     )
     if not _has_lower_bound(allowed):
-        raise InvalidValueError(f'"{allowed.text}" is no range with a lower bound; write one such as ">=4.40"')
+        raise InvalidValueError(f'"{allowed.text}" is not a range with a lower bound; write one such as ">=4.40"')
     options = dataclasses.replace(options, pick=pick, within=allowed.specifier)
     # Like any other range, each end is resolved later for the cell's own Python and framework.
     texts = [parse_version_spec(OLDEST + allowed.specifier).text, allowed.text] if pick == "ends" else [allowed.text]

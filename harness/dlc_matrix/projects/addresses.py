@@ -39,5 +39,5 @@ def find_package_name(
     if UNREACHABLE.search(output):
         raise HostError("no-index", f"{origin}: cannot reach {url}; check the network\n{output}")
     raise Undeclared(
-        f"{origin}: cannot tell which package is at {url}; check the address, or write it as NAME @ ADDRESS\n{output}"
+        f"{origin}: cannot tell which package is at {url}; check the URL, or write it as NAME @ URL\n{output}"
     )

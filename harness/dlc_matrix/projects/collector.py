@@ -70,7 +70,7 @@ class Collector:
         warnings = list(self.warnings)
         if self.from_conda_builds:
             warnings.append(
-                f"the addresses of {join_names(dict.fromkeys(self.from_conda_builds))} are conda's build folders, so "
+                f"the URLs of {join_names(dict.fromkeys(self.from_conda_builds))} are conda build directories, so "
                 "these come from the index, at any version; write the file with `pip list --format=freeze` to pin them"
             )
         return tuple(dict.fromkeys(warnings))
@@ -119,13 +119,13 @@ class Collector:
                 return candidate
         if not inside:
             raise Undeclared(
-                f"{origin}: {path} is outside the folder of the matrix file, so it is not copied into the cells; "
-                "move the matrix file up, or depend on the package by its git address"
+                f"{origin}: {path} is outside the directory of the matrix file, so it is not copied into the cells; "
+                "move the matrix file up, or depend on the package by its git URL"
             )
         if self.name_of(inside[0]) == ".":
             return inside[0]
         raise Undeclared(
-            f"{origin}: {path} is neither a wheel nor a folder with a pyproject.toml or setup.py; check the path, "
+            f"{origin}: {path} is neither a wheel nor a directory with a pyproject.toml or setup.py; check the path, "
             "check out the git submodule, or install it with `install`"
         )
 
@@ -138,7 +138,7 @@ class Collector:
     def add_index(self, role: IndexRole, address: str, origin: str) -> None:
         """Add an index that any package may come from."""
         if role is IndexRole.LINKS and not _REMOTE.match(expand_variables(address)):
-            self.warn(origin, f"the folder {address} is not searched for packages; name each wheel by its path")
+            self.warn(origin, f"the directory {address} is not searched for packages; name each wheel by its path")
         elif usable := self._usable_address(address, origin):
             self.indexes[role.key(digest(usable, length=8))] = usable
         elif _is_pypi(address) and role not in (IndexRole.DEFAULT, IndexRole.LINKS):
@@ -163,10 +163,10 @@ class Collector:
         """Return None for PyPI and for PyTorch's indexes, which this machine may reach through a mirror."""
         address = expand_variables(written)
         if unset := _VARIABLE.findall(address):
-            self.warn(origin, f"the address of an index needs {join_names(unset)}; set that in the environment")
+            self.warn(origin, f"the URL of an index needs {join_names(unset)}; set that in the environment")
             address = re.sub(r"(?<=://)[^/]*\$\{[^/]*@", "", address)
         elif urlsplit(address).scheme not in ("http", "https") or re.search(r"\s", address):
-            raise Undeclared(f"{origin}: the index {mask_logins(written)} is not an http or https address")
+            raise Undeclared(f"{origin}: the index {mask_logins(written)} is not an http or https URL")
         if mirror := pytorch.mirror_root(address):
             self.indexes["pytorch"] = mirror
         if mirror or is_pytorch_index(address):

@@ -204,6 +204,6 @@ def _built_metadata(root: Path, folder: str, network: Callable[[], Network], can
         raise HostError("no-index", f"could not fetch the project's build backend; check the network\n{said}")
     errors = re.findall(r"^\w*Error: .*", said, re.M)
     raise Undeclared(
-        f"the project's build backend would not say what it needs ({errors[0] if errors else 'it failed'}); name its "
-        'dependencies in requirements, and in place of project set install = "pip install --no-build-isolation -e ."'
+        f"the project's build backend could not list its dependencies ({errors[0] if errors else 'it failed'}); "
+        'list them in requirements, and instead of project set install = "pip install --no-build-isolation -e ."'
     )

@@ -39,9 +39,9 @@ def parse_dependency(text: str, origin: str, *, constraint: bool = False) -> Dep
         if requirement.url and requirement.url.startswith("git+"):
             requirement.url = str(GitSource.parse(requirement.url))
         elif requirement.url and not re.fullmatch(r"https?://[^/@]+/\S+", requirement.url):
-            raise ValueError("an address must be http, https or git, without a login; install others with `install`")
+            raise ValueError("a URL must be http, https or git, without credentials; install others with `install`")
     except InvalidRequirement:
-        fix = 'write it as pip takes it, such as "numpy>=1.26" or "NAME @ ADDRESS"'
+        fix = 'use pip\'s syntax, such as "numpy>=1.26" or "NAME @ URL"'
         raise Undeclared(f'{origin}: "{mask_logins(text)}" is not a requirement; {fix}') from None
     except ValueError as error:
         raise Undeclared(f"{origin}: {error}") from None

@@ -192,7 +192,7 @@ def _apply_pdm_settings(into: Collector, folder: Path, pdm: Table, origin: str) 
     for source in pdm.get("source", ()):
         name, address = source["name"], source.get("url")
         if not address:
-            into.warn(origin, f'the source "{name}" is not used, because its address is in PDM\'s own configuration')
+            into.warn(origin, f'the source "{name}" is not used, because its URL is in PDM\'s own configuration')
             continue
         searched = IndexRole.FIRST if resolution.get("respect-source-order") else IndexRole.EXTRA
         role = IndexRole.DEFAULT if name == "pypi" else searched

@@ -71,4 +71,4 @@ def read_entry(into: Collector, entry: str) -> None:
     )
     known = [other for other in entries if split_entry(other)[0] == file]
     fix = suggest_choice(entry, known) if known else f"{file} declares none"
-    raise Undeclared(f'requirements names "{entry}", which is no dependency group or environment; {fix}')
+    raise Undeclared(f'requirements names "{entry}", which is not a dependency group or environment; {fix}')

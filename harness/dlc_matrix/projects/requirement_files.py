@@ -86,7 +86,7 @@ def read_line(
     if editable := re.fullmatch(r"(?:-e\s*|--editable[=\s]+)(.+?)(\s+--?[A-Za-z].*)?", line):
         requirement, rest = editable[1].strip("\"'"), editable[2] or ""
     if _SECRET_VARIABLE.search(requirement):
-        raise Undeclared(f"{origin}: a secret in an address would be written to the lock; put it in ~/.netrc instead")
+        raise Undeclared(f"{origin}: a secret in a URL would be written to the lock; put it in ~/.netrc instead")
     with reporting_malformed(origin):
         if requirement:
             into.add(expand_variables(requirement), origin, *folders, constraint=constraint, editable=bool(editable))

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from dlc_matrix.matrix.axes import AXES
 
 _FALLBACKS = {
-    "without-gpu": ("cpu", "with too few GPUs, run what can run"),
-    "substitutes": (True, "with no registry or no Docker, take the nearest"),
+    "without-gpu": ("cpu", "run even if the host has too few GPUs"),
+    "substitutes": (True, "allow another base image, CUDA build or runtime"),
 }
 _COMMENT_WIDTH = 118
 

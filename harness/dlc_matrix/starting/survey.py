@@ -115,7 +115,7 @@ def survey(root: Path, code: Code, declarations: Declarations) -> Survey:
     ]
     if not (project or chosen) and (inner := [path.name for path in sorted(root.iterdir()) if has_build_files(path)]):
         warnings.append(
-            f"this folder declares no dependencies, but there are projects in {join_names(inner)}; "
+            f"this directory declares no dependencies, but there are projects in {join_names(inner)}; "
             f"to test one, run `dlc-matrix init -f {inner[0]}/matrix.toml`"
         )
     return Survey(code, project, tuple(groups), tuple(chosen), warnings=tuple(warnings))
