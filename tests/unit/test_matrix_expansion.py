@@ -149,12 +149,12 @@ def test_conditions_see_chosen_versions_and_defaults(condition, matches):
 
 def test_the_index_is_not_asked_where_an_exact_axis_decides():
     [cell] = cells('[[matrix]]\ntransformers = "latest"\nexclude = [{ transformers = "<5", python = "3.9" }]')
-    assert cell.problem is None
+    assert cell.error is None
 
 
 def test_a_rule_that_cannot_be_decided_marks_the_cell():
     expansion = expanded('[[matrix]]\ntransformers = "latest"\nexclude = [{ transformers = "<5" }]')
-    assert (expansion.cells[0].problem.code, expansion.warnings) == ("no-index", ())
+    assert (expansion.cells[0].error.code, expansion.warnings) == ("no-index", ())
 
 
 def test_two_cells_with_one_id_are_one_if_they_agree():

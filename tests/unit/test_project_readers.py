@@ -9,8 +9,9 @@ from dlc_matrix.host.network import Network
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.settings import Settings
 from dlc_matrix.projects.declarations import Declarations
-from dlc_matrix.projects.discovery import find_sources, is_installable
-from dlc_matrix.projects.model import Undeclared
+from dlc_matrix.projects.discovery import is_installable
+from dlc_matrix.projects.model import ProjectError
+from dlc_matrix.projects.readers import find_sources
 from dlc_matrix.util.concurrency import Cancellation
 
 PROJECT = '[project]\nname = "mine"\nversion = "1"\n'
@@ -123,7 +124,7 @@ def test_unsupported_options_cause_a_warning(declare, file, content, words):
 )
 def test_an_error_names_its_cause(declare, monkeypatch, file, content, words):
     monkeypatch.setenv("MY_TOKEN", "hunter2")
-    with pytest.raises(Undeclared, match=re.escape(words)) as raised:
+    with pytest.raises(ProjectError, match=re.escape(words)) as raised:
         declare({file: content}).of(cell(file))
     assert "hunter2" not in raised.value.message
 
@@ -169,13 +170,15 @@ def test_a_uv_source_applies_only_to_its_marker_extra_or_group(declare):
         c = { git = "https://h.invalid/c", rev = "v1", subdirectory = "lib", group = "test" }
     """
     declarations = declare({"pyproject.toml": PROJECT + pyproject + HATCHLING})
-    assert texts(declarations.of(cell(project=".[cpu]", python="3.11")).needs) == ["a", "b"]
-    assert set(texts(declarations.of(cell("pyproject.toml:test", project=".")).needs)) == {
+    assert texts(declarations.for_cell(cell(project=".[cpu]", python="3.11")).dependencies) == ["a", "b"]
+    assert set(texts(declarations.for_cell(cell("pyproject.toml:test", project=".")).dependencies)) == {
         "a@git+https://h.invalid/new",
         "b@https://h.invalid/b.zip",
         "c@git+https://h.invalid/c@v1#subdirectory=lib",
     }
-    assert declarations.as_first_released(cell("pyproject.toml:test", project=".")).texts(constraints=False) == (
+    assert declarations.read_as_first_release(cell("pyproject.toml:test", project=".")).list_requirements(
+        constraints=False
+    ) == (
         "a",
         "c",
         "mine[gpu]",
@@ -197,7 +200,7 @@ def test_a_workspace_member_takes_the_sources_and_overrides_of_the_root(declare)
         "packages/lib/pyproject.toml": '[project]\nname = "core"\noptional-dependencies.fast = ["six"]\n' + HATCHLING,
     }
     declared = declare(files).of(cell(project="packages/app"))
-    assert (texts(declared.needs), texts(declared.overrides)) == (["six"], ["idna==3.7"])
+    assert (texts(declared.dependencies), texts(declared.overrides)) == (["six"], ["idna==3.7"])
     assert (declared.excluded, declared.unisolated) == (("core", "unwanted"), ("flash-attn",))
     assert declared.installation.local == (("packages/lib", True, True),)
 
@@ -286,7 +289,7 @@ def test_each_entry_gives_its_own_dependencies(declare, entry, expected):
     pixi = 'dependencies.pytorch = ">=2.4,<3"\npypi-dependencies.six = "*"\nfeature.test.dependencies.pytest = "*"'
     files = {"tox.ini": TOX_INI, "tox.toml": TOX_TOML, "setup.cfg": "[testenv]\ndeps = from-cfg", "more.txt": "more"}
     declarations = declare(files | {"pyproject.toml": PROJECT + pyproject, "Pipfile": pipfile, "pixi.toml": pixi})
-    assert texts(declarations.of(cell(entry)).needs) == expected.split()
+    assert texts(declarations.for_cell(cell(entry)).dependencies) == expected.split()
 
 
 def test_a_conda_export_keeps_only_its_python_packages(declare):
@@ -348,14 +351,14 @@ def test_a_conda_export_keeps_only_its_python_packages(declare):
 )
 def test_the_projects_lock_gives_versions_and_commits(declare, file, content):
     locked = cell("requirements.txt", resolution="locked")
-    with pytest.raises(Undeclared, match="needs the project's own lock"):
+    with pytest.raises(ProjectError, match="needs the project's own lock"):
         declare({"requirements.txt": "tip @ git+https://h.invalid/tip@main"}).of(locked)
     declared = declare({file: content}).of(locked)
     assert [declared.locked.versions(python, "x86_64") for python in ("3.11.9", "3.12")] == [
         {"lib": "1.0"},
         {"lib": "2.0"},
     ]
-    assert texts(declared.needs) == [f"tip@git+https://h.invalid/tip@{COMMIT}"]
+    assert texts(declared.dependencies) == [f"tip@git+https://h.invalid/tip@{COMMIT}"]
 
 
 def test_sources_are_listed_with_the_most_authoritative_first(project, declare):
@@ -412,12 +415,12 @@ def test_only_a_package_is_installable(project, declare, pyproject, files, expec
 def test_a_tox_environment_that_skips_the_package_has_no_extras(declare):
     tox = "[testenv]\nextras = test\n[testenv:lint]\nskip_install = True\ndeps = ruff"
     declarations = declare({"pyproject.toml": PROJECT + 'optional-dependencies.test = ["six"]', "tox.ini": tox})
-    assert texts(declarations.of(cell("tox.ini")).needs) == ["six"]
-    assert texts(declarations.of(cell("tox.ini:lint")).needs) == ["ruff"]
+    assert texts(declarations.for_cell(cell("tox.ini")).dependencies) == ["six"]
+    assert texts(declarations.for_cell(cell("tox.ini:lint")).dependencies) == ["ruff"]
 
 
 def test_a_tox_file_without_environments_is_not_read_as_a_requirement_file(declare):
-    with pytest.raises(Undeclared, match=r"tox\.ini declares none"):
+    with pytest.raises(ProjectError, match=r"tox\.ini declares none"):
         declare({"tox.ini": "[flake8]\nmax-line-length = 100"}).read("tox.ini")
 
 

@@ -47,7 +47,7 @@ def _plan(project: Project, arguments: Namespace) -> ExitCode:
         print_json({"format": PLAN_FORMAT, "cells": cells, "dropped": dropped})
     else:
         print_plan(plan.cells, plan.dropped)
-    return report_problems({cell.id: cell.problem for cell in plan.cells})
+    return report_problems({cell.id: cell.error for cell in plan.cells})
 
 
 def _lock(project: Project, arguments: Namespace) -> ExitCode:

@@ -45,12 +45,12 @@ def plan_extension_layers(locked: LockedCell, facts: ImageInfo) -> list[Layer]:
     named = [name for name in cell.packages if name in _to_install(cell, facts) or cell.get_options(name).extras]
     tools = ["pytest", *["pytest-xdist"] * (cell.settings.workers != "0"), *["pip"] * bool(cell.settings.project)]
     missing = [*(name for name in tools if name not in facts.packages), *(_requirement(cell, name) for name in named)]
-    missing += declared.texts(constraints=False)
+    missing += declared.list_requirements(constraints=False)
     if not missing:
         return [*plan_apt_layers(locked), *plan_setup_layers(cell)]
     pins = [
         *(f"{name}=={version}" for name, version in list_preserved_packages(cell, facts).items()),
-        *declared.texts(constraints=True),
+        *declared.list_requirements(constraints=True),
     ]
     unisolated = [f"--no-build-isolation-package={name}" for name in named if not cell.get_options(name).isolated]
     layer = Layer(

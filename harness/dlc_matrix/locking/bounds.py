@@ -9,7 +9,7 @@ from dlc_matrix.catalog.limits import find_companions
 from dlc_matrix.locking.model import Target
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.versions import get_lower_bounds, satisfies
-from dlc_matrix.projects.model import Declared, Dependency, Undeclared
+from dlc_matrix.projects.model import DeclaredDependencies, Dependency, ProjectError
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Bounds:
         ]
 
 
-def find_bounds(declared: Declared, name: str, target: Target | None) -> Bounds:
+def find_bounds(declared: DeclaredDependencies, name: str, target: Target | None) -> Bounds:
     """Return the project's bounds on a package. Without a target, requirements that have a marker are ignored."""
     overrides = [
         dependency
@@ -54,13 +54,13 @@ def find_bounds(declared: Declared, name: str, target: Target | None) -> Bounds:
     ]
     needs = [
         dependency
-        for dependency in declared.needs
+        for dependency in declared.dependencies
         if dependency.requirement.name == name and applies_to(dependency, target)
     ]
     return Bounds(tuple(overrides or needs))
 
 
-def get_ignored_lower_bound(declared: Declared, name: str, target: Target) -> str:
+def get_ignored_lower_bound(declared: DeclaredDependencies, name: str, target: Target) -> str:
     """Return the lower bound that `ignore-bounds` removed. "oldest" still starts from that bound."""
     ignored = (
         dependency
@@ -70,16 +70,16 @@ def get_ignored_lower_bound(declared: Declared, name: str, target: Target) -> st
     return join_specifiers(get_lower_bounds(str(dependency.requirement.specifier)) for dependency in ignored)
 
 
-def require_lower_bounds(cell: Cell, declared: Declared) -> None:
+def require_lower_bounds(cell: Cell, declared: DeclaredDependencies) -> None:
     """Reject "oldest" for a package without a lower bound, because its very first release is unlikely to work."""
-    stated = (*declared.needs, *declared.overrides, *declared.ignored)
+    stated = (*declared.dependencies, *declared.overrides, *declared.ignored)
     for name, spec in cell.packages.items():
         if not spec.oldest or get_lower_bounds(spec.specifier) or name in find_companions(cell.framework):
             continue
         requirements = [dependency.requirement for dependency in stated if dependency.requirement.name == name]
         if not any(requirement.url or get_lower_bounds(str(requirement.specifier)) for requirement in requirements):
             place = cell.places.get(name, "the matrix")
-            raise Undeclared(
+            raise ProjectError(
                 f'{place}: {name} is "{spec.text}", but nothing gives it a lower bound; '
                 f'add one to the project\'s dependencies, as in "{name}>=1.0", or write it here, as in "oldest>=1.0"'
             )

@@ -51,16 +51,16 @@ class Chooser:
 
     def for_cell(self, cell: Cell) -> "CellChooser":
         return CellChooser(
-            self._declarations.with_project_indexes(cell), self._resolver, self._declarations, self._platform
+            self._declarations.add_project_indexes(cell), self._resolver, self._declarations, self._platform
         )
 
     def choose(self, cell: Cell, name: str) -> str:
         return self.for_cell(cell).choose_version(name)
 
     def pick(self, cell: Cell, name: str) -> list[str]:
-        declared = self._declarations.of(cell)
-        earlier = self._declarations.as_first_released(cell) if self._resolver.lock.has_first_rules() else None
-        return pick_versions(self._declarations.with_project_indexes(cell), name, declared, self._resolver, earlier)
+        declared = self._declarations.for_cell(cell)
+        earlier = self._declarations.read_as_first_release(cell) if self._resolver.lock.has_first_rules() else None
+        return pick_versions(self._declarations.add_project_indexes(cell), name, declared, self._resolver, earlier)
 
 
 class CellChooser:
@@ -128,13 +128,13 @@ class CellChooser:
 
         if spec.git or spec.nightly:
             return Choice(first_step())
-        declared = self._declarations.of(cell)
+        declared = self._declarations.for_cell(cell)
         require_lower_bounds(cell, declared)
-        earlier = self._list_prior_packages(name, everything=bool(declared.needs))
+        earlier = self._list_prior_packages(name, everything=bool(declared.dependencies))
         limited = any(
             limit.limited == name for limit in find_limits({other: self.choose_version(other) for other in earlier})
         )
-        if not (declared.needs or declared.overrides or limited or spec.text == OLDEST):
+        if not (declared.dependencies or declared.overrides or limited or spec.text == OLDEST):
             return Choice(first_step())
 
         bounds = find_bounds(declared, name, first_request.target)
@@ -203,9 +203,11 @@ class CellChooser:
         """Return whether release 0.1.0 locked this cell with its current dependencies. If so, its pins are kept."""
         version = self._resolver.peek_choice(lock_key)
         locked = self._resolver.find_first_rules_requests(self._cell)
-        if not (locked and isinstance(version, str) and (declared := self._declarations.as_first_released(self._cell))):
+        if not (
+            locked and isinstance(version, str) and (declared := self._declarations.read_as_first_release(self._cell))
+        ):
             return False
-        needs = declared.texts(constraints=False)
+        needs = declared.list_requirements(constraints=False)
         return any(
             {f"{self._name_with_extras(name)}=={version}", *needs} <= set(request.requires) for request in locked
         )
@@ -232,12 +234,12 @@ class CellChooser:
     def _get_or_compute(self, name: str, lock_key: str, target: Target, compute: Callable[[], str | Conflict]) -> str:
         spec = self._cell.packages[name]
         allowed = "" if spec.git or spec.nightly else spec.specifier
-        answer = self._resolver.get_choice(
+        result = self._resolver.get_choice(
             lock_key, self._cell, compute, lambda found: satisfies(found.partition("@")[0], allowed)
         )
-        if isinstance(answer, Conflict):
-            raise make_conflict_error(answer, self._cell, target, {})
-        return answer
+        if isinstance(result, Conflict):
+            raise make_conflict_error(result, self._cell, target, {})
+        return result
 
     def _describe_first_step(self, name: str) -> tuple[str, ResolveRequest]:
         """Return the first step's key in the lock, and its request.
@@ -279,7 +281,7 @@ class CellChooser:
 
         The package is listed last, so that uv changes its version instead of taking very old releases of the others.
         """
-        cell, declared = self._cell, self._declarations.of(self._cell)
+        cell, declared = self._cell, self._declarations.for_cell(self._cell)
         index = first_request.index
         if name != cell.framework and any(cell.get_options(other).index == "pytorch" for other in pinned):
             index = choose_torch_index(cell, self.choose_version("torch"), first_request.target.platform)
@@ -345,10 +347,10 @@ class CellChooser:
         return str(found[0 if spec.oldest else -1])
 
 
-def _extract_version(answer: Pins | Conflict, name: str, *, with_commit: bool) -> str | Conflict:
-    if isinstance(answer, Conflict):
-        return answer
-    pin = next(pin for pin in answer if pin.name == name)
+def _extract_version(result: Pins | Conflict, name: str, *, with_commit: bool) -> str | Conflict:
+    if isinstance(result, Conflict):
+        return result
+    pin = next(pin for pin in result if pin.name == name)
     return f"{pin.version}@{pin.git.revision}" if pin.git and with_commit else pin.version.partition("+")[0]
 
 

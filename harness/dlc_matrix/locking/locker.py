@@ -22,7 +22,7 @@ from dlc_matrix.matrix.cell import Cell, Deviation, choose_os
 from dlc_matrix.matrix.product import add_implied_axes
 from dlc_matrix.matrix.versions import LATEST, parse_version_spec, satisfies
 from dlc_matrix.projects.declarations import Declarations
-from dlc_matrix.projects.model import Declared
+from dlc_matrix.projects.model import DeclaredDependencies
 
 
 class Locker:
@@ -38,14 +38,14 @@ class Locker:
         No version is chosen in advance for the `floating` packages, so they adapt to the others. The `trusted` versions
         are kept where possible, even if they break a known limit.
         """
-        if cell.problem:
-            raise cell.problem
-        declared = self._declarations.of(cell)
+        if cell.error:
+            raise cell.error
+        declared = self._declarations.for_cell(cell)
         if not cell.image and (earlier := self._reuse_first_rules_lock(cell, declared)):
             return earlier
-        if declared.problem:
-            raise declared.problem
-        cell = self._declarations.with_project_indexes(cell)
+        if declared.error:
+            raise declared.error
+        cell = self._declarations.add_project_indexes(cell)
         if cell.image:  # An existing image has no pins, and its contents are unknown until it is pulled.
             target = Target(cell.settings.platform or self._platform, "", "")
             return LockedCell(cell, target, "", CPU, (), declared=declared, warnings=declared.warnings)
@@ -56,22 +56,22 @@ class Locker:
             cell, declared, chooser, request, {**get_project_versions(declared, request.target), **trusted}
         )
 
-    def _reuse_first_rules_lock(self, cell: Cell, declared: Declared) -> LockedCell | None:
+    def _reuse_first_rules_lock(self, cell: Cell, declared: DeclaredDependencies) -> LockedCell | None:
         """Release 0.1.0 ignored some project settings. Its lock entries stay valid until `lock --upgrade` is run."""
         stored = self._resolver.find_first_rules_requests(cell)
-        if not (stored and (first_declared := self._declarations.as_first_released(cell))):
+        if not (stored and (first_declared := self._declarations.read_as_first_release(cell))):
             return None
         chooser = self.chooser.for_cell(cell)
         request = self._build_request(cell, first_declared, chooser, ())
         if request not in stored:
             return None
         locked = self._resolve(cell, first_declared, chooser, request, {})
-        unmet = list_unmet_declarations(locked, declared, self._declarations.with_project_indexes(cell).indexes)
+        unmet = list_unmet_declarations(locked, declared, self._declarations.add_project_indexes(cell).indexes)
         warnings = (*declared.warnings, *unmet, *locked.warnings)
         return dataclasses.replace(locked, warnings=tuple(dict.fromkeys(warnings)))
 
     def _build_request(
-        self, cell: Cell, declared: Declared, chooser: CellChooser, floating: Collection[str]
+        self, cell: Cell, declared: DeclaredDependencies, chooser: CellChooser, floating: Collection[str]
     ) -> ResolveRequest:
         chosen = {name: chooser.choose_version(name) for name in cell.packages if name not in floating}
         _check_against_spec(cell, chosen)
@@ -82,24 +82,29 @@ class Locker:
         return build_request(cell, declared, target, choose_torch_index(cell, framework, target.platform), axes)
 
     def _resolve(
-        self, cell: Cell, declared: Declared, chooser: CellChooser, request: ResolveRequest, trusted: Mapping[str, str]
+        self,
+        cell: Cell,
+        declared: DeclaredDependencies,
+        chooser: CellChooser,
+        request: ResolveRequest,
+        trusted: Mapping[str, str],
     ) -> LockedCell:
         target = request.target
 
         def accept(resolution: Resolution) -> bool:
-            if isinstance(resolution.answer, Conflict) or not resolution.fallback or cell.settings.substitutes:
+            if isinstance(resolution.result, Conflict) or not resolution.fallback or cell.settings.substitutes:
                 return True
-            return detect_cuda(cell, resolution.answer, target.platform) == cell.cuda
+            return detect_cuda(cell, resolution.result, target.platform) == cell.cuda
 
         resolution = self._resolver.get_resolution(request, cell, accept=accept, trusted=trusted)
-        if isinstance(resolution.answer, Conflict):
-            raise make_conflict_error(resolution.answer, cell, target, declared.origins)
-        cuda = detect_cuda(cell, resolution.answer, target.platform)
+        if isinstance(resolution.result, Conflict):
+            raise make_conflict_error(resolution.result, cell, target, declared.origins)
+        cuda = detect_cuda(cell, resolution.result, target.platform)
         deviations = () if cell.cuda in (None, cuda) else (Deviation("cuda", str(cell.cuda), cuda),)
         if deviations and not cell.settings.substitutes:
             raise self._wrong_build_error(cell, request, cuda)
         os = choose_os(cell, chooser.choose_version(cell.framework) if cell.framework in chooser.choices else None)
-        locked = LockedCell(cell, target, os, cuda, resolution.answer, deviations, declared)
+        locked = LockedCell(cell, target, os, cuda, resolution.result, deviations, declared)
         return dataclasses.replace(locked, notes=list_notes(locked, chooser.choices), warnings=list_warnings(locked))
 
     def _wrong_build_error(self, cell: Cell, request: ResolveRequest, actual_cuda: str) -> CellError:
@@ -119,9 +124,9 @@ class Locker:
         )
 
 
-def _add_unisolated_packages(cell: Cell, declared: Declared) -> Cell:
+def _add_unisolated_packages(cell: Cell, declared: DeclaredDependencies) -> Cell:
     """Treat each package that the project builds without isolation as if the matrix had set that option."""
-    needed = {dependency.requirement.name for dependency in declared.needs if not dependency.constraint}
+    needed = {dependency.requirement.name for dependency in declared.dependencies if not dependency.constraint}
     names = [name for name in declared.unisolated if name in needed and name not in cell.absent]
     if not names:
         return cell
@@ -147,7 +152,7 @@ def _check_against_spec(cell: Cell, chosen: Mapping[str, str]) -> None:
             )
 
 
-def _check_python(declared: Declared, target: Target) -> None:
+def _check_python(declared: DeclaredDependencies, target: Target) -> None:
     if declared.project and not satisfies(target.python, declared.project.python):
         raise BuildError(
             "conflict",

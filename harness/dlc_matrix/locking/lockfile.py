@@ -31,7 +31,7 @@ _PIN = re.compile(r"([a-z0-9][a-z0-9-]*)==([\w.+!]+)(?: from (\w[\w/-]*)| @ ((?:
 @dataclass(frozen=True)
 class Resolution:
     cells: tuple[str, ...]
-    answer: Pins | Conflict
+    result: Pins | Conflict
     # Whether the framework came from the default index because its own index was unreachable.
     fallback: bool = False
     rules: int = RULES
@@ -66,8 +66,8 @@ def read_lock(path: Path) -> Lock:
         if stored["format"] > FORMAT:
             raise UsageError(f"{path} has format {stored['format']}, from a newer dlc-matrix; upgrade dlc-matrix")
         choices = {
-            lock_key: _check_version(answer) if isinstance(answer, str) else _read_conflict(answer)
-            for lock_key, answer in stored.get("choices", {}).items()
+            lock_key: _check_version(result) if isinstance(result, str) else _read_conflict(result)
+            for lock_key, result in stored.get("choices", {}).items()
         }
         resolutions: dict[ResolveRequest, Resolution] = {}
         for request, resolution in (_read_resolution(entry, stored) for entry in stored.get("resolutions", ())):
@@ -85,21 +85,21 @@ def read_lock(path: Path) -> Lock:
 
 def _merge_duplicates(first: Resolution, second: Resolution) -> Resolution:
     """Combine two entries for the same request, which a git merge can leave behind."""
-    damage = "it has two different entries for this cell" if first.answer != second.answer else None
+    damage = "it has two different entries for this cell" if first.result != second.result else None
     cells = tuple(dict.fromkeys((*first.cells, *second.cells)))
     return replace(first, cells=cells, damage=first.damage or second.damage or damage)
 
 
-def _compute_checksum(request: ResolveRequest, answer: Pins | Conflict) -> str:
+def _compute_checksum(request: ResolveRequest, result: Pins | Conflict) -> str:
     """The checksum detects pins that git merged from two branches into a set that was never resolved together."""
-    return digest(request.requires, request.constraints, str(request.target), _to_hashable(answer), length=12)
+    return digest(request.requires, request.constraints, str(request.target), _to_hashable(result), length=12)
 
 
 def render_lock(lock: Lock) -> str:
     resolutions = sorted(lock.resolutions.items(), key=lambda item: (item[0].target.platform, item[1].cells))
     choices = {
-        lock_key: answer if isinstance(answer, str) else _serialize_conflict(answer)
-        for lock_key, answer in sorted(lock.choices.items())
+        lock_key: result if isinstance(result, str) else _serialize_conflict(result)
+        for lock_key, result in sorted(lock.choices.items())
     }
     files: dict[str, dict[str, str]] = {}
     for pin in _list_pins(lock):
@@ -116,8 +116,8 @@ def render_lock(lock: Lock) -> str:
 
 def hash_lock_entries(lock: Lock) -> dict[str, str]:
     """Map a hash of each entry's key to a hash of its value. results.json stores this to compare the locks of runs."""
-    entries: dict[str, object] = {lock_key: _to_hashable(answer) for lock_key, answer in lock.choices.items()}
-    entries |= {_identify_request(request): _to_hashable(found.answer) for request, found in lock.resolutions.items()}
+    entries: dict[str, object] = {lock_key: _to_hashable(result) for lock_key, result in lock.choices.items()}
+    entries |= {_identify_request(request): _to_hashable(found.result) for request, found in lock.resolutions.items()}
     return dict(sorted((digest(lock_key, length=12), digest(found, length=12)) for lock_key, found in entries.items()))
 
 
@@ -139,18 +139,18 @@ def _identify_request(request: ResolveRequest) -> str:
     return text
 
 
-def _to_hashable(answer: str | Pins | Conflict) -> object:
-    if isinstance(answer, Conflict):
+def _to_hashable(result: str | Pins | Conflict) -> object:
+    if isinstance(result, Conflict):
         return "conflict"
-    if isinstance(answer, str):
-        return answer
-    return sorted(map(str, answer))
+    if isinstance(result, str):
+        return result
+    return sorted(map(str, result))
 
 
 def _list_pins(lock: Lock) -> Iterator[Pin]:
     for resolution in lock.resolutions.values():
-        if not isinstance(resolution.answer, Conflict):
-            yield from resolution.answer
+        if not isinstance(resolution.result, Conflict):
+            yield from resolution.result
 
 
 def _render_file_hashes(files: dict[str, dict[str, str]]) -> Iterator[str]:
@@ -161,8 +161,8 @@ def _render_file_hashes(files: dict[str, dict[str, str]]) -> Iterator[str]:
 
 
 def _serialize_resolution(request: ResolveRequest, resolution: Resolution) -> dict[str, object]:
-    target, answer = request.target, resolution.answer
-    checksum = None if resolution.rules == FIRST_RULES else _compute_checksum(request, answer)
+    target, result = request.target, resolution.result
+    checksum = None if resolution.rules == FIRST_RULES else _compute_checksum(request, result)
     fields = {
         "cells": resolution.cells,
         "platform": target.platform,
@@ -181,7 +181,7 @@ def _serialize_resolution(request: ResolveRequest, resolution: Resolution) -> di
         "fallback": resolution.fallback,
         "rules": None if resolution.rules == FIRST_RULES else resolution.rules,
         "checksum": "invalid" if resolution.damage else checksum,
-        **(_serialize_conflict(answer) if isinstance(answer, Conflict) else {"packages": list(map(str, answer))}),
+        **(_serialize_conflict(result) if isinstance(result, Conflict) else {"packages": list(map(str, result))}),
     }
     return {key: value for key, value in fields.items() if value}
 
@@ -206,18 +206,18 @@ def _read_resolution(entry: dict[str, Any], stored: dict[str, Any]) -> tuple[Res
         project_lock=entry.get("project-lock"),
         **lists,
     )
-    answer: Pins | Conflict
+    result: Pins | Conflict
     if "conflict" in entry:
-        answer = _read_conflict(entry)
+        result = _read_conflict(entry)
     else:
-        answer = tuple(_read_pin(text, stored["files"].get(text, {}), target) for text in entry["packages"])
+        result = tuple(_read_pin(text, stored["files"].get(text, {}), target) for text in entry["packages"])
     damage = None
-    if entry.get("checksum") != _compute_checksum(request, answer):
-        damage = None if isinstance(answer, Conflict) else _find_contradiction(request, answer)
+    if entry.get("checksum") != _compute_checksum(request, result):
+        damage = None if isinstance(result, Conflict) else _find_contradiction(request, result)
         if "checksum" in entry:
             damage = damage or "its pins for this cell were edited or merged after they were resolved"
     return request, Resolution(
-        tuple(entry["cells"]), answer, entry.get("fallback", False), entry.get("rules", FIRST_RULES), damage
+        tuple(entry["cells"]), result, entry.get("fallback", False), entry.get("rules", FIRST_RULES), damage
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dlc_matrix.matrix.cell import Cell, Deviation
-from dlc_matrix.projects.model import Declared
+from dlc_matrix.projects.model import DeclaredDependencies
 from dlc_matrix.util.git_source import GitSource
 
 # The label of a source archive in `Pin.files`.
@@ -101,7 +101,7 @@ class LockedCell:
     cuda: str  # The CUDA version that the pinned framework was built for, or "cpu".
     pins: Pins
     deviations: tuple[Deviation, ...] = ()
-    declared: Declared = field(default_factory=Declared)
+    declared: DeclaredDependencies = field(default_factory=DeclaredDependencies)
     # Sentences about what influenced the versions, besides the matrix. Every report shows them.
     notes: tuple[str, ...] = ()
     # Sentences about versions that are known not to work, or that are not what the project asks for.

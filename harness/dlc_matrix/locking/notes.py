@@ -12,7 +12,7 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.request import get_project_versions
 from dlc_matrix.locking.uv import OPTIONAL_FAMILY
 from dlc_matrix.matrix.versions import satisfies
-from dlc_matrix.projects.model import Declared
+from dlc_matrix.projects.model import DeclaredDependencies
 from dlc_matrix.util.text import join_names
 
 _UPGRADE = "`dlc-matrix lock --upgrade`"
@@ -30,15 +30,17 @@ def list_warnings(locked: LockedCell) -> tuple[str, ...]:
     return (*locked.declared.warnings, *_describe_broken_limits(locked), *_describe_mismatched_builds(locked))
 
 
-def list_unmet_declarations(locked: LockedCell, declared: Declared, indexes: Mapping[str, str]) -> Iterator[str]:
+def list_unmet_declarations(
+    locked: LockedCell, declared: DeclaredDependencies, indexes: Mapping[str, str]
+) -> Iterator[str]:
     """For a lock from release 0.1.0, describe each of the project's declarations that its pins do not follow."""
-    if declared.problem:
-        yield f"the lock is from an earlier dlc-matrix, and {_UPGRADE} would fail: {declared.problem.message}"
+    if declared.error:
+        yield f"the lock is from an earlier dlc-matrix, and {_UPGRADE} would fail: {declared.error.message}"
     pins, sources = {pin.name: pin for pin in locked.pins}, dict(declared.sources)
     if any(indexes[name] != locked.cell.indexes.get(name) for name in indexes.keys() - sources.values()):
         yield f"the lock is from an earlier dlc-matrix and does not use the project's indexes; run {_UPGRADE}"
     overridden = {dependency.requirement.name for dependency in declared.overrides}
-    needs = (dependency for dependency in declared.needs if dependency.requirement.name not in overridden)
+    needs = (dependency for dependency in declared.dependencies if dependency.requirement.name not in overridden)
     for dependency in (*declared.overrides, *needs):
         requirement, pin = dependency.requirement, pins.get(dependency.requirement.name)
         if not applies_to(dependency, locked.target):

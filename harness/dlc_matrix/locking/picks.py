@@ -8,10 +8,12 @@ from dlc_matrix.locking.model import Conflict
 from dlc_matrix.locking.resolver import Resolver
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.versions import parse_version_spec, satisfies
-from dlc_matrix.projects.model import Declared
+from dlc_matrix.projects.model import DeclaredDependencies
 
 
-def pick_versions(cell: Cell, name: str, declared: Declared, resolver: Resolver, earlier: Declared | None) -> list[str]:
+def pick_versions(
+    cell: Cell, name: str, declared: DeclaredDependencies, resolver: Resolver, earlier: DeclaredDependencies | None
+) -> list[str]:
     """Return the axis values that a package's `pick` expands to.
 
     "minors" gives values such as "4.40", so that a new patch release does not change a cell's id. If the lock is from

@@ -9,7 +9,7 @@ from dlc_matrix.catalog.frameworks import CPU, X86_64, find_release, load_releas
 from dlc_matrix.catalog.tables import split_version, truncate_to_minor
 from dlc_matrix.locking.model import Pins, ResolveRequest, Target
 from dlc_matrix.matrix.cell import Cell
-from dlc_matrix.projects.model import Declared
+from dlc_matrix.projects.model import DeclaredDependencies
 from dlc_matrix.util.text import digest
 
 # Every cell gets these. pip and setuptools are included because DLCs have them, and training code assumes so.
@@ -17,13 +17,13 @@ TOOLS = ("pip", "pytest", "pytest-xdist", "setuptools")
 
 
 def build_request(
-    cell: Cell, declared: Declared, target: Target, index: str | None, axes: Mapping[str, str]
+    cell: Cell, declared: DeclaredDependencies, target: Target, index: str | None, axes: Mapping[str, str]
 ) -> ResolveRequest:
     """Combine the matrix's packages with the project's. `axes` has the requirement for each package in the matrix."""
     unisolated = tuple(name for name in cell.packages if not cell.get_options(name).isolated)
     tools = [name for name in ((*TOOLS, "wheel") if unisolated else TOOLS) if name not in cell.axes]
     caps = ["numpy<2"] if cell.spec and cell.spec.needs_numpy_1 and "numpy" not in cell.axes else []
-    needed = {need.requirement.name for need in declared.needs if not need.constraint} - cell.packages.keys()
+    needed = {need.requirement.name for need in declared.dependencies if not need.constraint} - cell.packages.keys()
     dlc_pins = [name + pin for name, pin in cell.spec.pins.items() if name in needed] if cell.spec else []
     # If another package depends on the project itself, the code under test is used instead of a release.
     project = [declared.project.name] if declared.project else []
@@ -31,24 +31,26 @@ def build_request(
     lowest_direct = cell.axes.get("resolution") == "lowest-direct"
     return ResolveRequest(
         target,
-        requires=tuple(dict.fromkeys([*axes.values(), *tools, *caps, *declared.texts(constraints=False), *dlc_pins])),
+        requires=tuple(
+            dict.fromkeys([*axes.values(), *tools, *caps, *declared.list_requirements(constraints=False), *dlc_pins])
+        ),
         without=(*cell.absent, *excluded),
         index=index,
-        constraints=declared.texts(constraints=True),
+        constraints=declared.list_requirements(constraints=True),
         sources=tuple((dict(declared.sources) | dict(find_package_indexes(cell, index, cell.packages))).items()),
         unisolated=unisolated,
-        lowest=tuple(sorted(declared.with_floor & (needed - set(TOOLS)))) if lowest_direct else (),
+        lowest=tuple(sorted(declared.packages_with_lower_bound & (needed - set(TOOLS)))) if lowest_direct else (),
         overrides=_build_overrides(declared, axes),
         project_lock=digest(get_project_versions(declared, target), length=12) if declared.locked else None,
     )
 
 
-def get_project_versions(declared: Declared, target: Target) -> dict[str, str]:
+def get_project_versions(declared: DeclaredDependencies, target: Target) -> dict[str, str]:
     """Return the versions in the project's own lock, for a cell with resolution = "locked"."""
     return declared.locked.versions(target.python, target.platform) if declared.locked else {}
 
 
-def _build_overrides(declared: Declared, axes: Mapping[str, str]) -> tuple[str, ...]:
+def _build_overrides(declared: DeclaredDependencies, axes: Mapping[str, str]) -> tuple[str, ...]:
     """Return the project's overrides.
 
     An axis replaces the override for its package, which would otherwise win silently.

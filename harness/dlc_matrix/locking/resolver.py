@@ -99,7 +99,7 @@ class Resolver:
             if resolution.rules == FIRST_RULES
             and cell.id in resolution.cells
             and (cell.id, request.target.platform) not in self.lock.renewed
-            and self._is_reusable(resolution.answer)
+            and self._is_reusable(resolution.result)
             and self.lock.resolutions.get(request) is resolution
         ]
 
@@ -138,7 +138,7 @@ class Resolver:
             if self._policy is UpdatePolicy.NOTHING:
                 raise InconsistentLockError(stored.damage)
             stored = None
-        if stored and self._is_reusable(stored.answer) and accept(stored):
+        if stored and self._is_reusable(stored.result) and accept(stored):
             return stored
         if self._policy is UpdatePolicy.NOTHING:
             requirements = ", ".join(request.requires)
@@ -159,13 +159,13 @@ class Resolver:
             except HostError:
                 if not request.may_fall_back:
                     raise
-                answer = resolve_or_conflict(dataclasses.replace(request, index=None))
-                if isinstance(answer, Conflict):
+                result = resolve_or_conflict(dataclasses.replace(request, index=None))
+                if isinstance(result, Conflict):
                     raise  # Report the unreachable index, because the right build may not have this conflict.
-                return Resolution((cell.id,), answer, fallback=True)
+                return Resolution((cell.id,), result, fallback=True)
 
         fresh = self._resolutions.get((request, *cell.indexes.items()), compute)
-        if accept(fresh) and not (stored and self._both_conflict(stored.answer, fresh.answer)):
+        if accept(fresh) and not (stored and self._both_conflict(stored.result, fresh.result)):
             self.lock.resolutions[request] = fresh
             self.lock.renewed.add((cell.id, request.target.platform))
         return fresh
@@ -208,10 +208,10 @@ class Resolver:
                 self._unreachable_indexes[index_url] = error
             raise
 
-    def _is_reusable(self, answer: object) -> bool:
+    def _is_reusable(self, result: object) -> bool:
         # A conflict is stored so that --locked can run the other cells. It is resolved again whenever the policy
         # allows.
-        if isinstance(answer, Conflict):
+        if isinstance(result, Conflict):
             return self._policy is UpdatePolicy.NOTHING
         return self._policy is not UpdatePolicy.EVERYTHING
 
@@ -236,8 +236,8 @@ class Resolver:
             )
             shared = {text for text in other.requires if "==" in text} & set(request.requires)
             similarity = (cell.id in resolution.cells, len(shared) + (other.target == request.target))
-            if comparable and similarity > best and not isinstance(resolution.answer, Conflict):
-                best, preferred = similarity, {pin.name: pin.version for pin in resolution.answer}
+            if comparable and similarity > best and not isinstance(resolution.result, Conflict):
+                best, preferred = similarity, {pin.name: pin.version for pin in resolution.result}
         return preferred
 
 

@@ -40,9 +40,9 @@ class Variations:
         except UsageError:
             raise UsageError(f"{path} cannot be read as a lock file; pass an earlier matrix.lock") from None
         usable = [
-            (request.target, resolution.cells, resolution.answer)
+            (request.target, resolution.cells, resolution.result)
             for request, resolution in resolutions.items()
-            if request.target.platform == like.target.platform and not isinstance(resolution.answer, Conflict)
+            if request.target.platform == like.target.platform and not isinstance(resolution.result, Conflict)
         ]
         # A cell's id changes with its axes, so a lock's only entry is used whatever its id.
         found = usable if len(usable) == 1 else [entry for entry in usable if like.cell.id in entry[1]]

@@ -66,7 +66,7 @@ class Cell:
     # Where each axis is set, as "file:line".
     places: Mapping[str, str] = field(default_factory=dict, compare=False)
     # This is set if a condition needed a version that could not be looked up. The settings may then be incomplete.
-    problem: CellError | None = field(default=None, compare=False)
+    error: CellError | None = field(default=None, compare=False)
     # Sentences that every report shows with the cell, such as the one that names a --with override.
     notes: tuple[str, ...] = ()
     entry: Entry | None = None

@@ -114,7 +114,7 @@ class _Rules:
         for override in self._matrix.overrides:
             if self._any_holds([override.when], original, errors):
                 cell = self._apply_section(cell, override.section)
-        return dataclasses.replace(cell, problem=errors[0]) if errors else cell
+        return dataclasses.replace(cell, error=errors[0]) if errors else cell
 
     def warnings(self) -> tuple[str, ...]:
         conditions = [condition for table in self._matrix.tables for condition in table.excludes]

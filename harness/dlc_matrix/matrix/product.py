@@ -29,7 +29,7 @@ class _Value(NamedTuple):
 
     text: str
     options: PackageOptions
-    problem: CellError | None = None
+    error: CellError | None = None
 
 
 def list_combinations(matrix: Matrix, pick: PickVersions) -> list[tuple[Table, Cell]]:
@@ -98,7 +98,7 @@ def _multiply_axes(
             id=make_cell_id(blank.prefix, {axis: chosen[axis].text for axis in in_id}),
             axes={axis: value.text for axis, value in chosen.items()},
             options={axis: value.options for axis, value in chosen.items() if value.options is not DEFAULT_OPTIONS},
-            problem=next((value.problem for value in combination if value.problem), None),
+            error=next((value.error for value in combination if value.error), None),
         )
         yield _add_image_axes(apply_platform(cell))
 

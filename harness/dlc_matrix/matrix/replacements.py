@@ -31,11 +31,11 @@ class Replacement:
     axis: str
     value: str  # In the matrix's syntax. For a directory, it is empty until the directory has been copied.
     extras: tuple[str, ...] = ()
-    folder: str | None = None  # The local directory, as it was given.
+    directory: str | None = None  # The local directory, as it was given.
 
     @property
     def shown(self) -> str:
-        return self.folder or self.value
+        return self.directory or self.value
 
     def __str__(self) -> str:
         """Return the replacement as an argument for --with."""
@@ -78,7 +78,7 @@ def _parse(argument: str) -> Replacement:
         raise InvalidValueError(
             f"{axis} takes hours to build from a directory; use {axis}=nightly, or an image that has it"
         )
-    return Replacement(axis, "", extras, folder=value)
+    return Replacement(axis, "", extras, directory=value)
 
 
 def _is_path(value: str) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import UNREACHABLE, Network, mask_logins
-from dlc_matrix.projects.model import Undeclared, parse_dependency
+from dlc_matrix.projects.model import ProjectError, parse_dependency
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.processes import run_process
@@ -38,6 +38,6 @@ def find_package_name(
     output = mask_logins(finished.output).strip()
     if UNREACHABLE.search(output):
         raise HostError("no-index", f"{origin}: cannot reach {url}; check the network\n{output}")
-    raise Undeclared(
+    raise ProjectError(
         f"{origin}: cannot tell which package is at {url}; check the URL, or write it as NAME @ URL\n{output}"
     )

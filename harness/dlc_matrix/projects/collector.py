@@ -13,9 +13,9 @@ from dlc_matrix.host.indexes import is_pytorch_index
 from dlc_matrix.host.network import PYPI, IndexRole, mask_logins
 from dlc_matrix.matrix.settings import INDEXES
 from dlc_matrix.projects import pytorch
-from dlc_matrix.projects.files import has_build_files, relative_name
+from dlc_matrix.projects.files import get_relative_name, has_build_files
 from dlc_matrix.projects.markers import Interpreter
-from dlc_matrix.projects.model import Dependency, LocalPackage, Metadata, Undeclared, parse_dependency
+from dlc_matrix.projects.model import Dependency, LocalPackage, Metadata, ProjectError, parse_dependency
 from dlc_matrix.util.text import digest, join_names
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -60,13 +60,13 @@ class Collector:
     python: str = ""
     cuda: str | None = None
 
-    def name_of(self, path: Path) -> str:
-        return relative_name(self.root, path)
+    def get_name(self, path: Path) -> str:
+        return get_relative_name(self.root, path)
 
     def warn(self, origin: str, message: str) -> None:
         self.warnings.append(mask_logins(f"{origin}: {message}"))
 
-    def all_warnings(self) -> tuple[str, ...]:
+    def list_warnings(self) -> tuple[str, ...]:
         warnings = list(self.warnings)
         if self.from_conda_builds:
             warnings.append(
@@ -75,7 +75,7 @@ class Collector:
             )
         return tuple(dict.fromkeys(warnings))
 
-    def add(self, text: str, origin: str, *folders: Path, constraint: bool = False, editable: bool = False) -> None:
+    def add(self, text: str, origin: str, *directories: Path, constraint: bool = False, editable: bool = False) -> None:
         """Add anything that `pip install` takes. A relative path starts at the first folder that has it."""
         target, marker = _split_marker(text.strip())
         name, extras, address = _split_address(target, editable=editable)
@@ -94,13 +94,13 @@ class Collector:
             self.from_conda_builds.append(name)
             self._add_parsed(parse_dependency(name, origin))
         else:
-            self.add_local(self._locate(_as_path(address), folders, origin), extras, origin, editable=editable)
+            self.add_local(self._locate(_as_path(address), directories, origin), extras, origin, editable=editable)
 
     def add_local(
         self, path: Path, extras: Iterable[str], origin: str, *, editable: bool = True, install: bool = True
     ) -> None:
         names = tuple(str(canonicalize_name(extra)) for extra in extras)
-        self.local.append(LocalPackage(self.name_of(path), names, origin, editable, install))
+        self.local.append(LocalPackage(self.get_name(path), names, origin, editable, install))
 
     def _add_parsed(self, dependency: Dependency) -> None:
         requirement, build = pytorch.split_build(dependency.requirement)
@@ -110,27 +110,29 @@ class Collector:
         self.dependencies.append(dependency._replace(requirement=requirement))
 
     def _is_inside(self, path: Path) -> bool:
-        return not self.name_of(path).startswith("..")
+        return not self.get_name(path).startswith("..")
 
-    def _locate(self, path: Path, folders: Iterable[Path], origin: str) -> Path:
-        inside = [folder / path for folder in folders if self._is_inside(folder / path) and str(path)[0] != "~"]
+    def _locate(self, path: Path, directories: Iterable[Path], origin: str) -> Path:
+        inside = [
+            directory / path for directory in directories if self._is_inside(directory / path) and str(path)[0] != "~"
+        ]
         for candidate in inside:
             if has_build_files(candidate) or (candidate.suffix == ".whl" and candidate.is_file()):
                 return candidate
         if not inside:
-            raise Undeclared(
+            raise ProjectError(
                 f"{origin}: {path} is outside the directory of the matrix file, so it is not copied into the cells; "
                 "move the matrix file up, or depend on the package by its git URL"
             )
-        if self.name_of(inside[0]) == ".":
+        if self.get_name(inside[0]) == ".":
             return inside[0]
-        raise Undeclared(
+        raise ProjectError(
             f"{origin}: {path} is neither a wheel nor a directory with a pyproject.toml or setup.py; check the path, "
             "check out the git submodule, or install it with `install`"
         )
 
     def _note_build(self, build: str, origin: str) -> None:
-        if cuda := pytorch.cuda_of_build(build):
+        if cuda := pytorch.build_to_cuda(build):
             self.cuda = self.cuda or cuda
         else:
             self.warn(origin, f"PyTorch's {build} build is not supported, so the cell's cuda chooses the build")
@@ -166,11 +168,11 @@ class Collector:
             self.warn(origin, f"the URL of an index needs {join_names(unset)}; set that in the environment")
             address = re.sub(r"(?<=://)[^/]*\$\{[^/]*@", "", address)
         elif urlsplit(address).scheme not in ("http", "https") or re.search(r"\s", address):
-            raise Undeclared(f"{origin}: the index {mask_logins(written)} is not an http or https URL")
-        if mirror := pytorch.mirror_root(address):
+            raise ProjectError(f"{origin}: the index {mask_logins(written)} is not an http or https URL")
+        if mirror := pytorch.find_mirror_root(address):
             self.indexes["pytorch"] = mirror
         if mirror or is_pytorch_index(address):
-            if build := pytorch.build_in_address(address):
+            if build := pytorch.find_build_in_url(address):
                 self._note_build(build, origin)
             if "/nightly" in address:
                 self.warn(origin, 'PyTorch\'s nightly index is used only by cells with torch = "nightly"')

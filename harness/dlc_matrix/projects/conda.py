@@ -13,8 +13,8 @@ from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.catalog.tables import read_table
 from dlc_matrix.projects import requirement_files
 from dlc_matrix.projects.collector import Collector
-from dlc_matrix.projects.files import read_text, relative_name
-from dlc_matrix.projects.model import Source, Undeclared
+from dlc_matrix.projects.files import get_relative_name, read_text
+from dlc_matrix.projects.model import ProjectError, Source
 from dlc_matrix.util.text import join_names
 
 _PATTERNS = ("*env*.y*ml", "conda*.y*ml", "requirements*.y*ml", "conda/*.y*ml", "envs/*.y*ml", "environments/*.y*ml")
@@ -32,17 +32,17 @@ def find(root: Path) -> Iterator[Source]:
         if re.search(r"^dependencies\s*:", read_text(root, path), re.M):
             words = re.findall(r"[a-z0-9]+", path.stem.lower())
             name = "-".join(word for word in words if word not in ("environment", "env", "conda", "requirements"))
-            yield Source(relative_name(root, path), name)
+            yield Source(get_relative_name(root, path), name)
 
 
-def read(into: Collector, path: Path, selector: str) -> bool:
+def read(collector: Collector, path: Path, selector: str) -> bool:
     if selector or path.suffix == ".toml":
         return False
-    text, origin = read_text(into.root, path), into.name_of(path)
+    text, origin = read_text(collector.root, path), collector.get_name(path)
     if path.suffix in (".yml", ".yaml"):
-        _read_environment(into, _load(text, origin), path)
+        _read_environment(collector, _load(text, origin), path)
     elif _EXPORTED_LINE.search(text):
-        add_specs(into, (line for _, line in requirement_files.logical_lines(text)), origin)
+        add_specs(collector, (line for _, line in requirement_files.split_logical_lines(text)), origin)
     else:
         return False
     return True
@@ -55,34 +55,38 @@ def _load(text: str, origin: str) -> dict[str, Any]:
         document = yaml.load(text, yaml.BaseLoader)  # every value stays a string, so 3.10 is not 3.1
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise Undeclared(f"{origin}{line} is not valid YAML: {error.problem}; correct the file") from None
+        raise ProjectError(f"{origin}{line} is not valid YAML: {error.problem}; correct the file") from None
     except yaml.YAMLError as error:
         raise ValueError(error) from None
     if not isinstance(document, dict) or not isinstance(document.get("dependencies"), list):
-        raise Undeclared(f"{origin} has no list of dependencies; name a conda environment file")
+        raise ProjectError(f"{origin} has no list of dependencies; name a conda environment file")
     return document
 
 
-def _read_environment(into: Collector, document: dict[str, Any], path: Path) -> None:
-    origin, start = into.name_of(path), len(into.dependencies)
+def _read_environment(collector: Collector, document: dict[str, Any], path: Path) -> None:
+    origin, start = collector.get_name(path), len(collector.dependencies)
     specs = [item for item in document["dependencies"] if isinstance(item, str) and item]
     for item in (item for item in document["dependencies"] if not isinstance(item, str)):
         for key, value in item.items():
             if key == "pip" and not (value and isinstance(value, str)):
-                for _, line in requirement_files.logical_lines("\n".join(value)):
-                    requirement_files.read_line(into, line, origin, path)
+                for _, line in requirement_files.split_logical_lines("\n".join(value)):
+                    requirement_files.read_line(collector, line, origin, path)
             elif key in ("sel(linux)", "sel(unix)"):
                 specs.append(value)
             elif not key.startswith("sel("):
                 raise ValueError(f'"{key}:" in dependencies must be "pip:" with a list below it')
     # pip runs after conda, and replaces what conda installed.
-    requirements = (dependency.requirement for dependency in into.dependencies[start:] if not dependency.constraint)
-    add_specs(into, specs, origin, replaced={r.name for r in requirements if (r.specifier or r.url) and not r.marker})
+    requirements = (
+        dependency.requirement for dependency in collector.dependencies[start:] if not dependency.constraint
+    )
+    add_specs(
+        collector, specs, origin, replaced={r.name for r in requirements if (r.specifier or r.url) and not r.marker}
+    )
     for name, value in (document.get("variables") or {}).items():
-        into.add_variable(name, value, origin)
+        collector.add_variable(name, value, origin)
 
 
-def add_specs(into: Collector, specs: Iterable[str], origin: str, replaced: Iterable[str] = ()) -> None:
+def add_specs(collector: Collector, specs: Iterable[str], origin: str, replaced: Iterable[str] = ()) -> None:
     """Add conda's match specifications, such as "conda-forge::numpy>=1.26"."""
     skipped, cudas, seen = [], {}, set(replaced)
     for spec in specs:
@@ -90,7 +94,7 @@ def add_specs(into: Collector, specs: Iterable[str], origin: str, replaced: Iter
         series = re.match(r"[=>~ ]*(\d+\.\d+)", version)
         if name == "python":
             # The cell has the newest patch release of the series.
-            into.python = f"=={series[1]}.*" if series and version[0] not in ">~" else _to_specifier(version) or ""
+            collector.python = f"=={series[1]}.*" if series and version[0] not in ">~" else _to_specifier(version) or ""
         elif name in _CUDA_PACKAGES and series:
             cudas[name] = series[1]
         elif name in ("cpuonly", "pytorch-cpu") or (name == "pytorch" and "cpu" in build):
@@ -99,17 +103,19 @@ def add_specs(into: Collector, specs: Iterable[str], origin: str, replaced: Iter
             cudas["pytorch"] = f"{built[1]}.{built[2]}"
         if name in _SET_BY_THE_MATRIX:
             continue
-        package = _pypi_name(name, build)
+        package = _to_pypi_name(name, build)
         if not package:
             skipped.append(name)
         elif package not in seen:
             specifier = _to_specifier(version)
             if specifier is None:
-                into.warn(origin, f'the version in "{spec}" has no equivalent on PyPI, so any version is allowed')
-            into.add(package + (specifier or ""), origin)
-    into.cuda = into.cuda or next((cudas[name] for name in ("pytorch", *_CUDA_PACKAGES) if name in cudas), None)
+                collector.warn(origin, f'the version in "{spec}" has no equivalent on PyPI, so any version is allowed')
+            collector.add(package + (specifier or ""), origin)
+    collector.cuda = collector.cuda or next(
+        (cudas[name] for name in ("pytorch", *_CUDA_PACKAGES) if name in cudas), None
+    )
     if skipped:
-        into.warn(
+        collector.warn(
             origin,
             f"the cells do not get conda's {join_names(dict.fromkeys(skipped))}; "
             "if the tests need one of these, add its system package to apt",
@@ -120,14 +126,16 @@ def _parse_spec(spec: str, origin: str) -> tuple[str, str, str]:
     """Return the name, version and build."""
     found = _SPEC.fullmatch(spec.strip())
     if not found or "://" in found["rest"]:
-        raise Undeclared(f'{origin}: "{spec}" is not a conda package such as "numpy=1.26"; move it to the pip section')
+        raise ProjectError(
+            f'{origin}: "{spec}" is not a conda package such as "numpy=1.26"; move it to the pip section'
+        )
     options: dict[str, str] = dict(re.findall(r"""(\w+)\s*=\s*["']([^"']*)""", found["options"] or ""))
     rest = re.sub(r"(?<=[<>=,|])\s+|\s+(?=[,|])", "", found["rest"].strip())
     version, *build = re.split(r"\s+|(?<=[\w*])=", rest, maxsplit=1)
     return found["name"].lower(), options.get("version") or version, options.get("build", "".join(build))
 
 
-def _pypi_name(name: str, build: str) -> str | None:
+def _to_pypi_name(name: str, build: str) -> str | None:
     """Return None for a package that is not a Python package, or that only conda has."""
     if not build.startswith("pypi"):
         table = read_table("conda_names")

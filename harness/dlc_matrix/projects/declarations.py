@@ -12,11 +12,11 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.projects import assembly, first_release, pyproject
 from dlc_matrix.projects.addresses import find_package_name
 from dlc_matrix.projects.collector import Collector
-from dlc_matrix.projects.files import reporting_malformed
+from dlc_matrix.projects.files import report_malformed
 from dlc_matrix.projects.lock_files import read_project_lock
 from dlc_matrix.projects.markers import Interpreter
 from dlc_matrix.projects.metadata import load_metadata, load_standard_metadata
-from dlc_matrix.projects.model import Declared, Metadata, ProjectInfo, ProjectLock, Undeclared
+from dlc_matrix.projects.model import DeclaredDependencies, Metadata, ProjectError, ProjectInfo, ProjectLock
 from dlc_matrix.projects.readers import read_entry, split_entry
 from dlc_matrix.util.concurrency import Cancellation, Once
 
@@ -43,38 +43,40 @@ class Declarations:
         self._entries: Once[ProjectInfo] = Once()
         self._collected: Once[Collector] = Once()
         self._locks: Once[ProjectLock] = Once()
-        self._declared: Once[Declared] = Once()
+        self._declared: Once[DeclaredDependencies] = Once()
 
-    def project(self, folder: str) -> Metadata:
+    def project(self, directory: str) -> Metadata:
         """Return the project's metadata, with its sources applied and the needs of its local packages included."""
-        return self._metadata.get(("resolved", folder), lambda: self._resolve_project(folder))
+        return self._metadata.get(("resolved", directory), lambda: self._resolve_project(directory))
 
     def read(self, entry: str) -> ProjectInfo:
         """Read one entry of `requirements`. The project that it may install is left to `project`."""
         return self._entries.get(entry, lambda: self._read(entry))
 
-    def of(self, cell: Cell) -> Declared:
+    def for_cell(self, cell: Cell) -> DeclaredDependencies:
         try:
             return self._declared.get(_cache_key(cell), lambda: self._declare(cell))
-        except CellError as problem:
-            if self._has_first_release_lock() and (earlier := self.as_first_released(cell)):
-                return dataclasses.replace(earlier, problem=problem)
+        except CellError as error:
+            if self._has_first_release_lock() and (earlier := self.read_as_first_release(cell)):
+                return dataclasses.replace(earlier, error=error)
             raise
 
-    def _declare(self, cell: Cell) -> Declared:
+    def _declare(self, cell: Cell) -> DeclaredDependencies:
         lock = self._project_lock(cell) if cell.axes.get("resolution") == "locked" else None
-        return assembly.declare(cell, self._collect(cell), lock)
+        return assembly.build_declaration(cell, self._collect(cell), lock)
 
-    def as_first_released(self, cell: Cell) -> Declared | None:
+    def read_as_first_release(self, cell: Cell) -> DeclaredDependencies | None:
         """Return what release 0.1.0 read for this cell, or None if that release could not have locked it."""
 
-        def declare() -> Declared:
+        def declare() -> DeclaredDependencies:
             entries = cell.settings.requirements
-            folder, extras = assembly.split_project(cell.settings.project)
-            needs = [one for entry in entries for one in first_release.read_entry(self._root, entry)]
-            project = self._standard_metadata(folder) if folder else None
-            needs += project.needs(extras) if project else ()
-            return assembly.declare_plainly(cell, needs, project)
+            directory, extras = assembly.split_project(cell.settings.project)
+            dependencies = [
+                dependency for entry in entries for dependency in first_release.read_entry(self._root, entry)
+            ]
+            project = self._standard_metadata(directory) if directory else None
+            dependencies += project.list_dependencies(extras) if project else ()
+            return assembly.apply_cell_settings(cell, dependencies, project)
 
         if cell.axes.get("resolution") == "locked":
             return None
@@ -83,9 +85,9 @@ class Declarations:
         except CellError:
             return None
 
-    def with_project_indexes(self, cell: Cell) -> Cell:
+    def add_project_indexes(self, cell: Cell) -> Cell:
         """Return the cell with the project's indexes added. An index that the matrix names takes precedence."""
-        if self.of(cell).problem:
+        if self.for_cell(cell).error:
             return cell
         indexes = {**self._collect(cell).indexes, **cell.settings.indexes}
         if indexes == cell.settings.indexes:
@@ -95,9 +97,10 @@ class Declarations:
     def _load(self, path: str) -> Metadata:
         return self._metadata.get(path, lambda: load_metadata(self._root, path, self._network, self._cancellation))
 
-    def _standard_metadata(self, folder: str) -> Metadata:
+    def _standard_metadata(self, directory: str) -> Metadata:
         return self._metadata.get(
-            ("standard", folder), lambda: load_standard_metadata(self._root, folder, self._network, self._cancellation)
+            ("standard", directory),
+            lambda: load_standard_metadata(self._root, directory, self._network, self._cancellation),
         )
 
     def _find_name(self, address: str, origin: str) -> str:
@@ -110,17 +113,17 @@ class Declarations:
         interpreter = interpreter or Interpreter(DEFAULT_PYTHON, host_architecture())
         return Collector(self._root, interpreter, self._load, self._find_name)
 
-    def _folders(self, cell: Cell) -> list[Path]:
+    def _list_directories(self, cell: Cell) -> list[Path]:
         """Return the folders whose settings and lock apply to the cell."""
         project = assembly.split_project(cell.settings.project)[0]
         files = [self._root / split_entry(entry)[0] for entry in cell.settings.requirements]
-        folders = [self._root / project] if project else []
-        folders += [file.parent for file in files if file.name == pyproject.FILE]
-        return list(dict.fromkeys(folders)) or ([self._root] if files else [])
+        directories = [self._root / project] if project else []
+        directories += [file.parent for file in files if file.name == pyproject.FILE]
+        return list(dict.fromkeys(directories)) or ([self._root] if files else [])
 
     def _project_lock(self, cell: Cell) -> ProjectLock:
-        folders = (*self._folders(cell), self._root)
-        return self._locks.get(folders, lambda: read_project_lock(self._root, folders))
+        directories = (*self._list_directories(cell), self._root)
+        return self._locks.get(directories, lambda: read_project_lock(self._root, directories))
 
     def _collect(self, cell: Cell) -> Collector:
         settings = cell.settings
@@ -130,14 +133,14 @@ class Declarations:
             collector = self._collector(interpreter)
             for entry in settings.requirements:
                 read_entry(collector, entry)
-            folder, extras = assembly.split_project(settings.project)
-            if folder:
-                self._load(folder).check_extras(extras)
-                collector.add_local(self._root / folder, extras, "project")
-            assembly.add_local_dependencies(collector, project=folder)
-            for path in self._folders(cell):
+            directory, extras = assembly.split_project(settings.project)
+            if directory:
+                self._load(directory).check_extras(extras)
+                collector.add_local(self._root / directory, extras, "project")
+            assembly.add_local_dependencies(collector, project=directory)
+            for path in self._list_directories(cell):
                 pyproject.apply_settings(collector, path)
-            assembly.add_local_dependencies(collector, project=folder)  # an override may name a local package
+            assembly.add_local_dependencies(collector, project=directory)  # an override may name a local package
             return collector
 
         return self._collected.get((settings.project, settings.requirements, interpreter), collect)
@@ -156,21 +159,21 @@ class Declarations:
             collector.indexes,
             tuple(dict.fromkeys(extras)),
             collector.env,
-            collector.all_warnings(),
+            collector.list_warnings(),
         )
 
-    def _resolve_project(self, folder: str) -> Metadata:
-        metadata = self._load(folder)
+    def _resolve_project(self, directory: str) -> Metadata:
+        metadata = self._load(directory)
         requires, cuda = {}, None
         for extra, texts in metadata.requires.items():
             collector = self._collector()
             own = [text for text in texts if metadata.is_itself(text)]
             try:
-                with reporting_malformed(metadata.origin):
+                with report_malformed(metadata.origin):
                     others = [text for text in texts if text not in own]
-                    pyproject.add_requirements(collector, self._root / folder, others, metadata.origin, extra=extra)
-                    assembly.add_local_dependencies(collector, skipped=folder)
-            except Undeclared:
+                    pyproject.add_requirements(collector, self._root / directory, others, metadata.origin, extra=extra)
+                    assembly.add_local_dependencies(collector, skipped=directory)
+            except ProjectError:
                 requires[extra] = texts  # the error is reported if a cell asks for this extra
                 continue
             requires[extra] = [*own, *(str(dependency.requirement) for dependency in collector.dependencies)]

@@ -6,16 +6,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from dlc_matrix.host.snapshot import select_contents
-from dlc_matrix.projects.files import Table, parse_ini, read_optional_toml, read_text, reporting_malformed, table_at
-from dlc_matrix.projects.metadata import backend_of, is_package
-from dlc_matrix.projects.model import Source
-from dlc_matrix.projects.readers import list_sources
-
-__all__ = ["Source", "find_sources", "is_installable"]
+from dlc_matrix.projects.files import Table, get_table, parse_ini, read_optional_toml, read_text, report_malformed
+from dlc_matrix.projects.metadata import get_backend, is_package
 
 # setuptools passes over these names when it looks for the one package or module of a flat layout.
 _RESERVED = "[._]* benchmark benchmarks build example examples exercise exercises manage scripts tasks test tests"
-_RESERVED_FOLDERS = (
+_RESERVED_DIRECTORIES = (
     f"{_RESERVED} bin changelog ci debian dist doc docs documentation env fabfile htmlcov manpages news newsfragments "
     "python requirements site_scons tools unit_test unit_tests util utils venv"
 ).split()
@@ -24,27 +20,22 @@ _RESERVED_MODULES = (
 ).split()
 
 
-def find_sources(root: Path) -> list[Source]:
-    """Return every value that `requirements` could take, the most authoritative first."""
-    return list_sources(root)
-
-
 def is_installable(root: Path) -> bool:
     """Tell whether `pip install .` is meant to work here, without running the build backend."""
-    with reporting_malformed("pyproject.toml"):
+    with report_malformed("pyproject.toml"):
         document = read_optional_toml(root, root / "pyproject.toml")
         if not is_package(document):
             return False
-        backend = backend_of(root, document)
-        tools = table_at(document, "tool")
-        name = table_at(document, "project").get("name") or table_at(tools, "poetry").get("name", "")
+        backend = get_backend(root, document)
+        tools = get_table(document, "tool")
+        name = get_table(document, "project").get("name") or get_table(tools, "poetry").get("name", "")
         if backend.startswith("setuptools"):
             return _setuptools_accepts(root, document)
         configured = {
             "hatchling": re.search(r"'(packages|include|only-include|force-include|bypass-selection)'", str(tools)),
-            "poetry": table_at(tools, "poetry").get("packages"),
+            "poetry": get_table(tools, "poetry").get("packages"),
             "flit_core": tools.get("flit", {}).keys() & {"module", "metadata"},
-            "uv_build": table_at(tools, "uv", "build-backend"),
+            "uv_build": get_table(tools, "uv", "build-backend"),
         }
         return bool(configured.get(backend.partition(".")[0], True)) or _has_module(root, name)
 
@@ -55,7 +46,7 @@ def _has_module(root: Path, project: str) -> bool:
     candidates = [*root.glob("*"), *root.glob("src/*"), *(path.parent for path in root.glob("*/*/__init__.py"))]
     namespace = project.replace(".", "/")
     return any(path.name.lower() in (name, f"{name}.py") for path in candidates) or (
-        "/" in namespace and any((folder / namespace).is_dir() for folder in (root, root / "src"))
+        "/" in namespace and any((directory / namespace).is_dir() for directory in (root, root / "src"))
     )
 
 
@@ -63,9 +54,9 @@ def _setuptools_accepts(root: Path, document: Table) -> bool:
     script = read_text(root, root / "setup.py") if (root / "setup.py").is_file() else ""
     config = parse_ini(read_text(root, root / "setup.cfg"), "setup.cfg") if (root / "setup.cfg").is_file() else {}
     has_script = bool(re.search(r"setuptools|distutils|skbuild|\bsetup\(", script))
-    if not (has_script or "name" in table_at(document, "project") or "name" in config.get("metadata", {})):
+    if not (has_script or "name" in get_table(document, "project") or "name" in config.get("metadata", {})):
         return False
-    keys = {*table_at(document, "tool", "setuptools"), *config.get("options", {}), *config.get("files", {})}
+    keys = {*get_table(document, "tool", "setuptools"), *config.get("options", {}), *config.get("files", {})}
     if {key.replace("_", "-") for key in keys} & {"packages", "py-modules", "package-dir", "ext-modules"}:
         return True
     if has_script and re.search(r"packages|py_modules|package_dir|ext_modules|pbr|\*\*", script):
@@ -75,11 +66,11 @@ def _setuptools_accepts(root: Path, document: Table) -> bool:
         return declared or any(root.glob("src/*/__init__.py"))
     ignored = select_contents(root, []).ignored
     paths = [path for path in root.iterdir() if path.name not in ignored]
-    if folders := _unreserved((path.name for path in paths if path.is_dir()), _RESERVED_FOLDERS):
-        return len(folders) == 1 and (declared or (root / folders[0] / "__init__.py").is_file())
-    modules = _unreserved((path.stem for path in paths if path.suffix == ".py"), _RESERVED_MODULES)
+    if directories := _filter_reserved((path.name for path in paths if path.is_dir()), _RESERVED_DIRECTORIES):
+        return len(directories) == 1 and (declared or (root / directories[0] / "__init__.py").is_file())
+    modules = _filter_reserved((path.stem for path in paths if path.suffix == ".py"), _RESERVED_MODULES)
     return declared and len(modules) <= 1
 
 
-def _unreserved(names: Iterable[str], reserved: list[str]) -> list[str]:
+def _filter_reserved(names: Iterable[str], reserved: list[str]) -> list[str]:
     return [name for name in names if name.isidentifier() and not any(fnmatchcase(name, glob) for glob in reserved)]

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from packaging.dependency_groups import resolve_dependency_groups
 
-from dlc_matrix.projects.files import read_text, read_toml, relative_name, reporting_malformed
-from dlc_matrix.projects.model import Dependency, Undeclared, parse_dependency
-from dlc_matrix.projects.requirement_files import logical_lines
+from dlc_matrix.projects.files import get_relative_name, read_text, read_toml, report_malformed
+from dlc_matrix.projects.model import Dependency, ProjectError, parse_dependency
+from dlc_matrix.projects.requirement_files import split_logical_lines
 
 _INCLUDE = re.compile(r"(?:--(requirement|constraint)[=\s]|-([rc]))\s*(.+)")
 _EGG = re.compile(r"(?:-e\s*|--editable[=\s]+)?(git\+\S+[#&]egg=([\w.-]+)\S*)")
@@ -28,16 +28,16 @@ def read_entry(root: Path, entry: str) -> list[Dependency]:
     file, _, group = entry.partition(":")
     if not file.endswith(".toml"):
         return list(_read_file(root, root / entry, (), constraint=False))
-    with reporting_malformed(entry):
+    with report_malformed(entry):
         groups = read_toml(root, root / file).get("dependency-groups", {})
         return [parse_dependency(text, entry) for text in resolve_dependency_groups(groups, group)]
 
 
 def _read_file(root: Path, path: Path, including: tuple[Path, ...], *, constraint: bool) -> Iterator[Dependency]:
     if path.resolve() in including:
-        raise Undeclared(f"{relative_name(root, path)} includes itself; remove that line")
-    for number, line in logical_lines(read_text(root, path)):
-        origin = f"{relative_name(root, path)}:{number}"
+        raise ProjectError(f"{get_relative_name(root, path)} includes itself; remove that line")
+    for number, line in split_logical_lines(read_text(root, path)):
+        origin = f"{get_relative_name(root, path)}:{number}"
         if include := _INCLUDE.fullmatch(line):
             bounds_only = constraint or (include[1] or include[2])[0] == "c"
             included = path.parent / include[3].strip("\"'")

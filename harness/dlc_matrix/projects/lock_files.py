@@ -8,13 +8,15 @@ from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from dlc_matrix.projects.files import Table, read_toml, relative_name, reporting_malformed, table_at
-from dlc_matrix.projects.model import LockedPackage, ProjectLock, Undeclared
+from dlc_matrix.projects.files import Table, get_relative_name, get_table, read_toml, report_malformed
+from dlc_matrix.projects.model import LockedPackage, ProjectError, ProjectLock
 from dlc_matrix.projects.poetry_tables import to_specifier
 from dlc_matrix.util.text import join_names
 
 
-def _package(entry: Table, markers: Iterable[str | None], python: str = "", commit: str | None = None) -> LockedPackage:
+def _parse_package(
+    entry: Table, markers: Iterable[str | None], python: str = "", commit: str | None = None
+) -> LockedPackage:
     version = Version(entry["version"]).public if "version" in entry else None
     parsed = tuple(Marker(marker) for marker in markers if marker)
     return LockedPackage(canonicalize_name(entry["name"]), version, parsed, python, commit)
@@ -22,15 +24,15 @@ def _package(entry: Table, markers: Iterable[str | None], python: str = "", comm
 
 def _read_uv(document: Table) -> Iterator[LockedPackage]:
     for entry in document.get("package", ()):
-        source = table_at(entry, "source")
+        source = get_table(entry, "source")
         if not source.keys() & {"editable", "virtual", "directory", "path"}:
             commit = urlsplit(source.get("git", "")).fragment
-            yield _package(entry, entry.get("resolution-markers", ()), commit=commit or None)
+            yield _parse_package(entry, entry.get("resolution-markers", ()), commit=commit or None)
 
 
 def _read_poetry(document: Table) -> Iterator[LockedPackage]:
     for entry in document.get("package", ()):
-        source, markers = table_at(entry, "source"), entry.get("markers")
+        source, markers = get_table(entry, "source"), entry.get("markers")
         if source.get("type") in ("directory", "file"):
             continue
         if isinstance(markers, dict):  # by group, and a group that is missing has no condition
@@ -43,19 +45,19 @@ def _read_poetry(document: Table) -> Iterator[LockedPackage]:
             python = to_specifier(entry.get("python-versions", "*"), [], "python")
         except ValueError:
             python = ""  # this is the package's own metadata, which may be malformed
-        yield _package(entry, [markers], python, source.get("resolved_reference"))
+        yield _parse_package(entry, [markers], python, source.get("resolved_reference"))
 
 
 def _read_pylock(document: Table) -> Iterator[LockedPackage]:
     for entry in document.get("packages", ()):
         if "directory" not in entry:
-            yield _package(entry, [entry.get("marker")], commit=table_at(entry, "vcs").get("commit-id"))
+            yield _parse_package(entry, [entry.get("marker")], commit=get_table(entry, "vcs").get("commit-id"))
 
 
 def _read_pdm(document: Table) -> Iterator[LockedPackage]:
     for entry in document.get("package", ()):
         if "path" not in entry:
-            yield _package(entry, [entry.get("marker")], commit=entry.get("revision"))
+            yield _parse_package(entry, [entry.get("marker")], commit=entry.get("revision"))
 
 
 _FORMATS: dict[str, Callable[[Table], Iterator[LockedPackage]]] = {
@@ -66,19 +68,21 @@ _FORMATS: dict[str, Callable[[Table], Iterator[LockedPackage]]] = {
 }
 
 
-def read_project_lock(root: Path, folders: Iterable[Path]) -> ProjectLock:
+def read_project_lock(root: Path, directories: Iterable[Path]) -> ProjectLock:
     """Read the first lock in one of these folders, or above them as in a workspace."""
-    searched = [parent for folder in folders for parent in (folder, *folder.parents) if parent.is_relative_to(root)]
-    for path in (folder / name for folder in searched for name in _FORMATS):
+    searched = [
+        parent for directory in directories for parent in (directory, *directory.parents) if parent.is_relative_to(root)
+    ]
+    for path in (directory / name for directory in searched for name in _FORMATS):
         if path.is_file():
-            name = relative_name(root, path)
-            with reporting_malformed(name):
+            name = get_relative_name(root, path)
+            with report_malformed(name):
                 document = read_toml(root, path)
                 # pylock.toml's markers can test which extras and groups are installed.
                 keys = ("dependency-groups", "default-groups") + (("extras",) if path.name == "pylock.toml" else ())
                 selections = frozenset(str(item) for key in keys for item in document.get(key, ()))
                 return ProjectLock(name, tuple(_FORMATS[path.name](document)), selections)
-    raise Undeclared(
+    raise ProjectError(
         f'resolution = "locked" needs the project\'s own lock, but it has none of {join_names(_FORMATS)}; '
         "commit one, or remove that setting"
     )

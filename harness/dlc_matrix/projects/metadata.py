@@ -20,13 +20,13 @@ from dlc_matrix.projects import poetry_tables
 from dlc_matrix.projects.files import (
     BUILD_FILES,
     Table,
+    get_strings,
+    get_table,
     has_build_files,
     read_optional_toml,
-    reporting_malformed,
-    strings_at,
-    table_at,
+    report_malformed,
 )
-from dlc_matrix.projects.model import BuildSystem, Metadata, Undeclared
+from dlc_matrix.projects.model import BuildSystem, Metadata, ProjectError
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.encoding import decode_text
 from dlc_matrix.util.files import cache_directory, write_atomically
@@ -34,13 +34,13 @@ from dlc_matrix.util.processes import run_process
 from dlc_matrix.util.text import digest
 
 # A larger file is data, so its size and time stand for its content.
-_LARGEST_HASHED = 2**20
+_MAX_HASHED_SIZE = 2**20
 _VERSION_FROM_GIT = re.compile(
     r"setuptools[-_]scm|use_scm_version|hatch[-_]vcs|vcs[-_]versioning|versioneer|versioningit|dunamai|flit[-_]scm"
     r"|(dynamic|git)[-_]versioning|source *= *.scm|\bpbr\b|[\"']git[\"' ]"
 )
 _EXTRA = re.compile(r"""extra\s*==\s*["']([^"']+)["']""")
-_ASK_BACKEND = """
+_BUILD_METADATA_SCRIPT = """
 import sys, build, build.env
 with build.env.DefaultIsolatedEnv(installer="uv") as env:
     builder = build.ProjectBuilder.from_isolated_env(env, sys.argv[1])
@@ -57,32 +57,34 @@ def takes_version_from_git(project: Path) -> bool:
 
 def is_package(document: Table) -> bool:
     switches = (("uv", "package"), ("poetry", "package-mode"), ("pdm", "distribution"))
-    return all(table_at(document, "tool", tool).get(key, True) for tool, key in switches)
+    return all(get_table(document, "tool", tool).get(key, True) for tool, key in switches)
 
 
-def backend_of(folder: Path, document: Table) -> str:
+def get_backend(directory: Path, document: Table) -> str:
     """Poetry builds its own projects even if they name no backend."""
-    only_poetry = table_at(document, "tool", "poetry") and "project" not in document
-    default = "poetry" if only_poetry and not (folder / "setup.py").is_file() else "setuptools"
-    return str(table_at(document, "build-system").get("build-backend", default))
+    only_poetry = get_table(document, "tool", "poetry") and "project" not in document
+    default = "poetry" if only_poetry and not (directory / "setup.py").is_file() else "setuptools"
+    return str(get_table(document, "build-system").get("build-backend", default))
 
 
-def build_system_of(root: Path, folder: str) -> BuildSystem:
-    if not has_build_files(root / folder):
-        raise Undeclared(f'project names "{folder}", which has no pyproject.toml or setup.py; check it, or remove it')
-    with reporting_malformed(_origin(folder)):
-        document = _pyproject(root, folder)
-        system = table_at(document, "build-system")
-        requires = tuple(strings_at(system, "requires")) if "requires" in system else None
-        return BuildSystem(requires, takes_version_from_git(root / folder), is_package(document))
+def read_build_system(root: Path, directory: str) -> BuildSystem:
+    if not has_build_files(root / directory):
+        raise ProjectError(
+            f'project names "{directory}", which has no pyproject.toml or setup.py; check it, or remove it'
+        )
+    with report_malformed(_get_origin(directory)):
+        document = _read_pyproject(root, directory)
+        system = get_table(document, "build-system")
+        requires = tuple(get_strings(system, "requires")) if "requires" in system else None
+        return BuildSystem(requires, takes_version_from_git(root / directory), is_package(document))
 
 
-def _origin(folder: str) -> str:
-    return Path(folder, "pyproject.toml").as_posix()
+def _get_origin(directory: str) -> str:
+    return Path(directory, "pyproject.toml").as_posix()
 
 
-def _pyproject(root: Path, folder: str) -> Table:
-    return read_optional_toml(root, root / folder / "pyproject.toml")
+def _read_pyproject(root: Path, directory: str) -> Table:
+    return read_optional_toml(root, root / directory / "pyproject.toml")
 
 
 def load_metadata(root: Path, path: str, network: Callable[[], Network], cancellation: Cancellation) -> Metadata:
@@ -92,48 +94,48 @@ def load_metadata(root: Path, path: str, network: Callable[[], Network], cancell
     return read_static_metadata(root, path) or load_standard_metadata(root, path, network, cancellation)
 
 
-def read_static_metadata(root: Path, folder: str) -> Metadata | None:
+def read_static_metadata(root: Path, directory: str) -> Metadata | None:
     """Return None if only the build backend knows the dependencies."""
-    with reporting_malformed(_origin(folder)):
-        return _read_poetry(root, folder) or _read_project_table(root, folder)
+    with report_malformed(_get_origin(directory)):
+        return _read_poetry(root, directory) or _read_project_table(root, directory)
 
 
 def load_standard_metadata(
-    root: Path, folder: str, network: Callable[[], Network], cancellation: Cancellation
+    root: Path, directory: str, network: Callable[[], Network], cancellation: Cancellation
 ) -> Metadata:
     """Read the metadata as pip would, without any one tool's tables."""
-    build = build_system_of(root, folder)
-    with reporting_malformed(_origin(folder)):
-        static = _read_project_table(root, folder)
-    return static or _parse_metadata(_built_metadata(root, folder, network, cancellation), build)
+    build = read_build_system(root, directory)
+    with report_malformed(_get_origin(directory)):
+        static = _read_project_table(root, directory)
+    return static or _parse_metadata(_build_metadata(root, directory, network, cancellation), build)
 
 
-def _read_project_table(root: Path, folder: str) -> Metadata | None:
-    table = table_at(_pyproject(root, folder), "project")
+def _read_project_table(root: Path, directory: str) -> Metadata | None:
+    table = get_table(_read_pyproject(root, directory), "project")
     if "name" not in table or {"dependencies", "optional-dependencies"} & set(table.get("dynamic", ())):
         return None
-    requires = {"": strings_at(table, "dependencies"), **_optional_dependencies(table)}
+    requires = {"": get_strings(table, "dependencies"), **_optional_dependencies(table)}
     name, python = canonicalize_name(table["name"]), table.get("requires-python", "")
-    return Metadata(name, python, requires, build_system_of(root, folder), _origin(folder))
+    return Metadata(name, python, requires, read_build_system(root, directory), _get_origin(directory))
 
 
 def _optional_dependencies(project: Table) -> dict[str, list[str]]:
-    extras = table_at(project, "optional-dependencies")
-    return {canonicalize_name(name): strings_at(extras, name) for name in extras}
+    extras = get_table(project, "optional-dependencies")
+    return {canonicalize_name(name): get_strings(extras, name) for name in extras}
 
 
-def _read_poetry(root: Path, folder: str) -> Metadata | None:
-    document = _pyproject(root, folder)
-    project, poetry = table_at(document, "project"), table_at(document, "tool", "poetry")
-    backend = backend_of(root / folder, document)
+def _read_poetry(root: Path, directory: str) -> Metadata | None:
+    document = _read_pyproject(root, directory)
+    project, poetry = get_table(document, "project"), get_table(document, "tool", "poetry")
+    backend = get_backend(root / directory, document)
     if not poetry or "dependencies" in project or ("poetry" not in backend and poetry.get("package-mode", True)):
         return None
     warnings: list[str] = []
-    requires = poetry_tables.requirements_by_extra(poetry, warnings) | _optional_dependencies(project)
-    python = table_at(poetry, "dependencies").get("python", "*")
+    requires = poetry_tables.group_requirements_by_extra(poetry, warnings) | _optional_dependencies(project)
+    python = get_table(poetry, "dependencies").get("python", "*")
     python = project.get("requires-python") or poetry_tables.to_specifier(python, [], "python")
     name = canonicalize_name(project.get("name") or poetry.get("name", ""))
-    return Metadata(name, python, requires, build_system_of(root, folder), _origin(folder), tuple(warnings))
+    return Metadata(name, python, requires, read_build_system(root, directory), _get_origin(directory), tuple(warnings))
 
 
 def _read_wheel(root: Path, path: str) -> Metadata:
@@ -142,18 +144,18 @@ def _read_wheel(root: Path, path: str) -> Metadata:
             [name] = [name for name in wheel.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)]
             return _parse_metadata(wheel.read(name).decode(errors="replace"), BuildSystem((), False))
     except (OSError, ValueError, zipfile.BadZipFile):
-        raise Undeclared(f"{path} is not a valid wheel; if it is stored in Git LFS, run `git lfs pull`") from None
+        raise ProjectError(f"{path} is not a valid wheel; if it is stored in Git LFS, run `git lfs pull`") from None
 
 
 def _parse_metadata(text: str, build: BuildSystem) -> Metadata:
     fields = HeaderParser().parsestr(text)
     extras: list[str] = ["", *(canonicalize_name(extra) for extra in fields.get_all("Provides-Extra", []))]
-    requires = {extra: list(_of_extra(fields.get_all("Requires-Dist", []), extra)) for extra in extras}
+    requires = {extra: list(_select_for_extra(fields.get_all("Requires-Dist", []), extra)) for extra in extras}
     name = canonicalize_name(fields.get("Name", ""))
     return Metadata(name, fields.get("Requires-Python", ""), requires, build, f"the project {name}")
 
 
-def _of_extra(requirements: list[str], extra: str) -> Iterator[str]:
+def _select_for_extra(requirements: list[str], extra: str) -> Iterator[str]:
     """Those that belong to the extra, with its part of their markers settled."""
 
     def settled(test: re.Match[str]) -> str:
@@ -171,15 +173,15 @@ def _hash_sources(root: Path, contents: SnapshotContents) -> str:
         path = root / name
         if path.is_file() and name not in ("matrix.toml", "matrix.lock"):
             status = path.stat()
-            is_hashed = status.st_size <= _LARGEST_HASHED and os.access(path, os.R_OK)
+            is_hashed = status.st_size <= _MAX_HASHED_SIZE and os.access(path, os.R_OK)
             content = hashlib.sha256(path.read_bytes()).hexdigest() if is_hashed else status.st_mtime_ns
             total.update(digest(name, status.st_size, content).encode())
     return total.hexdigest()
 
 
-def _built_metadata(root: Path, folder: str, network: Callable[[], Network], cancellation: Cancellation) -> str:
+def _build_metadata(root: Path, directory: str, network: Callable[[], Network], cancellation: Cancellation) -> str:
     contents = select_contents(root, [])
-    cached = cache_directory("metadata") / digest(folder, _hash_sources(root, contents))
+    cached = cache_directory("metadata") / digest(directory, _hash_sources(root, contents))
     if cached.exists():
         return cached.read_text(encoding="utf-8")
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
@@ -188,7 +190,14 @@ def _built_metadata(root: Path, folder: str, network: Callable[[], Network], can
         write_snapshot(root, SnapshotContents(contents.ignored, history=True), archive, folder="code")
         with tarfile.open(archive) as tar:
             tar.extractall(scratch, filter="tar")
-        command = [sys.executable, "-P", "-c", _ASK_BACKEND, str(Path(scratch, "code", folder)), f"{scratch}/out"]
+        command = [
+            sys.executable,
+            "-P",
+            "-c",
+            _BUILD_METADATA_SCRIPT,
+            str(Path(scratch, "code", directory)),
+            f"{scratch}/out",
+        ]
         environment = network().host_environment()
         finished = run_process(command, cancellation, env=environment, cwd=Path(scratch))
         if finished.code and UNREACHABLE.search(finished.output):
@@ -203,7 +212,7 @@ def _built_metadata(root: Path, folder: str, network: Callable[[], Network], can
     if UNREACHABLE.search(said):
         raise HostError("no-index", f"could not fetch the project's build backend; check the network\n{said}")
     errors = re.findall(r"^\w*Error: .*", said, re.M)
-    raise Undeclared(
+    raise ProjectError(
         f"the project's build backend could not list its dependencies ({errors[0] if errors else 'it failed'}); "
         'list them in requirements, and instead of project set install = "pip install --no-build-isolation -e ."'
     )

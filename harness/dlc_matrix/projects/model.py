@@ -18,7 +18,7 @@ from dlc_matrix.util.git_source import GitSource
 from dlc_matrix.util.text import suggest_choice
 
 
-class Undeclared(BuildError):
+class ProjectError(BuildError):
     """The matrix names something that the code does not have, or that cannot be read."""
 
     def __init__(self, message: str) -> None:
@@ -42,9 +42,9 @@ def parse_dependency(text: str, origin: str, *, constraint: bool = False) -> Dep
             raise ValueError("a URL must be http, https or git, without credentials; install others with `install`")
     except InvalidRequirement:
         fix = 'use pip\'s syntax, such as "numpy>=1.26" or "NAME @ URL"'
-        raise Undeclared(f'{origin}: "{mask_logins(text)}" is not a requirement; {fix}') from None
+        raise ProjectError(f'{origin}: "{mask_logins(text)}" is not a requirement; {fix}') from None
     except ValueError as error:
-        raise Undeclared(f"{origin}: {error}") from None
+        raise ProjectError(f"{origin}: {error}") from None
     return Dependency(requirement, origin, constraint)
 
 
@@ -109,22 +109,22 @@ class Metadata:
             if extra not in self.requires:
                 known = sorted(filter(None, self.requires))
                 fix = suggest_choice(extra, known) if known else "it has none"
-                raise Undeclared(f'{self.origin} has no extra "{extra}"; {fix}')
+                raise ProjectError(f'{self.origin} has no extra "{extra}"; {fix}')
 
     def is_itself(self, requirement: str) -> bool:
         return canonicalize_name(re.split(r"[^\w.-]", requirement.strip())[0]) == self.name
 
-    def needs(self, extras: Sequence[str]) -> list[Dependency]:
+    def list_dependencies(self, extras: Sequence[str]) -> list[Dependency]:
         """With the extras that those take in turn, as in all = ["project[a,b]"]."""
         found, wanted = [], ["", *extras]
         for extra in wanted:
             self.check_extras([extra])
-            for one in (parse_dependency(text, self.origin) for text in self.requires[extra]):
-                if one.requirement.name != self.name:
-                    found.append(one)
+            for dependency in (parse_dependency(text, self.origin) for text in self.requires[extra]):
+                if dependency.requirement.name != self.name:
+                    found.append(dependency)
                     continue
                 wanted += [
-                    name for name in map(canonicalize_name, sorted(one.requirement.extras)) if name not in wanted
+                    name for name in map(canonicalize_name, sorted(dependency.requirement.extras)) if name not in wanted
                 ]
         return found
 
@@ -171,13 +171,13 @@ class ProjectLock:
         # If several releases of a package remain, the newest that supports this Python comes last.
         return {name: str(version) for _, version, name in sorted(fitting)}
 
-    def commit_of(self, name: str) -> str | None:
+    def find_commit(self, name: str) -> str | None:
         return next((package.commit for package in self.packages if package.name == name and package.commit), None)
 
 
 @dataclass(frozen=True)
 class Installation:
-    folder: str | None = None  # of the project
+    directory: str | None = None  # of the project
     isolated: bool = True
     # It takes its version from git, so the tags and commits travel with the code.
     history: bool = False
@@ -186,8 +186,8 @@ class Installation:
 
 
 @dataclass(frozen=True)
-class Declared:
-    needs: tuple[Dependency, ...] = ()
+class DeclaredDependencies:
+    dependencies: tuple[Dependency, ...] = ()
     # What `ignore-bounds` set aside.
     ignored: tuple[Dependency, ...] = ()
     project: Metadata | None = None
@@ -206,27 +206,39 @@ class Declared:
     locked: ProjectLock | None = None
     cuda: str | None = None  # the build of torch that the project asks for
     # Set if the project can only be read as release 0.1.0 read it. Only a lock from that release can then be used.
-    problem: CellError | None = None
+    error: CellError | None = None
 
     @property
     def origins(self) -> dict[str, str]:
-        return {str(one.requirement): one.origin for one in reversed(self.needs)}
+        return {str(dependency.requirement): dependency.origin for dependency in reversed(self.dependencies)}
 
     @property
-    def with_floor(self) -> set[str]:
+    def packages_with_lower_bound(self) -> set[str]:
         """The packages that have a lower bound. The oldest release of any other is nobody's claim."""
-        bounds = ((one.requirement.name, bound) for one in self.needs for bound in one.requirement.specifier)
+        bounds = (
+            (dependency.requirement.name, bound)
+            for dependency in self.dependencies
+            for bound in dependency.requirement.specifier
+        )
         return {name for name, bound in bounds if bound.operator in (">=", ">", "~=", "==")}
 
-    def texts(self, *, constraints: bool) -> tuple[str, ...]:
-        return tuple(sorted({str(one.requirement) for one in self.needs if one.constraint == constraints}))
+    def list_requirements(self, *, constraints: bool) -> tuple[str, ...]:
+        return tuple(
+            sorted(
+                {
+                    str(dependency.requirement)
+                    for dependency in self.dependencies
+                    if dependency.constraint == constraints
+                }
+            )
+        )
 
-    def overridden(self, versions: Mapping[str, str]) -> tuple[str, ...]:
+    def list_ignored_bounds(self, versions: Mapping[str, str]) -> tuple[str, ...]:
         """The bounds that these versions are outside of."""
         broken = [
-            f"{name}{one.requirement.specifier} ({one.origin})"
-            for one in self.ignored
-            if (name := one.requirement.name) in versions
-            and not one.requirement.specifier.contains(versions[name], prereleases=True)
+            f"{name}{dependency.requirement.specifier} ({dependency.origin})"
+            for dependency in self.ignored
+            if (name := dependency.requirement.name) in versions
+            and not dependency.requirement.specifier.contains(versions[name], prereleases=True)
         ]
         return tuple(dict.fromkeys(broken))

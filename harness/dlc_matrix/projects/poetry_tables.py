@@ -12,20 +12,20 @@ from packaging.utils import canonicalize_name
 from dlc_matrix.host.indexes import add_login
 from dlc_matrix.host.network import IndexRole
 from dlc_matrix.projects.collector import Collector
-from dlc_matrix.projects.files import Table, as_list, table_at
+from dlc_matrix.projects.files import Table, as_list, get_table
 from dlc_matrix.projects.model import PackageSource
-from dlc_matrix.projects.uv import remote_address
+from dlc_matrix.projects.uv import get_remote_url
 
 _PYPI = "https://pypi.org/simple"
 
 
-def groups_in(poetry: Table) -> dict[str, Table]:
+def get_groups(poetry: Table) -> dict[str, Table]:
     """Return each group's dependencies, with the older dev-dependencies table as part of "dev"."""
     groups = {
-        str(canonicalize_name(name)): table_at(poetry, "group", name, "dependencies")
-        for name in table_at(poetry, "group")
+        str(canonicalize_name(name)): get_table(poetry, "group", name, "dependencies")
+        for name in get_table(poetry, "group")
     }
-    if older := table_at(poetry, "dev-dependencies"):
+    if older := get_table(poetry, "dev-dependencies"):
         groups["dev"] = {**older, **groups.get("dev", {})}
     return groups
 
@@ -59,7 +59,7 @@ def to_specifier(constraint: str, warnings: list[str], name: str) -> str:
     return str(SpecifierSet(",".join(bounds)))
 
 
-def _marker(name: str, entry: Table) -> str:
+def _build_marker(name: str, entry: Table) -> str:
     from poetry.core.factory import Factory
 
     conditions: Table = {key: entry[key] for key in ("python", "platform", "markers") if key in entry}
@@ -67,71 +67,74 @@ def _marker(name: str, entry: Table) -> str:
     return "" if marker.is_any() else 'python_version < "0"' if marker.is_empty() else str(marker)
 
 
-def _entries(dependencies: Table) -> Iterator[tuple[str, Table]]:
+def _list_entries(dependencies: Table) -> Iterator[tuple[str, Table]]:
     for name, value in dependencies.items():
         if name.lower() != "python":
             for entry in as_list(value):
                 yield canonicalize_name(name), {"version": entry} if isinstance(entry, str) else entry
 
 
-def _extras_in_markers(entry: Table) -> list[str]:
+def _find_extras_in_markers(entry: Table) -> list[str]:
     return [canonicalize_name(name) for name in re.findall(r"""extra\s*==\s*["'](.+?)["']""", entry.get("markers", ""))]
 
 
-def _requirement(name: str, entry: Table, warnings: list[str]) -> str:
+def _to_requirement(name: str, entry: Table, warnings: list[str]) -> str:
     extras = f"[{','.join(entry['extras'])}]" if entry.get("extras") else ""
     text = name + extras + to_specifier(entry.get("version", "*"), warnings, name)
-    marker = _marker(name, entry)
+    marker = _build_marker(name, entry)
     return f"{text}; {marker}" if marker else text
 
 
 def to_requirements(dependencies: Table, warnings: list[str]) -> list[str]:
     """Translate a group. Where a package comes from is left to `package_sources`."""
-    return [_requirement(name, entry, warnings) for name, entry in _entries(dependencies)]
+    return [_to_requirement(name, entry, warnings) for name, entry in _list_entries(dependencies)]
 
 
-def requirements_by_extra(poetry: Table, warnings: list[str]) -> dict[str, list[str]]:
+def group_requirements_by_extra(poetry: Table, warnings: list[str]) -> dict[str, list[str]]:
     members = {
         str(canonicalize_name(extra)): {canonicalize_name(re.split(r"[\[ <>=]", name)[0]) for name in names}
-        for extra, names in table_at(poetry, "extras").items()
+        for extra, names in get_table(poetry, "extras").items()
     }
     requires: dict[str, list[str]] = {extra: [] for extra in ("", *members)}
-    for name, entry in _entries(table_at(poetry, "dependencies")):
-        extras = _extras_in_markers(entry)
+    for name, entry in _list_entries(get_table(poetry, "dependencies")):
+        extras = _find_extras_in_markers(entry)
         if not extras:
             extras = [extra for extra in members if name in members[extra]] if entry.get("optional") else [""]
         for extra in extras:
-            requires.setdefault(extra, []).append(_requirement(name, entry, warnings))
+            requires.setdefault(extra, []).append(_to_requirement(name, entry, warnings))
     return requires
 
 
-def _address(source: Table) -> str:
+def _get_source_url(source: Table) -> str:
     return add_login(source.get("url", _PYPI), source["name"], os.environ, prefix="POETRY_HTTP_BASIC_")
 
 
-def package_sources(poetry: Table) -> Iterator[PackageSource]:
-    indexes = {"pypi": _PYPI, **{source["name"].lower(): _address(source) for source in poetry.get("source", ())}}
-    groups: dict[Any, Table] = {**groups_in(poetry), None: table_at(poetry, "dependencies")}
+def list_package_sources(poetry: Table) -> Iterator[PackageSource]:
+    indexes = {
+        "pypi": _PYPI,
+        **{source["name"].lower(): _get_source_url(source) for source in poetry.get("source", ())},
+    }
+    groups: dict[Any, Table] = {**get_groups(poetry), None: get_table(poetry, "dependencies")}
     for group, dependencies in groups.items():
-        for name, entry in _entries(dependencies):
+        for name, entry in _list_entries(dependencies):
             if not entry.keys() & {"git", "url", "path", "file", "source"}:
                 continue
-            extra = next(iter(_extras_in_markers(entry)), None)
-            source = PackageSource(name, _marker(name, entry), extra, group)
+            extra = next(iter(_find_extras_in_markers(entry)), None)
+            source = PackageSource(name, _build_marker(name, entry), extra, group)
             if path := entry.get("path") or entry.get("file"):
                 yield source._replace(address=path, editable=entry.get("develop", False))
             elif entry.keys() & {"git", "url"}:
-                yield source._replace(address=remote_address(entry))
+                yield source._replace(address=get_remote_url(entry))
             else:
                 yield source._replace(index_name=entry["source"], address=indexes.get(entry["source"].lower(), ""))
 
 
-def apply_settings(into: Collector, poetry: Table, origin: str) -> None:
+def apply_settings(collector: Collector, poetry: Table, origin: str) -> None:
     for source in poetry.get("source", ()):
         priority = source.get("priority", "primary")
         if priority == "default" or source.get("default"):
-            into.add_index(IndexRole.DEFAULT, _address(source), origin)
+            collector.add_index(IndexRole.DEFAULT, _get_source_url(source), origin)
         elif priority in ("supplemental", "secondary") or source.get("secondary"):
-            into.add_index(IndexRole.LAST, _address(source), origin)
+            collector.add_index(IndexRole.LAST, _get_source_url(source), origin)
         elif priority == "primary":
-            into.add_index(IndexRole.FIRST, _address(source), origin)
+            collector.add_index(IndexRole.FIRST, _get_source_url(source), origin)

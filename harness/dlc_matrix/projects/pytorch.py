@@ -17,19 +17,19 @@ FAMILY = frozenset(
 _BUILD = r"cpu|cu\d{2,3}|rocm[\d.]+|xpu"
 
 
-def mirror_root(address: str) -> str | None:
+def find_mirror_root(address: str) -> str | None:
     """For one build's folder on a mirror of PyTorch's index, return the value that `indexes.pytorch` would have."""
     found = re.fullmatch(rf"(.+/pytorch(?:/whl|-wheels))/(?:{_BUILD})/?", address)
     return found[1] if found else None
 
 
-def build_in_address(address: str) -> str | None:
+def find_build_in_url(address: str) -> str | None:
     """Return the build that an address on PyTorch's index is for, such as "cu121"."""
     found = re.search(rf"/({_BUILD})(/|$)", urlsplit(address).path)
     return found[1] if found else None
 
 
-def cuda_of_build(build: str) -> str | None:
+def build_to_cuda(build: str) -> str | None:
     """Return the value of `cuda` for a build, or None for other accelerators."""
     if found := re.fullmatch(r"cu(\d+)(\d)", build):
         return f"{found[1]}.{found[2]}"
@@ -44,7 +44,7 @@ def split_build(requirement: Requirement) -> tuple[Requirement, str | None]:
     if requirement.url and is_pytorch_index(requirement.url):
         if wheel := re.search(r"/\w+-(\d[\w.]*)[^/]*\.whl", unquote(requirement.url)):
             public.url, public.specifier = None, SpecifierSet(f"=={wheel[1]}")
-            return public, build_in_address(requirement.url)
+            return public, find_build_in_url(requirement.url)
     elif local := re.search(rf"\+({_BUILD})[\w.]*", str(requirement.specifier)):
         public.specifier = SpecifierSet(str(requirement.specifier).replace(local[0], "").replace("===", "=="))
         return public, local[1]

@@ -8,8 +8,8 @@ from typing import Protocol
 
 from dlc_matrix.projects import conda, hatch, pdm, pipenv, pixi, poetry, pyproject, requirement_files, tox
 from dlc_matrix.projects.collector import Collector
-from dlc_matrix.projects.files import read_text, reporting_malformed
-from dlc_matrix.projects.model import Source, Undeclared
+from dlc_matrix.projects.files import read_text, report_malformed
+from dlc_matrix.projects.model import ProjectError, Source
 from dlc_matrix.util.text import suggest_choice
 
 
@@ -17,7 +17,7 @@ class Reader(Protocol):
     def find(self, root: Path) -> Iterable[Source]:
         """Yield the entries that this reader could read in the repository."""
 
-    def read(self, into: Collector, path: Path, selector: str) -> bool:
+    def read(self, collector: Collector, path: Path, selector: str) -> bool:
         """Read an entry. Return False, having added nothing, if it is not this reader's."""
 
 
@@ -43,32 +43,32 @@ def split_entry(entry: str) -> tuple[str, str]:
     return file, selector
 
 
-def list_sources(root: Path) -> list[Source]:
+def find_sources(root: Path) -> list[Source]:
     found: dict[str, Source] = {}
     for tool, reader in READERS.items():
         # A broken file of one tool does not hide the others. It is reported when an entry names it.
-        with contextlib.suppress(Undeclared), reporting_malformed(tool):
+        with contextlib.suppress(ProjectError), report_malformed(tool):
             for source in reader.find(root):
                 entry = source.entry.replace(":", f":{tool}.", 1) if source.entry in found else source.entry
                 found.setdefault(entry, source._replace(entry=entry))
     return list(found.values())
 
 
-def read_entry(into: Collector, entry: str) -> None:
+def read_entry(collector: Collector, entry: str) -> None:
     file, selector = split_entry(entry)
-    path = into.root / file
-    read_text(into.root, path)  # reports a missing file
+    path = collector.root / file
+    read_text(collector.root, path)  # reports a missing file
     # pip's reader takes any file, so it is asked last.
     attempts = [(READERS[tool], selector) for tool in sorted(READERS, key=lambda tool: tool == "pip")]
     tool, dot, name = selector.partition(".")
     if dot and tool in READERS:
         attempts.append((READERS[tool], name))
-    with reporting_malformed(entry):
-        if any(reader.read(into, path, name) for reader, name in attempts):
+    with report_malformed(entry):
+        if any(reader.read(collector, path, name) for reader, name in attempts):
             return
     entries = (
-        str(Path(file).with_name(source.entry)) for source in list_sources(path.parent) if "/" not in source.entry
+        str(Path(file).with_name(source.entry)) for source in find_sources(path.parent) if "/" not in source.entry
     )
     known = [other for other in entries if split_entry(other)[0] == file]
     fix = suggest_choice(entry, known) if known else f"{file} declares none"
-    raise Undeclared(f'requirements names "{entry}", which is not a dependency group or environment; {fix}')
+    raise ProjectError(f'requirements names "{entry}", which is not a dependency group or environment; {fix}')

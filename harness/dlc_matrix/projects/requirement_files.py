@@ -11,8 +11,8 @@ from packaging.utils import canonicalize_name
 
 from dlc_matrix.host.network import IndexRole, mask_logins
 from dlc_matrix.projects.collector import Collector, expand_variables
-from dlc_matrix.projects.files import read_text, relative_name, reporting_malformed
-from dlc_matrix.projects.model import Source, Undeclared
+from dlc_matrix.projects.files import get_relative_name, read_text, report_malformed
+from dlc_matrix.projects.model import ProjectError, Source
 
 _PATTERNS = ("*[rR]equir*", "*/*[rR]equirements*", "requirements/*", "requirements/*/*", "reqs/*", "reqs*")
 _RUNTIME_NAMES = ("", "base", "main", "common", "core", "default", "install", "prod", "production", "runtime")
@@ -48,21 +48,21 @@ _OPTIONS = _OptionParser()
 def find(root: Path) -> Iterator[Source]:
     paths = {path for pattern in _PATTERNS for path in root.glob(pattern) if path.suffix in (".txt", ".in", ".pip")}
     for path in sorted(paths, key=lambda path: (path.suffix != ".txt", len(path.parts), len(path.name), path)):
-        entry = relative_name(root, path)
+        entry = get_relative_name(root, path)
         words = re.findall(r"[a-z0-9]+", entry.removesuffix(path.suffix).lower())
         name = canonicalize_name("-".join(dict.fromkeys(w for w in words if not re.fullmatch("requir.*|reqs", w))))
         if path.is_file() and "constraint" not in name and not path.parent.name.endswith(".egg-info"):
             yield Source(entry, "" if name in _RUNTIME_NAMES else name)
 
 
-def read(into: Collector, path: Path, selector: str) -> bool:
+def read(collector: Collector, path: Path, selector: str) -> bool:
     if path.suffix == ".toml" or path.name in ("tox.ini", "setup.cfg") or selector:
         return False
-    _read_file(into, path, (), constraint=False)
+    _read_file(collector, path, (), constraint=False)
     return True
 
 
-def logical_lines(text: str) -> Iterator[tuple[int, str]]:
+def split_logical_lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield each line with its number, without comments and with continuation lines joined."""
     pending, first = "", 0
     for number, raw in enumerate([*text.splitlines(), ""], 1):
@@ -76,44 +76,52 @@ def logical_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def read_line(
-    into: Collector, line: str, origin: str, file: Path, including: tuple[Path, ...] = (), *, constraint: bool = False
+    collector: Collector,
+    line: str,
+    origin: str,
+    file: Path,
+    including: tuple[Path, ...] = (),
+    *,
+    constraint: bool = False,
 ) -> None:
     """Read one line in pip's syntax, which tox, conda and PDM use too. `file` holds the line."""
     start = re.search(r"(?:^|\s)--?[A-Za-z]", line)
     requirement, rest = (line[: start.start()], line[start.start() :]) if start else (line, "")
     # pip takes a path from the directory that it is run in, which is usually the root.
-    folders = (into.root, file.parent) if including else (file.parent, into.root)
+    directories = (collector.root, file.parent) if including else (file.parent, collector.root)
     if editable := re.fullmatch(r"(?:-e\s*|--editable[=\s]+)(.+?)(\s+--?[A-Za-z].*)?", line):
         requirement, rest = editable[1].strip("\"'"), editable[2] or ""
     if _SECRET_VARIABLE.search(requirement):
-        raise Undeclared(f"{origin}: a secret in a URL would be written to the lock; put it in ~/.netrc instead")
-    with reporting_malformed(origin):
+        raise ProjectError(f"{origin}: a secret in a URL would be written to the lock; put it in ~/.netrc instead")
+    with report_malformed(origin):
         if requirement:
-            into.add(expand_variables(requirement), origin, *folders, constraint=constraint, editable=bool(editable))
+            collector.add(
+                expand_variables(requirement), origin, *directories, constraint=constraint, editable=bool(editable)
+            )
         if rest:
             options = _OPTIONS.parse_args(shlex.split(rest.replace("\\", "/")))
-            _apply_options(into, options, origin)
+            _apply_options(collector, options, origin)
             for names, bounds_only in ((options.requirement, constraint), (options.constraint, True)):
                 for name in names:
                     if "://" in name:
-                        raise Undeclared(f"{origin}: {mask_logins(name)} is not downloaded; commit a copy of it")
-                    _read_file(into, file.parent / expand_variables(name), including, constraint=bounds_only)
+                        raise ProjectError(f"{origin}: {mask_logins(name)} is not downloaded; commit a copy of it")
+                    _read_file(collector, file.parent / expand_variables(name), including, constraint=bounds_only)
 
 
-def _read_file(into: Collector, path: Path, including: tuple[Path, ...], *, constraint: bool) -> None:
+def _read_file(collector: Collector, path: Path, including: tuple[Path, ...], *, constraint: bool) -> None:
     if path.resolve() in including:
-        raise Undeclared(f"{into.name_of(path)} includes itself; remove that line")
-    for number, line in logical_lines(read_text(into.root, path)):
-        origin = f"{into.name_of(path)}:{number}"
-        read_line(into, line, origin, path, (*including, path.resolve()), constraint=constraint)
+        raise ProjectError(f"{collector.get_name(path)} includes itself; remove that line")
+    for number, line in split_logical_lines(read_text(collector.root, path)):
+        origin = f"{collector.get_name(path)}:{number}"
+        read_line(collector, line, origin, path, (*including, path.resolve()), constraint=constraint)
 
 
-def _apply_options(into: Collector, options: argparse.Namespace, origin: str) -> None:
+def _apply_options(collector: Collector, options: argparse.Namespace, origin: str) -> None:
     for option, role in _INDEX_OPTIONS.items():
         for address in getattr(options, option):
-            into.add_index(role, address, origin)
+            collector.add_index(role, address, origin)
     for host in map(expand_variables, options.trusted_host):
-        into.indexes[IndexRole.TRUSTED.key(host)] = host
+        collector.indexes[IndexRole.TRUSTED.key(host)] = host
     for option in (*_IGNORED_VALUES, *_IGNORED_FLAGS):
         if getattr(options, option):
-            into.warn(origin, f"the option {option} is not applied")
+            collector.warn(origin, f"the option {option} is not applied")

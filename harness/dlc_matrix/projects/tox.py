@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 
 from dlc_matrix.projects import pyproject, requirement_files, tox_ini
 from dlc_matrix.projects.collector import Collector
-from dlc_matrix.projects.files import Table, as_list, parse_ini, read_text, read_toml, relative_name, table_at
+from dlc_matrix.projects.files import Table, as_list, get_relative_name, get_table, parse_ini, read_text, read_toml
 from dlc_matrix.projects.model import Source
 
 # In the order in which tox looks for them.
@@ -30,17 +30,19 @@ class _Ini:
         self._sections = sections
 
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*tox_ini.named_sections(self._sections), *tox_ini.listed_names(self._sections)]))
+        return list(
+            dict.fromkeys([*tox_ini.find_named_sections(self._sections), *tox_ini.list_env_names(self._sections)])
+        )
 
     def has(self, name: str) -> bool:
-        known = tox_ini.conditional_factors(self._sections).union(*(other.split("-") for other in self.names()))
+        known = tox_ini.find_conditional_factors(self._sections).union(*(other.split("-") for other in self.names()))
         return all(factor in known or _PYTHON_FACTOR.fullmatch(factor) for factor in name.split("-"))
 
     def lines(self, name: str, key: str, python: str) -> list[str]:
         factors = {*name.split("-"), "linux"}
         if python and not any(_PYTHON_FACTOR.fullmatch(factor) and factor != "py" for factor in factors):
             factors |= {"py", "py3", python, f"py{python}", f"py{python.replace('.', '')}"}
-        return tox_ini.lines_of(self._sections, name, factors, key)
+        return tox_ini.evaluate_setting(self._sections, name, factors, key)
 
 
 class _Toml:
@@ -49,7 +51,7 @@ class _Toml:
 
     def names(self) -> list[str]:
         listed = [name for name in self._table.get("env_list", ()) if isinstance(name, str)]
-        return list(dict.fromkeys([*table_at(self._table, "env"), *listed]))
+        return list(dict.fromkeys([*get_table(self._table, "env"), *listed]))
 
     def has(self, name: str) -> bool:
         return name in self.names() or bool(_PYTHON_FACTOR.fullmatch(name))
@@ -58,7 +60,7 @@ class _Toml:
         return list(self._flatten(self._value(name, key), 0))
 
     def _value(self, name: str, key: str) -> Any:
-        return table_at(self._table, "env", name).get(key, table_at(self._table, "env_run_base").get(key, []))
+        return get_table(self._table, "env", name).get(key, get_table(self._table, "env_run_base").get(key, []))
 
     def _flatten(self, value: Any, depth: int) -> Iterator[str]:
         if depth > 20:
@@ -77,7 +79,7 @@ class _Toml:
     def _replacement(self, item: Table) -> Any:
         if item["replace"] == "ref" and "of" in item:
             *tables, key = item["of"][2:] if item["of"][:2] == ["tool", "tox"] else item["of"]
-            return table_at(self._table, *tables)[key]
+            return get_table(self._table, *tables)[key]
         if item["replace"] == "ref":
             return self._value(item["env"], item["key"])
         if item["replace"] == "env":
@@ -86,14 +88,14 @@ class _Toml:
 
 
 def _load(root: Path, path: Path) -> _Configuration | None:
-    origin = relative_name(root, path)
+    origin = get_relative_name(root, path)
     if path.suffix in (".ini", ".cfg"):
         sections = parse_ini(read_text(root, path), origin)
         return _Ini(sections) if any(title.startswith("testenv") for title in sections) else None
     if path.name not in FILES:
         return None
     document = read_toml(root, path)
-    table = table_at(document, "tool", "tox") if path.name == pyproject.FILE else document
+    table = get_table(document, "tool", "tox") if path.name == pyproject.FILE else document
     if "legacy_tox_ini" in table:
         return _Ini(parse_ini(table["legacy_tox_ini"], origin))
     return _Toml(table) if table else None
@@ -115,41 +117,41 @@ def find(root: Path) -> Iterator[Source]:
             yield Source(f"{file}:{selector}" if selector else file, purpose)
 
 
-def read(into: Collector, path: Path, selector: str) -> bool:
-    configuration = _load(into.root, path)
+def read(collector: Collector, path: Path, selector: str) -> bool:
+    configuration = _load(collector.root, path)
     name = "" if selector == _BASE else selector
     if configuration is None or (name and not configuration.has(name)):
         return False
-    origin = into.name_of(path) + (f":{selector}" if selector else "")
+    origin = collector.get_name(path) + (f":{selector}" if selector else "")
 
     def lines(key: str) -> list[str]:
-        return configuration.lines(name, key, into.interpreter.series)
+        return configuration.lines(name, key, collector.interpreter.series)
 
     def words(key: str) -> list[str]:
         return re.findall(r"[^\s,]+", tox_ini.substitute(" ".join(lines(key))))
 
     for line in (*lines("deps"), *(f"-c {file}" for file in words("constraints"))):
         if re.search(r"(?<!\$)\{", text := tox_ini.substitute(line).strip()):
-            into.warn(origin, f"{line} is left out, because only tox can evaluate it")
+            collector.warn(origin, f"{line} is left out, because only tox can evaluate it")
         elif text:
-            requirement_files.read_line(into, text, origin, path)
+            requirement_files.read_line(collector, text, origin, path)
     for group in words("dependency_groups"):
-        pyproject.add_group(into, path.with_name(pyproject.FILE), group)
+        pyproject.add_group(collector, path.with_name(pyproject.FILE), group)
     # tox installs no extras where it does not install the package.
     skips_package = [word.lower() for word in (*words("skip_install"), *words("package"))]
     if (extras := words("extras")) and not {"true", "skip"}.intersection(skips_package):
-        into.add_local(path.parent, extras, origin, install=False)
-    _read_variables(into, lines("set_env"), origin)
+        collector.add_local(path.parent, extras, origin, install=False)
+    _read_variables(collector, lines("set_env"), origin)
     for command in (*lines("commands_pre"), *lines("commands")):
         if re.search(r"\b(pip3? install|poetry install|uv sync|pdm (install|sync))\b", command):
-            into.warn(origin, f"`{command}` is not run; name what it installs in requirements")
+            collector.warn(origin, f"`{command}` is not run; name what it installs in requirements")
     return True
 
 
-def _read_variables(into: Collector, lines: list[str], origin: str) -> None:
+def _read_variables(collector: Collector, lines: list[str], origin: str) -> None:
     for line in lines:
         name, equals, value = (part.strip() for part in line.partition("="))
         if equals and "{" not in value and name != "file":
-            into.add_variable(name, value, origin)
+            collector.add_variable(name, value, origin)
         elif not name.startswith("COVERAGE_"):  # these only tell coverage.py where tox keeps its files
-            into.warn(origin, f"{name} in set_env is computed by tox and is not set; set it with env")
+            collector.warn(origin, f"{name} in set_env is computed by tox and is not set; set it with env")

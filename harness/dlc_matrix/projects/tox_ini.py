@@ -23,27 +23,27 @@ def expand_names(text: str) -> Iterator[str]:
                 yield from expand_names(name[: group.start()] + part + name[group.end() :])
 
 
-def named_sections(sections: Sections) -> dict[str, str]:
+def find_named_sections(sections: Sections) -> dict[str, str]:
     """Return the section of each environment that has one."""
     own = (title for title in sections if title.startswith("testenv:"))
     return {name: title for title in own for name in expand_names(title.removeprefix("testenv:"))}
 
 
-def listed_names(sections: Sections) -> list[str]:
+def list_env_names(sections: Sections) -> list[str]:
     core = sections.get("tox") or sections.get("tox:tox") or {}
-    return list(expand_names(re.sub(r"#.*", "", _value(core, "env_list") or "")))
+    return list(expand_names(re.sub(r"#.*", "", _get_value(core, "env_list") or "")))
 
 
-def conditional_factors(sections: Sections) -> set[str]:
+def find_conditional_factors(sections: Sections) -> set[str]:
     lines = (line.strip() for section in sections.values() for value in section.values() for line in value.split("\n"))
     return {factor for line in lines if (found := _CONDITION.match(line)) for factor in re.findall(r"[\w.]+", found[1])}
 
 
-def lines_of(sections: Sections, name: str, factors: Collection[str], key: str) -> list[str]:
-    own = named_sections(sections).get(name, "")
+def evaluate_setting(sections: Sections, name: str, factors: Collection[str], key: str) -> list[str]:
+    own = find_named_sections(sections).get(name, "")
     bases = re.findall(r"[^\s,]+", sections.get(own, {}).get("base", "testenv"))
     for title in (own, *(base if base in sections else f"testenv:{base}" for base in bases)):
-        if _value(sections.get(title, {}), key) is not None:
+        if _get_value(sections.get(title, {}), key) is not None:
             return list(_evaluate(sections, title, key, factors, ()))
     return []
 
@@ -54,7 +54,7 @@ def substitute(text: str) -> str:
     return re.sub(r"\{(toxinidir|tox_root)\}", ".", text)
 
 
-def _value(section: dict[str, str], key: str) -> str | None:
+def _get_value(section: dict[str, str], key: str) -> str | None:
     return section.get(key, section.get(_ALIASES.get(key, key)))
 
 
@@ -63,9 +63,9 @@ def _evaluate(
 ) -> Iterator[str]:
     if (title, key) in seen:
         raise ValueError(f"{{[{title}]{key}}} refers to itself")
-    value = _value(sections.get(title, {}), key)
+    value = _get_value(sections.get(title, {}), key)
     if value is None and title.startswith("testenv:"):
-        value = _value(sections.get("testenv", {}), key)
+        value = _get_value(sections.get("testenv", {}), key)
     if value is None:
         raise ValueError(f"{{[{title}]{key}}} does not exist")
 

@@ -99,9 +99,9 @@ def match_pass_env(cell: Cell, set_by_harness: Collection[str] = _CACHE_VARIABLE
 def list_install_commands(locked: LockedCell) -> list[str]:
     installation = locked.declared.installation
     packages = list(installation.local)
-    if installation.folder:
+    if installation.directory:
         # Editable, so that an extension is built beside its Python files, where the tests import them from.
-        packages.append(LocalInstall(installation.folder, installation.isolated, editable=True))
+        packages.append(LocalInstall(installation.directory, installation.isolated, editable=True))
     commands: list[str] = []
     for command in locked.cell.settings.install:
         commands += map(_pip_install, packages) if command == INSTALL_PROJECT else [command]

@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from dlc_matrix.catalog.modules import find_plugins
-from dlc_matrix.projects.files import Table, parse_ini, read_text, read_toml, reporting_malformed, table_at
+from dlc_matrix.projects.files import Table, get_table, parse_ini, read_text, read_toml, report_malformed
 
 # In the order in which pytest looks for them, each with the sections that hold its settings.
 _FILES = {
@@ -64,9 +64,9 @@ def read_pytest_config(root: Path) -> PytestConfig:
         path = root / name
         if not path.is_file():
             continue
-        with reporting_malformed(name):
+        with report_malformed(name):
             if path.suffix == ".toml":
-                tables = [table_at(read_toml(root, path), *section.split(".")) for section in sections]
+                tables = [get_table(read_toml(root, path), *section.split(".")) for section in sections]
             else:
                 tables = [parse_ini(read_text(root, path), name).get(section, {}) for section in sections]
         if any(tables) or "pytest" in name:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from dlc_matrix.errors import BuildError, CellError, HostError
 from dlc_matrix.projects.declarations import Declarations
-from dlc_matrix.projects.discovery import find_sources, is_installable
+from dlc_matrix.projects.discovery import is_installable
 from dlc_matrix.projects.files import has_build_files
-from dlc_matrix.projects.model import Dependency, Metadata, ProjectInfo, Undeclared
+from dlc_matrix.projects.model import Dependency, Metadata, ProjectError, ProjectInfo
+from dlc_matrix.projects.readers import find_sources
 from dlc_matrix.starting.code import Code
 from dlc_matrix.util.text import first_line, join_names
 
@@ -68,13 +69,13 @@ class Survey:
 
     @property
     def needs(self) -> list[Dependency]:
-        own = self.project.needs(self.extras) if self.project else []
+        own = self.project.list_dependencies(self.extras) if self.project else []
         return [*own, *(one for group in self.chosen for one in group.info.dependencies)]
 
     @property
     def runtime_packages(self) -> set[str]:
         """The packages that all of the project's users install."""
-        own = {one.requirement.name for one in self.project.needs([])} if self.project else set()
+        own = {one.requirement.name for one in self.project.list_dependencies([])} if self.project else set()
         return own.union(*(group.packages for group in self.chosen if not group.name))
 
     @property
@@ -100,7 +101,7 @@ def survey(root: Path, code: Code, declarations: Declarations) -> Survey:
     if is_installable(root):
         try:
             project = declarations.project(".")
-        except Undeclared as problem:
+        except ProjectError as problem:
             warnings.append(f"the project is not installed in the cells: {problem.message}")
     groups, unreadable = _read_groups(root, project, declarations)
     runtime = [] if project and project.requires[""] else [one for one in groups if not one.name and one.packages][:1]
@@ -128,9 +129,9 @@ def _read_groups(
     unreadable: list[tuple[str, CellError]] = []
     for extra in filter(None, project.requires if project else ()):
         try:
-            needs = project.needs([extra])[len(project.needs([])) :] if project else []
+            needs = project.list_dependencies([extra])[len(project.list_dependencies([])) :] if project else []
             groups.append(Group(extra, None, ProjectInfo(tuple(needs), extras=(extra,))))
-        except Undeclared as problem:
+        except ProjectError as problem:
             unreadable.append((extra, problem))
     for source in find_sources(root):
         if project and re.fullmatch(r"pyproject\.toml(\[.*\])?", source.entry):

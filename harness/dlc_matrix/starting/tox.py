@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from dlc_matrix.projects.files import read_text, table_at
+from dlc_matrix.projects.files import get_table, read_text
 from dlc_matrix.starting.origin import this_package
 
 _DESCRIPTION = "run the matrix; arguments go to `dlc-matrix run`"
@@ -24,12 +24,12 @@ def add_to_tox(root: Path, matrix: str) -> str:
         exists, environment = "[testenv:matrix]" in before, _as_ini(command)
     else:
         keys = ("tool", "tox") if path.name == "pyproject.toml" else ()
-        settings = table_at(tomllib.loads(before), *keys)
+        settings = get_table(tomllib.loads(before), *keys)
         if legacy := settings.get("legacy_tox_ini"):
             if "[testenv:matrix]" in legacy:
                 return f"{path.name} has a matrix environment already"
             return f"to run the matrix with tox, add this to legacy_tox_ini in {path.name}:\n\n{_as_ini(command)}"
-        exists, environment = "matrix" in table_at(settings, "env"), _as_toml(keys, command)
+        exists, environment = "matrix" in get_table(settings, "env"), _as_toml(keys, command)
         if not exists and _parse(before + separator + environment) is None:  # as when `env` is an inline table
             return f"to run the matrix with tox, add this environment to {path.name}:\n\n{environment}"
     if exists:

@@ -13,7 +13,7 @@ from dlc_matrix.errors import CellError, UsageError
 from dlc_matrix.host.network import Network
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.projects.declarations import Declarations
-from dlc_matrix.projects.model import Undeclared
+from dlc_matrix.projects.model import ProjectError
 from dlc_matrix.starting.code import read_code
 from dlc_matrix.starting.github import github_files
 from dlc_matrix.starting.origin import this_package
@@ -58,7 +58,7 @@ def _draft(
     trial = Trial(str(file), declarations, network, cancellation)
     try:
         draft, warnings = draft_matrix(survey(root, read_code(root), declarations), trial)
-    except Undeclared as problem:
+    except ProjectError as problem:
         raise UsageError(problem.message) from None
     draft = dataclasses.replace(draft, settings={**draft.settings, **asked})
     return draft.render(), warnings, trial.lock_all(draft)
@@ -73,7 +73,7 @@ def _write(file: Path, text: str) -> Iterator[str]:
     yield f"wrote {file}:\n\n{text}"
     try:
         yield add_to_tox(file.absolute().parent, file.name)
-    except (Undeclared, OSError, ValueError) as error:
+    except (ProjectError, OSError, ValueError) as error:
         yield f"warning: no tox environment was added: {error}"
         return
     if "file://" in this_package():

@@ -15,8 +15,8 @@ from dlc_matrix.matrix.axes import ENV_PREFIX, sort_axes
 from dlc_matrix.matrix.cell import Cell, add_id_suffix, make_cell_id
 from dlc_matrix.matrix.selection import Selection, assign_baselines
 from dlc_matrix.matrix.versions import parse_version_spec
-from dlc_matrix.projects.metadata import build_system_of
-from dlc_matrix.projects.model import Declared, Installation
+from dlc_matrix.projects.metadata import read_build_system
+from dlc_matrix.projects.model import DeclaredDependencies, Installation
 from dlc_matrix.util.text import join_names
 from dlc_matrix.workflows.project import Plan, Project, make_strict
 
@@ -87,7 +87,7 @@ def _renamed(cell: Cell) -> Cell:
         identity = add_id_suffix(identity, entry.label) if entry.shown else identity
     # The count is kept, so that a CUDA cell does not pass on a build for the CPU.
     axes = {**cell.axes, "gpus": cell.gpus}
-    return dataclasses.replace(cell, id=identity, named=named, axes=axes, problem=None, entry=entry)
+    return dataclasses.replace(cell, id=identity, named=named, axes=axes, error=None, entry=entry)
 
 
 def _as_installed(cell: Cell, installed: InstalledPython) -> Cell:
@@ -108,7 +108,7 @@ def _as_installed(cell: Cell, installed: InstalledPython) -> Cell:
 
 def _lacks_backend(project: Project, path: str, installed: InstalledPython) -> bool:
     """Build isolation needs the network, so it is used only for a backend that is not installed."""
-    requires = () if path.endswith(".whl") else build_system_of(project.root, path).requires or ()
+    requires = () if path.endswith(".whl") else read_build_system(project.root, path).requires or ()
     return any(Requirement(text).name.lower() not in installed.packages for text in requires)
 
 
@@ -116,13 +116,15 @@ def _locked(project: Project, cell: Cell, installed: InstalledPython) -> LockedC
     installation = Installation(history=".git" in cell.settings.copy)
     if cell.settings.project:
         folder = cell.settings.project.partition("[")[0]
-        system = build_system_of(project.root, folder)
+        system = read_build_system(project.root, folder)
         lacking = _lacks_backend(project, folder, installed)
         installation = Installation(folder, lacking, installation.history or system.version_from_git)
     with contextlib.suppress(CellError):  # this runtime locks nothing, so it can do without the dependencies
-        local = project.declarations.of(cell).installation.local
+        local = project.declarations.for_cell(cell).installation.local
         local = tuple(one._replace(isolated=_lacks_backend(project, one.path, installed)) for one in local)
         installation = dataclasses.replace(installation, local=local)
     pins = tuple(Pin(name, version) for name, version in installed.packages.items())
     target = Target(host_architecture(), "", installed.python)
-    return LockedCell(cell, target, "", cell.cuda or CPU, pins, declared=Declared(installation=installation))
+    return LockedCell(
+        cell, target, "", cell.cuda or CPU, pins, declared=DeclaredDependencies(installation=installation)
+    )

@@ -13,7 +13,7 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.resolver import NotLockedError, UpdatePolicy
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.selection import Selection
-from dlc_matrix.projects.model import Undeclared
+from dlc_matrix.projects.model import ProjectError
 from dlc_matrix.util.files import write_atomically
 from dlc_matrix.util.text import pluralize
 from dlc_matrix.workflows.progress import Progress
@@ -21,7 +21,7 @@ from dlc_matrix.workflows.project import Plan, Project
 
 # uv mostly waits for the index.
 _RESOLVERS = 8
-_UNASKED = (NotLockedError, Undeclared, HostError)
+_UNASKED = (NotLockedError, ProjectError, HostError)
 _EVERYTHING = Selection(everything=True)
 
 Locked = dict[str, LockedCell | CellError]

@@ -86,7 +86,7 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
         allowed=reason.code == SKIPPED or (status.red and cell.settings.allow_failure),
         seconds=sum((outcome.seconds for outcome in outcomes), 0.0),
         runtime=setup.preflight.runtime.name if setup.preflight else None,
-        ignored_bounds=locked.declared.overridden(locked.versions) if locked else (),
+        ignored_bounds=locked.declared.list_ignored_bounds(locked.versions) if locked else (),
         image=image.tag if image else None,
         digest=image.digest if image else None,
         gpus=tuple(f"{gpu.name} ({gpu.uuid}, driver {gpu.driver})" for gpu in gpus),

@@ -21,7 +21,7 @@ from dlc_matrix.matrix.product import list_combinations
 from dlc_matrix.matrix.replacements import Replacement
 from dlc_matrix.matrix.selection import Selection, assign_baselines
 from dlc_matrix.projects.declarations import Declarations
-from dlc_matrix.projects.model import Undeclared
+from dlc_matrix.projects.model import ProjectError
 from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.text import digest
 from dlc_matrix.workflows.replacements import describe_duplicates, replace_in_cells
@@ -85,7 +85,7 @@ class Project:
         def pick(cell: Cell, name: str) -> list[str]:
             return (asker if selection.may_include(cell, tables) else offline).pick(cell, name)
 
-        picks = any(cell.problem for _, cell in self._unpicked)
+        picks = any(cell.error for _, cell in self._unpicked)
         candidates = list_combinations(self._matrix, pick) if picks else self._unpicked
         selection.check_names([cell for _, cell in candidates])
         selected = {cell.id for _, cell in candidates if selection.includes(cell)}
@@ -126,8 +126,8 @@ class Project:
         mistakes = []
         for cell in cells:
             try:
-                require_lower_bounds(cell, self.declarations.of(cell))
-            except Undeclared as problem:
+                require_lower_bounds(cell, self.declarations.for_cell(cell))
+            except ProjectError as problem:
                 mistakes.append(problem.message)
             except CellError:
                 continue  # the cell meets it again when it is locked

@@ -14,7 +14,7 @@ from dlc_matrix.util.text import join_names
 
 
 def snapshot_local_sources(replacements: Sequence[Replacement]) -> tuple[Replacement, ...]:
-    return tuple(_copied(one, one.folder) if one.folder else one for one in replacements)
+    return tuple(_copied(one, one.directory) if one.directory else one for one in replacements)
 
 
 def _copied(replacement: Replacement, typed: str) -> Replacement:

@@ -38,7 +38,7 @@ def find_cell_contents(project: Project, cells: Sequence[Cell], reports: Path) -
 def _needs_history(project: Project, cell: Cell) -> bool:
     """Tell whether the cell asks for .git, or installs a package that takes its version from git."""
     try:
-        return project.declarations.of(cell).installation.history
+        return project.declarations.for_cell(cell).installation.history
     except CellError:  # the host runtime can run a cell whose dependencies cannot be read
         folder = (cell.settings.project or "").partition("[")[0]
         return ".git" in cell.settings.copy or bool(folder and takes_version_from_git(project.root / folder))
