@@ -1,8 +1,9 @@
-"""Every error that a user is meant to see. Anything else is a bug and keeps its traceback."""
+"""The errors that are shown to users. Any other exception is a bug, and is shown with its traceback."""
 
 from collections.abc import Sequence
 from enum import IntEnum
 
+# The fix that several error messages suggest.
 ALLOW_SUBSTITUTES = "set substitutes = true (which --strict turns off)"
 
 
@@ -15,15 +16,15 @@ class ExitCode(IntEnum):
 
 
 class UsageError(Exception):
-    """The command, the matrix or the lock is wrong, so nothing runs."""
+    """The command, the matrix or the lock is invalid, so nothing runs."""
 
 
 class NothingSelectedError(UsageError):
-    """The command names no cell, and the matrix has none by default."""
+    """The command names no cell, and the matrix selects none by default."""
 
 
 class MatrixError(UsageError):
-    """Every mistake found in a matrix file."""
+    """Lists every mistake that was found in a matrix file."""
 
     def __init__(self, mistakes: Sequence[str]) -> None:
         super().__init__("\n".join(mistakes))
@@ -31,7 +32,7 @@ class MatrixError(UsageError):
 
 
 class CellError(Exception):
-    """Stops one cell and no other. `code` is the stable `reason.code` of results.json."""
+    """Stops one cell while the others continue. `code` is the stable `reason.code` of results.json."""
 
     exit_code = ExitCode.NOT_RUN
 
@@ -42,11 +43,11 @@ class CellError(Exception):
 
 
 class HostError(CellError):
-    """This machine could not do it; another might."""
+    """This machine cannot run the cell, although another machine might."""
 
 
 class BuildError(CellError):
-    """The cell's packages or image are at fault, on any machine."""
+    """The cell's packages or image are broken, and would be on any machine."""
 
     exit_code = ExitCode.FAILED
 

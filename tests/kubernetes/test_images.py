@@ -69,9 +69,9 @@ def test_a_registry_is_read_with_the_login_of_docker(tmp_path, monkeypatch, unav
     with Registry(tmp_path / "registry") as registry:
         monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
         with pytest.raises(HostError, match="401"):
-            RegistryClient(f"{registry.address}/cells", None).has("tag")
+            RegistryClient(f"{registry.address}/cells", None).contains("tag")
         monkeypatch.setenv("DOCKER_CONFIG", registry.login["DOCKER_CONFIG"])
-        assert not RegistryClient(f"{registry.address}/cells", None).has("tag")
+        assert not RegistryClient(f"{registry.address}/cells", None).contains("tag")
 
 
 def test_a_failed_pull_ends_the_cell(repo, no_engine):

@@ -18,7 +18,9 @@ from support.results import cell, passed, write_run
 @pytest.fixture
 def copy_of(tmp_path):
     def copy(root):
-        write_snapshot(root, select_contents(root, own_paths(root / "reports")), tmp_path / "code.tar", folder="code")
+        write_snapshot(
+            root, select_contents(root, own_paths(root / "reports")), tmp_path / "code.tar", directory="code"
+        )
         with tarfile.open(tmp_path / "code.tar") as tar:
             tar.extractall(tmp_path / "far/away", filter="fully_trusted")
         return tmp_path / "far/away/code"

@@ -13,7 +13,7 @@ from support.project import Project
 
 
 def snapshot(root, tmp_path):
-    write_snapshot(root, select_contents(root, [root / "out"]), tmp_path / "source.tar", folder="w")
+    write_snapshot(root, select_contents(root, [root / "out"]), tmp_path / "source.tar", directory="w")
     with tarfile.open(tmp_path / "source.tar") as tar:
         return sorted(member.name[2:] for member in tar if not member.isdir())
 

@@ -55,7 +55,7 @@ def test_a_substitute_image_is_used_only_if_allowed_and_the_exact_one_is_missing
         return LockedCell(cell, Target("x86_64", "2.35", "3.12.4"), "ubuntu22.04", "cpu", ())
 
     def found(substitutes):
-        return PublishedImageFinder(locked(substitutes), Network.from_environment(Path())).image()
+        return PublishedImageFinder(locked(substitutes), Network.from_environment(Path())).find_image()
 
     on_debian = describe_built_image(locked("true"), bootstrap_tag_for("x86_64"), bootstrap_tag_for("x86_64"), ())
     registry.tags.add(pull_reference(on_debian).rpartition(":")[2])

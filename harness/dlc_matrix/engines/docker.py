@@ -94,7 +94,7 @@ class DockerEngine:
                 fix = "add your user to the docker group"
             else:
                 fix = "start Docker, set DOCKER_HOST, or use --runtime venv"
-            raise EngineUnavailableError(f"no Docker engine answers; {fix}\n{error}") from None
+            raise EngineUnavailableError(f"cannot connect to the Docker engine; {fix}\n{error}") from None
         if system["OSType"] != "linux":
             raise EngineUnavailableError("the engine runs Windows containers; switch it to Linux containers")
         return cls(api, system)

@@ -1,1 +1,1 @@
-"""What the caller's machine provides: its engine, network settings and source tree."""
+"""Describes the machine that dlc-matrix runs on: its network settings, secrets, locks and source tree."""

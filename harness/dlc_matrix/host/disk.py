@@ -1,4 +1,4 @@
-"""Room for a build."""
+"""Checks that there is enough disk space for a build."""
 
 import math
 import shutil
@@ -6,31 +6,32 @@ from pathlib import Path
 
 from dlc_matrix.errors import HostError
 
-# Below what each kind of layer takes in a recent release, so that no build that would fit is refused.
-_LEAST_GB = {"nvidia": 2.5, "framework": 1.0}
-_ANY_LAYER_GB = 0.2
+# These are less than each kind of layer takes for recent releases, so that no build that would fit is refused.
+_MINIMUM_GB = {"nvidia": 2.5, "framework": 1.0}
+_DEFAULT_MINIMUM_GB = 0.2
 
 
-def has_disk_space(folder: Path, kinds: list[str]) -> bool:
-    return _free_gb(folder) >= _needed_gb(kinds)
+def has_disk_space(directory: Path, layer_kinds: list[str]) -> bool:
+    return _measure_free_gb(directory) >= _estimate_needed_gb(layer_kinds)
 
 
-def require_disk_space(folder: Path, kinds: list[str]) -> None:
-    """For the layers that are still to be built."""
-    if not has_disk_space(folder, kinds):
+def require_disk_space(directory: Path, layer_kinds: list[str]) -> None:
+    """Raise HostError unless layers of these kinds can fit in the directory."""
+    if not has_disk_space(directory, layer_kinds):
+        needed, free = _estimate_needed_gb(layer_kinds), _measure_free_gb(directory)
         raise HostError(
             "no-disk",
-            f"the build needs at least {_needed_gb(kinds):.1f} GB, and {folder} has {_free_gb(folder):.1f}; "
-            "free some space, as with `dlc-matrix clean`",
+            f"the build needs at least {needed:.1f} GB, but {directory} has {free:.1f} GB free; "
+            "free some space, for example with `dlc-matrix clean`",
         )
 
 
-def _needed_gb(kinds: list[str]) -> float:
-    return sum(_LEAST_GB.get(kind, _ANY_LAYER_GB) for kind in kinds)
+def _estimate_needed_gb(layer_kinds: list[str]) -> float:
+    return sum(_MINIMUM_GB.get(kind, _DEFAULT_MINIMUM_GB) for kind in layer_kinds)
 
 
-def _free_gb(folder: Path) -> float:
+def _measure_free_gb(directory: Path) -> float:
     try:
-        return shutil.disk_usage(folder).free / 1e9
-    except OSError:  # a remote engine's disk cannot be seen, and is not judged
+        return shutil.disk_usage(directory).free / 1e9
+    except OSError:  # The disk of a remote engine cannot be checked.
         return math.inf

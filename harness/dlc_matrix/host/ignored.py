@@ -1,34 +1,28 @@
-"""Finds the paths in a folder that git ignores and does not track."""
+"""Finds the paths in a directory that git ignores and does not track."""
 
 import os
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dlc_matrix.host.git import GitError, run_git
 from dlc_matrix.util.encoding import decode_text
 from dlc_matrix.util.text import first_line
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
-# Left out where there is no git to ask.
-_CLUTTER = (".git", ".hg", ".tox/", ".nox/", "__pycache__/", ".*_cache/", "node_modules/")
-# A git hook sets these for the top of its repository, and they mislead git in any other folder.
-_HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+# These are ignored when git cannot be used.
+_DEFAULT_RULES = (".git", ".hg", ".tox/", ".nox/", "__pycache__/", ".*_cache/", "node_modules/")
 
 
 @dataclass(frozen=True)
 class IgnoredPaths:
     paths: tuple[str, ...]
-    # Set if the folder is in a repository that git could not read. Some of the paths may then be tracked.
+    # Set if the directory is in a repository that git could not read. Some of the paths may then be tracked.
     git_error: str | None = None
-
-
-class _GitError(Exception):
-    pass
 
 
 def find_ignored(root: Path) -> IgnoredPaths:
@@ -36,25 +30,25 @@ def find_ignored(root: Path) -> IgnoredPaths:
     try:
         if top and (found := _ask_git(root, top)):
             return found
-    except _GitError as failure:
-        error = str(failure)
-    return IgnoredPaths(tuple(_ignored_by_rules(root, root, [(root, _rules(_CLUTTER))])), error)
+    except GitError as failure:
+        error = first_line(str(failure))
+    return IgnoredPaths(tuple(_find_ignored_by_rules(root, root, [(root, _parse_rules(_DEFAULT_RULES))])), error)
 
 
 def find_repository_root(path: Path) -> Path | None:
-    """Return the top folder of the checkout that holds this path."""
+    """Return the top directory of the checkout that holds this path."""
     path = path.resolve()
-    return next((folder for folder in (path, *path.parents) if os.path.exists(folder / ".git")), None)  # noqa: PTH110
+    return next((directory for directory in (path, *path.parents) if os.path.exists(directory / ".git")), None)  # noqa: PTH110
 
 
 def _ask_git(root: Path, top: Path) -> IgnoredPaths | None:
-    """Return None for a folder that an outer repository ignores as a whole, and so has no say in."""
+    """Return None if an outer repository ignores the whole directory, in which case its rules do not apply."""
     try:
         ignored, staged = _list_files(root, {})
-    except _GitError as failure:
+    except GitError as failure:
         try:
             ignored, staged = _list_files_without_configuration(root, top)
-        except (_GitError, OSError):
+        except (GitError, OSError):
             raise failure from None
     paths = [name.rstrip("/") for name in ignored]
     if "." in paths:
@@ -74,60 +68,59 @@ def _list_files(root: Path, variables: dict[str, str], *options: str) -> tuple[l
     try:
         options += ("--others", "--ignored", "--exclude-standard", "--directory")
         ignored = _git(root, variables, "ls-files", "-z", *options)
-    except _GitError as failure:
-        # That command also fails deep inside an ignored folder.
+    except GitError as failure:
+        # ls-files also fails in a subdirectory of an ignored directory, so check for that case.
         try:
             _git(root, variables, "check-ignore", "--quiet", ".")
-        except _GitError:
+        except GitError:
             raise failure from None
         return ["."], []
     return ignored, _git(root, variables, "ls-files", "-z", "--stage")
 
 
 def _list_files_without_configuration(root: Path, top: Path) -> tuple[list[str], list[str]]:
-    """Git refuses another user's repository because its configuration can run commands. Its index cannot.
+    """List the files of a repository that another user owns, as is common in CI containers.
 
-    So the index is read through an empty repository of our own. CI containers commonly need this.
+    Git refuses such a repository because its configuration can run commands. Its index cannot, so the index is read
+    through an empty repository instead.
     """
-    git_folder = top / ".git"
-    if git_folder.is_file():  # a worktree or a submodule
-        git_folder = top / os.fsdecode(git_folder.read_bytes()).removeprefix("gitdir:").strip()
-    (git_folder / "index").stat()  # git would take a missing index for an empty one
-    options = [f"--exclude-from={path}" for path in [git_folder / "info/exclude"] if path.is_file()]
+    git_directory = top / ".git"
+    if git_directory.is_file():  # a worktree or a submodule
+        git_directory = top / os.fsdecode(git_directory.read_bytes()).removeprefix("gitdir:").strip()
+    (git_directory / "index").stat()  # Fail if it is missing, as git would treat it as empty.
+    exclude_file = git_directory / "info/exclude"
+    options = [f"--exclude-from={exclude_file}"] if exclude_file.is_file() else []
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as empty:
         _git(Path(empty), {}, "init", "--quiet", "--bare", "--template=")
-        variables = {"GIT_DIR": empty, "GIT_WORK_TREE": str(top), "GIT_INDEX_FILE": str(git_folder / "index")}
+        variables = {"GIT_DIR": empty, "GIT_WORK_TREE": str(top), "GIT_INDEX_FILE": str(git_directory / "index")}
         return _list_files(root, variables, *options)
 
 
-def _git(folder: Path, variables: dict[str, str], *arguments: str) -> list[str]:
-    env = {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES} | variables
-    try:
-        finished = subprocess.run(["git", *arguments], cwd=folder, env=env, capture_output=True, check=False)
-    except FileNotFoundError:
-        raise _GitError("git is not installed") from None
-    if finished.returncode:
-        raise _GitError(first_line(finished.stderr.decode(errors="replace")) or "git failed")
-    return [os.fsdecode(name) for name in finished.stdout.split(b"\0") if name]
+def _git(directory: Path, variables: dict[str, str], *arguments: str) -> list[str]:
+    """Return the NUL-separated entries that the command prints."""
+    output = run_git(directory, *arguments, variables=variables)
+    return [os.fsdecode(name) for name in output.split(b"\0") if name]
 
 
-def _rules(lines: Sequence[str]) -> "GitIgnoreSpec":
-    from pathspec import GitIgnoreSpec  # slow, and only for code that is not in git
+def _parse_rules(lines: Sequence[str]) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec  # Slow to import, and needed only when git cannot be used.
 
     return GitIgnoreSpec.from_lines(lines)
 
 
-def _ignored_by_rules(root: Path, folder: Path, rules: "list[tuple[Path, GitIgnoreSpec]]") -> Iterator[str]:
-    if (own := folder / ".gitignore").is_file():
-        lines = decode_text(own.read_bytes()).splitlines()
-        rules = [*rules, (folder, _rules(lines))]
-    for path in folder.iterdir() if os.access(folder, os.R_OK) else ():
-        is_folder = path.is_dir() and not path.is_symlink()
-        slash = "/" if is_folder else ""
-        verdicts = [spec.check_file(f"{path.relative_to(top).as_posix()}{slash}").include for top, spec in rules]
-        # As in git, the nearest .gitignore that has a say decides.
-        ignored = next((verdict for verdict in reversed(verdicts) if verdict is not None), False)
-        if ignored or (is_folder and os.access(path / "pyvenv.cfg", os.F_OK)):
+def _find_ignored_by_rules(root: Path, directory: Path, rules: "list[tuple[Path, GitIgnoreSpec]]") -> Iterator[str]:
+    if (gitignore := directory / ".gitignore").is_file():
+        lines = decode_text(gitignore.read_bytes()).splitlines()
+        rules = [*rules, (directory, _parse_rules(lines))]
+    if not os.access(directory, os.R_OK):
+        return
+    for path in directory.iterdir():
+        is_directory = path.is_dir() and not path.is_symlink()
+        slash = "/" if is_directory else ""
+        decisions = [spec.check_file(f"{path.relative_to(top).as_posix()}{slash}").include for top, spec in rules]
+        # As in git, the nearest .gitignore with a matching rule decides.
+        ignored = next((decision for decision in reversed(decisions) if decision is not None), False)
+        if ignored or (is_directory and os.access(path / "pyvenv.cfg", os.F_OK)):
             yield path.relative_to(root).as_posix()
-        elif is_folder:
-            yield from _ignored_by_rules(root, path, rules)
+        elif is_directory:
+            yield from _find_ignored_by_rules(root, path, rules)

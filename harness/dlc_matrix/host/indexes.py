@@ -1,6 +1,6 @@
-"""The package indexes that the user's uv, pip and conda are set to use.
+"""Reads which package indexes the user's uv, pip and conda are configured to use.
 
-Only addresses are taken. Their constraints and extra folders would make a cell differ from its lock.
+Only the URLs are read. Other settings, such as constraints and find-links, would make a cell differ from its lock.
 """
 
 import configparser
@@ -27,12 +27,12 @@ class Indexes:
 
 
 def load_user_indexes(environ: Mapping[str, str], project: Path) -> Indexes:
-    """Each setting comes from the first of these that has it: uv's variables, pip's, uv's files, pip's."""
+    """Take each setting from the first source that has it: uv's variables, pip's, uv's files, then pip's."""
     sources = [
-        _uv_variables(environ),
-        _pip_variables(environ),
-        *_uv_files(environ, project),
-        _pip_files(environ),
+        _read_uv_variables(environ),
+        _read_pip_variables(environ),
+        *_read_uv_files(environ, project),
+        _parse_pip_options(load_pip_options(environ)),
     ]
     return Indexes(
         next((source.default for source in sources if source.default), None),
@@ -46,63 +46,76 @@ def is_pytorch_index(address: str) -> bool:
 
 
 def find_conda_forge(environ: Mapping[str, str]) -> str:
+    """Return the conda-forge channel, at the user's mirror if one is configured."""
     alias = environ.get("CONDA_CHANNEL_ALIAS") or environ.get("MAMBA_CHANNEL_ALIAS")
     home = _home(environ)
     for path in (environ.get("CONDARC"), home / ".mambarc", home / ".condarc", "/etc/conda/.condarc"):
-        if not alias and path and (found := re.search(r"^channel_alias:\s*['\"]?([^\s'\"]+)", _read(path), re.M)):
-            alias = found[1]
+        if path and not alias:
+            alias = _read_channel_alias(path)
     return f"{alias.rstrip('/')}/conda-forge" if alias else "conda-forge"
 
 
+def _read_channel_alias(condarc: str | Path) -> str | None:
+    text = _read_optional_file(condarc)
+    if "channel_alias" not in text:
+        return None
+    import yaml  # Slow to import.
+
+    try:
+        settings = yaml.safe_load(text)
+    except yaml.YAMLError:
+        return None  # conda could not use this file either.
+    alias = settings.get("channel_alias") if isinstance(settings, dict) else None
+    return alias if isinstance(alias, str) else None
+
+
 def load_pip_options(environ: Mapping[str, str]) -> dict[str, str]:
-    """The options in pip's files; a later file wins."""
+    """Return the options in pip's configuration files. A later file overrides an earlier one."""
     paths = [Path("/etc/xdg/pip/pip.conf"), Path("/etc/pip.conf"), _home(environ) / ".pip/pip.conf"]
     paths.append(_config_home(environ) / "pip/pip.conf")
-    if own := environ.get("PIP_CONFIG_FILE"):
-        paths = [Path(own)] if own == "/dev/null" else [*paths, Path(own)]
+    if override := environ.get("PIP_CONFIG_FILE"):
+        paths = [Path(override)] if override == "/dev/null" else [*paths, Path(override)]
     parser = configparser.RawConfigParser(strict=False)
     for path in paths:
         with contextlib.suppress(configparser.Error):
-            parser.read_string(_read(path))
+            parser.read_string(_read_optional_file(path))
     sections = [name for name in ("global", "install") if parser.has_section(name)]
     return {key.replace("_", "-"): value for name in sections for key, value in parser.items(name)}
 
 
-def _uv_variables(environ: Mapping[str, str]) -> Indexes:
+def _read_uv_variables(environ: Mapping[str, str]) -> Indexes:
     default = environ.get("UV_DEFAULT_INDEX") or environ.get("UV_INDEX_URL")
     extra = f"{environ.get('UV_INDEX', '')} {environ.get('UV_EXTRA_INDEX_URL', '')}".split()
 
-    def address(entry: str) -> str:
+    def resolve(entry: str) -> str:
         named = re.fullmatch(r"([\w.-]+)=(.+)", entry)
         return add_login(named[2], named[1], environ) if named else entry
 
     hosts = tuple(environ.get("UV_INSECURE_HOST", "").split())
-    return Indexes(address(default) if default else None, tuple(map(address, extra)), hosts)
+    return Indexes(resolve(default) if default else None, tuple(map(resolve, extra)), hosts)
 
 
-def _pip_variables(environ: Mapping[str, str]) -> Indexes:
-    return _pip({key[4:].lower().replace("_", "-"): environ[key] for key in environ if key.startswith("PIP_")})
+def _read_pip_variables(environ: Mapping[str, str]) -> Indexes:
+    return _parse_pip_options(
+        {key[4:].lower().replace("_", "-"): environ[key] for key in environ if key.startswith("PIP_")}
+    )
 
 
-def _pip_files(environ: Mapping[str, str]) -> Indexes:
-    return _pip(load_pip_options(environ))
-
-
-def _pip(options: Mapping[str, str]) -> Indexes:
+def _parse_pip_options(options: Mapping[str, str]) -> Indexes:
     extra, hosts = (tuple(options.get(key, "").split()) for key in ("extra-index-url", "trusted-host"))
     return Indexes(options.get("index-url"), extra, hosts)
 
 
-def _uv_files(environ: Mapping[str, str], project: Path) -> list[Indexes]:
+def _read_uv_files(environ: Mapping[str, str], project: Path) -> list[Indexes]:
     paths = [project / "uv.toml", project / "pyproject.toml", _config_home(environ) / "uv/uv.toml"]
-    own = environ.get("UV_CONFIG_FILE")
-    paths = [Path(own)] if own else [*paths, Path("/etc/uv/uv.toml")]
-    return [_uv_file(path, environ, is_users=path.parent != project) for path in paths]
+    override = environ.get("UV_CONFIG_FILE")
+    paths = [Path(override)] if override else [*paths, Path("/etc/uv/uv.toml")]
+    return [_read_uv_file(path, environ, is_user_config=path.parent != project) for path in paths]
 
 
-def _uv_file(path: Path, environ: Mapping[str, str], *, is_users: bool) -> Indexes:
+def _read_uv_file(path: Path, environ: Mapping[str, str], *, is_user_config: bool) -> Indexes:
     try:
-        options = tomllib.loads(_read(path))
+        options = tomllib.loads(_read_optional_file(path))
         options = options.get("tool", {}).get("uv", {}) if path.name == "pyproject.toml" else options
         options = {**options, **options.get("pip", {})}
         default, extra = options.get("index-url"), list(options.get("extra-index-url", ()))
@@ -112,11 +125,11 @@ def _uv_file(path: Path, environ: Mapping[str, str], *, is_users: bool) -> Index
                 default = address
             elif not index.get("explicit") and index.get("format") != "flat":
                 extra.append(address)
-        if not is_users:  # the cell's `cuda` chooses among PyTorch's indexes
+        if not is_user_config:  # The cell's `cuda` decides which of PyTorch's indexes is used.
             extra = [address for address in extra if not is_pytorch_index(address)]
         return Indexes(default, tuple(extra), tuple(options.get("allow-insecure-host", ())))
     except (tomllib.TOMLDecodeError, AttributeError, KeyError, TypeError):
-        return Indexes()  # uv itself could not use this file either
+        return Indexes()  # uv could not use this file either.
 
 
 def add_login(address: str, name: str, environ: Mapping[str, str], prefix: str = "UV_INDEX_") -> str:
@@ -134,7 +147,7 @@ def _config_home(environ: Mapping[str, str]) -> Path:
     return Path(environ.get("XDG_CONFIG_HOME") or _home(environ) / ".config")
 
 
-def _read(path: str | Path) -> str:
+def _read_optional_file(path: str | Path) -> str:
     try:
         return decode_text(Path(path).read_bytes())
     except OSError:

@@ -1,4 +1,4 @@
-"""The Python that this machine already has for the tests."""
+"""Finds a Python on this machine that can run the tests as it is."""
 
 import json
 import os
@@ -24,11 +24,13 @@ class InstalledPython:
 
 
 def find_installed_python(framework: str | None) -> InstalledPython:
-    """The first on PATH that has pytest and the framework. Under tox or pipx, that is not the harness's own."""
-    needed = ["pytest", *filter(None, [framework])]
-    candidates = [shutil.which(name, path=folder) for folder in os.get_exec_path() for name in ("python", "python3")]
+    """Return the first Python on PATH that has pytest and the framework. Under tox or pipx, it is not our own."""
+    needed = ["pytest", framework] if framework else ["pytest"]
+    candidates = [
+        shutil.which(name, path=directory) for directory in os.get_exec_path() for name in ("python", "python3")
+    ]
     for executable in dict.fromkeys(filter(None, [*candidates, sys.executable])):
-        if (found := _described(executable)) and all(name in found.packages for name in needed):
+        if (found := _probe_python(executable)) and all(name in found.packages for name in needed):
             return found
     raise HostError(
         "not-installed",
@@ -37,10 +39,10 @@ def find_installed_python(framework: str | None) -> InstalledPython:
 
 
 @cache
-def _described(executable: str) -> InstalledPython | None:
+def _probe_python(executable: str) -> InstalledPython | None:
     command = [executable, "-c", _PROBE.read_text(encoding="utf-8"), "installed"]
     try:
-        printed = subprocess.run(command, cwd="/", capture_output=True, check=True, timeout=120).stdout
-        return InstalledPython(**json.loads(printed.splitlines()[-1]))
+        stdout = subprocess.run(command, cwd="/", capture_output=True, check=True, timeout=120).stdout
+        return InstalledPython(**json.loads(stdout.splitlines()[-1]))
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
-        return None  # Python 2, or a shim with nothing behind it
+        return None  # This is Python 2, or a version manager's shim with no Python installed.

@@ -1,4 +1,4 @@
-"""Decides what becomes of each symbolic link when a folder is copied to another place."""
+"""Decides what becomes of each symbolic link when a directory is copied to another place."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -12,31 +12,32 @@ from dlc_matrix.host.pytest_files import find_test_files, is_pytest_file
 
 @dataclass
 class CopyPlan:
-    """The copy. Every key is a path in it."""
+    """What the copy will contain. Every key and name is a path in the copy."""
 
     # Where each entry is read from. For a link that is replaced by a copy of its target, that is the target.
     sources: dict[str, Path] = field(default_factory=dict)
-    # Links that are written with another text, so that they lead to the same file in the copy.
+    # Links whose target path is rewritten, so that they point to the same file in the copy.
     retargeted: dict[str, str] = field(default_factory=dict)
+    # Links that are replaced by a copy of their target.
     followed: list[str] = field(default_factory=list)
-    # Links whose targets stay behind.
+    # Links whose targets are not copied.
     stranded: list[str] = field(default_factory=list)
 
 
-def plan_copy(root: Path, paths: Sequence[str], list_folder: Callable[[Path], Sequence[str] | None]) -> CopyPlan:
-    """`list_folder` gives the paths to copy from a linked folder, or None if it is too large.
+def plan_copy(root: Path, paths: Sequence[str], list_directory: Callable[[Path], Sequence[str] | None]) -> CopyPlan:
+    """Plan a copy of `paths`. `list_directory` lists a linked directory, or returns None if it is too large.
 
-    A link's target is copied if it is Python code or belongs to the repository. Anything else may be a large
-    data set, or a private file of this machine.
+    A link's target is copied only if it is Python code or belongs to the repository. Anything else may be a large data
+    set or a private file.
     """
-    tree, repository = CopyPlan(), find_repository_root(root)
+    plan, repository = CopyPlan(), find_repository_root(root)
     # The name in the copy of each real path.
     names = {root: "."}
     ignored_in_repository = cache(
         lambda: [repository / path for path in find_ignored(repository).paths] if repository else []
     )
 
-    def is_wanted(link: Path, target: Path) -> bool:
+    def should_copy_target(link: Path, target: Path) -> bool:
         if root.is_relative_to(target):
             return False
         if _is_code(link, target):
@@ -46,33 +47,36 @@ def plan_copy(root: Path, paths: Sequence[str], list_folder: Callable[[Path], Se
         return not any(map(target.is_relative_to, ignored_in_repository()))
 
     pending = [(root, "", paths)]
-    for folder, prefix, inside in pending:
-        entries = {prefix + path: folder / path for path in inside}
-        tree.sources |= entries
+    for directory, prefix, relative_paths in pending:
+        entries = {prefix + path: directory / path for path in relative_paths}
+        plan.sources |= entries
         names |= {source: name for name, source in entries.items() if source not in names}
         for name, link in entries.items():
             if not (link.is_symlink() and os.access(link, os.F_OK)):
-                continue  # a link that dangles here may lead somewhere in the cell
+                continue  # A link that is broken here may be valid in the cell.
             target = link.resolve()
             if target in names:
-                if not _stays_inside(link, folder, names):
-                    tree.retargeted[name] = os.path.relpath(names[target], Path(name).parent)
-            elif is_wanted(link, target) and (inner := list_folder(target) if target.is_dir() else ()) is not None:
-                tree.sources[name] = target
-                tree.followed.append(name)
+                if not _stays_inside(link, directory, names):
+                    plan.retargeted[name] = os.path.relpath(names[target], Path(name).parent)
+            elif (
+                should_copy_target(link, target)
+                and (inner := list_directory(target) if target.is_dir() else ()) is not None
+            ):
+                plan.sources[name] = target
+                plan.followed.append(name)
                 if target.is_dir():
                     names[target] = name
                     pending.append((target, f"{name}/", inner))
             else:
-                tree.stranded.append(name)
-    return tree
+                plan.stranded.append(name)
+    return plan
 
 
-def _stays_inside(link: Path, folder: Path, copied: dict[Path, str]) -> bool:
-    """Tell whether the link's own text leads to a copied entry without passing outside the folder."""
+def _stays_inside(link: Path, directory: Path, copied: dict[Path, str]) -> bool:
+    """Return whether the link, as written, reaches a copied entry without leaving the directory."""
     text = link.readlink()
-    path = os.path.normpath(link.parent.relative_to(folder) / text)
-    return not text.is_absolute() and Path(path).parts[:1] != ("..",) and folder / path in copied
+    path = os.path.normpath(link.parent.relative_to(directory) / text)
+    return not text.is_absolute() and Path(path).parts[:1] != ("..",) and directory / path in copied
 
 
 def _is_code(link: Path, target: Path) -> bool:

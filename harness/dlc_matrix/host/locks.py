@@ -1,4 +1,7 @@
-"""How the runs on one machine know of each other: by file locks, which end with their process however it dies."""
+"""File locks by which the runs on one machine coordinate. A lock is released however its process ends.
+
+Different releases may run side by side, so the names of the lock files must not change.
+"""
 
 import atexit
 import contextlib
@@ -8,27 +11,34 @@ import socket
 import uuid
 from pathlib import Path
 
+from filelock import BaseFileLock, FileLock
+
 from dlc_matrix.util.concurrency import Once
+from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.text import digest
 
 _THIS_RUN: Once["Run"] = Once()
 
 
 def lock_directory() -> Path:
-    """The same for every user, whatever their TMPDIR."""
-    folder = Path(os.environ.get("DLC_MATRIX_LEASES") or "/tmp/dlc-matrix-leases")
+    """Return the directory for locks that all users share. It does not depend on TMPDIR."""
+    directory = Path(os.environ.get("DLC_MATRIX_LEASES") or "/tmp/dlc-matrix-leases")
     with contextlib.suppress(FileExistsError):
-        folder.mkdir(parents=True)
-        folder.chmod(0o1777)
-    return folder
+        directory.mkdir(parents=True)
+        directory.chmod(0o1777)
+    return directory
 
 
 def try_lock(path: Path) -> int | None:
-    """A descriptor that holds the lock until it is closed. Reading is enough, so another user's file will do."""
+    """Return a descriptor that holds the lock until it is closed, or None if another holds the lock.
+
+    Unlike `filelock`, this needs only read access, so it works on a file that another user created. The descriptor can
+    also be passed to a child process.
+    """
     with contextlib.suppress(FileExistsError, PermissionError):
-        fresh = os.open(path, os.O_CREAT | os.O_EXCL, 0o644)
-        os.fchmod(fresh, 0o644)
-        os.close(fresh)
+        created = os.open(path, os.O_CREAT | os.O_EXCL, 0o644)
+        os.fchmod(created, 0o644)
+        os.close(created)
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -38,45 +48,57 @@ def try_lock(path: Path) -> int | None:
     return descriptor
 
 
+def cache_lock_path(name: str) -> Path:
+    return cache_directory("locks") / digest(name)
+
+
+def cache_lock(name: str) -> BaseFileLock:
+    """Return the lock that processes sharing the cache hold while they create the image or directory `name`."""
+    return FileLock(cache_lock_path(name))
+
+
 def machine_id() -> str:
-    """Equal for two runs only if they see each other's locks."""
+    """Return an id that is equal for two processes only if they can see each other's locks."""
     status, boot = lock_directory().stat(), Path("/proc/sys/kernel/random/boot_id")
     return digest(socket.gethostname(), status.st_dev, status.st_ino, boot.read_text() if boot.exists() else "")
 
 
 def temporary_prefix() -> str:
-    """Of the temporary folders of those runs that `live_runs` can judge. It outlasts a reboot, as they may."""
+    """Return the prefix of the temporary directories of runs that share our locks. It is the same after a reboot."""
     return f"dlc-matrix-{digest(socket.gethostname(), str(lock_directory()), length=8)}-"
 
 
 class Run:
+    """Shows other processes that this process is alive, and which images and directories it is using."""
+
     def __init__(self) -> None:
         self.id = uuid.uuid4().hex[:12]
         self._path = lock_directory() / f"run-{self.id}"
-        # Locked before it has its name, or another run could take it for a dead one's.
-        draft = self._path.with_name(f"new-{self.id}")
-        self.lock = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY | os.O_APPEND)
+        # Lock the file before giving it its final name. Otherwise another process could delete it as stale.
+        temporary = self._path.with_name(f"new-{self.id}")
+        self.lock = os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY | os.O_APPEND)
         os.fchmod(self.lock, 0o644)
         fcntl.flock(self.lock, fcntl.LOCK_EX)
-        draft.rename(self._path)
+        temporary.rename(self._path)
         atexit.register(self._path.unlink, missing_ok=True)
 
     @property
     def prefix(self) -> str:
-        """For temporary folders, so that `clean` can tell whose they are."""
+        """The prefix for temporary directories, by which `clean` can tell whether their owner is still running."""
         return f"{temporary_prefix()}{self.id}-"
 
     def uses(self, *names: str) -> None:
-        """`clean` leaves these alone while the run lives."""
+        """Protect these images or directories from `clean` for as long as this process runs."""
         os.write(self.lock, "".join(f"{name}\n" for name in names).encode())
 
 
 def this_run() -> Run:
+    """Return this process's record, creating it on first use."""
     return _THIS_RUN.get(lock_directory(), Run)
 
 
 def find_live_runs() -> dict[str, set[str]]:
-    """What each uses, by its id."""
+    """Return the images and directories that each running process uses, by its id. Stale records are deleted."""
     found = {}
     for path in lock_directory().glob("run-*"):
         with contextlib.suppress(FileNotFoundError), path.open() as file:

@@ -1,4 +1,4 @@
-"""How this machine reaches packages: indexes, certificates and proxies."""
+"""Describes how this machine reaches packages: indexes, certificates and proxies."""
 
 import dataclasses
 import os
@@ -31,7 +31,7 @@ _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _UV_TUNING = ("UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES", "UV_CONCURRENT_DOWNLOADS")
 _APT_OPTIONS = re.compile(r"^Acquire::(?:https?::Proxy\S*|Check-Valid-Until|Check-Date|Retries) .*;$", re.M | re.I)
 
-# How uv, apt, rattler and the engine say that the other end was not there.
+# How uv, apt, rattler and container engines report that a server cannot be reached.
 UNREACHABLE = re.compile(
     r"dns error|no such host|could not resolve|failure (?:in name resolution|resolving)|failed to lookup"
     r"|connection (?:refused|reset|closed|timed out)|network is unreachable|no route to host|i/o timeout"
@@ -40,6 +40,7 @@ UNREACHABLE = re.compile(
     r"|too ?many ?requests|bad gateway|service unavailable|gateway time-?out|internal server error \(",
     re.I,
 )
+# How they report that a server rejected the login.
 REFUSED = re.compile(r"401 Unauthorized|403 Forbidden|valid authentication credentials", re.I)
 
 
@@ -54,7 +55,7 @@ class IndexRole(Enum):
     TRUSTED = "trusted"  # a host whose certificate is not checked
 
     def key(self, name: str) -> str:
-        """A name in matrix.toml has no colon, so only the default index can be replaced there."""
+        """Return the key for an index in this role. Names in matrix.toml have no colon, so they cannot clash."""
         return self.value if self is IndexRole.DEFAULT else f"{self.value}:{name}"
 
     def select(self, indexes: Mapping[str, str]) -> list[str]:
@@ -68,7 +69,8 @@ class Network:
     certificates: Path | None
     netrc: Path | None
     proxies: Mapping[str, str]
-    tuning: Mapping[str, str]
+    tuning: Mapping[str, str]  # uv's variables for timeouts, retries and concurrency
+    # The URLs of the indexes that the matrix and the project define, by name.
     named: Mapping[str, str] = field(default_factory=dict)
     # A separate cache for uv, in which the default index's pages stay valid for a while, whatever its headers say.
     page_cache: Path | None = None
@@ -80,25 +82,25 @@ class Network:
         return cls(
             load_user_indexes(environ, project),
             find_conda_forge(environ),
-            _certificates(environ),
+            _bundle_certificates(environ),
             netrc if netrc.is_file() else None,
             {name: value for name, value in environ.items() if name.lower() in _PROXY_VARIABLES},
             {name: environ[name] for name in _UV_TUNING if name in environ},
         )
 
     def with_indexes(self, named: Mapping[str, str]) -> "Network":
-        """With a cell's `indexes` in place of the user's, and with those of its project added."""
-        own = self.indexes
+        """Return a copy in which a cell's `indexes` replace the user's, and its project's indexes are added."""
+        user = self.indexes
         if PYPI in named.values():
             named = {key: self.default_index if address == PYPI else address for key, address in named.items()}
         competing = IndexRole.EXTRA.select(named)
-        default, extra = named.get(PYPI, own.default), [*own.extra, *IndexRole.FIRST.select(named), *competing]
+        default, extra = named.get(PYPI, user.default), [*user.extra, *IndexRole.FIRST.select(named), *competing]
         if last := IndexRole.LAST.select(named):  # uv searches its default index last
-            default, extra = last[-1], [*extra, default or _pypi(), *last[:-1]]
+            default, extra = last[-1], [*extra, default or _pypi_url(), *last[:-1]]
         indexes = Indexes(
             default,
             tuple(dict.fromkeys(extra)),
-            tuple(dict.fromkeys([*own.trusted_hosts, *IndexRole.TRUSTED.select(named)])),
+            tuple(dict.fromkeys([*user.trusted_hosts, *IndexRole.TRUSTED.select(named)])),
             tuple(IndexRole.LINKS.select(named)),
             best_match=bool(competing),
         )
@@ -106,22 +108,22 @@ class Network:
             self,
             indexes=indexes,
             conda_forge=named.get("conda-forge", self.conda_forge),
-            named={PYPI: own.default or "", **self.named, **named},
+            named={PYPI: user.default or "", **self.named, **named},
         )
 
     def index_url(self, index: str) -> str:
-        """Where an index that the lock names, such as "pytorch/cu126", is for this machine."""
-        name, slash, folder = index.partition("/")
+        """Return this machine's URL for an index that the lock names, such as "pytorch/cu126"."""
+        name, slash, subpath = index.partition("/")
         if name == PYPI:
-            return self.named.get(name) or _pypi()
-        return self.named.get(name, PYTORCH_INDEX) + slash + folder
+            return self.named.get(name) or _pypi_url()
+        return self.named.get(name, PYTORCH_INDEX) + slash + subpath
 
     @property
     def default_index(self) -> str:
-        return self.indexes.default or _pypi()
+        return self.indexes.default or _pypi_url()
 
     def installer_variables(self) -> dict[str, str]:
-        """For uv and pip, wherever they run. These may hold passwords."""
+        """Return the variables that configure uv and pip, here or in a container. They may contain passwords."""
         default = self.indexes.default or ""
         extra, hosts = " ".join(self.indexes.extra), " ".join(self.indexes.trusted_hosts)
         variables = {
@@ -138,21 +140,23 @@ class Network:
         return {**self.proxies, **self.tuning, **{name: value for name, value in variables.items() if value}}
 
     def host_environment(self) -> dict[str, str]:
-        """For uv and rattler on this machine, without the variables that would change what they resolve."""
+        """Return the environment for uv and rattler on this machine, without variables that affect resolution."""
         kept = ("UV_CACHE_DIR", "UV_NO_CACHE", "UV_OFFLINE", "UV_INDEX_STRATEGY", "UV_KEYRING_PROVIDER")
-        environ = {k: v for k, v in os.environ.items() if k in kept or not k.startswith(("UV_", "PIP_"))}
+        environ = {
+            name: value for name, value in os.environ.items() if name in kept or not name.startswith(("UV_", "PIP_"))
+        }
         certificates = {"SSL_CERT_FILE": str(self.certificates)} if self.certificates else {}
         return {**environ, **self.installer_variables(), **certificates}
 
 
-def _pypi() -> str:
-    from pypi_simple import PYPI_SIMPLE_ENDPOINT  # slow
+def _pypi_url() -> str:
+    from pypi_simple import PYPI_SIMPLE_ENDPOINT  # Slow to import.
 
     return PYPI_SIMPLE_ENDPOINT
 
 
 def read_apt_options() -> list[str]:
-    """The host's apt options that are about reaching a mirror."""
+    """Return the host's apt options that affect how a mirror is reached."""
     if not shutil.which("apt-config"):
         return []
     dump = subprocess.run(["apt-config", "dump"], capture_output=True, text=True, check=False).stdout
@@ -160,17 +164,17 @@ def read_apt_options() -> list[str]:
 
 
 def make_upload_times_error(package: str) -> HostError:
-    fix = 'use a mirror that does, or set as-of = "now"'
-    return HostError("no-index", f"as-of needs upload times, and the index gives none for {package}; {fix}")
+    fix = 'use a mirror that provides them, or set as-of = "now"'
+    return HostError("no-index", f"as-of needs upload times, but the index gives none for {package}; {fix}")
 
 
 def mask_logins(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]+@", "****@", text)
 
 
-def _certificates(environ: Mapping[str, str]) -> Path | None:
-    """One bundle of every authority that the system, or any of the user's tools, trusts."""
-    import ssl  # slow, and a locked `plan` has no use for it
+def _bundle_certificates(environ: Mapping[str, str]) -> Path | None:
+    """Return one file with every certificate authority that the system or any of the user's tools trusts."""
+    import ssl  # Slow to import, and not needed to plan a locked matrix.
 
     system = ssl.get_default_verify_paths()
     paths = [system.openssl_cafile, "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"]

@@ -1,1 +1,1 @@
-"""From pinned packages to a layered image."""
+"""Turns a locked cell into a layered image or a virtual environment."""

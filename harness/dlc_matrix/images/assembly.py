@@ -1,7 +1,8 @@
-"""A quicker way to a layer of wheels: install them on the host, and load the result.
+"""A faster way to build a layer of wheels: install them on the host, and add the result to the image.
 
-BuildKit must wait for the layer below, and may walk the whole image to find what a step changed. This does neither.
-Wherever the result could differ from the Dockerfile's, or anything goes wrong, the Dockerfile is used.
+A Dockerfile build must wait for the parent layer, and may scan the whole image to find what a step changed. Assembly
+does neither, and runs no code from the wheels. The Dockerfile is used instead whenever the result could differ or
+anything fails.
 """
 
 import base64
@@ -17,7 +18,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from dlc_matrix.catalog.tables import split_version
-from dlc_matrix.engines.base import ContainerEngine
+from dlc_matrix.engines.base import ContainerEngine, Log
 from dlc_matrix.engines.model import LABEL, LayerRequest
 from dlc_matrix.errors import BuildError, CellError
 from dlc_matrix.host.architecture import host_architecture
@@ -36,16 +37,17 @@ from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.processes import run_process
 from dlc_matrix.util.text import first_line
 
-# All of a cell's layers may be on the disk twice at once, as may another cell's, and `has_room` estimates low.
-_ROOM = 6
-# Prints the glibc, if a layer would neither mix with the image's own packages nor change its /opt.
-_PLAIN_BASE = (
+# The layers of this cell and of another may each be on disk twice at once, and `has_disk_space` estimates low.
+_DISK_SPACE_FACTOR = 6
+# Prints the glibc version, but only if a new layer would neither mix with the base's packages nor change its /opt.
+_CHECK_BASE_SCRIPT = (
     f"[ ! -e {PREFIX} ] && [ ! -L {PREFIX} ] && "
     '{ [ ! -e /opt ] || [ "$(stat -c %A%u%g /opt)" = drwxr-xr-x00 ]; } && getconf GNU_LIBC_VERSION'
 )
-_SITE = "lib/python3*/site-packages"
+_SITE_PACKAGES = "lib/python3*/site-packages"
+# Directories that are rarely imported, and so are not worth compiling. packages.Dockerfile skips the same ones.
 _UNCOMPILED = re.compile(r"(.*/)?tests|(.*/)?transformers/models/(?!auto).*")
-# uv writes the second form for a path that is long or has a space.
+# uv writes a /bin/sh wrapper instead of a plain shebang if the path is long or contains a space.
 _SHEBANG = re.compile(rb"\A#!(/bin/sh\n'''exec' .*\n' '''|\S+)")
 
 
@@ -57,13 +59,18 @@ class PendingParent:
         self.waited = 0.0
 
     def result(self) -> str:
+        """Wait for the image and return its tag. The time spent is added to `waited`."""
         started = time.monotonic()
         tag = self._future.result()
         self.waited += time.monotonic() - started
         return tag
 
     def on_failure(self, callback: Callable[[], None]) -> None:
-        self._future.add_done_callback(lambda done: callback() if done.exception() else None)
+        def call_if_failed(future: Future[str]) -> None:
+            if future.exception():
+                callback()
+
+        self._future.add_done_callback(call_if_failed)
 
 
 class Assembler:
@@ -72,10 +79,10 @@ class Assembler:
         self._cancellation = cancellation
         self._glibcs: Once[tuple[int, ...]] = Once()
 
-    def suits(self, layers: list[Layer], own_base: str | None) -> bool:
-        """For the layers that a cell lacks. The bases that the harness chooses are known to do."""
+    def can_assemble(self, layers: list[Layer], user_base: str | None) -> bool:
+        """Return whether these layers can be assembled here. Only a base that the user chose needs to be checked."""
         engine, targets = self._engine, [layer.wheels_for for layer in layers if layer.wheels_for]
-        folders = (cache_directory("sessions"), engine.info.storage_directory)
+        directories = (cache_directory("sessions"), engine.info.storage_directory)
         return bool(
             targets
             and sys.platform == "linux"
@@ -83,26 +90,29 @@ class Assembler:
             and engine.info.is_local
             and engine.info.architecture == host_architecture()
             and engine.info.can_add_layers
-            and all(has_disk_space(folder, [layer.kind for layer in layers] * _ROOM) for folder in folders)
-            and (own_base is None or self._glibc_if_plain(own_base) >= split_version(targets[0].glibc))
+            and all(
+                has_disk_space(directory, [layer.kind for layer in layers] * _DISK_SPACE_FACTOR)
+                for directory in directories
+            )
+            and (user_base is None or self._probe_base_glibc(user_base) >= split_version(targets[0].glibc))
         )
 
     def assemble(
-        self, layer: Layer, target: Target, below: PendingParent, tag: str, network: Network, log: Callable[[str], None]
+        self, layer: Layer, target: Target, parent: PendingParent, tag: str, network: Network, log: Log
     ) -> bool:
-        """Whether it worked. `below` gives the image to build on, and its failure stops this."""
+        """Try to create the image `tag`, and return whether that worked. Stop early if the parent fails to build."""
         stop, last = Cancellation(), time.monotonic()
-        below.on_failure(stop.request)
+        parent.on_failure(stop.request)
 
-        def done(what: str) -> None:
+        def log_stage(stage: str) -> None:
             nonlocal last
-            log(f"{layer.title}: {what} in {time.monotonic() - last:.1f} s")
+            log(f"{layer.title}: {stage} in {time.monotonic() - last:.1f} s")
             last = time.monotonic()
 
-        def parent() -> str:
-            done("sent to the engine")
-            name = below.result()
-            done("got the layer below")
+        def wait_for_parent() -> str:
+            log_stage("sent to the engine")
+            name = parent.result()
+            log_stage("got the parent layer")
             return name
 
         try:
@@ -112,104 +122,107 @@ class Assembler:
             ):
                 python, root = install_host_python(target, network, stop), Path(scratch, "root")
                 install_wheels(layer, target, python, root, network, stop)
-                done("installed on the host")
+                log_stage("installed on the host")
                 compile_bytecode(python, root, stop)
-                done("compiled")
+                log_stage("compiled")
                 request = LayerRequest(root, tag, {f"{LABEL}.layer": layer.kind}, f"uv pip install  # {layer.title}")
-                self._engine.add_layer(request, parent, stop)
-                done("stored")
-        except (CellError, OSError) as problem:
-            below.result()
+                self._engine.add_layer(request, wait_for_parent, stop)
+                log_stage("stored")
+        except (CellError, OSError) as error:
+            parent.result()
             self._cancellation.check()
-            log(f"{layer.title}: using the Dockerfile, since on the host {first_line(str(problem))}")
+            log(f"{layer.title}: using the Dockerfile, as installing on the host failed: {first_line(str(error))}")
             return False
         return True
 
-    def _glibc_if_plain(self, base: str) -> tuple[int, ...]:
-        def look() -> tuple[int, ...]:
+    def _probe_base_glibc(self, base: str) -> tuple[int, ...]:
+        """Return the glibc version of the base, or an empty tuple if layers cannot be assembled on it."""
+
+        def probe() -> tuple[int, ...]:
             try:
-                said, _ = run_shell_script(self._engine, base, base, [_PLAIN_BASE], self._cancellation)
+                output, _ = run_shell_script(self._engine, base, base, [_CHECK_BASE_SCRIPT], self._cancellation)
             except CellError:
                 return ()
-            return split_version(said.split()[1]) if said.startswith("glibc ") else ()
+            return split_version(output.split()[1]) if output.startswith("glibc ") else ()
 
-        return self._glibcs.get(base, look)
+        return self._glibcs.get(base, probe)
 
 
 def install_wheels(
     layer: Layer, target: Target, python: Path, root: Path, network: Network, cancellation: Cancellation
 ) -> None:
-    """`root` stands for the image's /, and its parent is for scratch."""
+    """Install the layer as packages.Dockerfile does. `root` stands for /, and its parent holds temporary files."""
     prefix, cache, requirements = _prefix(root), root.with_name("cache"), root.with_name("requirements.txt")
     requirements.write_text(layer.files["requirements.txt"], encoding="utf-8")
     command = [find_uv(), "pip", "install", "--no-config", "--no-deps", "--no-build", "--require-hashes"]
     command += [f"--python={python}", f"--python-platform={get_uv_platform(target)}", f"--prefix={prefix}"]
     command += [f"--cache-dir={cache}", "--color=never", "--index-strategy=unsafe-best-match", "-r", requirements.name]
     environment = {**network.host_environment(), **index_variables(layer, network)}
-    finished = run_process(command, cancellation, env=environment, cwd=root.parent)
-    if finished.code:
-        raise make_build_error(layer, mask_logins(finished.output))
+    result = run_process(command, cancellation, env=environment, cwd=root.parent)
+    if result.code:
+        raise make_build_error(layer, mask_logins(result.output))
     shutil.rmtree(cache, ignore_errors=True)
     (prefix / ".lock").unlink(missing_ok=True)
-    _require_no_clash(prefix, python.parents[1])
+    _require_no_conflicts(prefix, python.parents[1])
     _relocate_scripts(prefix, python)
 
 
 def compile_bytecode(python: Path, root: Path, cancellation: Cancellation) -> None:
-    """By relative paths, so that none of this machine's is stored. Python puts them right as it imports."""
-    site = next(_prefix(root).glob(_SITE), root)  # a layer may be empty
-    sources, workers = list(_sources(site)), min(8, os.cpu_count() or 1)
+    """Compile with relative paths, so that no path of this machine is stored. Python corrects them on import."""
+    site = next(_prefix(root).glob(_SITE_PACKAGES), root)  # The layer may be empty.
+    sources, workers = list(_list_sources(site)), min(8, os.cpu_count() or 1)
 
-    def compile_share(number: int) -> None:
+    def compile_batch(number: int) -> None:
         listing = root.with_name(f"sources-{number}.txt")
         listing.write_bytes(b"".join(os.fsencode(source) + b"\n" for source in sources[number::workers]))
-        # Its status says nothing: packages hold files that are not meant to compile.
+        # The exit code is ignored, because some packages contain files that are not meant to compile.
         command = [str(python), "-I", "-m", "compileall", "-qq", "-i", str(listing)]
         run_process(command, cancellation, env={"LC_ALL": "C.UTF-8"}, cwd=site)
 
     with ThreadPoolExecutor(workers) as pool:
-        list(pool.map(compile_share, range(min(workers, len(sources)))))
+        list(pool.map(compile_batch, range(min(workers, len(sources)))))
 
 
 def _prefix(root: Path) -> Path:
     return root / PREFIX.lstrip("/")
 
 
-def _sources(site: Path) -> Iterator[str]:
-    for folder, folders, files in os.walk(site):
-        inside = os.path.relpath(folder, site)
-        folders[:] = [name for name in folders if not _UNCOMPILED.fullmatch(f"{inside}/{name}")]
-        yield from (f"{inside}/{name}" for name in files if name.endswith(".py"))
+def _list_sources(site: Path) -> Iterator[str]:
+    for directory, subdirectories, files in os.walk(site):
+        relative = os.path.relpath(directory, site)
+        subdirectories[:] = [name for name in subdirectories if not _UNCOMPILED.fullmatch(f"{relative}/{name}")]
+        yield from (f"{relative}/{name}" for name in files if name.endswith(".py"))
 
 
-def _require_no_clash(prefix: Path, python_home: Path) -> None:
-    """A layer only adds files, where uv in the image would also remove some, or follow a link."""
+def _require_no_conflicts(prefix: Path, python_home: Path) -> None:
+    """Raise BuildError if uv would remove files or follow a link in the image, which an added layer cannot do."""
 
-    def distributions(top: Path) -> set[str]:
-        return {path.name.partition("-")[0].lower() for path in top.glob(f"{_SITE}/*-info")}
+    def list_distributions(top: Path) -> set[str]:
+        return {path.name.partition("-")[0].lower() for path in top.glob(f"{_SITE_PACKAGES}/*-info")}
 
-    clashes = distributions(prefix) & distributions(python_home)
-    for folder, folders, _ in os.walk(prefix):
-        inside = Path(folder).relative_to(prefix)
-        folders[:] = [name for name in folders if name != "site-packages"]
-        # uv puts a wheel's C headers under include/site only with a prefix.
-        if (python_home / inside).is_symlink() or inside == Path("include/site"):
-            clashes.add(str(inside))
-    if clashes:
-        raise BuildError("build-failed", f"{', '.join(sorted(clashes))} can only be installed in the image")
+    conflicts = list_distributions(prefix) & list_distributions(python_home)
+    for directory, subdirectories, _ in os.walk(prefix):
+        relative = Path(directory).relative_to(prefix)
+        subdirectories[:] = [name for name in subdirectories if name != "site-packages"]
+        # With --prefix, uv puts a wheel's C headers in include/site, which is not where they go in the image.
+        if (python_home / relative).is_symlink() or relative == Path("include/site"):
+            conflicts.add(str(relative))
+    if conflicts:
+        raise BuildError("build-failed", f"{', '.join(sorted(conflicts))} can only be installed in the image")
 
 
 def _relocate_scripts(prefix: Path, python: Path) -> None:
+    """Point the installed scripts at the image's Python, and update their hashes in the RECORD files."""
     changes = {}
     for script in filter(Path.is_file, prefix.glob("bin/*")):
         before = script.read_bytes()
         if (found := _SHEBANG.match(before)) and (found[1].startswith(b"/bin/sh\n") or bytes(python) in found[1]):
             after = f"#!{PREFIX}/bin/python".encode() + before[found.end() :]
             script.write_bytes(after)
-            changes[_recorded(before)] = _recorded(after)
-    for record in prefix.glob(f"{_SITE}/*.dist-info/RECORD"):
+            changes[_format_record_entry(before)] = _format_record_entry(after)
+    for record in prefix.glob(f"{_SITE_PACKAGES}/*.dist-info/RECORD"):
         record.write_bytes(re.sub(rb"sha256=.+,\d+", lambda old: changes.get(old[0], old[0]), record.read_bytes()))
 
 
-def _recorded(content: bytes) -> bytes:
+def _format_record_entry(content: bytes) -> bytes:
     return b"sha256=%b,%d" % (base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"="), len(content))

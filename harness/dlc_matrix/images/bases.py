@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from dlc_matrix.engines.base import ContainerEngine
+from dlc_matrix.engines.base import ContainerEngine, Log
 from dlc_matrix.engines.errors import CredentialsError, RegistryError
 from dlc_matrix.engines.model import LABEL
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError, CellError, HostError
@@ -18,28 +18,28 @@ from dlc_matrix.util.processes import run_process
 
 BOOTSTRAP_DESCRIPTION = "debian12, bootstrapped"
 _SUITE = "bookworm"
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_DEBIAN_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
-# mmdebstrap copies these from the host, and the first holds its apt options.
+# mmdebstrap copies these files from the host. The first contains the host's apt options.
 _HOST_FILES = ("etc/apt/apt.conf.d/99mmdebstrap", "etc/resolv.conf", "etc/hostname")
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-Run = Callable[[Sequence[str]], None]
+_RunCommand = Callable[[Sequence[str]], None]
 
 
 class RegistryUnreachableError(HostError):
-    """The one failure that allows a substitute: a mistyped or forbidden image must not quietly become Debian."""
+    """The only pull failure that allows a substitute base. A mistyped or forbidden image must not become Debian."""
 
     def __init__(self, reference: str, detail: str) -> None:
         super().__init__(
             "no-registry",
-            f"no registry answers for {reference}; load or mirror that image, set base, "
+            f"cannot reach the registry for {reference}; load or mirror that image, set `base`, "
             f"or {ALLOW_SUBSTITUTES} to build on Debian\n{detail}",
         )
         self.detail = detail
 
 
-def pull_image(engine: ContainerEngine, reference: str, cancellation: Cancellation, log: Callable[[str], None]) -> None:
+def pull_image(engine: ContainerEngine, reference: str, cancellation: Cancellation, log: Log) -> None:
     try:
         engine.pull(reference, cancellation, log)
     except RegistryError as error:
@@ -47,26 +47,27 @@ def pull_image(engine: ContainerEngine, reference: str, cancellation: Cancellati
 
 
 def make_pull_error(engine: ContainerEngine, reference: str, error: RegistryError) -> CellError:
+    """Return the error to show for a failed pull or lookup, with the fix that matches its cause."""
     detail = error.detail
     if isinstance(error, CredentialsError):
-        return _refused(engine, reference, detail)
+        return _make_refused_error(engine, reference, detail)
     if "no space left" in detail.lower():
         return HostError("no-disk", f"the disk filled up while pulling {reference}; free some space\n{detail}")
     if UNREACHABLE.search(detail):
         return RegistryUnreachableError(reference, detail)
     if re.search("manifest unknown|not found|invalid reference|no matching manifest", detail):
-        return BuildError(
-            "no-such-base", f"there is no image {reference}; check its name, or the cuda and os that chose it\n{detail}"
-        )
-    return _refused(engine, reference, detail)
+        fix = "check its name, or the `cuda` and `os` values that selected it"
+        return BuildError("no-such-base", f"there is no image {reference}; {fix}\n{detail}")
+    return _make_refused_error(engine, reference, detail)
 
 
-def _refused(engine: ContainerEngine, reference: str, detail: str) -> HostError:
-    fix = f"check its name, and `{format_login_command(reference, engine.info.command)}`"
+def _make_refused_error(engine: ContainerEngine, reference: str, detail: str) -> HostError:
+    fix = f"check its name, and log in with `{format_login_command(reference, engine.info.command)}`"
     return HostError("no-registry", f"could not pull {reference}; {fix}\n{detail}")
 
 
 def format_login_command(reference: str, program: str) -> str:
+    """Return the shell command with which `program`, such as docker, logs in to the image's registry."""
     if ecr := re.match(r"\d{12}\.dkr\.ecr\.([a-z0-9-]+)\.[^/]+", reference):
         return f"aws ecr get-login-password --region {ecr[1]} | {program} login -u AWS --password-stdin {ecr[0]}"
     return f"{program} login"
@@ -76,63 +77,74 @@ def bootstrap_tag(engine: ContainerEngine) -> str:
     return bootstrap_tag_for(engine.info.architecture)
 
 
-def bootstrap_tag_for(processor: str) -> str:
-    return f"{REPOSITORY}:base-{_SUITE}-{processor}"
+def bootstrap_tag_for(architecture: str) -> str:
+    return f"{REPOSITORY}:base-{_SUITE}-{architecture}"
 
 
-def bootstrap_base(engine: ContainerEngine, cancellation: Cancellation, log: Callable[[str], None]) -> None:
+def bootstrap_base(engine: ContainerEngine, cancellation: Cancellation, log: Log) -> None:
+    """Create a Debian base image from Debian's packages, for a machine that cannot reach any registry."""
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
-        folder = Path(scratch)
-        folder.chmod(0o755)  # apt and mmdebstrap both work as another user
+        directory = Path(scratch)
+        directory.chmod(0o755)  # apt and mmdebstrap both switch to another user.
 
         def run(command: Sequence[str]) -> None:
-            finished = run_process(command, cancellation, cwd=folder, on_line=lambda line: log(mask_logins(line)))
-            if finished.code:
-                detail = mask_logins("\n".join(finished.output.splitlines()[-10:]))
-                raise _cannot(f"{Path(command[0]).name} failed (without root it needs uidmap)", detail)
+            result = run_process(command, cancellation, cwd=directory, on_line=lambda line: log(mask_logins(line)))
+            if result.code:
+                detail = mask_logins("\n".join(result.output.splitlines()[-10:]))
+                raise _make_bootstrap_error(
+                    f"{Path(command[0]).name} failed (it needs root, or the uidmap package)", detail
+                )
 
-        archive = folder / "base.tar"
+        archive = directory / "base.tar"
         run(
             [
-                *_mmdebstrap(folder, run),
+                *_prepare_mmdebstrap(directory, run),
                 "--variant=apt",
-                f"--architectures={_ARCHITECTURES[engine.info.architecture]}",
+                f"--architectures={_DEBIAN_ARCHITECTURES[engine.info.architecture]}",
                 *(f"--aptopt={option}" for option in read_apt_options()),
                 "--customize-hook=rm -f " + " ".join(f'"$1/{path}"' for path in _HOST_FILES),
                 _SUITE,
                 str(archive),
             ]
         )
-        changes = [f"ENV PATH={_PATH}", 'CMD ["bash"]', f"LABEL {LABEL}.layer=base"]
-        engine.import_image(archive, bootstrap_tag(engine), changes)
+        instructions = [f"ENV PATH={_PATH}", 'CMD ["bash"]', f"LABEL {LABEL}.layer=base"]
+        engine.import_image(archive, bootstrap_tag(engine), instructions)
 
 
-def _mmdebstrap(folder: Path, run: Run) -> list[str]:
-    """The command. What the host lacks is unpacked into `folder`, so nothing is installed on it."""
+def _prepare_mmdebstrap(directory: Path, run: _RunCommand) -> list[str]:
+    """Return the mmdebstrap command. Missing tools are unpacked into `directory`, not installed on the host."""
     installed = shutil.which("mmdebstrap")
-    missing = ["mmdebstrap"] * (not installed) + ["debian-archive-keyring"] * (not Path("/", _KEYRING).exists())
+    missing = []
+    if not installed:
+        missing.append("mmdebstrap")
+    if not Path("/", _KEYRING).exists():
+        missing.append("debian-archive-keyring")
     if missing:
         if not shutil.which("apt-get"):
-            raise _cannot("that needs mmdebstrap and apt", "")
-        (folder / "lists/partial").mkdir(parents=True)
-        apt = ["apt-get", "-q", "-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
-        # The host's own configuration runs hooks after an update, and they would act on the host.
-        (folder / "apt.conf").write_text("#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n")
-        apt += ["-c", str(folder / "apt.conf"), *(["-o", "APT::Sandbox::User=root"] * (os.geteuid() == 0))]
-        run(["sh", "-c", '"$@" update || true', "sh", *apt])  # one dead source must not hide the others
+            raise _make_bootstrap_error("mmdebstrap and apt are required", "")
+        (directory / "lists/partial").mkdir(parents=True)
+        apt = ["apt-get", "-q", "-o", f"Dir::State::Lists={directory}/lists", "-o", f"Dir::Cache={directory}"]
+        # Disable the hooks that the host's configuration runs after an update, because they would change the host.
+        (directory / "apt.conf").write_text(
+            "#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n"
+        )
+        apt += ["-c", str(directory / "apt.conf")]
+        if os.geteuid() == 0:
+            apt += ["-o", "APT::Sandbox::User=root"]
+        run(["sh", "-c", '"$@" update || true', "sh", *apt])  # One unreachable source must not stop the others.
         run([*apt, "download", *missing])
-        for package in folder.glob("*.deb"):
-            run(["dpkg-deb", "--extract", str(package), str(folder / "tools")])
-    keyring = folder / "tools" / _KEYRING
-    return [
-        installed or str(folder / "tools/usr/bin/mmdebstrap"),
-        *([f"--keyring={keyring}"] * keyring.exists()),
-    ]
+        for package in directory.glob("*.deb"):
+            run(["dpkg-deb", "--extract", str(package), str(directory / "tools")])
+    command = [installed or str(directory / "tools/usr/bin/mmdebstrap")]
+    keyring = directory / "tools" / _KEYRING
+    if keyring.exists():
+        command.append(f"--keyring={keyring}")
+    return command
 
 
-def _cannot(cause: str, detail: str) -> HostError:
+def _make_bootstrap_error(cause: str, detail: str) -> HostError:
     return HostError(
         "no-registry",
-        f"no registry answers, and a Debian base could not be made: {cause}; "
-        f"or set base to an image that this engine has\n{detail}".strip(),
+        f"cannot reach a registry or bootstrap a Debian base: {cause}; "
+        f"fix that, or set `base` to an image that the engine already has\n{detail}".strip(),
     )

@@ -1,4 +1,4 @@
-"""Makes sure that a cell's image exists, building only the layers that the engine lacks."""
+"""Ensures that a cell's image exists, building only the layers that the engine lacks."""
 
 import contextlib
 from collections.abc import Callable
@@ -6,13 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Literal, Protocol
 
-from filelock import FileLock
-
-from dlc_matrix.engines.base import ContainerEngine, find_image_id
+from dlc_matrix.engines.base import ContainerEngine, Log, find_image_id
 from dlc_matrix.errors import CancelledError, CellError, HostError
 from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.host.disk import require_disk_space
-from dlc_matrix.host.locks import this_run
+from dlc_matrix.host.locks import cache_lock, this_run
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.assembly import Assembler, PendingParent
 from dlc_matrix.images.bases import (
@@ -31,17 +29,14 @@ from dlc_matrix.images.registry import Registry
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.util.concurrency import Cancellation, Once, with_retries
-from dlc_matrix.util.files import cache_directory
-from dlc_matrix.util.text import digest
 
-Log = Callable[[str], None]
 Action = Literal["build", "install", "pull", "push"]
 
 
 class Step(Protocol):
-    """Shows one piece of work for as long as the context is open, and takes its output.
+    """Shows the progress of one piece of work while the context is open, and yields a function that logs its output.
 
-    `waited` gives the seconds that the work spent waiting for other steps, which do not count as its own time.
+    `waited` returns the seconds spent waiting for other steps, which are not counted in the step's duration.
     """
 
     def __call__(
@@ -50,124 +45,131 @@ class Step(Protocol):
 
 
 class ImageBuilder:
-    """Safe to share between threads: cells that need the same layer wait for one build of it."""
+    """Builds images. It is thread-safe: cells that need the same layer wait for a single build of it."""
 
     def __init__(self, engine: ContainerEngine, network: Network, cancellation: Cancellation) -> None:
         self._engine = engine
         self._network = network
         self._cancellation = cancellation
         self._assembler = Assembler(engine, cancellation)
-        self._made: Once[None] = Once()
+        self._created: Once[None] = Once()
 
     def prepare_image(self, locked: LockedCell, step: Step, *, verify: bool = False) -> Image:
-        """A DLC or an existing image is always verified; any other only if asked."""
+        """Return the cell's image. DLCs and existing images are always verified, and others if `verify` is set."""
         if locked.cell.image:
-            return self._adopt(locked, locked.cell.image, step)
+            return self._extend_existing_image(locked, locked.cell.image, step)
         layers = plan_layers(locked)
-        base, identity, substituted = self._base(locked, layers, step)
+        base, identity, substituted = self._resolve_base(locked, layers, step)
         tags = compute_tags(layers, identity)
-        self._build(locked.cell, base, layers, tags, step, substituted=bool(substituted))
-        facts = self._facts(tags[-1]) if verify or locked.cell.spec else None
-        return describe_built_image(locked, base, identity, substituted, facts)
+        self._build_missing_layers(locked.cell, base, layers, tags, step, substituted=bool(substituted))
+        info = self._probe(tags[-1]) if verify or locked.cell.spec else None
+        return describe_built_image(locked, base, identity, substituted, info)
 
-    def _adopt(self, unseen: LockedCell, reference: str, step: Step) -> Image:
+    def _extend_existing_image(self, requested: LockedCell, reference: str, step: Step) -> Image:
         try:
-            self._pull(reference, step)
-        except RegistryUnreachableError as problem:
-            message = f"no registry answers for {reference}; load or mirror that image\n{problem.detail}"
-            raise HostError(problem.code, message) from None
+            self._pull_base(reference, step)
+        except RegistryUnreachableError as error:
+            message = f"cannot reach the registry for {reference}; load or mirror that image\n{error.detail}"
+            raise HostError(error.code, message) from None
         details = self._engine.inspect_image(reference)
         built_for = details.architecture if details else host_architecture()
         if built_for != self._engine.info.architecture:
-            raise HostError("wrong-processor", f"{reference} is for {built_for}; use a host of that kind")
-        before = self._facts(reference)
-        locked = describe_existing_image(unseen, before)
+            raise HostError("wrong-processor", f"{reference} is built for {built_for}; use a host of that architecture")
+        before = self._probe(reference)
+        locked = describe_existing_image(requested, before)
         layers = plan_extension_layers(locked, before)
         tags = compute_tags(layers, before.id)
-        self._build(unseen.cell, reference, layers, tags, step)
-        return describe_extended_image(unseen, before, self._facts(tags[-1] if tags else before.id), tags)
+        self._build_missing_layers(requested.cell, reference, layers, tags, step)
+        return describe_extended_image(requested, before, self._probe(tags[-1] if tags else before.id), tags)
 
-    def _base(self, locked: LockedCell, layers: list[Layer], step: Step) -> tuple[str, str, tuple[Deviation, ...]]:
-        """The image to build on, what identifies it, and how it differs from the one wanted."""
+    def _resolve_base(
+        self, locked: LockedCell, layers: list[Layer], step: Step
+    ) -> tuple[str, str, tuple[Deviation, ...]]:
+        """Return the base image, the identity from which layer tags are computed, and any substitution made."""
         wanted = choose_base(locked)
-        own = locked.cell.settings.base is not None
-        if not own and self._held(locked.cell, layers, compute_tags(layers, wanted), step):
+        is_user_base = locked.cell.settings.base is not None
+        if not is_user_base and self._count_available_layers(locked.cell, layers, compute_tags(layers, wanted), step):
             return wanted, wanted, ()
         try:
-            self._pull(wanted, step)
+            self._pull_base(wanted, step)
         except RegistryUnreachableError:
             if not locked.cell.settings.substitutes:
                 raise
             substitute = bootstrap_tag(self._engine)
             return substitute, substitute, (Deviation("base", wanted, BOOTSTRAP_DESCRIPTION),)
-        # A user's own image may be rebuilt under the same name, and then so must everything on it.
-        return wanted, (find_image_id(self._engine, wanted) or wanted) if own else wanted, ()
+        if is_user_base:
+            # The user may rebuild it under the same name, and then every layer on it must be rebuilt too.
+            return wanted, find_image_id(self._engine, wanted) or wanted, ()
+        return wanted, wanted, ()
 
-    def _build(
+    def _build_missing_layers(
         self, cell: Cell, base: str, layers: list[Layer], tags: list[str], step: Step, *, substituted: bool = False
     ) -> None:
-        """A thread for each missing layer, since one of wheels can begin before the layer below is there."""
+        """Build each missing layer in its own thread, as a layer of wheels can start before its parent exists."""
         this_run().uses(base, *tags)
-        built = self._held(cell, layers, tags, step)
+        built = self._count_available_layers(cell, layers, tags, step)
         if built == len(layers):
             return
         require_disk_space(self._engine.info.storage_directory, [layer.kind for layer in layers[built:]])
         network = self._network.with_indexes(cell.indexes)
-        assembles = self._assembler.suits(layers[built:], None if substituted else cell.settings.base)
+        can_assemble = self._assembler.can_assemble(layers[built:], None if substituted else cell.settings.base)
 
-        def bottom() -> str:
+        def get_starting_image() -> str:
             if substituted and not built:
                 work = partial(bootstrap_base, self._engine, self._cancellation)
-                self._make(base, "Debian base", step, work)
+                self._create_once(base, "Debian base", step, work)
             return [base, *tags][built]
 
-        def add(layer: Layer, tag: str, future: Future[str]) -> str:
-            below = PendingParent(future)
+        def add_layer(layer: Layer, tag: str, future: Future[str]) -> str:
+            parent = PendingParent(future)
 
-            def from_dockerfile(log: Log) -> None:
-                build_layer(self._engine, layer, below.result(), tag, network, self._cancellation, log)
+            def build_from_dockerfile(log: Log) -> None:
+                build_layer(self._engine, layer, parent.result(), tag, network, self._cancellation, log)
 
-            if assembles and layer.wheels_for:
-                shortcut = partial(self._assembler.assemble, layer, layer.wheels_for, below, tag, network)
-                self._make(tag, layer.title, step, from_dockerfile, shortcut=shortcut, waited=lambda: below.waited)
+            if can_assemble and layer.wheels_for:
+                shortcut = partial(self._assembler.assemble, layer, layer.wheels_for, parent, tag, network)
+                self._create_once(
+                    tag, layer.title, step, build_from_dockerfile, shortcut=shortcut, waited=lambda: parent.waited
+                )
             else:
-                below.result()
-                self._make(tag, layer.title, step, from_dockerfile)
+                parent.result()
+                self._create_once(tag, layer.title, step, build_from_dockerfile)
             return tag
 
         with ThreadPoolExecutor(1 + len(layers)) as pool:
-            top = pool.submit(bottom)
+            top = pool.submit(get_starting_image)
             for layer, tag in zip(layers[built:], tags[built:], strict=True):
-                top = pool.submit(add, layer, tag, top)
+                top = pool.submit(add_layer, layer, tag, top)
             top.result()
 
-    def _held(self, cell: Cell, layers: list[Layer], tags: list[str], step: Step) -> int:
-        """How many of the layers the engine has, once it has pulled the highest that the cell's registry has."""
+    def _count_available_layers(self, cell: Cell, layers: list[Layer], tags: list[str], step: Step) -> int:
+        """Return how many of the layers the engine has, after pulling the highest one that the registry has."""
         repository = cell.settings.registry
         registry = Registry(repository, self._engine, self._cancellation) if repository else None
-        # From the top down, so that a finished image costs one question.
+        # Search from the top, so that a complete image needs only one lookup.
         for count, tag in reversed(list(enumerate(tags, 1))):
             if find_image_id(self._engine, tag):
                 return count
             try:
-                if registry and registry.has(tag):
+                if registry and registry.contains(tag):
                     require_disk_space(self._engine.info.storage_directory, [layer.kind for layer in layers[:count]])
-                    self._make(tag, registry.remote_name_for(tag), step, partial(registry.pull, tag), "pull")
+                    self._create_once(tag, registry.remote_name_for(tag), step, partial(registry.pull, tag), "pull")
                     return count
             except CancelledError:
                 raise
             except CellError:
-                registry = None  # what cannot be pulled can be built; `share` tells the user of the registry
+                # Build the layers instead. If the registry is at fault, the push will report that.
+                registry = None
         return 0
 
-    def _pull(self, reference: str, step: Step) -> None:
+    def _pull_base(self, reference: str, step: Step) -> None:
         work = partial(pull_image, self._engine, reference, self._cancellation)
-        self._make(reference, f"base {reference}", step, work, "pull")
+        self._create_once(reference, f"base {reference}", step, work, "pull")
 
-    def _facts(self, reference: str) -> ImageInfo:
+    def _probe(self, reference: str) -> ImageInfo:
         return probe_image(self._engine, reference, self._cancellation)
 
-    def _make(
+    def _create_once(
         self,
         tag: str,
         title: str,
@@ -177,13 +179,15 @@ class ImageBuilder:
         shortcut: Callable[[Log], bool] = lambda log: False,
         waited: Callable[[], float] = float,
     ) -> None:
-        def make() -> None:
-            # The file lock keeps another run on this machine from building the same gigabytes at once.
-            with FileLock(cache_directory("locks") / digest(tag)):
+        """Create the image `tag` unless it exists. `shortcut` is tried first, and `work` runs if it returns False."""
+
+        def create() -> None:
+            # The lock stops another run on this machine from building the same layer at the same time.
+            with cache_lock(tag):
                 self._cancellation.check()
                 if not find_image_id(self._engine, tag):
                     with step(title, action, waited) as log:
                         if not shortcut(log):
                             with_retries(partial(work, log), self._cancellation, log)
 
-        self._made.get((tag, action), make)
+        self._created.get((tag, action), create)

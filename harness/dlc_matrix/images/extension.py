@@ -1,4 +1,4 @@
-"""An existing image as a cell: what it is, and the little that is added to it."""
+"""Supports cells that set `image`: describes the existing image, and plans the layers that are added to it."""
 
 import contextlib
 import dataclasses
@@ -16,40 +16,49 @@ from dlc_matrix.matrix.product import add_implied_axes
 from dlc_matrix.matrix.versions import satisfies
 from dlc_matrix.util.text import pluralize
 
-# The oldest that conda-forge's uv is built for.
+# The oldest glibc that conda-forge's uv supports.
 _INSTALLER_GLIBC = "2.17"
 
 
-def describe_existing_image(locked: LockedCell, facts: ImageInfo) -> LockedCell:
-    """The cell, with the axes that only a look inside the image could give."""
-    cell, versions = locked.cell, _valid(facts.packages)
+def describe_existing_image(locked: LockedCell, info: ImageInfo) -> LockedCell:
+    """Return the cell with the axes and versions that were found inside the image."""
+    cell, versions = locked.cell, _with_valid_versions(info.packages)
     framework = cell.framework or next((name for name in FRAMEWORKS if name in versions), None)
     implied = {name: f"=={versions[name]}" for name in (framework, "transformers") if name in versions}
-    cuda = facts.framework_cuda["torch"] if framework == "torch" else None
-    cuda = cuda or facts.nvcc or truncate_to_minor(facts.env.get("CUDA_VERSION", CPU))
-    if cell.framework is None:  # otherwise the matrix or the tag has said which build it is
+    cuda = info.framework_cuda["torch"] if framework == "torch" else None
+    cuda = cuda or info.nvcc or truncate_to_minor(info.env.get("CUDA_VERSION", CPU))
+    if cell.framework is None:  # Otherwise the matrix or the DLC's tag already names the CUDA build.
         implied["cuda"] = cuda
-    target = Target(facts.processor, _INSTALLER_GLIBC, facts.python, cell.as_of)
+    target = Target(info.processor, _INSTALLER_GLIBC, info.python, cell.as_of)
     pins = tuple(Pin(name, version) for name, version in versions.items())
-    return LockedCell(add_implied_axes(cell, implied), target, facts.os, cuda, pins, declared=locked.declared)
+    return LockedCell(add_implied_axes(cell, implied), target, info.os, cuda, pins, declared=locked.declared)
 
 
-def list_preserved_packages(cell: Cell, facts: ImageInfo) -> dict[str, str]:
-    """What must stay as it is: all that is installed, but for what the cell asks to have at another version."""
-    replaced = _to_install(cell, facts)
-    return {name: version for name, version in _valid(facts.distributions).items() if name not in replaced}
+def list_preserved_packages(cell: Cell, info: ImageInfo) -> dict[str, str]:
+    """Return the installed packages that must not change, which is all except those that the cell replaces."""
+    replaced = _find_packages_to_install(cell, info)
+    return {name: version for name, version in _with_valid_versions(info.distributions).items() if name not in replaced}
 
 
-def plan_extension_layers(locked: LockedCell, facts: ImageInfo) -> list[Layer]:
+def plan_extension_layers(locked: LockedCell, info: ImageInfo) -> list[Layer]:
+    """Return the layers that add whatever the image lacks for this cell. The list may be empty."""
     cell, declared = locked.cell, locked.declared
-    named = [name for name in cell.packages if name in _to_install(cell, facts) or cell.get_options(name).extras]
-    tools = ["pytest", *["pytest-xdist"] * (cell.settings.workers != "0"), *["pip"] * bool(cell.settings.project)]
-    missing = [*(name for name in tools if name not in facts.packages), *(_requirement(cell, name) for name in named)]
+    to_install = _find_packages_to_install(cell, info)
+    named = [name for name in cell.packages if name in to_install or cell.get_options(name).extras]
+    tools = ["pytest"]
+    if cell.settings.workers != "0":
+        tools.append("pytest-xdist")
+    if cell.settings.project:
+        tools.append("pip")
+    missing = [
+        *(name for name in tools if name not in info.packages),
+        *(_format_requirement(cell, name) for name in named),
+    ]
     missing += declared.list_requirements(constraints=False)
     if not missing:
         return [*plan_apt_layers(locked), *plan_setup_layers(cell)]
     pins = [
-        *(f"{name}=={version}" for name, version in list_preserved_packages(cell, facts).items()),
+        *(f"{name}=={version}" for name, version in list_preserved_packages(cell, info).items()),
         *declared.list_requirements(constraints=True),
     ]
     unisolated = [f"--no-build-isolation-package={name}" for name in named if not cell.get_options(name).isolated]
@@ -58,7 +67,7 @@ def plan_extension_layers(locked: LockedCell, facts: ImageInfo) -> list[Layer]:
         f"{pluralize(len(missing), 'package')} on the image",
         "additions",
         arguments={
-            "PYTHON": facts.executable,
+            "PYTHON": info.executable,
             "OPTIONS": " ".join([*build_as_of_options(cell.as_of, missing), *unisolated]),
         },
         files={
@@ -72,8 +81,8 @@ def plan_extension_layers(locked: LockedCell, facts: ImageInfo) -> list[Layer]:
     return [*plan_apt_layers(locked), layer, *plan_setup_layers(cell)]
 
 
-def _to_install(cell: Cell, facts: ImageInfo) -> set[str]:
-    present = _valid(facts.packages)
+def _find_packages_to_install(cell: Cell, info: ImageInfo) -> set[str]:
+    present = _with_valid_versions(info.packages)
     return {
         name
         for name, wanted in cell.packages.items()
@@ -82,13 +91,16 @@ def _to_install(cell: Cell, facts: ImageInfo) -> set[str]:
     }
 
 
-def _requirement(cell: Cell, name: str) -> str:
+def _format_requirement(cell: Cell, name: str) -> str:
     wanted, extras = cell.packages[name], cell.get_options(name).extras
-    return name + (f"[{','.join(extras)}]" if extras else "") + (f" @ {wanted.git}" if wanted.git else wanted.specifier)
+    requirement = f"{name}[{','.join(extras)}]" if extras else name
+    if wanted.git:
+        return f"{requirement} @ {wanted.git}"
+    return requirement + wanted.specifier
 
 
-def _valid(packages: dict[str, str]) -> dict[str, str]:
-    """Distributions' own packages may have versions that no installer accepts."""
+def _with_valid_versions(packages: dict[str, str]) -> dict[str, str]:
+    """Drop packages whose versions no installer accepts, as some that come with a Linux distribution have."""
     valid = {}
     for name, version in packages.items():
         with contextlib.suppress(InvalidVersion):

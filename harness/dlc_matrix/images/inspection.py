@@ -1,4 +1,4 @@
-"""Looks inside an image."""
+"""Finds out what an image contains by running a script in it."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.text import digest
 
 _PROBE = Path(__file__).parents[1] / "incell/facts.py"
-_SHELL = (
+_RUN_WITH_PYTHON = (
     "for python in python python3; do"
     ' if $python -c "import sys; sys.exit(sys.version_info < (3, 6))" 2>/dev/null; then exec $python -c "$0"; fi;'
     " done; echo there is no python or python3 of 3.6 or later on its PATH; exit 1"
@@ -26,47 +26,49 @@ _SHELL = (
 
 @dataclass(frozen=True)
 class ImageInfo:
+    """What an image contains. The field names are stored in registries and hashed into tags, so do not rename them."""
+
     id: str
     digests: list[str]  # as "repository@sha256:…", for an image that was pulled or pushed
     env: dict[str, str]
     labels: dict[str, str]
     os: str
-    processor: str
+    processor: str  # the architecture
     python: str
     executable: str
     distributions: dict[str, str]
-    packages: dict[str, str]  # the same, and tensorflow-gpu as tensorflow too
+    packages: dict[str, str]  # the same, with variants such as tensorflow-gpu also listed as tensorflow
     framework_cuda: dict[str, str | None]
     nvcc: str | None
-    pip_complaints: list[str] | None  # None without pip
-    folders: list[str]
-    litter: list[str]
+    pip_complaints: list[str] | None  # the output of `pip check`, or None if there is no pip
+    folders: list[str]  # the DLC directories that exist
+    litter: list[str]  # files left over from the image's build
 
 
 def probe_image(engine: ContainerEngine, reference: str, cancellation: Cancellation) -> ImageInfo:
-    """An image's id is a hash of its content, so each is probed once."""
+    """Return what the image contains. The result is cached by image id, which is a hash of the content."""
     image = engine.inspect_image(reference)
     if image is None:
-        raise BuildError("no-such-base", f"the image {reference} was removed during the run; run again")
+        raise BuildError("no-such-base", f"the image {reference} was removed during the run; run the command again")
     source = _PROBE.read_text(encoding="utf-8")
     cached = cache_directory("facts") / f"{digest(image.id, source)}.json"
     if not cached.exists():
-        write_atomically(cached, json.dumps(_probe(engine, reference, image.id, source, cancellation)))
-    inside = json.loads(cached.read_text())
-    return ImageInfo(image.id, list(image.digests), dict(image.environment), dict(image.labels), **inside)
+        write_atomically(cached, json.dumps(_run_probe(engine, reference, image.id, source, cancellation)))
+    probed = json.loads(cached.read_text())
+    return ImageInfo(image.id, list(image.digests), dict(image.environment), dict(image.labels), **probed)
 
 
-def _probe(engine: ContainerEngine, reference: str, image_id: str, source: str, cancellation: Cancellation) -> Any:
-    printed, ending = run_shell_script(engine, reference, image_id, [_SHELL, source], cancellation)
+def _run_probe(engine: ContainerEngine, reference: str, image_id: str, source: str, cancellation: Cancellation) -> Any:
+    stdout, last_lines = run_shell_script(engine, reference, image_id, [_RUN_WITH_PYTHON, source], cancellation)
     with contextlib.suppress(ValueError, IndexError):
-        return json.loads(printed.splitlines()[-1])
-    raise _unusable(reference, ending.strip())
+        return json.loads(stdout.splitlines()[-1])
+    raise _make_unusable_error(reference, last_lines.strip())
 
 
 def run_shell_script(
     engine: ContainerEngine, reference: str, image_id: str, script: list[str], cancellation: Cancellation
 ) -> tuple[str, str]:
-    """What a script, with its arguments, prints in the image; and the end of that with its errors."""
+    """Run a script, followed by its arguments, in the image. Return its stdout and the last lines of both streams."""
     name = f"{LABEL}-probe-{uuid.uuid4().hex[:8]}"
     request = ContainerRequest(
         image=image_id,
@@ -85,12 +87,13 @@ def run_shell_script(
         except ContainerStartError as error:
             if "/bin/sh" not in error.detail:
                 raise
-            raise _unusable(reference, "it has no /bin/sh") from None
+            raise _make_unusable_error(reference, "it has no /bin/sh") from None
         with cancellation.stopping(lambda: engine.kill(name)):
             engine.wait(name)
         cancellation.check()
         return engine.read_logs(name, stderr=False), engine.read_logs(name, tail=10)
 
 
-def _unusable(reference: str, cause: str) -> BuildError:
-    return BuildError("unusable-image", f"cannot test in {reference}; to put a Python on it, make it the base: {cause}")
+def _make_unusable_error(reference: str, cause: str) -> BuildError:
+    fix = "to install Python on it, set `base` instead of `image`"
+    return BuildError("unusable-image", f"cannot run tests in {reference}: {cause}; {fix}")

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from dlc_matrix.engines.base import ContainerEngine
+from dlc_matrix.engines.base import ContainerEngine, Log
 from dlc_matrix.engines.model import LABEL, BuildRequest
 from dlc_matrix.errors import BuildError, CellError, HostError
 from dlc_matrix.host.build_errors import summarize_build_failure
@@ -26,7 +26,7 @@ from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.git_source import GitSource
 from dlc_matrix.util.processes import run_process
 
-_SECRETS = "/run/secrets"
+_SECRETS_DIRECTORY = "/run/secrets"
 _SHOWN_LINES = 15
 
 
@@ -37,17 +37,18 @@ def build_layer(
     tag: str,
     network: Network,
     cancellation: Cancellation,
-    log: Callable[[str], None],
+    log: Log,
 ) -> None:
-    engine.check_builder()  # before the context is downloaded
+    engine.check_builder()  # Fail before the build context is downloaded.
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
-        # Some builders know a context by its folder's name, and would mix up two that share one.
+        # Some builders identify a context by its directory name, so the name must be unique.
         context = Path(scratch, Path(scratch).name)
         context.mkdir()
         dockerfile = dockerfile_path(layer.dockerfile)
         if layer.appended:
             text = "\n".join([dockerfile.read_text(encoding="utf-8"), *layer.appended, ""])
-            (dockerfile := context / "Dockerfile").write_text(text, encoding="utf-8")
+            dockerfile = context / "Dockerfile"
+            dockerfile.write_text(text, encoding="utf-8")
         write_context(layer, context, network, cancellation, log)
         request = BuildRequest(
             dockerfile=dockerfile,
@@ -67,52 +68,51 @@ def build_layer(
 
 def write_secrets(layer: Layer, network: Network, directory: Path) -> dict[str, Path]:
     """Write the build's secrets to `directory`, which must outlast the build, and return their paths by id."""
-    secrets = _secrets(layer, network)
+    secrets = _collect_secrets(layer, network)
     for name, content in secrets.items():
         (directory / name).write_bytes(content)
     return {name: directory / name for name in secrets}
 
 
-def _secrets(layer: Layer, network: Network) -> dict[str, bytes]:
-    """Mounted while a step runs, so they are in no layer and no history."""
+def _collect_secrets(layer: Layer, network: Network) -> dict[str, bytes]:
+    """Return the network settings as build secrets, which are stored in neither the layers nor the history."""
     variables = index_variables(layer, network)
     secrets = {}
     apt = read_apt_options()
     if network.certificates:
         secrets["certificates"] = network.certificates.read_bytes()
-        variables |= dict.fromkeys(CERTIFICATE_VARIABLES, f"{_SECRETS}/certificates")
-        apt.append(f'Acquire::https::CAInfo "{_SECRETS}/certificates";')
+        variables |= dict.fromkeys(CERTIFICATE_VARIABLES, f"{_SECRETS_DIRECTORY}/certificates")
+        apt.append(f'Acquire::https::CAInfo "{_SECRETS_DIRECTORY}/certificates";')
     if network.netrc:
         secrets["netrc"] = network.netrc.read_bytes()
-        variables["NETRC"] = f"{_SECRETS}/netrc"
-    # apt would otherwise download as a user who may not read the secrets.
+        variables["NETRC"] = f"{_SECRETS_DIRECTORY}/netrc"
+    # By default, apt downloads as a user who is not allowed to read the secrets.
     secrets["apt"] = "".join(f"{line}\n" for line in [*apt, 'APT::Sandbox::User "root";']).encode()
-    variables |= {"APT_CONFIG": f"{_SECRETS}/apt", "PIP_NO_CACHE_DIR": "1", **NO_TELEMETRY}
-    secrets["network"] = "".join(f"export {k}={shlex.quote(v)}\n" for k, v in variables.items()).encode()
+    variables |= {"APT_CONFIG": f"{_SECRETS_DIRECTORY}/apt", "PIP_NO_CACHE_DIR": "1", **NO_TELEMETRY}
+    exports = (f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
+    secrets["network"] = "".join(exports).encode()
     return secrets
 
 
-def write_context(
-    layer: Layer, folder: Path, network: Network, cancellation: Cancellation, log: Callable[[str], None]
-) -> None:
+def write_context(layer: Layer, directory: Path, network: Network, cancellation: Cancellation, log: Log) -> None:
+    """Write the files that the layer is built from into `directory`."""
     for name, content in layer.files.items():
-        (folder / name).write_text(content, encoding="utf-8")
+        (directory / name).write_text(content, encoding="utf-8")
     if layer.python:
-        unpack_python(layer.python, folder / "conda", network, cancellation)
+        unpack_python(layer.python, directory / "conda", network, cancellation)
     if layer.clone:
-        _clone(layer.clone, folder / CHECKOUT, network, cancellation, log)
+        _clone(layer.clone, directory / CHECKOUT, network, cancellation, log)
 
 
 def index_variables(layer: Layer, network: Network) -> dict[str, str]:
+    """Return the environment variables that point uv and pip at the indexes that the layer needs."""
     variables = network.installer_variables()
     if layer.indexes:
         variables["UV_INDEX"] = " ".join([*map(network.index_url, layer.indexes), *network.indexes.extra])
     return variables
 
 
-def _clone(
-    source: GitSource, directory: Path, network: Network, cancellation: Cancellation, log: Callable[[str], None]
-) -> None:
+def _clone(source: GitSource, directory: Path, network: Network, cancellation: Cancellation, log: Log) -> None:
     """Clone on the host, which has the user's SSH keys. The history is included because versions may come from tags."""
 
     def git(*arguments: str, lazy_fetch: bool = True) -> None:
@@ -150,9 +150,9 @@ def make_line_masker(network: Network) -> Callable[[str], str]:
 
 
 class BuildOutput:
-    """Logs each line and keeps them all, since uv names the package above its build's output, which can be long."""
+    """Masks, logs and keeps every line. All are needed, because uv names the package before a long build log."""
 
-    def __init__(self, log: Callable[[str], None], network: Network) -> None:
+    def __init__(self, log: Log, network: Network) -> None:
         self._log = log
         self._mask = make_line_masker(network)
         self._lines: list[str] = []
@@ -169,29 +169,30 @@ class BuildOutput:
 def make_build_error(
     layer: Layer, output: str, *, command_output: Sequence[str] = (), engine_lost: bool = False, on_host: bool = False
 ) -> CellError:
-    printed = list(command_output) or output.strip().splitlines()
-    detail = "\n".join(printed[-_SHOWN_LINES:])
+    """Return HostError if this machine caused the failure, and BuildError if the layer did."""
+    lines = list(command_output) or output.strip().splitlines()
+    detail = "\n".join(lines[-_SHOWN_LINES:])
     if "no space left on device" in output.lower():
         return HostError("no-disk", f"the disk filled up while building {layer.title}; free some space\n{detail}")
     if engine_lost:
         return HostError("no-engine", f"the container engine stopped responding while building {layer.title}\n{detail}")
-    # `setup` may fetch from anywhere, and an address that is wrong there is the matrix's fault.
+    # `setup` commands can download from anywhere, so a network error there may be a mistake in the matrix.
     if layer.kind != "setup" and (UNREACHABLE.search(detail) or REFUSED.search(detail)):
         return HostError("no-index", f"could not download {layer.title}; check the network and login\n{detail}")
-    return BuildError("build-failed", f"{_summary(layer, printed, on_host)}\n{detail}")
+    return BuildError("build-failed", f"{_summarize_failure(layer, lines, on_host)}\n{detail}")
 
 
-def _summary(layer: Layer, printed: list[str], on_host: bool) -> str:
-    """A layer holds many packages, so its title is used only where the output names none."""
-    text = "\n".join(printed)
+def _summarize_failure(layer: Layer, lines: list[str], on_host: bool) -> str:
+    """Describe the failure in one line. The layer's title is used only if the output names no package."""
+    text = "\n".join(lines)
     if summary := summarize_build_failure(text, on_host=on_host, package=layer.title.removesuffix(" from source")):
         return summary
     if named := re.search(r"Failed to (?:download `|install: \S+ \()([\w.-]+)==([^`)]+)", text):
-        return f"{named[1]} {named[2]} did not install: {_cause(printed)}"
-    return f"{layer.title} did not build: {_cause(printed)}"
+        return f"{named[1]} {named[2]} did not install: {_find_cause(lines)}"
+    return f"{layer.title} did not build: {_find_cause(lines)}"
 
 
-def _cause(printed: list[str]) -> str:
-    # uv's error is a heading, and the line after it has the cause.
-    errors = [line for line in printed if re.match(r"\s*(error\b|E:|fatal\b|cause: )", line, re.I)]
-    return (errors or printed or ["it printed nothing"])[-1].strip().removeprefix("cause: ")[:200]
+def _find_cause(lines: list[str]) -> str:
+    # uv prints a general error first and the cause after it, so the last match is the most specific.
+    errors = [line for line in lines if re.match(r"\s*(error\b|E:|fatal\b|cause: )", line, re.I)]
+    return (errors or lines or ["it printed nothing"])[-1].strip().removeprefix("cause: ")[:200]

@@ -1,4 +1,4 @@
-"""Splits a locked cell into layers, heaviest and most shared first, each named by its content."""
+"""Splits a locked cell into layers, the largest and most widely shared first. A layer's tag is a hash of its inputs."""
 
 import json
 import shlex
@@ -16,11 +16,11 @@ from dlc_matrix.util.text import digest, pluralize
 
 REPOSITORY = "dlc-matrix"
 CHECKOUT = "source"
-# torch.compile, Triton, DeepSpeed's ops and packages without a wheel all compile on the spot.
+# torch.compile, Triton, DeepSpeed's ops and packages without a wheel all need a compiler in the image.
 TOOLCHAIN = ("ca-certificates", "g++", "make")
-# What most cells on one framework have at the same release, whatever else they vary. One that differs only costs
-# those cells the sharing.
-_COMMON = frozenset(
+# Most cells with the same framework have the same versions of these packages, so they get a layer of their own.
+# A cell with a different version of one of them still works, but does not share that layer.
+_COMMON_PACKAGES = frozenset(
     [
         "numpy",
         "scipy",
@@ -62,37 +62,46 @@ _COMMON = frozenset(
 
 @dataclass(frozen=True)
 class Layer:
-    kind: str  # its part of the tag
-    title: str
-    dockerfile: str
+    """The inputs of one image layer. Changing anything that `compute_tag` hashes makes users rebuild their images."""
+
+    kind: str  # appears in the tag
+    title: str  # shown to users
+    dockerfile: str  # a name in Dockerfiles/, without the suffix
     arguments: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
-    python: Target | None = None  # to unpack into the context
-    clone: GitSource | None = None  # to check out into the context
-    # ENV and LABEL lines for the end of the Dockerfile, which cannot take their names as arguments.
+    python: Target | None = None  # a Python to unpack into the build context
+    clone: GitSource | None = None  # a repository to check out into the build context
+    # ENV and LABEL lines to append to the Dockerfile, because build arguments cannot supply their names.
     appended: tuple[str, ...] = ()
-    indexes: tuple[str, ...] = ()  # needed besides the user's
-    wheels_for: Target | None = None  # if it is nothing but wheels from an index
+    indexes: tuple[str, ...] = ()  # package indexes that are needed in addition to the user's
+    wheels_for: Target | None = None  # set if the layer contains only wheels from an index
 
     def compute_tag(self, parent: str) -> str:
-        """`parent` is the tag of the layer below, or whatever identifies the base."""
+        """`parent` is the tag of the layer below, or the identity of the base image."""
         python = self.python and (self.python.python, self.python.platform)
-        lines = [*_instructions(self.dockerfile), *self.appended, *map(str, filter(None, [self.clone]))]
+        lines = [*_read_instructions(self.dockerfile), *self.appended]
+        if self.clone:
+            lines.append(str(self.clone))
         content = digest(parent, lines, self.arguments, self.files, python)
         return f"{REPOSITORY}:{self.kind}-{content}"
 
 
 def dockerfile_path(name: str) -> Path:
     packaged = Path(__file__).with_name("Dockerfiles")
-    # A wheel holds them beside this file; a checkout has them at its top.
+    # The Dockerfiles are beside this file in an installed package, and at the root of a source checkout.
     return (packaged if packaged.is_dir() else Path(__file__).parents[3] / "Dockerfiles") / f"{name}.Dockerfile"
 
 
 def choose_toolkit(locked: LockedCell) -> str | None:
+    """Return the CUDA toolkit that the base image needs: "devel", "runtime" or None."""
     cell = locked.cell
-    # DeepSpeed compiles CUDA code, and a DLC has nvcc. Only torch's wheels bring their own CUDA libraries.
-    compiles = cell.spec or "deepspeed" in locked.versions or not all(o.isolated for o in cell.options.values())
-    return cell.toolkit or ("devel" if compiles else None if cell.framework == "torch" else "runtime")
+    if cell.toolkit:
+        return cell.toolkit
+    # DeepSpeed compiles CUDA code, as packages built without isolation often do, and a DLC includes nvcc.
+    if cell.spec or "deepspeed" in locked.versions or not all(options.isolated for options in cell.options.values()):
+        return "devel"
+    # Only torch's wheels bring their own CUDA libraries.
+    return None if cell.framework == "torch" else "runtime"
 
 
 def choose_base(locked: LockedCell) -> str:
@@ -107,57 +116,77 @@ def choose_base(locked: LockedCell) -> str:
 
 
 def plan_layers(locked: LockedCell) -> list[Layer]:
+    """Return the layers of the cell's image, lowest first."""
     cell, settings, target = locked.cell, locked.cell.settings, locked.target
     groups: dict[str, list[Pin]] = {"nvidia": [], "framework": [], "common": [], "packages": [], "source": []}
     for pin in locked.pins:
-        groups[_group(pin, cell)].append(pin)
+        groups[_choose_layer_kind(pin, cell)].append(pin)
     layers = []
-    builds = settings.project or any(settings.install) or any(SOURCE in pin.files or pin.git for pin in locked.pins)
-    if cell.framework or cell.toolkit == "devel" or builds:
-        layers.append(_system("tools", "compiler", TOOLCHAIN))
+    needs_compiler = (
+        settings.project or any(settings.install) or any(SOURCE in pin.files or pin.git for pin in locked.pins)
+    )
+    if cell.framework or cell.toolkit == "devel" or needs_compiler:
+        layers.append(_make_system_layer("tools", "compiler", TOOLCHAIN))
     layers.append(Layer("python", f"Python {target.python}", "python", python=target))
     if groups["nvidia"]:
-        layers.append(_packages("nvidia", f"NVIDIA's wheels for CUDA {locked.cuda}", groups["nvidia"], target))
+        layers.append(
+            _make_package_layer("nvidia", f"NVIDIA's wheels for CUDA {locked.cuda}", groups["nvidia"], target)
+        )
     if cell.framework:
         layers.append(
-            _packages("framework", f"{cell.framework} {locked.versions[cell.framework]}", groups["framework"], target)
+            _make_package_layer(
+                "framework", f"{cell.framework} {locked.versions[cell.framework]}", groups["framework"], target
+            )
         )
     if groups["common"]:
-        layers.append(_packages("common", pluralize(len(groups["common"]), "common package"), groups["common"], target))
+        layers.append(
+            _make_package_layer("common", pluralize(len(groups["common"]), "common package"), groups["common"], target)
+        )
     layers += plan_apt_layers(locked)
-    plain = {pin.name for pin in groups["packages"]}
-    named = [f"{name} {locked.versions[name]}" for name in cell.packages if name in plain][:1]
+    names_in_layer = {pin.name for pin in groups["packages"]}
+    named = [f"{name} {locked.versions[name]}" for name in cell.packages if name in names_in_layer][:1]
     rest = pluralize(len(groups["packages"]) - len(named), "package")
-    layers.append(_packages("packages", " and ".join([*named, rest]), groups["packages"], target))
-    layers += [_source(pin, isolated=cell.get_options(pin.name).isolated) for pin in groups["source"]]
-    return [*layers, *([_dlc(cell.spec)] if cell.spec else []), *plan_setup_layers(cell)]
+    layers.append(_make_package_layer("packages", " and ".join([*named, rest]), groups["packages"], target))
+    layers += [_make_source_layer(pin, isolated=cell.get_options(pin.name).isolated) for pin in groups["source"]]
+    if cell.spec:
+        layers.append(_make_dlc_layer(cell.spec))
+    return [*layers, *plan_setup_layers(cell)]
 
 
 def plan_apt_layers(locked: LockedCell) -> list[Layer]:
     cell = locked.cell
     from_git = any(pin.git for pin in locked.pins) or any(wanted.git for wanted in cell.packages.values())
-    packages = tuple({*cell.settings.apt, *["git"] * (from_git or locked.declared.installation.history)})
-    return [_system("apt", pluralize(len(packages), "system package"), packages)] if packages else []
+    packages = set(cell.settings.apt)
+    if from_git or locked.declared.installation.history:
+        packages.add("git")
+    if not packages:
+        return []
+    return [_make_system_layer("apt", pluralize(len(packages), "system package"), tuple(packages))]
 
 
 def plan_setup_layers(cell: Cell) -> list[Layer]:
     commands = cell.settings.setup
-    # A shell for each command: under `-e` alone, `false && true` in the middle would not fail the build.
+    if not commands:
+        return []
+    # Each command gets its own shell. In one script, `set -e` would ignore a failure such as `false && true`.
     script = "".join(f"bash -e -o pipefail -c {shlex.quote(command)}\n" for command in commands)
-    layer = Layer("setup", pluralize(len(commands), "setup command"), "setup", files={"setup.sh": script})
-    return [layer] if commands else []
+    return [Layer("setup", pluralize(len(commands), "setup command"), "setup", files={"setup.sh": script})]
 
 
-def _dlc(spec: DlcSpec) -> Layer:
-    def line(instruction: str, values: Mapping[str, str]) -> str:
+def _make_dlc_layer(spec: DlcSpec) -> Layer:
+    def format_line(instruction: str, values: Mapping[str, str]) -> str:
         return " ".join([instruction, *(f"{name}={json.dumps(value)}" for name, value in values.items())])
 
-    appended = (line("ENV", build_dlc_environment(spec)), line("LABEL", build_dlc_labels(spec)))
+    appended = (format_line("ENV", build_dlc_environment(spec)), format_line("LABEL", build_dlc_labels(spec)))
     return Layer("dlc", "the DLC's layout", "dlc", {"FOLDERS": " ".join(DLC_DIRECTORIES)}, appended=appended)
 
 
-def _source(pin: Pin, *, isolated: bool) -> Layer:
-    options = ["--no-build-isolation"] * (not isolated) + ["--require-hashes"] * (not pin.git)
+def _make_source_layer(pin: Pin, *, isolated: bool) -> Layer:
+    options = []
+    if not isolated:
+        options.append("--no-build-isolation")
+    if not pin.git:
+        options.append("--require-hashes")
     line = f"./{CHECKOUT}/{pin.git.subdirectory or ''}" if pin.git else pin.requirement
     return Layer(
         "source",
@@ -170,25 +199,26 @@ def _source(pin: Pin, *, isolated: bool) -> Layer:
     )
 
 
-def _group(pin: Pin, cell: Cell) -> str:
+def _choose_layer_kind(pin: Pin, cell: Cell) -> str:
     framework = cell.framework
     if pin.git or (SOURCE in pin.files and not cell.get_options(pin.name).isolated):
         return "source"
     if framework and SOURCE not in pin.files:
-        if pin.name.startswith("nvidia-") and pin.name != "nvidia-ml-py":  # that one is DeepSpeed's, and tiny
+        # nvidia-ml-py is a small dependency of DeepSpeed, not a CUDA library.
+        if pin.name.startswith("nvidia-") and pin.name != "nvidia-ml-py":
             return "nvidia"
         if pin.name in ("triton", "pytorch-triton"):
             return "framework"
-        if pin.name in _COMMON and pin.name not in cell.named and not pin.url:
+        if pin.name in _COMMON_PACKAGES and pin.name not in cell.named and not pin.url:
             return "common"
     return "framework" if pin.name == framework else "packages"
 
 
-def _system(kind: str, title: str, packages: tuple[str, ...]) -> Layer:
+def _make_system_layer(kind: str, title: str, packages: tuple[str, ...]) -> Layer:
     return Layer(kind, title, "system", arguments={"PACKAGES": " ".join(sorted(set(packages)))})
 
 
-def _packages(kind: str, title: str, pins: list[Pin], target: Target) -> Layer:
+def _make_package_layer(kind: str, title: str, pins: list[Pin], target: Target) -> Layer:
     requirements = "".join(f"{pin.requirement}\n" for pin in sorted(pins, key=lambda pin: pin.name))
     indexes = tuple(sorted({pin.index for pin in pins if pin.index}))
     wheels_for = None if any(pin.url or SOURCE in pin.files for pin in pins) else target
@@ -197,7 +227,7 @@ def _packages(kind: str, title: str, pins: list[Pin], target: Target) -> Layer:
 
 
 @cache
-def _instructions(dockerfile: str) -> list[str]:
-    """Without the comments: rewording one should not rebuild gigabytes."""
+def _read_instructions(dockerfile: str) -> list[str]:
+    """Return a Dockerfile's lines without its comments, so that editing a comment does not change any tag."""
     lines = (line.strip() for line in dockerfile_path(dockerfile).read_text(encoding="utf-8").splitlines())
     return [line for line in lines if line and not line.startswith("#")]

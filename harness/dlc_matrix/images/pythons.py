@@ -1,4 +1,4 @@
-"""conda-forge's Pythons on the host, and other folders that are made once for the machine."""
+"""Installs conda-forge's Pythons on the host, in cache directories that are created once for all runs."""
 
 import dataclasses
 import platform
@@ -7,16 +7,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock
-
-from dlc_matrix.host.locks import this_run
+from dlc_matrix.host.locks import cache_lock, this_run
 from dlc_matrix.host.network import Network
 from dlc_matrix.locking.conda import unpack_python
 from dlc_matrix.locking.model import Target
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory
-from dlc_matrix.util.text import digest
 
+# This file marks a directory whose creation finished.
 COMPLETE = ".complete"
 
 
@@ -24,35 +22,37 @@ def install_host_python(
     target: Target,
     network: Network,
     cancellation: Cancellation,
-    shown: Callable[[], AbstractContextManager[object]] = nullcontext,
+    show_progress: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> Path:
-    """The target's release of Python, to run on this machine. `shown` is open while it is fetched."""
-    folder = cache_directory("pythons") / target.python
+    """Return the path of the target's Python version for this machine. `show_progress` is open during a download."""
+    directory = cache_directory("pythons") / target.python
 
     def fetch() -> None:
-        with shown():
-            unpack_python(dataclasses.replace(target, glibc=host_glibc()), folder, network, cancellation, str(folder))
+        with show_progress():
+            unpack_python(
+                dataclasses.replace(target, glibc=host_glibc()), directory, network, cancellation, str(directory)
+            )
 
-    make_once(folder, fetch, cancellation)
-    return folder / "bin/python"
+    create_directory_once(directory, fetch, cancellation)
+    return directory / "bin/python"
 
 
-def make_once(
-    folder: Path, make: Callable[[], None], cancellation: Cancellation, intact: Callable[[Path], bool] = bool
+def create_directory_once(
+    directory: Path,
+    create: Callable[[], None],
+    cancellation: Cancellation,
+    is_intact: Callable[[Path], bool] = lambda path: True,
 ) -> None:
-    """Makes it again if it is no longer `intact`."""
-    this_run().uses(str(folder))
-    with directory_lock(folder):
+    """Call `create` unless the directory is complete and `is_intact` accepts it."""
+    this_run().uses(str(directory))
+    with cache_lock(str(directory)):
         cancellation.check()
-        if not ((folder / COMPLETE).exists() and intact(folder)):
-            shutil.rmtree(folder, ignore_errors=True)
-            make()
-            (folder / COMPLETE).touch()
-
-
-def directory_lock(folder: Path) -> BaseFileLock:
-    return FileLock(cache_directory("locks") / digest(str(folder)))
+        if not ((directory / COMPLETE).exists() and is_intact(directory)):
+            shutil.rmtree(directory, ignore_errors=True)
+            create()
+            (directory / COMPLETE).touch()
 
 
 def host_glibc() -> str:
+    """Return this machine's glibc version, or an empty string if it has no glibc."""
     return platform.libc_ver()[1]

@@ -1,4 +1,4 @@
-"""Keeps a built virtual environment as it was built: cells run in copies, which are reset before each use."""
+"""Keeps a built virtual environment unmodified: cells run in copies of it, which are reset before each use."""
 
 import contextlib
 import itertools
@@ -11,20 +11,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.locks import this_run, try_lock
-from dlc_matrix.images.pythons import COMPLETE, directory_lock
-from dlc_matrix.util.files import cache_directory, write_atomically
-from dlc_matrix.util.text import digest
+from dlc_matrix.host.locks import cache_lock, cache_lock_path, this_run, try_lock
+from dlc_matrix.images.pythons import COMPLETE
+from dlc_matrix.util.files import write_atomically
 
 _MANIFEST = ".manifest.json"
-# Python checks bytecode against its source, so it can stay, and saves seconds on each import of a framework.
+# Bytecode is kept, as Python validates it against the source and it saves seconds on each import of a framework.
 _IGNORED = ("__pycache__", _MANIFEST, COMPLETE)
-# Writing into a hard link changes the original and uv's cache too, so only what is costly to copy is linked.
-_LARGEST_COPY = 2**20
+# Writing to a hard link also changes the original and uv's cache, so only large files and headers are linked.
+_MAX_COPIED_BYTES = 2**20
 _HEADERS = (".h", ".hpp", ".cuh")
 
 
-class _State(NamedTuple):
+class _FileState(NamedTuple):
     mode: int
     size: int = 0
     modified: int = 0
@@ -32,18 +31,20 @@ class _State(NamedTuple):
 
 
 def record_contents(venv: Path) -> None:
-    contents = _contents(venv)
+    """Record the state of a newly built environment, so that later changes can be detected."""
+    contents = _scan(venv)
     inodes = {name: os.lstat(f"{venv}/{name}").st_ino for name in contents}
     write_atomically(venv / _MANIFEST, json.dumps({"format": 1, "contents": contents, "inodes": inodes}))
 
 
 def is_unchanged(venv: Path) -> bool:
-    return _manifest(venv)[0] == _contents(venv)
+    return _read_manifest(venv)[0] == _scan(venv)
 
 
 def was_edited_in_place(venv: Path) -> bool:
-    """Whether a file was written to rather than replaced. uv's cache shares that file, so it is damaged too."""
-    (recorded, inodes), now = _manifest(venv), _contents(venv)
+    """Return whether a file was overwritten rather than replaced, which also damages the copy in uv's cache."""
+    recorded, inodes = _read_manifest(venv)
+    now = _scan(venv)
     return any(
         now[name] != state and os.lstat(f"{venv}/{name}").st_ino == inodes[name]
         for name, state in recorded.items()
@@ -53,16 +54,16 @@ def was_edited_in_place(venv: Path) -> bool:
 
 @contextlib.contextmanager
 def private_copy(venv: Path) -> Iterator[tuple[Path, int]]:
-    """A copy that no other cell is using, and the descriptor of the lock that reserves it.
+    """Yield a copy that no other cell is using, and the file descriptor of the lock that reserves it.
 
-    Copies are kept, because torch compiles its extensions again whenever the path of its headers changes.
+    Copies are reused, because torch recompiles its extensions whenever the path of its headers changes.
     """
     copy, lock = _reserve(venv)
     try:
         this_run().uses(str(copy))
-        with directory_lock(venv):
-            wanted = _contents(venv)
-            if wanted != _manifest(venv)[0]:
+        with cache_lock(str(venv)):
+            wanted = _scan(venv)
+            if wanted != _read_manifest(venv)[0]:
                 message = f"the environment in {venv} was changed after it was built; run again to rebuild it"
                 raise HostError("environment-changed", message)
             _reset(copy, venv, wanted)
@@ -73,55 +74,58 @@ def private_copy(venv: Path) -> Iterator[tuple[Path, int]]:
 
 def _reserve(venv: Path) -> tuple[Path, int]:
     copies = (venv.with_name(f"{venv.name}-{number}") for number in itertools.count(1))
-    locks = ((copy, try_lock(cache_directory("locks") / digest(str(copy)))) for copy in copies)
+    locks = ((copy, try_lock(cache_lock_path(str(copy)))) for copy in copies)
     return next((copy, lock) for copy, lock in locks if lock is not None)
 
 
-def _reset(copy: Path, venv: Path, wanted: dict[str, _State]) -> None:
+def _reset(copy: Path, venv: Path, wanted: dict[str, _FileState]) -> None:
     copy.mkdir(exist_ok=True)
-    found = _contents(copy)
+    found = _scan(copy)
     for name, state in found.items():
         if wanted.get(name) != state:
-            with contextlib.suppress(FileNotFoundError):  # it went with its folder
-                (shutil.rmtree if stat.S_ISDIR(state.mode) else os.unlink)(f"{copy}/{name}")
+            with contextlib.suppress(FileNotFoundError):  # Its parent directory was already removed.
+                if stat.S_ISDIR(state.mode):
+                    shutil.rmtree(copy / name)
+                else:
+                    (copy / name).unlink()
     for name, state in wanted.items():
         if found.get(name) != state:
-            _copy(f"{venv}/{name}", f"{copy}/{name}", state)
+            _copy_entry(f"{venv}/{name}", f"{copy}/{name}", state)
 
 
-def _copy(source: str, destination: str, state: _State) -> None:
+def _copy_entry(source: str, destination: str, state: _FileState) -> None:
     if stat.S_ISDIR(state.mode):
         Path(destination).mkdir()
         return
-    if state.size > _LARGEST_COPY or (source.endswith(_HEADERS) and not state.target):
-        with contextlib.suppress(OSError):  # some file systems have no hard links
+    if state.size > _MAX_COPIED_BYTES or (source.endswith(_HEADERS) and not state.target):
+        with contextlib.suppress(OSError):  # Some file systems have no hard links.
             os.link(source, destination)
             return
     shutil.copy2(source, destination, follow_symlinks=False)
 
 
-def _contents(folder: Path | str, prefix: str = "") -> dict[str, _State]:
-    """By relative path, with each folder before what it holds."""
+def _scan(directory: Path | str, prefix: str = "") -> dict[str, _FileState]:
+    """Return the state of each entry by its relative path. A directory comes before its contents."""
     contents = {}
-    for entry in list(os.scandir(folder)):
+    for entry in list(os.scandir(directory)):
         if entry.name in _IGNORED:
             continue
         name = prefix + entry.name
         if entry.is_symlink():
-            contents[name] = _State(stat.S_IFLNK, target=str(Path(entry).readlink()))
+            contents[name] = _FileState(stat.S_IFLNK, target=str(Path(entry).readlink()))
         elif entry.is_dir():
-            contents[name] = _State(stat.S_IFDIR)
-            contents |= _contents(entry.path, f"{name}/")
+            contents[name] = _FileState(stat.S_IFDIR)
+            contents |= _scan(entry.path, f"{name}/")
         else:
             status = entry.stat()
-            contents[name] = _State(status.st_mode, status.st_size, status.st_mtime_ns)
+            contents[name] = _FileState(status.st_mode, status.st_size, status.st_mtime_ns)
     return contents
 
 
-def _manifest(venv: Path) -> tuple[dict[str, _State], dict[str, int]]:
-    """Empty for an environment that an earlier release built, which cells may have changed."""
+def _read_manifest(venv: Path) -> tuple[dict[str, _FileState], dict[str, int]]:
+    """Return the recorded states and inodes. They are empty if an earlier release built the environment."""
     try:
         stored = json.loads((venv / _MANIFEST).read_bytes())
-        return {name: _State(*state) for name, state in stored["contents"].items()}, stored["inodes"]
+        return {name: _FileState(*state) for name, state in stored["contents"].items()}, stored["inodes"]
     except (OSError, ValueError, KeyError, TypeError):
         return {}, {}

@@ -1,4 +1,4 @@
-"""Holds an image against what its cell says it is. This is AWS's own checklist, with the versions added."""
+"""Checks that an image matches its cell. The checks are those that AWS runs on its DLCs, plus package versions."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.product import infer_image_axes
 from dlc_matrix.matrix.versions import LATEST, NONE, parse_version_spec, satisfies
 
-_MOST_FAULTS = 5
+_MAX_LISTED_DIFFERENCES = 5
 
 
 @dataclass(frozen=True)
@@ -30,64 +30,68 @@ class Check:
         return Deviation(self.kind, self.wanted, self.got)
 
 
-def check_built_image(locked: LockedCell, facts: ImageInfo) -> list[Check]:
+def check_built_image(locked: LockedCell, info: ImageInfo) -> list[Check]:
+    """Check an image that was built from the lock."""
     cell, spec = locked.cell, locked.cell.spec
     axes = {"python": cell.python, "cuda": cell.cuda or locked.cuda}
     if "os" in cell.axes or not cell.settings.base:
         axes["os"] = locked.os
     axes |= {name: cell.axes[name] for name in (*cell.packages, *cell.absent)}
-    if spec:  # its word stands over the matrix's
+    if spec:  # The DLC's specification takes precedence over the matrix.
         axes |= {name: text for name, text in spec.pins.items() if name in cell.packages}
         axes |= {name: text for name, text in spec.installed.items() if text != LATEST or name in cell.absent}
         axes |= derive_axes(spec.uri)
-    checks = list(_axes(axes, cell.framework, facts))
+    checks = list(_check_axes(axes, cell.framework, info))
     nvcc = truncate_to_minor(cell.axes.get("toolkit-cuda", axes["cuda"]))
     if nvcc != CPU and choose_toolkit(locked) == "devel":
-        checks.append(Check("nvcc", nvcc, facts.nvcc or NONE, facts.nvcc == nvcc))
-    checks.append(_all("lock", "every pin", _differing(locked.releases, facts.packages)))
-    checks.append(_all("pip-check", "clean", ["no pip"] if facts.pip_complaints is None else facts.pip_complaints))
-    return [*checks, *(_conventions(spec, facts) if spec else ())]
+        checks.append(Check("nvcc", nvcc, info.nvcc or NONE, info.nvcc == nvcc))
+    checks.append(_summarize("lock", "every pin", _compare_versions(locked.releases, info.packages)))
+    checks.append(_summarize("pip-check", "clean", ["no pip"] if info.pip_complaints is None else info.pip_complaints))
+    return [*checks, *(_check_dlc_conventions(spec, info) if spec else ())]
 
 
 def check_extended_image(locked: LockedCell, before: ImageInfo, after: ImageInfo) -> list[Check]:
-    """The image is its own spec, but for what a DLC's tag states and what the cell names."""
+    """Check that an existing image has what its tag and the cell name, and that extending it changed nothing else."""
     cell = locked.cell
     named = {name: cell.axes[name] for name in (*cell.packages, *cell.absent) if name not in cell.implied}
-    complaints = [line for line in after.pip_complaints or () if line not in (before.pip_complaints or ())]
+    new_errors = [line for line in after.pip_complaints or () if line not in (before.pip_complaints or ())]
     return [
-        *_axes(infer_image_axes(str(cell.image)) | named, cell.framework, after),
-        _all("moved", "nothing", _differing(list_preserved_packages(cell, before), after.distributions)),
-        _all("pip-check", "no new complaint", complaints),
+        *_check_axes(infer_image_axes(str(cell.image)) | named, cell.framework, after),
+        _summarize("moved", "nothing", _compare_versions(list_preserved_packages(cell, before), after.distributions)),
+        _summarize("pip-check", "no new complaint", new_errors),
     ]
 
 
-def _axes(axes: Mapping[str, str], framework: str | None, facts: ImageInfo) -> Iterator[Check]:
+def _check_axes(axes: Mapping[str, str], framework: str | None, info: ImageInfo) -> Iterator[Check]:
     if "os" in axes:
-        yield Check("os", axes["os"], facts.os, axes["os"] == facts.os)
+        yield Check("os", axes["os"], info.os, axes["os"] == info.os)
     if "python" in axes:
-        yield Check("python", axes["python"], facts.python, f"{facts.python}.".startswith(f"{axes['python']}."))
+        yield Check("python", axes["python"], info.python, f"{info.python}.".startswith(f"{axes['python']}."))
     for name in filter(is_package, axes):
-        asked, got = parse_version_spec(axes[name]), facts.packages.get(name, NONE)
-        yield Check(
-            name, asked.text, got, asked.text == got if NONE in (asked.text, got) else satisfies(got, asked.specifier)
-        )
-    built_for = facts.framework_cuda.get(framework or "")
-    # TensorFlow's one wheel serves the CPU too, and its newest no longer say which CUDA they are for.
+        asked, got = parse_version_spec(axes[name]), info.packages.get(name, NONE)
+        if NONE in (asked.text, got):
+            yield Check(name, asked.text, got, asked.text == got)
+        else:
+            yield Check(name, asked.text, got, satisfies(got, asked.specifier))
+    built_for = info.framework_cuda.get(framework or "")
+    # TensorFlow uses the same wheel for CPU and GPU, and its newest releases do not record their CUDA version.
     if "cuda" in axes and (framework == "torch" or (built_for and axes["cuda"] != CPU)):
         yield Check("cuda", axes["cuda"], built_for or NONE, built_for == axes["cuda"])
 
 
-def _conventions(spec: DlcSpec, facts: ImageInfo) -> Iterator[Check]:
-    yield Check("processor", spec.architecture, facts.processor, spec.architecture == facts.processor)
-    yield _all("environment", "the DLC's", _unequal(build_dlc_environment(spec), facts.env))
-    yield _all("labels", "the DLC's", _unequal(build_dlc_labels(spec), facts.labels))
-    yield _all("layout", "/opt/ml", [f"no {path}" for path in DLC_DIRECTORIES if path not in facts.folders])
-    # From 3.7 the backport hides the standard module.
-    backport = "dataclasses" in facts.packages and split_version(facts.python.rpartition(".")[0]) >= (3, 7)
-    yield _all("leftovers", NONE, [*facts.litter, *["the dataclasses backport"] * backport])
+def _check_dlc_conventions(spec: DlcSpec, info: ImageInfo) -> Iterator[Check]:
+    yield Check("processor", spec.architecture, info.processor, spec.architecture == info.processor)
+    yield _summarize("environment", "the DLC's", _compare_values(build_dlc_environment(spec), info.env))
+    yield _summarize("labels", "the DLC's", _compare_values(build_dlc_labels(spec), info.labels))
+    yield _summarize("layout", "/opt/ml", [f"no {path}" for path in DLC_DIRECTORIES if path not in info.folders])
+    leftovers = list(info.litter)
+    # From Python 3.7, the backport shadows the standard library's module.
+    if "dataclasses" in info.packages and split_version(info.python.rpartition(".")[0]) >= (3, 7):
+        leftovers.append("the dataclasses backport")
+    yield _summarize("leftovers", NONE, leftovers)
 
 
-def _differing(wanted_versions: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
+def _compare_versions(wanted_versions: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
     return [
         f"{name} {found.get(name, 'missing')}, not {version}"
         for name, version in wanted_versions.items()
@@ -95,11 +99,14 @@ def _differing(wanted_versions: Mapping[str, str], found: Mapping[str, str]) -> 
     ]
 
 
-def _unequal(expected: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
+def _compare_values(expected: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
     differing = [name for name, value in expected.items() if found.get(name) != value]
     return [f"{name}={found[name]}" if name in found else f"no {name}" for name in differing]
 
 
-def _all(kind: str, expected: str, faults: Sequence[str]) -> Check:
-    more = [f"and {len(faults) - _MOST_FAULTS} more"] * (len(faults) > _MOST_FAULTS)
-    return Check(kind, expected, "; ".join([*faults[:_MOST_FAULTS], *more]) or expected, not faults)
+def _summarize(kind: str, expected: str, differences: Sequence[str]) -> Check:
+    """Combine a list of differences into one check, which passes if the list is empty."""
+    listed = list(differences[:_MAX_LISTED_DIFFERENCES])
+    if len(differences) > len(listed):
+        listed.append(f"and {len(differences) - len(listed)} more")
+    return Check(kind, expected, "; ".join(listed) or expected, not differences)

@@ -35,7 +35,7 @@ class Selection:
         )
         unknown = [pattern for pattern in self.patterns if not any(_matches(pattern, cell) for cell in candidates)]
         if unknown:
-            fixes = {name: suggest_choice(name, names, most=8) for name in unknown}
+            fixes = {name: suggest_choice(name, names, limit=8) for name in unknown}
             fixes |= {
                 name: "a path for pytest goes after --" for name in unknown if "/" in name or name.endswith(".py")
             }
@@ -113,6 +113,7 @@ def _describe_baseline_error(cell: Cell, gate: Gate, found: list[str], everythin
     if found:
         return f"the baseline of {cell.id} could be {join_names(found[:3])}; give more of its axes, or its id"
     if isinstance(gate.baseline, str):
-        return f'no cell matches "{gate.baseline}"; {suggest_choice(gate.baseline, [c.id for c in everything], most=8)}'
+        suggestion = suggest_choice(gate.baseline, [other.id for other in everything], limit=8)
+        return f'no cell matches "{gate.baseline}"; {suggestion}'
     axes = ", ".join(f'{axis} = "{value}"' for axis, value in gate.baseline or ())
     return f"no cell has {axes}; write the values as the matrix has them"

@@ -187,7 +187,7 @@ def _build_metadata(root: Path, directory: str, network: Callable[[], Network], 
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
         # On a copy: backends write into the source.
         archive = Path(scratch, "code.tar")
-        write_snapshot(root, SnapshotContents(contents.ignored, history=True), archive, folder="code")
+        write_snapshot(root, SnapshotContents(contents.ignored, history=True), archive, directory="code")
         with tarfile.open(archive) as tar:
             tar.extractall(scratch, filter="tar")
         command = [

@@ -1,4 +1,4 @@
-"""A cell's container, described once: for the SDK, and for the `docker run` line that repeats it."""
+"""Describes a cell's container once, both for a run and for the command line that reproduces it."""
 
 import os
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class CellContainer:
     mounts: tuple[Mount, ...]
     shm_size: int
     memory: int | None
-    timeout: float = 0
+    timeout: float = 0  # in seconds
 
     def to_request(self, labels: Mapping[str, str], environment: Mapping[str, str]) -> ContainerRequest:
         return ContainerRequest(
@@ -46,28 +46,32 @@ def describe_container(job: Job) -> CellContainer:
     settings, variables = job.cell.settings, build_variables(job, CONTAINER_PATHS)
     if job.gpus:
         values = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", **variables.values}
-    else:  # NVIDIA's images say "all", which takes every card where NVIDIA's runtime is the engine's default
+    else:
+        # NVIDIA's images set this to "all", which exposes every GPU if NVIDIA's runtime is the engine's default.
         values = {**variables.values, "NVIDIA_VISIBLE_DEVICES": "void"}
     caches = [Mount("volume", volume, f"{CONTAINER_PATHS.caches}/{name}") for name, volume in VOLUMES.items()]
     mounts = {mount.target: mount for mount in [*caches, *resolve_host_mounts(job.cell, job.root)]}
+    passed = tuple(name for name in variables.passed if name != "NVIDIA_VISIBLE_DEVICES" or job.gpus)
     return CellContainer(
-        job.image.tag,
-        job.image.python,
-        tuple(gpu.uuid for gpu in job.gpus),
-        Variables(values, tuple(name for name in variables.passed if name != "NVIDIA_VISIBLE_DEVICES" or job.gpus)),
-        tuple(mounts.values()),
-        settings.shm_size,
-        settings.memory,
-        settings.timeout,
+        image=job.image.tag,
+        python=job.image.python,
+        gpus=tuple(gpu.uuid for gpu in job.gpus),
+        variables=Variables(values, passed),
+        mounts=tuple(mounts.values()),
+        shm_size=settings.shm_size,
+        memory=settings.memory,
+        timeout=settings.timeout,
     )
 
 
 def resolve_host_mounts(cell: Cell, root: Path) -> list[Mount]:
+    """Return the bind mounts of the cell's `mounts` setting. Raise HostError if a source does not exist."""
     mounts = []
     for text in cell.settings.mounts:
         source, target, *mode = text.split(":")
-        path = (root / os.path.expanduser(source)).resolve()  # noqa: PTH111, as Path's raises for an unknown user
+        # Unlike this function, Path.expanduser raises for an unknown user.
+        path = (root / os.path.expanduser(source)).resolve()  # noqa: PTH111
         if not path.exists():
-            raise HostError("no-mount", f"mounts names {path}, which this host does not have; create it")
-        mounts.append(Mount("bind", str(path), target.rstrip("/"), mode == ["ro"]))
+            raise HostError("no-mount", f"the mount source {path} does not exist; create it, or correct `mounts`")
+        mounts.append(Mount("bind", str(path), target.rstrip("/"), read_only=mode == ["ro"]))
     return mounts

@@ -1,4 +1,4 @@
-"""nvidia-smi on the engine's machine, for an engine that is elsewhere or a harness that is in a container."""
+"""Runs nvidia-smi in a container, for when the engine is remote or dlc-matrix itself is in a container."""
 
 import os
 import shutil
@@ -18,34 +18,34 @@ from dlc_matrix.runtimes.container_labels import make_labels
 from dlc_matrix.scheduling.gpus import NvidiaSmi
 from dlc_matrix.util.concurrency import Cancellation
 
-# Any image with glibc will do: NVIDIA's toolkit brings the program.
+# Any image with glibc works, because the NVIDIA Container Toolkit mounts nvidia-smi into it.
 _SMALL_IMAGE = "debian:12-slim"
 
 
 def find_remote_nvidia_smi(engine: Callable[[], ContainerEngine], cancellation: Cancellation) -> NvidiaSmi | None:
-    """None where this machine's own will do, or there is no engine."""
+    """Return a function that runs nvidia-smi on the engine, or None if the local program should be used."""
     try:
-        return partial(run_nvidia_smi, engine(), cancellation) if is_needed(engine()) else None
+        return partial(run_nvidia_smi, engine(), cancellation) if _is_probe_needed(engine()) else None
     except HostError:
         return None
 
 
-def is_needed(engine: ContainerEngine) -> bool:
+def _is_probe_needed(engine: ContainerEngine) -> bool:
     if not engine.info.is_local:
         return True
-    contained = Path("/.dockerenv").exists() or "KUBERNETES_SERVICE_HOST" in os.environ
-    return contained and not shutil.which("nvidia-smi")
+    in_container = Path("/.dockerenv").exists() or "KUBERNETES_SERVICE_HOST" in os.environ
+    return in_container and not shutil.which("nvidia-smi")
 
 
 def run_nvidia_smi(
-    engine: ContainerEngine, cancellation: Cancellation, words: list[str]
+    engine: ContainerEngine, cancellation: Cancellation, argv: list[str]
 ) -> "subprocess.CompletedProcess[str]":
-    """Raises FileNotFoundError where the engine has no NVIDIA toolkit, as a machine without the program does."""
+    """Raise FileNotFoundError if the engine has no GPU support, as running a missing local program would."""
     name = f"{LABEL}-gpus-{uuid.uuid4().hex[:8]}"
     request = ContainerRequest(
         image=_choose_probe_image(engine, cancellation),
-        entrypoint=words[0],
-        arguments=tuple(words[1:]),
+        entrypoint=argv[0],
+        arguments=tuple(argv[1:]),
         environment={"NVIDIA_DRIVER_CAPABILITIES": "utility", "NVIDIA_DISABLE_REQUIRE": "1"},
         labels=make_labels("gpus", (), 60),
         gpus="all",
@@ -55,22 +55,25 @@ def run_nvidia_smi(
         try:
             engine.start(name)
         except NoGpuSupportError:
-            raise FileNotFoundError(words[0]) from None
+            raise FileNotFoundError(argv[0]) from None
         except ContainerStartError as error:
-            message = f"the engine could not show its GPUs; check its driver and toolkit\n{error.detail}"
+            message = (
+                f"the engine could not list its GPUs; check the driver and the NVIDIA Container Toolkit\n{error.detail}"
+            )
             raise HostError("gpu-unusable", message) from None
         code = engine.wait(name, timeout=60).code
-        return subprocess.CompletedProcess(words, code, engine.read_logs(name), "")
+        return subprocess.CompletedProcess(argv, code, engine.read_logs(name), "")
 
 
 def _choose_probe_image(engine: ContainerEngine, cancellation: Cancellation) -> str:
-    if own := engine.list_images(REPOSITORY):
-        return own[0].id
+    if own_images := engine.list_images(REPOSITORY):
+        return own_images[0].id
     if not find_image_id(engine, _SMALL_IMAGE):
         try:
             pull_image(engine, _SMALL_IMAGE, cancellation, lambda line: None)
         except HostError:
             if engine.info.lists_nvidia_support:
                 raise
-            raise FileNotFoundError("nvidia-smi") from None  # nothing to probe with, and no sign of a card
+            # There is no image to probe with, but also no sign of a GPU.
+            raise FileNotFoundError("nvidia-smi") from None
     return _SMALL_IMAGE

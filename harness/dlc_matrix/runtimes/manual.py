@@ -1,4 +1,4 @@
-"""The `docker run` line that repeats a cell."""
+"""Builds the command line, such as `docker run`, with which a user runs a cell manually."""
 
 import dataclasses
 import sys
@@ -18,13 +18,13 @@ from dlc_matrix.util.text import digest
 def build_run_command(
     engine: ContainerEngine, job: Job, contents: SnapshotContents, results: Path, *, shell: bool
 ) -> list[str]:
-    """The code is mounted, not copied, so the line can be run again after an edit."""
+    """The code is mounted instead of copied, so that the same command can be run again after an edit."""
     container = describe_container(job)
     variables = container.variables
     mounts = [
         Mount("bind", str(job.root), CONTAINER_PATHS.source, read_only=True),
         Mount("bind", str(results.resolve()), CONTAINER_PATHS.results),
-        Mount("bind", str(_harness_folder(job, contents, shell=shell)), CONTAINER_PATHS.harness, read_only=True),
+        Mount("bind", str(_write_payload(job, contents, shell=shell)), CONTAINER_PATHS.harness, read_only=True),
         *container.mounts,
     ]
     # The label makes runs wait for these GPUs.
@@ -33,11 +33,11 @@ def build_run_command(
     return engine.format_run_command(request, forwarded=variables.passed, stdin=shell, tty=shell and sys.stdin.isatty())
 
 
-def _harness_folder(job: Job, contents: SnapshotContents, *, shell: bool) -> Path:
-    """Named by its content, so that a later `command` never changes what an earlier line does."""
+def _write_payload(job: Job, contents: SnapshotContents, *, shell: bool) -> Path:
+    """Write the job's files to a directory named by their hash, so that commands printed earlier keep working."""
     files = build_payload(job, CONTAINER_PATHS, "shell" if shell else "all", by_hand=contents)
-    cache_directory("by-hand").chmod(0o700)  # the install's index may have a password
-    folder = cache_directory("by-hand") / digest({name: content.hex() for name, content in files.items()})
+    cache_directory("by-hand").chmod(0o700)  # The payload may contain an index password.
+    directory = cache_directory("by-hand") / digest({name: content.hex() for name, content in files.items()})
     for name, content in files.items():
-        write_atomically(folder / name, content)
-    return folder
+        write_atomically(directory / name, content)
+    return directory

@@ -1,1 +1,1 @@
-"""Small tools that know nothing of matrices."""
+"""General helpers that do not depend on the rest of dlc-matrix, apart from its errors."""

@@ -12,8 +12,8 @@ from dlc_matrix.util.text import first_line
 
 T = TypeVar("T")
 
-PAUSES = (1, 4, 12)
-_PASSING = re.compile(
+RETRY_DELAYS = (1, 4, 12)  # in seconds
+_TRANSIENT_ERROR = re.compile(
     r"connection (reset|closed|aborted)|unexpected eof|broken pipe|timed out|i/o timeout|handshake timeout"
     r"|too ?many ?requests|bad gateway|service unavailable|gateway time-?out|internal server error \(|resource busy",
     re.I,
@@ -21,51 +21,55 @@ _PASSING = re.compile(
 
 
 class Cancellation:
+    """A flag that stops everything that a command has started."""
+
     def __init__(self) -> None:
         self._event = threading.Event()
         self._lock = threading.Lock()
-        self._stoppers: list[Callable[[], None]] = []
+        self._callbacks: list[Callable[[], None]] = []
 
     @property
     def requested(self) -> bool:
         return self._event.is_set()
 
     def request(self) -> None:
-        """Safe in a signal handler: it takes no lock that the interrupted thread could hold."""
+        """Cancel. This is safe in a signal handler, as it takes no lock that the interrupted thread could hold."""
         if not self.requested:
             self._event.set()
             threading.Thread(target=self._stop_all, daemon=True).start()
 
     def sleep(self, seconds: float) -> None:
+        """Sleep, but raise CancelledError as soon as cancellation is requested."""
         self._event.wait(seconds)
         self.check()
 
     def check(self) -> None:
+        """Raise CancelledError if cancellation has been requested."""
         if self.requested:
             raise CancelledError
 
     @contextlib.contextmanager
     def stopping(self, stop: Callable[[], None]) -> Iterator[None]:
-        """Call `stop` if the command is cancelled during the block, or was already."""
+        """Call `stop` if the command is cancelled before or during the block."""
         with self._lock:
-            self._stoppers.append(stop)
+            self._callbacks.append(stop)
         try:
             if self.requested:
                 stop()
             yield
         finally:
             with self._lock:
-                self._stoppers.remove(stop)
+                self._callbacks.remove(stop)
 
     def _stop_all(self) -> None:
         with self._lock:
-            stoppers = list(self._stoppers)
-        for stop in stoppers:
+            callbacks = list(self._callbacks)
+        for stop in callbacks:
             threading.Thread(target=stop, daemon=True).start()
 
 
 class Once(Generic[T]):
-    """The first caller for a key does the work; the rest get its result or its exception."""
+    """Runs work once per key. The first caller runs it, and the others wait for its result or exception."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -86,15 +90,16 @@ class Once(Generic[T]):
 def with_retries(
     work: Callable[[], T],
     cancellation: Cancellation,
-    say: Callable[[str], None],
+    log: Callable[[str], None],
     allowed: Callable[[], bool] = lambda: True,
 ) -> T:
-    for pause in PAUSES:
+    """Call `work`, and retry transient errors. Permanent errors, such as an unknown host name, fail immediately."""
+    for delay in RETRY_DELAYS:
         try:
             return work()
-        except HostError as problem:
-            if not (_PASSING.search(problem.message) and allowed()):
+        except HostError as error:
+            if not (_TRANSIENT_ERROR.search(error.message) and allowed()):
                 raise
-            say(f"trying again in {pause}s: {first_line(problem.message)}")
-        cancellation.sleep(pause)
+            log(f"trying again in {delay}s: {first_line(error.message)}")
+        cancellation.sleep(delay)
     return work()

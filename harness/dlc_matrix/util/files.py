@@ -1,4 +1,4 @@
-"""Files that are never seen half-written, and the cache folder."""
+"""Writes files atomically, and locates the cache directory."""
 
 import os
 import uuid
@@ -6,22 +6,24 @@ from pathlib import Path
 
 import platformdirs
 
-# Not just "logs", because the cache may be in a folder where the user has one.
+# The name is specific because DLC_MATRIX_CACHE may be a directory in which the user already has "logs".
 BUILD_LOGS = "dlc-matrix-logs"
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace the file in one step, so that no reader sees it partly written."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
-        draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-        draft.replace(path)
+        temporary.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def cache_directory(name: str) -> Path:
+    """Return a subdirectory of the cache, creating it if necessary."""
     root = os.environ.get("DLC_MATRIX_CACHE") or platformdirs.user_cache_dir("dlc-matrix")
-    folder = Path(root).absolute() / name
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    directory = Path(root).absolute() / name
+    directory.mkdir(parents=True, exist_ok=True)
+    return directory

@@ -1,9 +1,9 @@
-"""A git address, as a requirement writes it."""
+"""Parses git URLs as they are written in requirements, such as git+https://host/owner/name@main."""
 
 import re
 from dataclasses import dataclass
 
-_FORM = re.compile(
+_GIT_URL = re.compile(
     r"git\+(?P<repository>(?:https?|ssh|git|file)://(?P<host>[\w.:@%\[\]-]*)/[\w./~%+-]+)"
     r"(?:@(?P<revision>\w[\w./+-]*))?(?:#(?P<fragment>[\w./=&,\[\]-]+))?",
     re.ASCII,
@@ -18,9 +18,10 @@ class GitSource:
 
     @classmethod
     def parse(cls, text: str) -> "GitSource":
-        found = _FORM.fullmatch(text)
+        found = _GIT_URL.fullmatch(text)
         if re.match(r"git\+(https?://[^/]*|\w+://[^/:]*:[^/]*)@", text):
-            raise ValueError("a login in a git address would land in the lock; use git's credential helper or ~/.netrc")
+            fix = "use git's credential helper or ~/.netrc"
+            raise ValueError(f"a login in a git address would be written to the lock; {fix}")
         subdirectory = found and re.search(r"(?:^|&)subdirectory=([^&]+)", found["fragment"] or "")
         if not found or (subdirectory and ".." in subdirectory[1]):
             raise ValueError(f'"{text}" is not a git address such as "git+https://host/owner/name@main"')

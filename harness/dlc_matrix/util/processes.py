@@ -1,4 +1,4 @@
-"""Child processes that stream their output and end when the command is cancelled."""
+"""Runs child processes, streaming their output and stopping them if the command is cancelled."""
 
 import collections
 import contextlib
@@ -11,13 +11,13 @@ from pathlib import Path
 
 from dlc_matrix.util.concurrency import Cancellation
 
-KEPT_LINES = 200
+_MAX_OUTPUT_LINES = 200
 
 
 @dataclass(frozen=True)
 class ProcessResult:
     code: int
-    output: str  # the end of both streams
+    output: str  # the last lines of stdout and stderr, interleaved
 
 
 def run_process(
@@ -29,7 +29,7 @@ def run_process(
     on_line: Callable[[str], None] | None = None,
 ) -> ProcessResult:
     cancellation.check()
-    lines: collections.deque[str] = collections.deque(maxlen=KEPT_LINES)
+    lines: collections.deque[str] = collections.deque(maxlen=_MAX_OUTPUT_LINES)
     with subprocess.Popen(
         command,
         env=env,
@@ -39,7 +39,7 @@ def run_process(
         stderr=subprocess.STDOUT,
         encoding="utf-8",
         errors="replace",
-        # Its own group, so that Ctrl-C reaches it only through us and is never read as its failure.
+        # In its own session the child does not receive Ctrl-C, so a cancellation is never mistaken for its failure.
         start_new_session=True,
     ) as process:
 

@@ -1,4 +1,4 @@
-"""Wording and naming helpers."""
+"""Helpers for formatting messages and deriving names."""
 
 import difflib
 import hashlib
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 def digest(*parts: object, length: int = 16) -> str:
-    """A name for JSON-like values that is the same on every machine."""
+    """Hash JSON-compatible values. The result is part of image tags and stored files, so it must never change."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:length]
 
 
@@ -16,19 +16,23 @@ def find_nearest(typed: str, choices: Iterable[str], *, cutoff: float = 0.6) -> 
     return matches[0] if matches else None
 
 
-def suggest_choice(typed: str, choices: Iterable[str], *, most: int = 60) -> str:
-    """The nearest valid choice, or the choices themselves when none is near."""
+def suggest_choice(typed: str, choices: Iterable[str], *, limit: int = 60) -> str:
+    """Suggest the nearest valid choice, or list the choices if none is close."""
     known = list(choices)
     if match := find_nearest(typed, known):
         return f'did you mean "{match}"?'
-    return "choose from " + ", ".join(known[:most]) + (", ..." if len(known) > most else "")
+    if len(known) > limit:
+        known = [*known[:limit], "..."]
+    return f"choose from {', '.join(known)}"
 
 
 def pluralize(count: int, noun: str) -> str:
+    """Return, for example, "1 cell" or "2 cells"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def join_names(items: Iterable[str]) -> str:
+    """Return, for example, "a, b and c"."""
     *first, last = items
     return f"{', '.join(first)} and {last}" if first else last
 

@@ -9,7 +9,7 @@ _FRAME = re.compile(r'E?\s*File "(?P<path>.+)", line (?P<line>\d+)|(?P<short_pat
 @dataclass(frozen=True)
 class ExceptionSummary:
     exception: str  # its type and the first line of its message
-    # The last frame with a relative path, as "conftest.py:3", and otherwise empty.
+    # The last frame that has a relative path, such as "conftest.py:3". It is empty if there is no such frame.
     location: str
 
     def __str__(self) -> str:
@@ -34,9 +34,11 @@ def find_last_exception(text: str) -> ExceptionSummary | None:
     if not message:
         return None
     places = [(found["path"] or found["short_path"], found["line"] or found["short_line"]) for _, found in frames]
-    own = [f"{path}:{line}" for path, line in places if not path.startswith(("/", "..", "<"))]
+    in_project = [f"{path}:{line}" for path, line in places if not path.startswith(("/", "..", "<"))]
     # Some messages begin with a blank line, or with a heading.
-    return ExceptionSummary(" ".join(message[:2]) if message[0].endswith(":") else message[0], own[-1] if own else "")
+    return ExceptionSummary(
+        " ".join(message[:2]) if message[0].endswith(":") else message[0], in_project[-1] if in_project else ""
+    )
 
 
 def _content(line: str) -> str:

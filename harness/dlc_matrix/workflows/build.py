@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from dlc_matrix.engines.base import Log
 from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.images.bases import RegistryUnreachableError
-from dlc_matrix.images.builder import Action, Log, Step
+from dlc_matrix.images.builder import Action, Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell

@@ -56,7 +56,7 @@ class Snapshots:
         self._common = replace(next(iter(self._contents.values())), copied=(), history=False)
         distinct = dict.fromkeys([self._common, *self._contents.values()])
         self._archives = {one: scratch / f"source-{n}.tar" for n, one in enumerate(distinct)}
-        trees = {one: write_snapshot(project.root, one, tar, folder=CODE) for one, tar in self._archives.items()}
+        trees = {one: write_snapshot(project.root, one, tar, directory=CODE) for one, tar in self._archives.items()}
         left_behind = OmittedFiles(project.root)
         # For each cell, what plain pytest would see and the cell does not.
         self.warnings = {

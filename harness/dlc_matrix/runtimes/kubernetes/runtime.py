@@ -76,7 +76,7 @@ class KubernetesRuntime(Runtime):
             return self.pushed(locked)
         # What the registry has need not come to this engine at all.
         with contextlib.suppress(HostError):
-            if is_determined_by_lock(locked) and PublishedImageFinder(locked, self.context.network()).has(
+            if is_determined_by_lock(locked) and PublishedImageFinder(locked, self.context.network()).contains(
                 describe_locked_image(locked).tag
             ):
                 return describe_locked_image(locked)
@@ -91,7 +91,7 @@ class KubernetesRuntime(Runtime):
     def pushed(self, locked: LockedCell) -> Image:
         """As an earlier `build` left it in the registry."""
         try:
-            return PublishedImageFinder(locked, self.context.network()).image()
+            return PublishedImageFinder(locked, self.context.network()).find_image()
         except HostError as problem:
             if problem.code == "no-registry" and is_determined_by_lock(locked):
                 return describe_locked_image(locked)  # the nodes may have a login that this machine lacks
