@@ -11,6 +11,7 @@ from dlc_matrix.matrix.axes import AXES, AXIS_GROUPS
 from dlc_matrix.matrix.keys import TableKey
 from dlc_matrix.matrix.schema import build_schema
 from dlc_matrix.matrix.settings import SETTINGS
+from dlc_matrix.reasons import ReasonCode
 
 TOP = Path(__file__).parents[1]
 PAGES = {
@@ -76,8 +77,13 @@ def key_tables() -> dict[str, str]:
     }
 
 
+def reason_codes() -> str:
+    rows = ([f"`{code}`", f"`{code.status}`", code.description] for code in ReasonCode)
+    return table(["`reason.code`", "Status", "Meaning"], *rows)
+
+
 def fresh_files() -> dict[Path, str]:
-    parts = {"commands": commands(), "options": options(), **key_tables()}
+    parts = {"commands": commands(), "options": options(), "reasons": reason_codes(), **key_tables()}
     marked = re.compile(r"(<!-- generated: (\w+) -->\n).*?(?=<!-- end -->)", re.S)
     files = {
         page: marked.sub(lambda found: f"{found[1]}\n{parts[found[2]]}\n", page.read_text(encoding="utf-8"))

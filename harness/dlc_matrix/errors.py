@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from enum import IntEnum
 
+from dlc_matrix.reasons import ReasonCode
+
 # The fix that several error messages suggest.
 ALLOW_SUBSTITUTES = "set substitutes = true (which --strict turns off)"
 
@@ -36,7 +38,7 @@ class CellError(Exception):
 
     exit_code = ExitCode.NOT_RUN
 
-    def __init__(self, code: str, message: str) -> None:
+    def __init__(self, code: ReasonCode, message: str) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
@@ -56,4 +58,4 @@ class CancelledError(CellError):
     exit_code = ExitCode.CANCELLED
 
     def __init__(self) -> None:
-        super().__init__("cancelled", "the run was cancelled before this cell finished")
+        super().__init__(ReasonCode.CANCELLED, "the run was cancelled before this cell finished")

@@ -11,6 +11,7 @@ from dlc_matrix.analysis.likeness import Grouper, gist_of
 from dlc_matrix.analysis.rules import Rules
 from dlc_matrix.analysis.suspects import Suspects, find_mentioned_packages, suspects_of
 from dlc_matrix.analysis.traits import comparable, traits_of
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.diagnosis import Diagnosis
 from dlc_matrix.results.model import DID_NOT_FINISH, Case, CellResult, Outcome, Status
 from dlc_matrix.util.text import first_line
@@ -154,7 +155,11 @@ def _of_cells(results: Sequence[CellResult]) -> Iterator[_Failure]:
         built = first.status is Status.BUILD_FAILED
         past = [r.id for r in results if r.status.green or r.told_by_cases or (built and r.cases)]
         # Neither a host that could not run a cell nor a lost report says anything of its versions.
-        passing = None if first.status is Status.NOT_RUN or first.reason.code.endswith("-report") else tuple(past)
+        passing = (
+            None
+            if first.status is Status.NOT_RUN or first.reason.code in (ReasonCode.NO_REPORT, ReasonCode.BAD_REPORT)
+            else tuple(past)
+        )
         otherwise = sum(r.status is first.status and not r.told_by_cases for r in results) - len(alike)
         stacks = [case.text for case in first.cases if case.message.startswith(DID_NOT_FINISH)]
         text = "\n".join([first.reason.message, *stacks[:1]]).strip()

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.gates import Gate, Margin
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import NOT_REACHED, OWN, Case, CellResult, Outcome, Reason, Status
 from dlc_matrix.results.verdict import verdict_of_pass
 from dlc_matrix.util.text import find_nearest, pluralize
@@ -28,10 +29,10 @@ def gated(result: CellResult, cells: Mapping[str, CellResult]) -> CellResult:
         *[Deviation(_UNCOMPARED, f"a comparison with {', '.join(waiting)}", "none")] * bool(waiting),
     )
     result = replace(result, gate_cases=tuple(cases.values()), deviations=deviations)
-    if result.reason.code == "tests-failed":
+    if result.reason.code == ReasonCode.TESTS_FAILED:
         return result
     if failed := sum(case.outcome.bad for case in cases.values()):
-        status, reason = Status.FAILED, Reason("gates-failed", f"{pluralize(failed, 'gate')} failed")
+        status, reason = Status.FAILED, Reason(ReasonCode.GATES_FAILED, f"{pluralize(failed, 'gate')} failed")
     else:
         status, reason = verdict_of_pass(result.counts["passed"], deviated=bool(deviations))
     return replace(result, status=status, reason=reason, allowed=status.red and result.allow_failure)

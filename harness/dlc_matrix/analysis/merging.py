@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import DID_NOT_FINISH, Case, CellResult, Outcome, Reason, Status
 from dlc_matrix.results.verdict import verdict_of_pass
 from dlc_matrix.util.text import pluralize
@@ -13,7 +14,7 @@ _RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 def weight(result: CellResult) -> tuple[bool, ...]:
     """The heaviest stands for the cell. One that did not run says least, and a full pass more than a partial one."""
     status = result.status
-    red = (status.red and not result.allowed, status.red, status.red and result.reason.code != "gates-failed")
+    red = (status.red and not result.allowed, status.red, status.red and result.reason.code != ReasonCode.GATES_FAILED)
     return (*red, status is Status.PASSED, status.green, not result.allowed, bool(result.cases))
 
 
@@ -31,7 +32,7 @@ def merged(results: Sequence[CellResult]) -> CellResult:
     result = replace(main, cases=tuple(cases.values()), masked_matches=matches) if len(results) > 1 else main
     failed = sum(case.outcome.bad for case in result.cases)
     if failed and (main.status.green or main.told_by_cases):
-        reason = Reason("tests-failed", f"{pluralize(failed, 'test')} failed")
+        reason = Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed")
         return replace(result, status=Status.FAILED, reason=reason, allowed=main.allowed or main.allow_failure)
     if main.status.green and result.counts != main.counts:
         return replace(

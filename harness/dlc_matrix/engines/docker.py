@@ -35,6 +35,7 @@ from dlc_matrix.engines.model import (
     LayerRequest,
 )
 from dlc_matrix.host.architecture import normalize_architecture
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
 
 T = TypeVar("T")
@@ -110,23 +111,23 @@ class DockerEngine:
         def inspect_parent() -> dict[str, Any]:
             parent = self._inspect_image(get_parent())
             if parent is None:
-                raise EngineError("engine-error", "the parent image was removed during the build")
+                raise EngineError(ReasonCode.ENGINE_ERROR, "the parent image was removed during the build")
             return parent
 
         archive = docker_layers.stream_image_archive(request, inspect_parent, cancellation)
         for reply in self.api.load_image(archive, quiet=False):  # type: ignore[no-untyped-call]
             cancellation.check()
             if "error" in reply:
-                raise EngineError("engine-error", f"the Docker engine refused the layer: {reply['error']}")
+                raise EngineError(ReasonCode.ENGINE_ERROR, f"the Docker engine refused the layer: {reply['error']}")
         if self._inspect_image(request.tag) is None:
-            raise EngineError("engine-error", "the Docker engine accepted the layer, but created no image")
+            raise EngineError(ReasonCode.ENGINE_ERROR, "the Docker engine accepted the layer, but created no image")
 
     @_translate_errors()
     def import_image(self, archive: Path, tag: str, instructions: Sequence[str]) -> None:
         repository, _, version = tag.rpartition(":")
         reply = self.api.import_image_from_file(str(archive), repository, version, list(instructions))
         if self._inspect_image(tag) is None:
-            raise EngineError("engine-error", f"the Docker engine did not import {tag}\n{reply}", str(reply))
+            raise EngineError(ReasonCode.ENGINE_ERROR, f"the Docker engine did not import {tag}\n{reply}", str(reply))
 
     @_translate_errors()
     def find_build_cache(self, step: re.Pattern[str]) -> list[str]:
@@ -331,10 +332,10 @@ def _device_requests(request: ContainerRequest) -> list[DeviceRequest] | None:
 def _require_settings_applied(request: ContainerRequest, host_config: Mapping[str, Any]) -> None:
     """Docker drops a setting that it cannot apply, with a warning at most."""
     if request.gpus and not host_config.get("DeviceRequests"):
-        raise EngineError("gpu-unusable", "the engine dropped the request for GPUs; use Docker 19.03 or later")
+        raise EngineError(ReasonCode.GPU_UNUSABLE, "the engine dropped the request for GPUs; use Docker 19.03 or later")
     if request.memory and host_config.get("Memory") != request.memory:
         fix = "enable the kernel's memory cgroup, or remove the memory setting"
-        raise EngineError("unsupported", f"the engine dropped the cell's memory limit; {fix}")
+        raise EngineError(ReasonCode.UNSUPPORTED, f"the engine dropped the cell's memory limit; {fix}")
 
 
 def _summarize_image(image: Mapping[str, Any]) -> ImageSummary:

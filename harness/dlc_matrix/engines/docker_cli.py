@@ -13,6 +13,7 @@ from functools import cache
 from dlc_matrix.engines.base import Log
 from dlc_matrix.engines.errors import EngineError
 from dlc_matrix.engines.model import BuildOutcome, BuildRequest, ContainerRequest
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.processes import run_process
 
@@ -31,7 +32,7 @@ def find_buildkit_client() -> str:
             return client
     cause = f"{clients[0]} cannot use BuildKit" if clients else "there is no docker command on PATH"
     raise EngineError(
-        "no-builder",
+        ReasonCode.NO_BUILDER,
         f"{cause}; install Docker's client and its buildx plugin (docker-buildx-plugin or docker-buildx)",
     )
 

@@ -1,12 +1,13 @@
 """The errors that a container engine raises, whichever engine it is."""
 
 from dlc_matrix.errors import HostError
+from dlc_matrix.reasons import ReasonCode
 
 
 class EngineError(HostError):
     """An engine operation failed. `detail` is the engine's own description of the failure."""
 
-    def __init__(self, code: str, message: str, detail: str = "") -> None:
+    def __init__(self, code: ReasonCode, message: str, detail: str = "") -> None:
         super().__init__(code, message)
         self.detail = detail
 
@@ -15,14 +16,14 @@ class EngineUnavailableError(EngineError):
     """The engine cannot be reached, or stopped responding."""
 
     def __init__(self, message: str) -> None:
-        super().__init__("no-engine", message)
+        super().__init__(ReasonCode.NO_ENGINE, message)
 
 
 class RequestRefusedError(EngineError):
     """The engine responded with an error."""
 
     def __init__(self, engine_name: str, detail: str) -> None:
-        code = "no-disk" if "no space left" in detail.lower() else "engine-error"
+        code = ReasonCode.NO_DISK if "no space left" in detail.lower() else ReasonCode.ENGINE_ERROR
         super().__init__(code, f"the {engine_name} engine refused: {detail}", detail)
 
 
@@ -42,7 +43,7 @@ class RegistryError(EngineError):
     """A pull, a push or a lookup in a registry failed. `status` is the HTTP status, if there was one."""
 
     def __init__(self, detail: str, status: int | None = None) -> None:
-        super().__init__("no-registry", detail, detail)
+        super().__init__(ReasonCode.NO_REGISTRY, detail, detail)
         self.status = status
 
 

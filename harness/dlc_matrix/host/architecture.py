@@ -4,6 +4,7 @@ import platform
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.reasons import ReasonCode
 
 _ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
 
@@ -23,5 +24,6 @@ def require_architecture(cell: Cell, available: str) -> None:
     if wanted != available:
         fix = f"choose a DLC for {available}" if cell.spec else f'set platform = "{available}"'
         raise HostError(
-            "wrong-processor", f"the cell is for {wanted}, and would run on {available}; use another host, or {fix}"
+            ReasonCode.WRONG_PROCESSOR,
+            f"the cell is for {wanted}, and would run on {available}; use another host, or {fix}",
         )

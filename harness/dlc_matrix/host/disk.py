@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from dlc_matrix.errors import HostError
+from dlc_matrix.reasons import ReasonCode
 
 # These are less than each kind of layer takes for recent releases, so that no build that would fit is refused.
 _MINIMUM_GB = {"nvidia": 2.5, "framework": 1.0}
@@ -20,7 +21,7 @@ def require_disk_space(directory: Path, layer_kinds: list[str]) -> None:
     if not has_disk_space(directory, layer_kinds):
         needed, free = _estimate_needed_gb(layer_kinds), _measure_free_gb(directory)
         raise HostError(
-            "no-disk",
+            ReasonCode.NO_DISK,
             f"the build needs at least {needed:.1f} GB, but {directory} has {free:.1f} GB free; "
             "free some space, for example with `dlc-matrix clean`",
         )

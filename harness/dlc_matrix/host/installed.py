@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from dlc_matrix.errors import HostError
+from dlc_matrix.reasons import ReasonCode
 
 _PROBE = Path(__file__).parents[1] / "incell/facts.py"
 
@@ -33,7 +34,7 @@ def find_installed_python(framework: str | None) -> InstalledPython:
         if (found := _probe_python(executable)) and all(name in found.packages for name in needed):
             return found
     raise HostError(
-        "not-installed",
+        ReasonCode.NOT_INSTALLED,
         f"no Python on PATH has {' and '.join(needed)}; install what is missing, or use another --runtime",
     )
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.indexes import Indexes, find_conda_forge, load_pip_options, load_user_indexes
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.text import digest
 
@@ -165,7 +166,7 @@ def read_apt_options() -> list[str]:
 
 def make_upload_times_error(package: str) -> HostError:
     fix = 'use a mirror that provides them, or set as-of = "now"'
-    return HostError("no-index", f"as-of needs upload times, but the index gives none for {package}; {fix}")
+    return HostError(ReasonCode.NO_INDEX, f"as-of needs upload times, but the index gives none for {package}; {fix}")
 
 
 def mask_logins(text: str) -> str:

@@ -32,6 +32,7 @@ from dlc_matrix.images.pythons import host_glibc, install_host_python
 from dlc_matrix.locking.conda import PREFIX
 from dlc_matrix.locking.model import Target
 from dlc_matrix.locking.uv import find_uv, get_uv_platform
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.processes import run_process
@@ -208,7 +209,7 @@ def _require_no_conflicts(prefix: Path, python_home: Path) -> None:
         if (python_home / relative).is_symlink() or relative == Path("include/site"):
             conflicts.add(str(relative))
     if conflicts:
-        raise BuildError("build-failed", f"{', '.join(sorted(conflicts))} can only be installed in the image")
+        raise BuildError(ReasonCode.BUILD_FAILED, f"{', '.join(sorted(conflicts))} can only be installed in the image")
 
 
 def _relocate_scripts(prefix: Path, python: Path) -> None:

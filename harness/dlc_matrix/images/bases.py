@@ -13,6 +13,7 @@ from dlc_matrix.engines.model import LABEL
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError, CellError, HostError
 from dlc_matrix.host.network import UNREACHABLE, mask_logins, read_apt_options
 from dlc_matrix.images.layers import REPOSITORY
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.processes import run_process
 
@@ -32,7 +33,7 @@ class RegistryUnreachableError(HostError):
 
     def __init__(self, reference: str, detail: str) -> None:
         super().__init__(
-            "no-registry",
+            ReasonCode.NO_REGISTRY,
             f"cannot reach the registry for {reference}; load or mirror that image, set `base`, "
             f"or {ALLOW_SUBSTITUTES} to build on Debian\n{detail}",
         )
@@ -52,18 +53,18 @@ def make_pull_error(engine: ContainerEngine, reference: str, error: RegistryErro
     if isinstance(error, CredentialsError):
         return _make_refused_error(engine, reference, detail)
     if "no space left" in detail.lower():
-        return HostError("no-disk", f"the disk filled up while pulling {reference}; free some space\n{detail}")
+        return HostError(ReasonCode.NO_DISK, f"the disk filled up while pulling {reference}; free some space\n{detail}")
     if UNREACHABLE.search(detail):
         return RegistryUnreachableError(reference, detail)
     if re.search("manifest unknown|not found|invalid reference|no matching manifest", detail):
         fix = "check its name, or the `cuda` and `os` values that selected it"
-        return BuildError("no-such-base", f"there is no image {reference}; {fix}\n{detail}")
+        return BuildError(ReasonCode.NO_SUCH_BASE, f"there is no image {reference}; {fix}\n{detail}")
     return _make_refused_error(engine, reference, detail)
 
 
 def _make_refused_error(engine: ContainerEngine, reference: str, detail: str) -> HostError:
     fix = f"check its name, and log in with `{format_login_command(reference, engine.info.command)}`"
-    return HostError("no-registry", f"could not pull {reference}; {fix}\n{detail}")
+    return HostError(ReasonCode.NO_REGISTRY, f"could not pull {reference}; {fix}\n{detail}")
 
 
 def format_login_command(reference: str, program: str) -> str:
@@ -144,7 +145,7 @@ def _prepare_mmdebstrap(directory: Path, run: _RunCommand) -> list[str]:
 
 def _make_bootstrap_error(cause: str, detail: str) -> HostError:
     return HostError(
-        "no-registry",
+        ReasonCode.NO_REGISTRY,
         f"cannot reach a registry or bootstrap a Debian base: {cause}; "
         f"fix that, or set `base` to an image that the engine already has\n{detail}".strip(),
     )

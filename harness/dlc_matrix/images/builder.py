@@ -28,6 +28,7 @@ from dlc_matrix.images.layers import Layer, choose_base, plan_layers
 from dlc_matrix.images.registry import Registry
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation, Once, with_retries
 
 Action = Literal["build", "install", "pull", "push"]
@@ -74,7 +75,9 @@ class ImageBuilder:
         details = self._engine.inspect_image(reference)
         built_for = details.architecture if details else host_architecture()
         if built_for != self._engine.info.architecture:
-            raise HostError("wrong-processor", f"{reference} is built for {built_for}; use a host of that architecture")
+            raise HostError(
+                ReasonCode.WRONG_PROCESSOR, f"{reference} is built for {built_for}; use a host of that architecture"
+            )
         before = self._probe(reference)
         locked = describe_existing_image(requested, before)
         layers = plan_extension_layers(locked, before)

@@ -13,6 +13,7 @@ from dlc_matrix.images.verification import Check, check_built_image, check_exten
 from dlc_matrix.locking.conda import PREFIX
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Deviation
+from dlc_matrix.reasons import ReasonCode
 
 # The value of `Image.base` for an environment that is not in a container.
 THIS_MACHINE = "this machine"
@@ -50,7 +51,7 @@ class Image:
         """Raise BuildError if the image deviates from what the cell asks for and substitutes are not allowed."""
         if self.deviations and not self.locked.cell.settings.substitutes:
             raise BuildError(
-                "off-spec",
+                ReasonCode.OFF_SPEC,
                 f"the image does not match its specification ({'; '.join(map(str, self.deviations))}); "
                 f"run `dlc-matrix verify` for details, or {ALLOW_SUBSTITUTES} to use it anyway",
             )

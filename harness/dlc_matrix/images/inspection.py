@@ -12,6 +12,7 @@ from dlc_matrix.engines.errors import ContainerStartError
 from dlc_matrix.engines.model import LABEL, ContainerRequest
 from dlc_matrix.errors import BuildError
 from dlc_matrix.host.network import NO_TELEMETRY
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.text import digest
@@ -49,7 +50,9 @@ def probe_image(engine: ContainerEngine, reference: str, cancellation: Cancellat
     """Return what the image contains. The result is cached by image id, which is a hash of the content."""
     image = engine.inspect_image(reference)
     if image is None:
-        raise BuildError("no-such-base", f"the image {reference} was removed during the run; run the command again")
+        raise BuildError(
+            ReasonCode.NO_SUCH_BASE, f"the image {reference} was removed during the run; run the command again"
+        )
     source = _PROBE.read_text(encoding="utf-8")
     cached = cache_directory("facts") / f"{digest(image.id, source)}.json"
     if not cached.exists():
@@ -96,4 +99,4 @@ def run_shell_script(
 
 def _make_unusable_error(reference: str, cause: str) -> BuildError:
     fix = "to install Python on it, set `base` instead of `image`"
-    return BuildError("unusable-image", f"cannot run tests in {reference}: {cause}; {fix}")
+    return BuildError(ReasonCode.UNUSABLE_IMAGE, f"cannot run tests in {reference}: {cause}; {fix}")

@@ -22,6 +22,7 @@ from dlc_matrix.host.network import (
 from dlc_matrix.host.secrets import make_build_masker
 from dlc_matrix.images.layers import CHECKOUT, Layer, dockerfile_path
 from dlc_matrix.locking.conda import unpack_python
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.git_source import GitSource
 from dlc_matrix.util.processes import run_process
@@ -125,9 +126,9 @@ def _clone(source: GitSource, directory: Path, network: Network, cancellation: C
             return
         output = mask_logins(result.output)
         if UNREACHABLE.search(output):
-            raise HostError("no-index", f"cannot reach {source.repository}; check the network\n{output}")
+            raise HostError(ReasonCode.NO_INDEX, f"cannot reach {source.repository}; check the network\n{output}")
         raise BuildError(
-            "build-failed",
+            ReasonCode.BUILD_FAILED,
             f"git could not fetch {source}; if the commit no longer exists, run `dlc-matrix lock --upgrade`\n{output}",
         )
 
@@ -173,13 +174,19 @@ def make_build_error(
     lines = list(command_output) or output.strip().splitlines()
     detail = "\n".join(lines[-_SHOWN_LINES:])
     if "no space left on device" in output.lower():
-        return HostError("no-disk", f"the disk filled up while building {layer.title}; free some space\n{detail}")
+        return HostError(
+            ReasonCode.NO_DISK, f"the disk filled up while building {layer.title}; free some space\n{detail}"
+        )
     if engine_lost:
-        return HostError("no-engine", f"the container engine stopped responding while building {layer.title}\n{detail}")
+        return HostError(
+            ReasonCode.NO_ENGINE, f"the container engine stopped responding while building {layer.title}\n{detail}"
+        )
     # `setup` commands can download from anywhere, so a network error there may be a mistake in the matrix.
     if layer.kind != "setup" and (UNREACHABLE.search(detail) or REFUSED.search(detail)):
-        return HostError("no-index", f"could not download {layer.title}; check the network and login\n{detail}")
-    return BuildError("build-failed", f"{_summarize_failure(layer, lines, on_host)}\n{detail}")
+        return HostError(
+            ReasonCode.NO_INDEX, f"could not download {layer.title}; check the network and login\n{detail}"
+        )
+    return BuildError(ReasonCode.BUILD_FAILED, f"{_summarize_failure(layer, lines, on_host)}\n{detail}")
 
 
 def _summarize_failure(layer: Layer, lines: list[str], on_host: bool) -> str:

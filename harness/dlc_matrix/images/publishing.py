@@ -26,6 +26,7 @@ from dlc_matrix.images.registry import (
 )
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Deviation
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation, Once, with_retries
 
 
@@ -83,7 +84,7 @@ def pull_reference(image: Image) -> str:
     # This is an existing image with nothing added. Use its digest, as its name may mean another image on the node.
     if not image.published:
         fix = "push it, and include the registry in its name"
-        raise HostError("no-image", f"{image.base} exists only on this machine's engine; {fix}")
+        raise HostError(ReasonCode.NO_IMAGE, f"{image.base} exists only on this machine's engine; {fix}")
     return f"{image.base.partition('@')[0]}@{image.digest}"
 
 
@@ -151,7 +152,7 @@ class PublishedImageFinder:
 
     def _make_missing_error(self) -> HostError:
         return HostError(
-            "no-image", f"{self._registry} does not have the cell's image; {format_push_hint(self._locked)}"
+            ReasonCode.NO_IMAGE, f"{self._registry} does not have the cell's image; {format_push_hint(self._locked)}"
         )
 
 

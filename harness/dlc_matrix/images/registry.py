@@ -22,6 +22,7 @@ from dlc_matrix.errors import HostError
 from dlc_matrix.images.bases import format_login_command, pull_image
 from dlc_matrix.images.inspection import ImageInfo
 from dlc_matrix.images.layers import REPOSITORY
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import digest
 
@@ -94,7 +95,7 @@ class Registry:
 
     def _make_error(self, verb: str, detail: str) -> HostError:
         fix = f"check its name, and log in with `{format_login_command(self._repository, self._engine.info.command)}`"
-        return HostError("no-registry", f"could not {verb} the registry {self._repository}; {fix}\n{detail}")
+        return HostError(ReasonCode.NO_REGISTRY, f"could not {verb} the registry {self._repository}; {fix}\n{detail}")
 
 
 class RegistryClient:
@@ -191,7 +192,7 @@ class RegistryClient:
     def _make_error(self, detail: str) -> HostError:
         login = format_login_command(self._repository, "docker")
         fix = f"check its name, and give this machine the config.json that `{login}` writes"
-        return HostError("no-registry", f"could not read the registry {self._repository}; {fix}\n{detail}")
+        return HostError(ReasonCode.NO_REGISTRY, f"could not read the registry {self._repository}; {fix}\n{detail}")
 
 
 def id_metadata_tag(reference: str) -> str:

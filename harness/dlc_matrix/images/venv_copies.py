@@ -13,6 +13,7 @@ from typing import NamedTuple
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.locks import cache_lock, cache_lock_path, this_run, try_lock
 from dlc_matrix.images.pythons import COMPLETE
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.files import write_atomically
 
 _MANIFEST = ".manifest.json"
@@ -65,7 +66,7 @@ def private_copy(venv: Path) -> Iterator[tuple[Path, int]]:
             wanted = _scan(venv)
             if wanted != _read_manifest(venv)[0]:
                 message = f"the environment in {venv} was changed after it was built; run again to rebuild it"
-                raise HostError("environment-changed", message)
+                raise HostError(ReasonCode.ENVIRONMENT_CHANGED, message)
             _reset(copy, venv, wanted)
         yield copy, lock
     finally:

@@ -21,6 +21,7 @@ from dlc_matrix.images.pythons import create_directory_once, host_glibc, install
 from dlc_matrix.images.venv_copies import is_unchanged, record_contents, was_edited_in_place
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.uv import find_uv
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation, with_retries
 from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.processes import run_process
@@ -115,7 +116,7 @@ def create_venv(python: str, directory: Path, cancellation: Cancellation) -> Non
     result = run_process(command, cancellation)
     if result.code:
         message = f"cannot create a virtual environment with {python}; repair that Python installation"
-        raise HostError("no-python", f"{message}\n{result.output}")
+        raise HostError(ReasonCode.NO_PYTHON, f"{message}\n{result.output}")
 
 
 def _make_install_error(layer: Layer, locked: LockedCell, output: str) -> CellError:
@@ -125,5 +126,5 @@ def _make_install_error(layer: Layer, locked: LockedCell, output: str) -> CellEr
         and split_version(host_glibc()) < split_version(locked.target.glibc)
     ):
         cause = f"the lock is for glibc {locked.target.glibc}, and this machine has {host_glibc()}"
-        return HostError("unsupported", f"{cause}; use Docker, or set `os` to an older release\n{output}")
+        return HostError(ReasonCode.UNSUPPORTED, f"{cause}; use Docker, or set `os` to an older release\n{output}")
     return make_build_error(layer, output, on_host=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from dlc_matrix.errors import BuildError, HostError
 from dlc_matrix.host.network import Network, mask_logins
 from dlc_matrix.locking.model import Target
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.processes import run_process
 
@@ -30,7 +31,7 @@ def unpack_python(
 
 def _run_helper(target: Target, network: Network, cancellation: Cancellation, *destination: str) -> str:
     if target.platform not in _SUBDIRS:
-        raise HostError("wrong-processor", f"cells need x86_64 or aarch64, but this is {target.platform}")
+        raise HostError(ReasonCode.WRONG_PROCESSOR, f"cells need x86_64 or aarch64, but this is {target.platform}")
     helper = [sys.executable, "-P", str(Path(__file__).with_name("conda_helper.py"))]
     finished = run_process(
         [*helper, _SUBDIRS[target.platform], target.glibc, target.python, *destination],
@@ -39,10 +40,10 @@ def _run_helper(target: Target, network: Network, cancellation: Cancellation, *d
     )
     output = mask_logins(finished.output.strip())
     if finished.code == _NO_SUCH_PYTHON:
-        raise BuildError("no-such-python", f"conda-forge has no {target}; choose another python\n{output}")
+        raise BuildError(ReasonCode.NO_SUCH_PYTHON, f"conda-forge has no {target}; choose another python\n{output}")
     if finished.code:
         raise HostError(
-            "no-index",
+            ReasonCode.NO_INDEX,
             f"could not get Python from conda-forge; check the network, or set indexes.conda-forge\n{output}",
         )
     return output.splitlines()[-1]

@@ -18,6 +18,7 @@ from pypi_simple import DistributionPackage, NoSuchProjectError, ProjectPage, Py
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import Network, make_upload_times_error, mask_logins
+from dlc_matrix.reasons import ReasonCode
 
 _TIMEOUT = 60
 
@@ -124,7 +125,7 @@ def _index_errors(address: str) -> Iterator[None]:
         yield
     except (requests.RequestException, ValueError) as error:
         message = f"cannot reach {address}; check the network and the credentials, or set indexes\n{error}"
-        raise HostError("no-index", mask_logins(message)) from None
+        raise HostError(ReasonCode.NO_INDEX, mask_logins(message)) from None
 
 
 def _extract_metadata_files(archive: bytes) -> dict[str, bytes]:

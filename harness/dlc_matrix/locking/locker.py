@@ -23,6 +23,7 @@ from dlc_matrix.matrix.product import add_implied_axes
 from dlc_matrix.matrix.versions import LATEST, parse_version_spec, satisfies
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.model import DeclaredDependencies
+from dlc_matrix.reasons import ReasonCode
 
 
 class Locker:
@@ -111,14 +112,14 @@ class Locker:
         release = find_release(cell.framework, cell.packages[str(cell.framework)].minor)
         if release and release.lacks(cell.cuda):
             return BuildError(
-                "no-such-build",
+                ReasonCode.NO_SUCH_BUILD,
                 f"only AWS's image has {cell.framework} {release.minor} for CUDA {cell.cuda}; run in it with "
                 f'image = "…", or {ALLOW_SUBSTITUTES} to use the public build for CUDA {actual_cuda}',
             )
         index_url = mask_logins(self._resolver.get_network(cell).index_url(request.index)) if request.index else None
         cause = f"{index_url} is unreachable, and the" if index_url else "the"
         return HostError(
-            "no-index",
+            ReasonCode.NO_INDEX,
             f'{cause} default index has {cell.framework} for cuda = "{actual_cuda}", not "{cell.cuda}"; '
             f"point indexes.pytorch at a mirror, or {ALLOW_SUBSTITUTES} to use that build",
         )
@@ -146,7 +147,7 @@ def _check_against_spec(cell: Cell, chosen: Mapping[str, str]) -> None:
     for name, specifier in {**cell.spec.pins, **stated}.items():
         if name in chosen and not satisfies(chosen[name], specifier):
             raise BuildError(
-                "off-spec",
+                ReasonCode.OFF_SPEC,
                 f"{cell.spec.name} has {name}{specifier}, and {cell.places[name]} asks for {chosen[name]}; "
                 f"remove that, or {ALLOW_SUBSTITUTES} to run it as a deviation",
             )
@@ -155,7 +156,7 @@ def _check_against_spec(cell: Cell, chosen: Mapping[str, str]) -> None:
 def _check_python(declared: DeclaredDependencies, target: Target) -> None:
     if declared.project and not satisfies(target.python, declared.project.python):
         raise BuildError(
-            "conflict",
+            ReasonCode.CONFLICT,
             f"{declared.project.origin} needs Python {declared.project.python}, and the cell has {target.python}; "
             "change python, or exclude this cell",
         )

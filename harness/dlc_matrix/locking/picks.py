@@ -9,6 +9,7 @@ from dlc_matrix.locking.resolver import Resolver
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.versions import parse_version_spec, satisfies
 from dlc_matrix.projects.model import DeclaredDependencies
+from dlc_matrix.reasons import ReasonCode
 
 
 def pick_versions(
@@ -60,6 +61,6 @@ def pick_versions(
     ]
     if not values:
         raise BuildError(
-            "conflict", f"{name} has no release in {allowed} ({cell.places[name]}); check its name and range"
+            ReasonCode.CONFLICT, f"{name} has no release in {allowed} ({cell.places[name]}); check its name and range"
         )
     return values

@@ -21,6 +21,7 @@ from dlc_matrix.locking.model import Conflict, Pins, ResolveRequest, Target
 from dlc_matrix.locking.uv import UnsatisfiableError
 from dlc_matrix.matrix.axes import AXES
 from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.text import join_names
 
@@ -40,14 +41,14 @@ class NotLockedError(CellError):
     """The lock has no entry for something that a cell needs, and the policy does not allow adding one."""
 
     def __init__(self, entry: str) -> None:
-        super().__init__("not-locked", f"it has no {entry}")
+        super().__init__(ReasonCode.NOT_LOCKED, f"it has no {entry}")
 
 
 class InconsistentLockError(NotLockedError):
     """The lock has an entry that contradicts its own request, for example after a bad merge."""
 
     def __init__(self, message: str) -> None:
-        CellError.__init__(self, "not-locked", message)
+        CellError.__init__(self, ReasonCode.NOT_LOCKED, message)
 
 
 class Resolver:
@@ -275,7 +276,7 @@ def make_conflict_error(conflict: Conflict, cell: Cell, target: Target, origins:
         summary = f"{described} cannot be installed on {target}; check the name and version, or exclude this cell"
     else:
         summary = f"{described} cannot be installed together on {target}; change one, {ignore_hint}or exclude this cell"
-    return BuildError("conflict", f"{summary}\n{conflict.detail}")
+    return BuildError(ReasonCode.CONFLICT, f"{summary}\n{conflict.detail}")
 
 
 def _describe_requirement(requirement: Requirement, cell: Cell) -> str:

@@ -24,6 +24,7 @@ from dlc_matrix.host.build_errors import summarize_build_failure
 from dlc_matrix.host.network import REFUSED, UNREACHABLE, Network, make_upload_times_error, mask_logins
 from dlc_matrix.host.secrets import make_build_masker
 from dlc_matrix.locking.model import SOURCE, Pin, Pins, ResolveRequest, Target
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.git_source import GitSource
 from dlc_matrix.util.processes import run_process
@@ -233,7 +234,7 @@ def _parse_pin(entry: dict[str, Any], request: ResolveRequest, index: str | None
     usable = select_usable_files({label: sha for label, sha in files.items() if sha}, request.target)
     if not usable:
         raise BuildError(
-            "no-hash",
+            ReasonCode.NO_HASH,
             f"{name} {version} cannot be locked: it has no SHA-256 hash; serve it from a package index",
         )
     sizes = [wheel.get("size") for wheel in entry.get("wheels", ()) if get_wheel_label(_get_filename(wheel)) in usable]
@@ -251,14 +252,18 @@ def _classify_failure(output: str) -> Exception:
         return make_upload_times_error(file[1])
     text = mask_logins(re.sub(r"^warning: .*\n", "", output, flags=re.M).strip())
     if "Git operation failed" in text and not UNREACHABLE.search(text):
-        return BuildError("resolve-failed", f"git could not fetch a package; check its URL and revision\n{text}")
+        return BuildError(
+            ReasonCode.RESOLVE_FAILED, f"git could not fetch a package; check its URL and revision\n{text}"
+        )
     if REFUSED.search(text):
-        return HostError("no-index", f"a package index denied access; check its credentials\n{text}")
+        return HostError(ReasonCode.NO_INDEX, f"a package index denied access; check its credentials\n{text}")
     if UNREACHABLE.search(text) or "Failed to fetch" in text or "network was disabled" in text:
-        return HostError("no-index", f"a package index is unreachable; check the network, or set indexes\n{text}")
+        return HostError(
+            ReasonCode.NO_INDEX, f"a package index is unreachable; check the network, or set indexes\n{text}"
+        )
     if "No solution found" not in text:
         summary = summarize_build_failure(text, on_host=True) or "uv could not read the dependencies of a package"
-        return BuildError("resolve-failed", f"{summary}\n{text}")
+        return BuildError(ReasonCode.RESOLVE_FAILED, f"{summary}\n{text}")
     reasoning = " ".join(text.partition("cause:")[2].split() or text.split())
     reasoning = reasoning.replace(f"{_PROJECT} depends on", "the cell asks for").replace(_PROJECT, "the cell")
     reasoning = reasoning.replace("your requirements", "the cell's requirements")

@@ -9,6 +9,7 @@ from pathlib import Path
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import UNREACHABLE, Network, mask_logins
 from dlc_matrix.projects.model import ProjectError, parse_dependency
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.processes import run_process
@@ -37,7 +38,7 @@ def find_package_name(
         return found[1]
     output = mask_logins(finished.output).strip()
     if UNREACHABLE.search(output):
-        raise HostError("no-index", f"{origin}: cannot reach {url}; check the network\n{output}")
+        raise HostError(ReasonCode.NO_INDEX, f"{origin}: cannot reach {url}; check the network\n{output}")
     raise ProjectError(
         f"{origin}: cannot tell which package is at {url}; check the URL, or write it as NAME @ URL\n{output}"
     )

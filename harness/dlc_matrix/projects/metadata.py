@@ -27,6 +27,7 @@ from dlc_matrix.projects.files import (
     report_malformed,
 )
 from dlc_matrix.projects.model import BuildSystem, Metadata, ProjectError
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.encoding import decode_text
 from dlc_matrix.util.files import cache_directory, write_atomically
@@ -210,7 +211,7 @@ def _build_metadata(root: Path, directory: str, network: Callable[[], Network], 
             return cached.read_text(encoding="utf-8")
     said = mask_logins(finished.output)
     if UNREACHABLE.search(said):
-        raise HostError("no-index", f"could not fetch the project's build backend; check the network\n{said}")
+        raise HostError(ReasonCode.NO_INDEX, f"could not fetch the project's build backend; check the network\n{said}")
     errors = re.findall(r"^\w*Error: .*", said, re.M)
     raise ProjectError(
         f"the project's build backend could not list its dependencies ({errors[0] if errors else 'it failed'}); "

@@ -14,6 +14,7 @@ from packaging.version import Version
 from dlc_matrix.errors import BuildError, CellError
 from dlc_matrix.host.network import mask_logins
 from dlc_matrix.projects.markers import Interpreter
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.git_source import GitSource
 from dlc_matrix.util.text import suggest_choice
 
@@ -22,7 +23,7 @@ class ProjectError(BuildError):
     """The matrix names something that the code does not have, or that cannot be read."""
 
     def __init__(self, message: str) -> None:
-        super().__init__("bad-project", message)
+        super().__init__(ReasonCode.BAD_PROJECT, message)
 
 
 class Dependency(NamedTuple):

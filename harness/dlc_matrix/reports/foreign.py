@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dlc_matrix.analysis.merging import merged
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.foreign import BadReport, read_foreign
 from dlc_matrix.results.model import CellResult, Reason, Status
 from dlc_matrix.util.text import digest
@@ -49,11 +50,11 @@ def combined(results: Sequence[CellResult]) -> CellResult:
     green = next((result for result in results if result.status.green), None)
 
     def judged(result: CellResult) -> CellResult:
-        skipped = result.reason.code == "no-test-passed" and result.cases
+        skipped = result.reason.code == ReasonCode.NO_TEST_PASSED and result.cases
         return replace(green, cases=result.cases) if green and skipped else result
 
     return merged(list(map(judged, results)))
 
 
 def lost(path: Path, state: str) -> tuple[Status, Reason]:
-    return Status.CRASHED, Reason("bad-report" if path.exists() else "no-report", f"{path} {state}")
+    return Status.CRASHED, Reason(ReasonCode.BAD_REPORT if path.exists() else ReasonCode.NO_REPORT, f"{path} {state}")

@@ -7,6 +7,7 @@ from typing import Any
 
 from dlc_matrix.analysis.merging import merged
 from dlc_matrix.errors import ExitCode, UsageError
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.reports import stored
 from dlc_matrix.reports.findings import AGAIN
 from dlc_matrix.reports.folder import SAFE_ID, ReportFolder
@@ -176,5 +177,5 @@ def _own_cell(listed: dict[str, Any], folder: Path, *, checked: bool) -> CellRes
     others = [file for file in junit_files(folder) if file.name != JUNIT] if checked else []
     # Another report may add failures, but its passes must not stand for a cell that did not run.
     found = [read_file(result.id, file) for file in others]
-    red = [one for one in found if one.status.red and one.reason.code != "no-test-passed"]
+    red = [one for one in found if one.status.red and one.reason.code != ReasonCode.NO_TEST_PASSED]
     return merged([result, *(replace(result, status=one.status, reason=one.reason, cases=one.cases) for one in red)])

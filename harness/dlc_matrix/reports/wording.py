@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dlc_matrix.errors import ExitCode
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import NOT_REACHED, CellResult, Outcome, Status
 from dlc_matrix.util.text import first_line, pluralize
 
@@ -45,7 +46,11 @@ def tests_of(result: CellResult) -> str:
 
 def notes_of(result: CellResult) -> list[str]:
     """All that keeps a cell from a plain pass, a line each. Its failed tests are told with their causes."""
-    notes = [] if result.status.green or result.reason.code == "tests-failed" else [first_line(result.reason.message)]
+    notes = (
+        []
+        if result.status.green or result.reason.code == ReasonCode.TESTS_FAILED
+        else [first_line(result.reason.message)]
+    )
     notes += map(str, result.deviations)
     notes += [f"ignored the bound {bound}" for bound in result.ignored_bounds]
     notes += result.notes

@@ -8,6 +8,7 @@ from dlc_matrix.incell.junit import INTERRUPTED, BadReport, JunitCase, parse_rep
 from dlc_matrix.matrix.axes import parse_axis_value
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.document import InvalidValueError
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import OWN, Case, CellResult, Outcome, Reason, Status
 from dlc_matrix.results.verdict import Verdict, verdict_of_pass
 from dlc_matrix.util.text import pluralize
@@ -40,12 +41,16 @@ def read_foreign(cell_id: str, path: Path) -> CellResult:
 
 def _verdict(cases: list[Case], *, deviated: bool) -> Verdict:
     if any(case.message == INTERRUPTED for case in cases):
-        return Status.CRASHED, Reason("left-early", "the run was interrupted: its report has a test with no result")
+        return Status.CRASHED, Reason(
+            ReasonCode.LEFT_EARLY, "the run was interrupted: its report has a test with no result"
+        )
     if bad := sum(case.outcome.bad for case in cases):
-        return Status.FAILED, Reason("tests-failed", f"{pluralize(bad, 'test')} failed")
+        return Status.FAILED, Reason(ReasonCode.TESTS_FAILED, f"{pluralize(bad, 'test')} failed")
     if passed := sum(case.outcome is Outcome.PASSED for case in cases):
         return verdict_of_pass(passed, deviated=deviated)
-    return Status.FAILED, Reason("no-test-passed", "every test was skipped" if cases else "its report has no test")
+    return Status.FAILED, Reason(
+        ReasonCode.NO_TEST_PASSED, "every test was skipped" if cases else "its report has no test"
+    )
 
 
 def _case(found: JunitCase) -> Case:

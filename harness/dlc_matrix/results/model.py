@@ -9,6 +9,7 @@ from enum import StrEnum
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.gates import Gate
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.diagnosis import Diagnosis
 
 NOT_REACHED = "not reached"
@@ -65,7 +66,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Reason:
-    code: str
+    code: ReasonCode
     message: str  # its first line stands alone
 
 
@@ -132,7 +133,9 @@ class CellResult:
     @property
     def told_by_cases(self) -> bool:
         """Whether its failed tests and gates are all that is wrong with it."""
-        return self.reason.code in ("tests-failed", "gates-failed") and any(c.outcome.bad for c in self.checks)
+        return self.reason.code in (ReasonCode.TESTS_FAILED, ReasonCode.GATES_FAILED) and any(
+            c.outcome.bad for c in self.checks
+        )
 
     @property
     def flaky(self) -> list[str]:

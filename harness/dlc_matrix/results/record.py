@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import DID_NOT_FINISH, NOT_REACHED, Case, Outcome, Reason
 from dlc_matrix.util.text import first_line
 from dlc_matrix.util.tracebacks import find_last_exception
@@ -99,7 +100,7 @@ class Record:
         elif kind in ("installed", "imported"):
             getattr(self, kind).update(event["versions"])
         elif kind == "problem":
-            self.problems.append(Reason(event["code"], event["message"]))
+            self.problems.append(Reason(ReasonCode(event["code"]), event["message"]))
         else:
             self._process(kind, event)
 

@@ -5,6 +5,7 @@ import signal
 from dlc_matrix.errors import BuildError, CellError
 from dlc_matrix.host.build_errors import describe_failure, summarize_build_failure
 from dlc_matrix.host.network import UNREACHABLE
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import Ending, Outcome, Reason, Status
 from dlc_matrix.results.pytest_errors import error_of
 from dlc_matrix.results.record import Launch, Record
@@ -15,9 +16,9 @@ Verdict = tuple[Status, Reason]
 _INTERRUPTED, _INTERNAL_ERROR, _USAGE, _NO_TESTS = 2, 3, 4, 5
 _SHOWN_OUTPUT = 4000
 _STATUS_OF_PROBLEM = {
-    "gpu-unusable": Status.NOT_RUN,
-    "timeout": Status.TIMED_OUT,
-    "install-failed": Status.BUILD_FAILED,
+    ReasonCode.GPU_UNUSABLE: Status.NOT_RUN,
+    ReasonCode.TIMEOUT: Status.TIMED_OUT,
+    ReasonCode.INSTALL_FAILED: Status.BUILD_FAILED,
 }
 
 
@@ -33,7 +34,7 @@ def verdict_of_run(record: Record, ending: Ending, *, had_gpus: bool, deviated: 
         status, reason = red
         return status, _with_pytest_error(reason, record)
     if had_gpus and not record.gpus_work:
-        return Status.NOT_RUN, Reason("gpu-unusable", "the cell never showed that it can use its GPU")
+        return Status.NOT_RUN, Reason(ReasonCode.GPU_UNUSABLE, "the cell never showed that it can use its GPU")
     passed = sum(case.outcome is Outcome.PASSED for case in record.reported.values())
     return verdict_of_pass(passed, deviated=deviated)
 
@@ -41,13 +42,13 @@ def verdict_of_run(record: Record, ending: Ending, *, had_gpus: bool, deviated: 
 def verdict_of_pass(tests: int, *, deviated: bool) -> Verdict:
     passed = pluralize(tests, "test")
     if deviated:
-        return Status.PARTIAL, Reason("deviations", f"{passed} passed, but not on what the matrix asks for")
-    return Status.PASSED, Reason("passed", f"{passed} passed")
+        return Status.PARTIAL, Reason(ReasonCode.DEVIATIONS, f"{passed} passed, but not on what the matrix asks for")
+    return Status.PASSED, Reason(ReasonCode.PASSED, f"{passed} passed")
 
 
 def _with_pytest_error(reason: Reason, record: Record) -> Reason:
     """Add the exception or usage error that stopped pytest."""
-    if reason.code in ("tests-failed", "out-of-memory") or not record.launches:
+    if reason.code in (ReasonCode.TESTS_FAILED, ReasonCode.OUT_OF_MEMORY) or not record.launches:
         return reason
     error = error_of(record.launches[-1])
     # The error takes the place of the general advice after the semicolon.
@@ -57,13 +58,19 @@ def _with_pytest_error(reason: Reason, record: Record) -> Reason:
 def _stopped(record: Record, ending: Ending) -> Verdict | None:
     if record.problems:
         problem = record.problems[-1]
-        if problem.code in ("install-failed", "before-failed"):
+        if problem.code in (ReasonCode.INSTALL_FAILED, ReasonCode.BEFORE_FAILED):
             problem = _with_command_error(problem, record.on_host)
-        if problem.code == "install-failed" and "pip " in problem.message and UNREACHABLE.search(problem.message):
-            return Status.NOT_RUN, Reason("no-index", f"install could not reach a package index\n{problem.message}")
+        if (
+            problem.code == ReasonCode.INSTALL_FAILED
+            and "pip " in problem.message
+            and UNREACHABLE.search(problem.message)
+        ):
+            return Status.NOT_RUN, Reason(
+                ReasonCode.NO_INDEX, f"install could not reach a package index\n{problem.message}"
+            )
         return _STATUS_OF_PROBLEM.get(problem.code, Status.FAILED), problem
     if ending.overdue:
-        return Status.TIMED_OUT, Reason("timeout", "the cell ran past its timeout and had to be killed")
+        return Status.TIMED_OUT, Reason(ReasonCode.TIMEOUT, "the cell ran past its timeout and had to be killed")
     return None
 
 
@@ -89,8 +96,8 @@ def _died(record: Record, ending: Ending) -> Verdict | None:
         return None
     during = "".join(f", during {test}" for test in [*record.victims, *record.running][:1])
     if ending.out_of_memory:
-        return Status.CRASHED, Reason("out-of-memory", f"out of memory: {deaths[0]}{during}; raise memory")
-    return Status.CRASHED, Reason("crashed", deaths[0] + during)
+        return Status.CRASHED, Reason(ReasonCode.OUT_OF_MEMORY, f"out of memory: {deaths[0]}{during}; raise memory")
+    return Status.CRASHED, Reason(ReasonCode.CRASHED, deaths[0] + during)
 
 
 def _death(launch: Launch) -> str | None:
@@ -114,20 +121,24 @@ def _tests_fell_short(record: Record) -> Verdict | None:
         launch.exit_code for launch in record.launches if not launch.excused and launch.exit_code not in (0, _NO_TESTS)
     ]
     if bad := [case for case in cases if case.outcome.bad]:
-        return Status.FAILED, Reason("tests-failed", _failed_tests(len(bad), record.collection_errors))
+        return Status.FAILED, Reason(ReasonCode.TESTS_FAILED, _failed_tests(len(bad), record.collection_errors))
     if _USAGE in codes or not all(launch.session_began for launch in record.launches):
         advice = "check the arguments after --, tests, pytest-args and conftest.py; log.txt has pytest's output"
-        return Status.FAILED, Reason("pytest-refused", f"pytest would not start; {advice}")
+        return Status.FAILED, Reason(ReasonCode.PYTEST_REFUSED, f"pytest would not start; {advice}")
     if record.collected and not (cases or record.running or codes):
         why = f"pytest collected {pluralize(len(record.collected), 'test')} and ran none, as with --collect-only"
-        return Status.FAILED, Reason("no-test-passed", why)
+        return Status.FAILED, Reason(ReasonCode.NO_TEST_PASSED, why)
     if (missing := len(record.unreached) + len(record.running)) or _INTERRUPTED in codes:
-        return Status.CRASHED, Reason("left-early", f"pytest stopped early, with {pluralize(missing, 'test')} to go")
+        return Status.CRASHED, Reason(
+            ReasonCode.LEFT_EARLY, f"pytest stopped early, with {pluralize(missing, 'test')} to go"
+        )
     if not any(case.outcome is Outcome.PASSED for case in cases):
         why = "every test was skipped" if cases else "no test was collected"
-        return Status.FAILED, Reason("no-test-passed", why)
+        return Status.FAILED, Reason(ReasonCode.NO_TEST_PASSED, why)
     if codes:
-        return Status.FAILED, Reason("pytest-failed", f"no test failed, but pytest exited with {codes[0]}; see log.txt")
+        return Status.FAILED, Reason(
+            ReasonCode.PYTEST_FAILED, f"no test failed, but pytest exited with {codes[0]}; see log.txt"
+        )
     return None
 
 

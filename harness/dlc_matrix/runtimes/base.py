@@ -14,15 +14,13 @@ from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, filter_by_model, find_suitable_gpus
 from dlc_matrix.scheduling.leases import decide_gpu_count
 from dlc_matrix.util.concurrency import Once
 from dlc_matrix.util.text import join_names
-
-# The reason code of a cell that was given up because a cluster kept taking its worker away.
-WORKER_LOST = "pod-lost"
 
 
 @dataclass(frozen=True)
@@ -136,7 +134,7 @@ class Runtime(ABC):
         if deviations and not cell.settings.substitutes:
             settings = join_names(deviation.kind for deviation in deviations)
             raise HostError(
-                "unsupported",
+                ReasonCode.UNSUPPORTED,
                 f"the {self.name} runtime cannot give the cell its {settings}; "
                 f"use Docker, or {ALLOW_SUBSTITUTES} to run without",
             )

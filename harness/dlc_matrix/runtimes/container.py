@@ -8,6 +8,7 @@ from pathlib import Path
 from dlc_matrix.engines.model import ContainerRequest, Mount
 from dlc_matrix.errors import HostError
 from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.base import Job
 from dlc_matrix.runtimes.payload import CellPaths, Variables, build_variables
 
@@ -72,6 +73,8 @@ def resolve_host_mounts(cell: Cell, root: Path) -> list[Mount]:
         # Unlike this function, Path.expanduser raises for an unknown user.
         path = (root / os.path.expanduser(source)).resolve()  # noqa: PTH111
         if not path.exists():
-            raise HostError("no-mount", f"the mount source {path} does not exist; create it, or correct `mounts`")
+            raise HostError(
+                ReasonCode.NO_MOUNT, f"the mount source {path} does not exist; create it, or correct `mounts`"
+            )
         mounts.append(Mount("bind", str(path), target.rstrip("/"), read_only=mode == ["ro"]))
     return mounts

@@ -18,6 +18,7 @@ from dlc_matrix.images.image import Image
 from dlc_matrix.images.publishing import ImagePublisher
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.base import GpuTaken, Job, Output, Preflight, Runtime, Session
 from dlc_matrix.runtimes.container import CONTAINER_PATHS, CellContainer, describe_container, resolve_host_mounts
@@ -157,7 +158,7 @@ class _Session:
             if not job.gpus:
                 raise
             raise HostError(
-                "gpu-unusable",
+                ReasonCode.GPU_UNUSABLE,
                 "the engine could not give the cell its GPU; install the NVIDIA Container Toolkit and restart "
                 f"{self.engine.info.name}, and check that the driver is new enough for {job.image.base}"
                 f"\n{error.detail}",

@@ -14,6 +14,7 @@ from dlc_matrix.engines.model import LABEL, ContainerRequest
 from dlc_matrix.errors import HostError
 from dlc_matrix.images.bases import pull_image
 from dlc_matrix.images.layers import REPOSITORY
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.container_labels import make_labels
 from dlc_matrix.scheduling.gpus import NvidiaSmi
 from dlc_matrix.util.concurrency import Cancellation
@@ -60,7 +61,7 @@ def run_nvidia_smi(
             message = (
                 f"the engine could not list its GPUs; check the driver and the NVIDIA Container Toolkit\n{error.detail}"
             )
-            raise HostError("gpu-unusable", message) from None
+            raise HostError(ReasonCode.GPU_UNUSABLE, message) from None
         code = engine.wait(name, timeout=60).code
         return subprocess.CompletedProcess(argv, code, engine.read_logs(name), "")
 

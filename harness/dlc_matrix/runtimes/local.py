@@ -17,6 +17,7 @@ from dlc_matrix.errors import HostError
 from dlc_matrix.host.locks import this_run
 from dlc_matrix.host.pytest_files import find_configuration
 from dlc_matrix.matrix.cell import Cell, Deviation
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.base import Job, Output, Session
 from dlc_matrix.runtimes.payload import CODE, CellPaths, Stage, build_payload, build_variables
@@ -151,7 +152,7 @@ def _refuse_stray_configuration(top: Path, workdir: str) -> None:
     for path in find_configuration(top / CODE / workdir):
         if not path.is_relative_to(top):
             raise HostError(
-                "unsupported",
+                ReasonCode.UNSUPPORTED,
                 f"pytest would use {path}, which is above the cell's temporary folder and is not part of the code; "
                 "set TMPDIR to another folder, or add a pytest.ini to the code",
             )

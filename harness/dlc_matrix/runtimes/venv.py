@@ -20,6 +20,7 @@ from dlc_matrix.images.venv_copies import private_copy
 from dlc_matrix.images.venvs import VenvBuilder
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.base import Job, Output, Runtime, Session
 from dlc_matrix.runtimes.local import Environment, LocalSetup, find_container_settings, open_local_session
 from dlc_matrix.util.files import cache_directory
@@ -34,9 +35,9 @@ class VenvRuntime(Runtime):
 
     def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
         if cell.image:
-            raise HostError("unsupported", "an image needs Docker; or use --runtime host from inside it")
+            raise HostError(ReasonCode.UNSUPPORTED, "an image needs Docker; or use --runtime host from inside it")
         if sys.platform != "linux" or platform.libc_ver()[0] != "glibc":
-            raise HostError("unsupported", "cells are locked for Linux with glibc; use Docker")
+            raise HostError(ReasonCode.UNSUPPORTED, "cells are locked for Linux with glibc; use Docker")
         require_architecture(cell, host_architecture())
         settings, system = cell.settings, _system()
         # These commands are written for root in a container, and must not run on someone's own machine.

@@ -13,6 +13,7 @@ from dlc_matrix.catalog.tables import split_version
 from dlc_matrix.errors import HostError
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.reasons import ReasonCode
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
@@ -57,7 +58,7 @@ def query_gpus(run: NvidiaSmi) -> tuple[Gpu, ...]:
     except FileNotFoundError:
         return ()
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise _Unanswered("gpu-unusable", f"nvidia-smi does not answer ({error}); check the driver") from None
+        raise _Unanswered(ReasonCode.GPU_UNUSABLE, f"nvidia-smi does not answer ({error}); check the driver") from None
     if reply.returncode == _NO_DEVICES:
         return ()
     rows = [[field.strip() for field in line.split(",")] for line in reply.stdout.splitlines()]
@@ -65,7 +66,7 @@ def query_gpus(run: NvidiaSmi) -> tuple[Gpu, ...]:
     if reply.returncode or (reply.stdout.strip() and not cards):
         said = " ".join((reply.stdout + reply.stderr).split())
         raise _Unanswered(
-            "gpu-unusable", f"nvidia-smi failed ({said or reply.returncode}); repair or reload the driver"
+            ReasonCode.GPU_UNUSABLE, f"nvidia-smi failed ({said or reply.returncode}); repair or reload the driver"
         )
     return cards
 
@@ -102,7 +103,9 @@ def _card_on_the_bus() -> bool:
 
 
 def _unusable(message: str) -> HostError:
-    return HostError("gpu-unusable", f'{message}, or set CUDA_VISIBLE_DEVICES="" to run as a host without GPUs')
+    return HostError(
+        ReasonCode.GPU_UNUSABLE, f'{message}, or set CUDA_VISIBLE_DEVICES="" to run as a host without GPUs'
+    )
 
 
 DISABLE_DRIVER_CHECK = "NVIDIA_DISABLE_REQUIRE"
@@ -134,7 +137,7 @@ def find_suitable_gpus(cell: Cell, locked: LockedCell | None, gpus: Sequence[Gpu
     faults = {gpu: _why_unsuitable(version, str(cuda), gpu) for gpu in gpus}
     fitting = tuple(gpu for gpu, fault in faults.items() if not fault)
     if len(fitting) < count:
-        raise HostError("gpu-unsupported", next(filter(None, faults.values())))
+        raise HostError(ReasonCode.GPU_UNSUPPORTED, next(filter(None, faults.values())))
     return fitting
 
 
@@ -153,7 +156,7 @@ def _check_driver(cell: Cell, cuda: str, driver: str, axis: str) -> None:
     waived = cell.env.get(DISABLE_DRIVER_CHECK, os.environ.get(DISABLE_DRIVER_CHECK, "")).lower() in ("1", "t", "true")
     if oldest and not waived and driver.replace(".", "").isdigit() and split_version(driver) < split_version(oldest):
         raise HostError(
-            "driver-too-old",
+            ReasonCode.DRIVER_TOO_OLD,
             f"CUDA {cuda} needs NVIDIA driver {oldest} or later, and this host has {driver}; upgrade the driver, "
             f"choose an older {axis}, or set {DISABLE_DRIVER_CHECK}=1 if the image has forward-compatibility libraries",
         )

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.locks import lock_directory, try_lock
 from dlc_matrix.matrix.cell import Cell, Deviation
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import pluralize
 
-SKIPPED = "skipped-without-gpu"
 _POLL_SECONDS, _ENGINE_POLL_SECONDS = 0.02, 0.5
 
 
@@ -27,8 +27,8 @@ def decide_gpu_count(cell: Cell, available: int, where: str = "this host") -> tu
         return available, (Deviation("gpus", f"{cell.gpus} {model}".strip(), str(available)),)
     shortage = f"it needs {pluralize(wanted, model + 'GPU')} and {where} has {available or 'none'}"
     if cell.settings.without_gpu == "skip":
-        raise HostError(SKIPPED, f'{shortage}; skipped, as without-gpu = "skip" asks')
-    raise HostError("no-gpu", f'{shortage}; use a GPU host, or without-gpu = "cpu" (which --strict turns off)')
+        raise HostError(ReasonCode.SKIPPED_WITHOUT_GPU, f'{shortage}; skipped, as without-gpu = "skip" asks')
+    raise HostError(ReasonCode.NO_GPU, f'{shortage}; use a GPU host, or without-gpu = "cpu" (which --strict turns off)')
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from dlc_matrix.matrix.expansion import expand
 from dlc_matrix.matrix.parser import parse_matrix
 from dlc_matrix.matrix.product import list_combinations
 from dlc_matrix.projects.declarations import Declarations
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.starting.draft import Axes, Draft
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory
@@ -57,7 +58,7 @@ class Trial:
         try:
             [cell] = self.cells(Draft({**settings, "substitutes": True}, axes))
         except MatrixError as error:
-            return BuildError("no-cell", str(error))
+            return BuildError(ReasonCode.NO_CELL, str(error))
         outcome = self._lock(cell, chosen)
         if isinstance(outcome, HostError):
             self.offline = outcome

@@ -17,6 +17,7 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.variations import Variations
 from dlc_matrix.matrix.axes import is_package
 from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.reports.reading import last_run
 from dlc_matrix.util.text import first_line, join_names, pluralize
@@ -179,7 +180,7 @@ class Search:
         if last.passed or not last.built:
             state = "passes" if last.passed else f"does not build ({first_line(last.result.reason.message)})"
             raise InconclusiveError(f"the bad end, {last.label}, {state}; give --bad one whose tests fail")
-        if last.result.reason.code == "no-test-passed":
+        if last.result.reason.code == ReasonCode.NO_TEST_PASSED:
             raise InconclusiveError(
                 f"at the bad end, {last.label}, {last.result.reason.message}; give --bad one whose tests fail"
             )

@@ -21,6 +21,7 @@ from dlc_matrix.images.bases import RegistryUnreachableError, make_pull_error
 from dlc_matrix.locking.conda import find_newest_python
 from dlc_matrix.locking.index import IndexListing
 from dlc_matrix.locking.model import Target
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.gpu_probe import find_remote_nvidia_smi
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus
 from dlc_matrix.util.concurrency import Cancellation, Once
@@ -68,7 +69,7 @@ def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> I
         try:
             level, message = checks[name]()
         except CellError as problem:
-            if problem.code == "no-engine" and name != "engine":
+            if problem.code == ReasonCode.NO_ENGINE and name != "engine":
                 return Finding(name, "unchecked", "it needs the engine")
             level, message = "fault", first_line(problem.message)
             if name == "registry" and not isinstance(problem, RegistryUnreachableError):  # which has no substitute

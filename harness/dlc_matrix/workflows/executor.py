@@ -12,9 +12,10 @@ from typing import BinaryIO
 from dlc_matrix.analysis.metrics import PrintedMetrics
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.secrets import Masker
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import Ending, Reason, Status
 from dlc_matrix.results.record import Record
-from dlc_matrix.runtimes.base import WORKER_LOST, GpuTaken, Job, Preflight, Session, WorkerLost
+from dlc_matrix.runtimes.base import GpuTaken, Job, Preflight, Session, WorkerLost
 from dlc_matrix.runtimes.payload import list_install_commands
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.scheduling.leases import Lease
@@ -56,7 +57,7 @@ def execute(
             cause = outcome.events.mask(str(lost))
         failed = sum(case.outcome.bad for case in outcome.events.reported.values())
         if failed and not task.cell.settings.retries:  # starting again could hide the failure
-            reason = Reason("tests-failed", f"{pluralize(failed, 'test')} failed, and then {cause}")
+            reason = Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed, and then {cause}")
             return dataclasses.replace(outcome, stopped=(Status.FAILED, reason))
         if start < MAX_STARTS:
             notice = f"{cause}; starting again, in pod {start + 1} of at most {MAX_STARTS}"
@@ -65,7 +66,9 @@ def execute(
                 file.write(f"\ndlc-matrix: {notice}\n")
             observe(TaskOutcome(task, Record(), PrintedMetrics(())))
             inputs.preflight.runtime.context.cancellation.sleep(2 * start)
-    raise HostError(WORKER_LOST, f"the cell lost {MAX_STARTS} pods, so check the cluster; the last time, {cause}")
+    raise HostError(
+        ReasonCode.POD_LOST, f"the cell lost {MAX_STARTS} pods, so check the cluster; the last time, {cause}"
+    )
 
 
 class _Execution:

@@ -17,6 +17,7 @@ from dlc_matrix.matrix.selection import Selection, assign_baselines
 from dlc_matrix.matrix.versions import parse_version_spec
 from dlc_matrix.projects.metadata import read_build_system
 from dlc_matrix.projects.model import DeclaredDependencies, Installation
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.text import join_names
 from dlc_matrix.workflows.project import Plan, Project, make_strict
 
@@ -93,7 +94,7 @@ def _renamed(cell: Cell) -> Cell:
 def _as_installed(cell: Cell, installed: InstalledPython) -> Cell:
     if missing := [name for name in cell.packages if name not in installed.packages and name not in cell.implied]:
         raise HostError(
-            "not-installed", f"{installed.executable} lacks {join_names(missing)}; install what the cell names"
+            ReasonCode.NOT_INSTALLED, f"{installed.executable} lacks {join_names(missing)}; install what the cell names"
         )
     axes = {axis: value for axis, value in cell.axes.items() if axis in _HARDWARE or axis.startswith(ENV_PREFIX)}
     versions = {

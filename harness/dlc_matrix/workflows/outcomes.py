@@ -15,17 +15,17 @@ from dlc_matrix.host.secrets import Masker
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.masking import masked
 from dlc_matrix.results.model import CellResult, Ending, Outcome, Reason, Status
 from dlc_matrix.results.record import Record
 from dlc_matrix.results.verdict import Verdict, verdict_of_problem, verdict_of_run
 from dlc_matrix.runtimes.base import Preflight
 from dlc_matrix.scheduling.gpus import Gpu
-from dlc_matrix.scheduling.leases import SKIPPED
 from dlc_matrix.scheduling.tasks import Part, Task
 from dlc_matrix.util.text import first_line
 
-UNFINISHED: Verdict = Status.NOT_RUN, Reason("unfinished", "the run has not finished this cell")
+UNFINISHED: Verdict = Status.NOT_RUN, Reason(ReasonCode.UNFINISHED, "the run has not finished this cell")
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
         events.cases(first_line(reason.message)),
         events.installed,
         events.imported,
-        allowed=reason.code == SKIPPED or (status.red and cell.settings.allow_failure),
+        allowed=reason.code == ReasonCode.SKIPPED_WITHOUT_GPU or (status.red and cell.settings.allow_failure),
         seconds=sum((outcome.seconds for outcome in outcomes), 0.0),
         runtime=setup.preflight.runtime.name if setup.preflight else None,
         ignored_bounds=locked.declared.list_ignored_bounds(locked.versions) if locked else (),
@@ -114,10 +114,12 @@ def judge_error(error: Exception) -> Verdict:
     if isinstance(error, CellError):
         return verdict_of_problem(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return verdict_of_problem(HostError("no-disk", f"this machine's disk is full; free some space\n{error}"))
+        return verdict_of_problem(
+            HostError(ReasonCode.NO_DISK, f"this machine's disk is full; free some space\n{error}")
+        )
     trace = "".join(traceback.format_exception(error))
     message = f"dlc-matrix itself failed ({error!r}); please report this\n{trace}"
-    return verdict_of_problem(HostError("internal-error", message))
+    return verdict_of_problem(HostError(ReasonCode.INTERNAL_ERROR, message))
 
 
 def _decide(setup: CellSetup, outcomes: Sequence[TaskOutcome], events: Record) -> Verdict:

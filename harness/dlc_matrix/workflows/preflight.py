@@ -8,6 +8,7 @@ from dlc_matrix.host.network import CERTIFICATE_VARIABLES, Network
 from dlc_matrix.host.secrets import find_secret_variables, find_secrets
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.base import Preflight, Runtime
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.payload import match_pass_env
@@ -37,7 +38,7 @@ class RuntimeSelector:
             return check(self.preferred)
         except HostError as error:
             # A cell that names an existing image has no substitute.
-            if not self._fallback or error.code != "no-engine" or not cell.settings.substitutes or cell.image:
+            if not self._fallback or error.code != ReasonCode.NO_ENGINE or not cell.settings.substitutes or cell.image:
                 raise
         preflight = check(self._fallback)
         substitution = Deviation("runtime", self.preferred.name, self._fallback.name)

@@ -13,6 +13,7 @@ from dlc_matrix.analysis.explanation import Explanation
 from dlc_matrix.analysis.merging import merged, weight
 from dlc_matrix.analysis.rules import Rules
 from dlc_matrix.errors import UsageError
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.reports.folder import SAFE_ID, ReportFolder
 from dlc_matrix.reports.reading import StoredRun, read_runs
 from dlc_matrix.results.model import CellResult, Reason, Status
@@ -21,7 +22,7 @@ from dlc_matrix.runtimes.registry import uses_lock
 from dlc_matrix.workflows.explain import Baseline, Explainer
 
 Sources = list[tuple[CellResult, Path]]
-_MISSING = Reason("missing", "it was planned, and no report has it; look for the shard that did not finish")
+_MISSING = Reason(ReasonCode.MISSING, "it was planned, and no report has it; look for the shard that did not finish")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ def report(paths: Sequence[Path], options: ReportOptions) -> Explanation:
     }
     if not cells:
         raise UsageError("there is no cell to report on, so nothing was tested; name a table that has some")
-    cancelled = any(run.cancelled for run in runs) and any(r.reason.code == "cancelled" for r in cells.values())
+    cancelled = any(run.cancelled for run in runs) and any(
+        r.reason.code == ReasonCode.CANCELLED for r in cells.values()
+    )
     explainer = Explainer(folder, options.rules, options.baseline)
     with folder.held():
         in_place = any(run.path.resolve() == folder.path.resolve() and not run.foreign for run in runs)

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from dlc_matrix.errors import CellError, UsageError
 from dlc_matrix.host.network import mask_logins
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.reports import stored
 from dlc_matrix.reports.folder import ReportFolder
 from dlc_matrix.results.model import Reason
 from dlc_matrix.workflows.explain import Baseline, load_baseline, load_last_run_baseline
 
-_STARTING = Reason("unfinished", "the run has not reached this cell")
+_STARTING = Reason(ReasonCode.UNFINISHED, "the run has not reached this cell")
 
 
 @contextlib.contextmanager
@@ -41,7 +42,7 @@ def replacing_last_merge(folder: ReportFolder, inputs: list[Path]) -> Iterator[N
 def record_refusal(folder: ReportFolder, error: Exception, *, merged: bool = False) -> None:
     # The folder may be another live run's, or read-only. The refusal is still the error to show.
     with contextlib.suppress(UsageError, OSError):
-        _withdraw(folder, Reason("refused", mask_logins(f"the command was refused: {error}")), merged=merged)
+        _withdraw(folder, Reason(ReasonCode.REFUSED, mask_logins(f"the command was refused: {error}")), merged=merged)
 
 
 def _withdraw(folder: ReportFolder, reason: Reason, *, merged: bool = False) -> None:

@@ -11,10 +11,10 @@ from typing import IO, Any
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import UNREACHABLE
+from dlc_matrix.reasons import ReasonCode
 
 Object = dict[str, Any]
 
-NO_CLUSTER, REFUSED = "no-cluster", "cluster-refused"
 _SECONDS = 60
 _NO_ANSWER = re.compile(
     r"unable to connect|connection to the server|was refused|unable to handle the request|timeout|etcdserver|EOF", re.I
@@ -27,7 +27,7 @@ def build_command(namespace: str | None, *words: str) -> list[str]:
     """With no --request-timeout, which makes kubectl ignore a pod's own account (kubernetes/kubernetes#93474)."""
     program = shutil.which("kubectl")
     if not program:
-        raise HostError(NO_CLUSTER, "there is no kubectl on PATH; install it")
+        raise HostError(ReasonCode.NO_CLUSTER, "there is no kubectl on PATH; install it")
     return [program, *(["--namespace", namespace] if namespace else []), *words]
 
 
@@ -56,7 +56,9 @@ def run_to_completion(
                     return subprocess.CompletedProcess(command, process.returncode, printed, complaint)
         finally:
             process.kill()
-    raise HostError(NO_CLUSTER, f"the cluster did not answer within {_SECONDS}s; check `kubectl cluster-info`")
+    raise HostError(
+        ReasonCode.NO_CLUSTER, f"the cluster did not answer within {_SECONDS}s; check `kubectl cluster-info`"
+    )
 
 
 def run(namespace: str | None, *words: str, given: IO[bytes] | None = None) -> str:
@@ -84,10 +86,14 @@ def classify_error(complaint: str) -> HostError:
     # Without kubectl's own log lines, which repeat the error.
     said = "\n".join(line for line in complaint.strip().splitlines() if not re.match(r"[EWI]\d{4} ", line)) or complaint
     if _NO_LOGIN.search(said):
-        return HostError(NO_CLUSTER, f"the cluster does not take this login; renew it, or set KUBECONFIG\n{said}")
+        return HostError(
+            ReasonCode.NO_CLUSTER, f"the cluster does not take this login; renew it, or set KUBECONFIG\n{said}"
+        )
     if _NO_RIGHT.search(said):
         fix = "grant the rights in kubernetes/rbac.yaml, and check kubernetes.namespace"
-        return HostError(REFUSED, f"the cluster denies this account; {fix}\n{said}")
+        return HostError(ReasonCode.CLUSTER_REFUSED, f"the cluster denies this account; {fix}\n{said}")
     if _NO_ANSWER.search(said) or UNREACHABLE.search(said):
-        return HostError(NO_CLUSTER, f"no cluster answers; check KUBECONFIG and `kubectl cluster-info`\n{said}")
-    return HostError(REFUSED, f"kubectl failed: {said}")
+        return HostError(
+            ReasonCode.NO_CLUSTER, f"no cluster answers; check KUBECONFIG and `kubectl cluster-info`\n{said}"
+        )
+    return HostError(ReasonCode.CLUSTER_REFUSED, f"kubectl failed: {said}")

@@ -6,8 +6,9 @@ from dlc_matrix.errors import HostError
 from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.matrix.kubernetes import normalize_gpu_model
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.base import Placement
-from dlc_matrix.runtimes.kubernetes.kubectl import REFUSED, Object
+from dlc_matrix.runtimes.kubernetes.kubectl import Object
 from dlc_matrix.runtimes.kubernetes.manifests import ARCHITECTURE, ARCHITECTURES, GPU
 from dlc_matrix.scheduling.gpus import matches_model
 from dlc_matrix.scheduling.leases import decide_gpu_count
@@ -30,7 +31,7 @@ def choose_placement(cell: Cell, nodes: Callable[[], list[Object]]) -> tuple[Pla
     try:
         fitting = [node for node in nodes() if _fits(cell, node, named)]
     except HostError as problem:
-        if problem.code != REFUSED:
+        if problem.code != ReasonCode.CLUSTER_REFUSED:
             raise
         if as_typed:
             return as_typed
@@ -59,4 +60,6 @@ def _may_not_look(cell: Cell, problem: HostError) -> HostError:
     )
     fix = f"grant the ClusterRole in kubernetes/rbac.yaml, or {other}"
     detail = problem.message.partition("\n")[2]
-    return HostError(REFUSED, f"{what} takes a list of the nodes, which the cluster denies; {fix}\n{detail}")
+    return HostError(
+        ReasonCode.CLUSTER_REFUSED, f"{what} takes a list of the nodes, which the cluster denies; {fix}\n{detail}"
+    )

@@ -17,6 +17,7 @@ from dlc_matrix.images.publishing import (
 )
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.base import Job, Output, Placement, Preflight, Runtime, Session
 from dlc_matrix.runtimes.context import RunContext
@@ -53,12 +54,14 @@ class KubernetesRuntime(Runtime):
     def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
         settings = cell.settings
         if not settings.registry:
-            raise HostError("unsupported", 'a cluster pulls its images; set registry, as in "ghcr.io/team/cells"')
+            raise HostError(
+                ReasonCode.UNSUPPORTED, 'a cluster pulls its images; set registry, as in "ghcr.io/team/cells"'
+            )
         if cell.gpus != "0" and VISIBLE_DEVICES in cell.env:
-            raise HostError("unsupported", f"a cluster chooses the cards; remove {VISIBLE_DEVICES} from env")
+            raise HostError(ReasonCode.UNSUPPORTED, f"a cluster chooses the cards; remove {VISIBLE_DEVICES} from env")
         if settings.mounts and not settings.substitutes:
             fix = f"use kubernetes.volumes or copy, or {ALLOW_SUBSTITUTES} to run without"
-            raise HostError("unsupported", f"a pod cannot have the mounts of this machine; {fix}")
+            raise HostError(ReasonCode.UNSUPPORTED, f"a pod cannot have the mounts of this machine; {fix}")
         return (Deviation("mounts", ", ".join(settings.mounts), "none"),) if settings.mounts else ()
 
     def namespace_of(self, cell: Cell) -> Namespace:
@@ -93,7 +96,7 @@ class KubernetesRuntime(Runtime):
         try:
             return PublishedImageFinder(locked, self.context.network()).find_image()
         except HostError as problem:
-            if problem.code == "no-registry" and is_determined_by_lock(locked):
+            if problem.code == ReasonCode.NO_REGISTRY and is_determined_by_lock(locked):
                 return describe_locked_image(locked)  # the nodes may have a login that this machine lacks
             raise
 

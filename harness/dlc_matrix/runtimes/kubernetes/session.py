@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from dlc_matrix.errors import HostError
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import Ending
 from dlc_matrix.runtimes.base import Job, Output, WorkerLost
 from dlc_matrix.runtimes.container import CONTAINER_PATHS
@@ -93,14 +94,16 @@ class JobSession:
                 wait = latest
             if wait.on_a_node and time.monotonic() - since > table.start_timeout:
                 cause = f"the node did not start the pod within {format_duration(table.start_timeout)}"
-                raise HostError(states.NOT_STARTED, f"{cause}; raise kubernetes.start-timeout\n{wait.why}".strip())
+                raise HostError(
+                    ReasonCode.POD_NOT_STARTED, f"{cause}; raise kubernetes.start-timeout\n{wait.why}".strip()
+                )
             if (
                 time.monotonic() - max(since, self._namespace.last_at_work()) > table.queue_timeout
                 and not wait.on_a_node
             ):
                 fix = "check what the cell asks for, or raise kubernetes.queue-timeout"
                 cause = f"no node took the cell within {format_duration(table.queue_timeout)}"
-                raise HostError("unschedulable", f"{cause}; {fix}\n{wait.why}".strip())
+                raise HostError(ReasonCode.UNSCHEDULABLE, f"{cause}; {fix}\n{wait.why}".strip())
             self._cancellation.sleep(_TICK_SECONDS)
 
     def _cards(self) -> tuple[Gpu, ...]:
@@ -111,11 +114,13 @@ class JobSession:
             fix = "check the node's device plugin, and set kubernetes.runtime-class if NVIDIA's is not its default"
             seen = f"nvidia-smi in its pod shows {len(cards) or 'none'}"
             raise HostError(
-                "gpu-unusable", f"the cell asked for {pluralize(job.placement.gpus, 'GPU')}, and {seen}; {fix}"
+                ReasonCode.GPU_UNUSABLE, f"the cell asked for {pluralize(job.placement.gpus, 'GPU')}, and {seen}; {fix}"
             )
         if filter_by_model(cell, cards) != cards:
             fix = "check the node's labels, and kubernetes.gpu-models"
-            raise HostError("no-gpu", f"the node gave a {cards[0].name}, which is no {cell.axes['gpu-model']}; {fix}")
+            raise HostError(
+                ReasonCode.NO_GPU, f"the node gave a {cards[0].name}, which is no {cell.axes['gpu-model']}; {fix}"
+            )
         return find_suitable_gpus(cell, job.locked, cards, len(cards))
 
     def _send(self, job: Job) -> None:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.images.publishing import format_push_hint, pull_reference
-from dlc_matrix.runtimes.base import WORKER_LOST, Job, WorkerLost
+from dlc_matrix.reasons import ReasonCode
+from dlc_matrix.runtimes.base import Job, WorkerLost
 from dlc_matrix.runtimes.kubernetes.cluster import JobState
-from dlc_matrix.runtimes.kubernetes.kubectl import REFUSED, Object
+from dlc_matrix.runtimes.kubernetes.kubectl import Object
 from dlc_matrix.runtimes.kubernetes.manifests import CELL, SIDECAR
 
-NOT_STARTED = "pod-not-started"
 _PULL_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _ABSENT = re.compile(r"not found|manifest unknown|name unknown|no match for platform", re.I)
 # What a kubelet would try again for ever, with the same answer.
@@ -43,7 +43,9 @@ def find_wait_reason(job: Job, sight: JobState, warning_about: Callable[[Object]
             return Wait("its queue has not admitted it")
         warning = warning_about(sight.job) if sight.job else ""
         if _NEVER_ADMITTED.search(warning):
-            raise HostError(REFUSED, f"the cluster refuses the cell's pod; check the kubernetes table\n{warning}")
+            raise HostError(
+                ReasonCode.CLUSTER_REFUSED, f"the cluster refuses the cell's pod; check the kubernetes table\n{warning}"
+            )
         return Wait(warning)
     if not pod["spec"].get("nodeName"):
         scheduled = _condition(pod, "PodScheduled")
@@ -63,7 +65,7 @@ def require_alive(sight: JobState, *, seen: bool = True) -> None:
     job, pod = sight.job, sight.pod
     if not job or job["metadata"].get("deletionTimestamp"):
         # Somebody wants it stopped, so it is not submitted again.
-        raise HostError(WORKER_LOST, "the cell's Job was deleted by someone else; run the cell again")
+        raise HostError(ReasonCode.POD_LOST, "the cell's Job was deleted by someone else; run the cell again")
     if not pod:
         if seen or job["status"].get("failed") or _condition(job, "Failed").get("status") == "True":
             raise WorkerLost("its pod was deleted")
@@ -92,17 +94,19 @@ def _require_started(job: Job, pod: Object) -> None:
     said = f"{ended.get('reason')}, exit code {ended['exitCode']}\n{ended.get('message', '')}".strip()
     if job.placement.gpus and re.search("nvidia|CDI|prestart hook", said, re.I):
         fix = f"check that its driver is new enough for {job.image.base}, and kubernetes.runtime-class"
-        raise HostError("gpu-unusable", f"the node could not give the cell its GPU; {fix}\n{said}")
-    raise HostError(NOT_STARTED, f"the cell's container ended before it had the code; check memory and env: {said}")
+        raise HostError(ReasonCode.GPU_UNUSABLE, f"the node could not give the cell its GPU; {fix}\n{said}")
+    raise HostError(
+        ReasonCode.POD_NOT_STARTED, f"the cell's container ended before it had the code; check memory and env: {said}"
+    )
 
 
 def _require_pullable(job: Job, said: str) -> None:
     image = pull_reference(job.image)
     if _DENIED.search(said):
         fix = f"check kubernetes.pull-secrets, and that it is there: {format_push_hint(job.locked)}"
-        raise HostError("no-registry", f"the node could not pull {image}; {fix}\n{said}")
+        raise HostError(ReasonCode.NO_REGISTRY, f"the node could not pull {image}; {fix}\n{said}")
     if _ABSENT.search(said):
-        raise HostError("no-image", f"the node finds no {image}; {format_push_hint(job.locked)}\n{said}")
+        raise HostError(ReasonCode.NO_IMAGE, f"the node finds no {image}; {format_push_hint(job.locked)}\n{said}")
 
 
 def _condition(subject: Object, kind: str) -> Object:
