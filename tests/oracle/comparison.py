@@ -13,7 +13,7 @@ def compare(suite, plain, cell):
         green = False
         used.add(stricter)
     if cell.green != green:
-        if green and (name := _why_red_after_retry(suite, plain, cell)):
+        if name := (_why_red_after_retry if green else _why_green_after_retry)(suite, plain, cell):
             used.add(name)
         else:
             problems.append(f"plain pytest exited with {plain.exit_code}, and the cell says {cell.reason}")
@@ -48,6 +48,16 @@ def _why_red_after_retry(suite, plain, cell):
     return None
 
 
+def _why_green_after_retry(suite, plain, cell):
+    bad = [test for test, outcome in plain.outcomes.items() if outcome in BAD]
+    return "retry-alone" if bad and all(_broken_by_another(plain, cell, test) for test in bad) else None
+
+
+def _broken_by_another(plain, cell, test):
+    """No generated test breaks another, but an old pytest-forked breaks the test after a forked one."""
+    return test in cell.flaky and plain.outcomes.get(test) == "error" and "was not torn down properly" in plain.log
+
+
 def _skipped_in_retry(suite, plain, cell, test):
     """The only flaky tests that end in a skip are those with a flaky subtest."""
     name = test.rpartition("::test_")[2]
@@ -63,6 +73,8 @@ def _why_different(suite, plain, cell, test):
         return "crash"
     if _skipped_in_retry(suite, plain, cell, test):
         return "retry-needs-pass"
+    if _broken_by_another(plain, cell, test):
+        return "retry-alone"
     retried = "dlc-matrix: trying the failed tests again" in cell.log
     if retried and "wide teardown" in suite.traits and not cell.green and {expected, found} & set(BAD):
         return "retry-and-teardown"
