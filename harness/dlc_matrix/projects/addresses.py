@@ -1,4 +1,4 @@
-"""Finds the name of the package at a git or archive address that a project gives without one."""
+"""Finds the name of the package at a git or archive URL, when a project gives only the URL."""
 
 import re
 import sys
@@ -22,8 +22,8 @@ def find_package_name(
     """Look in the lock's requirements and in the cache first, so that a locked matrix needs no network."""
     url = parse_dependency(f"package @ {address}", origin).requirement.url
     for text in locked:
-        if (found := re.match(r"([\w.-]+)(?:\[.*\])? ?@ (\S+)", text)) and found[2] == url:
-            return found[1]
+        if (match := re.match(r"([\w.-]+)(?:\[.*\])? ?@ (\S+)", text)) and match[2] == url:
+            return match[1]
     cached = cache_directory("names") / digest(url)
     if cached.exists():
         return cached.read_text(encoding="utf-8")
@@ -33,9 +33,9 @@ def find_package_name(
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
         Path(scratch, "requirements.in").write_text(f"{url}\n", encoding="utf-8")
         finished = run_process(command, cancellation, env=environment, cwd=Path(scratch))
-    if not finished.code and (found := re.search(r"^([\w.-]+) @ ", finished.output, re.M)):
-        write_atomically(cached, found[1])
-        return found[1]
+    if not finished.code and (match := re.search(r"^([\w.-]+) @ ", finished.output, re.M)):
+        write_atomically(cached, match[1])
+        return match[1]
     output = mask_logins(finished.output).strip()
     if UNREACHABLE.search(output):
         raise HostError(ReasonCode.NO_INDEX, f"{origin}: cannot reach {url}; check the network\n{output}")

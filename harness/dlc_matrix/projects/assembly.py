@@ -1,4 +1,4 @@
-"""Fits what the readers collected to one cell: its local packages, ignored bounds and installation."""
+"""Adapts the collected dependencies to one cell, and works out how its local packages are installed."""
 
 import copy
 import dataclasses
@@ -28,7 +28,7 @@ from dlc_matrix.util.text import join_names
 
 
 def split_project(project: str | None) -> tuple[str | None, list[str]]:
-    """Split the value of `project` into its folder and extras."""
+    """Split the value of `project` into its directory and extras."""
     directory, _, extras = (project or "").rstrip("]").partition("[")
     return directory or None, extras.split(",") if extras else []
 
@@ -36,7 +36,14 @@ def split_project(project: str | None) -> tuple[str | None, list[str]]:
 def add_local_dependencies(collector: Collector, *, project: str | None = None, skipped: str | None = None) -> None:
     """Add the dependencies of every local package. They may name further local packages, or extras of these."""
     done: set[tuple[str, tuple[str, ...]]] = set()
-    while package := next((p for p in collector.local if p.path != skipped and (p.path, p.extras) not in done), None):
+    while package := next(
+        (
+            candidate
+            for candidate in collector.local
+            if candidate.path != skipped and (candidate.path, candidate.extras) not in done
+        ),
+        None,
+    ):
         done.add((package.path, package.extras))
         try:
             metadata = collector.load_metadata(package.path)
@@ -62,8 +69,8 @@ def apply_cell_settings(
     """Apply the cell's own settings to a list of dependencies and its project."""
     installation = Installation(history=".git" in cell.settings.copy)
     if project:
-        isolated, building = _get_build_dependencies(cell, project)
-        dependencies = [*dependencies, *building]
+        isolated, build_dependencies = _get_build_dependencies(cell, project)
+        dependencies = [*dependencies, *build_dependencies]
         history = installation.history or project.build.version_from_git
         installation = Installation(split_project(cell.settings.project)[0], isolated, history)
     ignored = [dependency for dependency in dependencies if dependency.requirement.name in cell.settings.ignore_bounds]
@@ -76,6 +83,7 @@ def apply_cell_settings(
 
 
 def build_declaration(cell: Cell, collected: Collector, lock: ProjectLock | None) -> DeclaredDependencies:
+    """Return everything that the project declares for this cell."""
     directory = split_project(cell.settings.project)[0]
     project = collected.load_metadata(directory) if directory else None
     dependencies, warnings = list(collected.dependencies), list(collected.list_warnings())
@@ -88,8 +96,8 @@ def build_declaration(cell: Cell, collected: Collector, lock: ProjectLock | None
         if metadata.name in cell.axes:
             warnings.append(f"{package.origin}: the matrix sets {metadata.name}, so {package.path} is not installed")
             continue
-        isolated, building = _get_build_dependencies(cell, metadata)
-        dependencies += building
+        isolated, build_dependencies = _get_build_dependencies(cell, metadata)
+        dependencies += build_dependencies
         history = history or metadata.build.version_from_git
         installs[package.path] = LocalInstall(package.path, isolated, package.editable)
     if installs and INSTALL_PROJECT not in cell.settings.install:
@@ -105,19 +113,24 @@ def build_declaration(cell: Cell, collected: Collector, lock: ProjectLock | None
         for dependency in collected.overrides
         if dependency.requirement.name not in excluded
     ]
-    lifted = [dependency for dependency in overrides if dependency.requirement.name in cell.settings.ignore_bounds]
+    ignored_overrides = [
+        dependency for dependency in overrides if dependency.requirement.name in cell.settings.ignore_bounds
+    ]
 
     declared = apply_cell_settings(cell, dependencies, project)
     installation = dataclasses.replace(
         declared.installation, local=tuple(installs.values()), history=history or declared.installation.history
     )
-    if project and not project.name:  # Poetry's package-mode = false needs no name, and nothing can install it
+    # A Poetry project with package-mode = false may have no name, and it cannot be installed.
+    if project and not project.name:
         installation = dataclasses.replace(installation, directory=None)
     return dataclasses.replace(
         declared,
         installation=installation,
-        ignored=(*declared.ignored, *lifted),
-        overrides=tuple(_remove_bounds(dependency) if dependency in lifted else dependency for dependency in overrides),
+        ignored=(*declared.ignored, *ignored_overrides),
+        overrides=tuple(
+            _remove_bounds(dependency) if dependency in ignored_overrides else dependency for dependency in overrides
+        ),
         excluded=tuple(sorted(set(excluded) - {"", project.name if project else ""})),
         sources=tuple(sorted(item for item in collected.sources.items() if not cell.get_options(item[0]).index)),
         unisolated=tuple(sorted(set(collected.unisolated))),
@@ -130,12 +143,14 @@ def build_declaration(cell: Cell, collected: Collector, lock: ProjectLock | None
 def _get_build_dependencies(cell: Cell, package: Metadata) -> tuple[bool, list[Dependency]]:
     """Return whether the package is built in isolation, and if not, what the cell needs to build it."""
     requires = package.build.requires
-    building = [parse_dependency(text, package.origin) for text in requires or ("setuptools",)]
-    # Code that compiles against the framework must see the cell's own, and a bare setup.py may import anything.
-    isolated = requires is not None and all(dependency.requirement.name != cell.framework for dependency in building)
+    build_dependencies = [parse_dependency(text, package.origin) for text in requires or ("setuptools",)]
+    # Code that compiles against the framework needs the cell's copy of it, and a bare setup.py may import anything.
+    isolated = requires is not None and all(
+        dependency.requirement.name != cell.framework for dependency in build_dependencies
+    )
     if isolated or INSTALL_PROJECT not in cell.settings.install:
         return isolated, []
-    return isolated, [*building, parse_dependency("wheel", package.origin)]
+    return isolated, [*build_dependencies, parse_dependency("wheel", package.origin)]
 
 
 def _remove_bounds(dependency: Dependency) -> Dependency:

@@ -1,4 +1,4 @@
-"""Gathers what the readers find. Every format's requirements and indexes end up here."""
+"""Gathers the requirements, indexes and settings that the readers of all formats find."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _NAMED_ADDRESS = re.compile(rf"(?P<name>[A-Za-z0-9][\w.-]*)\s*{_EXTRAS}\s*@\s*(?
 _EGG = re.compile(rf"[#&]egg=(?P<name>[A-Za-z0-9][\w.-]*?)(?:-\d[\w.]*|-dev|==[\w.]+)?{_EXTRAS}(?=&|$)")
 _REMOTE = re.compile(r"(?!file:)[a-z][a-z+]*://|git\+", re.I)
 _LOCAL = re.compile(r"[./~]|file:|[\w.-]+[/\\]|[^\s@]+\.(whl|zip|tar\.gz)(\[.*\])?$")
-# `pip freeze` in a conda environment prints the folder in which conda's package was built.
+# In a conda environment, `pip freeze` prints the directory in which each conda package was built.
 _CONDA_BUILD = re.compile(r"^file:///.*(conda|croot|/tmp/build/|/ci(_\w+)?/|rattler|/work(/dist/.*)?$)")
 _PYPI_HOSTS = ("pypi.org", "pypi.python.org", "www.pypi.org")
 _INDEX_VARIABLES = {
@@ -37,15 +37,17 @@ _INDEX_VARIABLES = {
 
 def expand_variables(text: str) -> str:
     """Replace each ${NAME} that is set, as pip does."""
-    return _VARIABLE.sub(lambda found: os.environ.get(found[1]) or found[0], text)
+    return _VARIABLE.sub(lambda match: os.environ.get(match[1]) or match[0], text)
 
 
 @dataclass
 class Collector:
+    """The state that the readers add to. An `origin` is the place in the project that a message points to."""
+
     root: Path
     interpreter: Interpreter
-    load_metadata: Callable[[str], Metadata]  # of a folder or wheel, relative to the root
-    find_name: Callable[[str, str], str]  # of the package at an address; it also takes the origin
+    load_metadata: Callable[[str], Metadata]  # Takes a directory or a wheel, relative to the root.
+    find_name: Callable[[str, str], str]  # Takes a URL and its origin, and returns the package's name.
 
     dependencies: list[Dependency] = field(default_factory=list)
     overrides: list[Dependency] = field(default_factory=list)
@@ -76,14 +78,14 @@ class Collector:
         return tuple(dict.fromkeys(warnings))
 
     def add(self, text: str, origin: str, *directories: Path, constraint: bool = False, editable: bool = False) -> None:
-        """Add anything that `pip install` takes. A relative path starts at the first folder that has it."""
+        """Add anything that `pip install` accepts. A relative path is looked up in each of the directories in turn."""
         target, marker = _split_marker(text.strip())
         name, extras, address = _split_address(target, editable=editable)
         if address is None:
             self._add_parsed(parse_dependency(text, origin, constraint=constraint))
         elif _REMOTE.match(address) and (name or self.interpreter.matches(marker)):
             address = _as_url(address)
-            parse_dependency(f"package @ {address}", origin)  # refuses a bad address before it is fetched
+            parse_dependency(f"package @ {address}", origin)  # This rejects an invalid URL before it is fetched.
             name = name or self.find_name(address, origin)
             if editable:
                 self.warn(origin, f"{name} is built and installed, not editable, so it has only the files in its wheel")
@@ -105,7 +107,7 @@ class Collector:
     def _add_parsed(self, dependency: Dependency) -> None:
         requirement, build = pytorch.split_build(dependency.requirement)
         if build and self.interpreter.matches(requirement.marker):
-            self.cuda = None  # a pin says more than an index's address
+            self.cuda = None  # A pinned build takes precedence over the URL of an index.
             self._note_build(build, dependency.origin)
         self.dependencies.append(dependency._replace(requirement=requirement))
 
@@ -144,7 +146,7 @@ class Collector:
         elif usable := self._usable_address(address, origin):
             self.indexes[role.key(digest(usable, length=8))] = usable
         elif _is_pypi(address) and role not in (IndexRole.DEFAULT, IndexRole.LINKS):
-            self.indexes[role.key(PYPI)] = PYPI  # its place matters if the project has other indexes
+            self.indexes[role.key(PYPI)] = PYPI  # Its position matters if the project has other indexes.
 
     def add_source(self, package: str, index: str, address: str, origin: str) -> None:
         """Take one package from the named index only."""
@@ -155,7 +157,7 @@ class Collector:
             self.indexes[name] = usable
             self.sources[package] = name
         elif package in pytorch.FAMILY:
-            return  # the cell's `cuda` chooses its index
+            return  # The cell's `cuda` chooses the index.
         elif _is_pypi(address):
             self.sources[package] = PYPI
         else:
@@ -193,27 +195,27 @@ def _is_pypi(address: str) -> bool:
 
 
 def _split_marker(text: str) -> tuple[str, str]:
-    # An address may contain a semicolon, so pip needs white space beside the one that starts a marker.
+    # A URL may contain a semicolon, so pip requires white space next to the one that starts a marker.
     target, *marker = re.split(r"\s;|;\s" if "://" in text else ";", text, maxsplit=1)
     return target.strip(), "".join(marker).strip()
 
 
 def _split_address(target: str, *, editable: bool) -> tuple[str | None, list[str], str | None]:
-    """Return the name, extras and address or path. A requirement on an index has no address."""
-    if found := _NAMED_ADDRESS.fullmatch(target):
-        return found["name"], re.findall(r"[\w.-]+", found["extras"] or ""), found["address"]
+    """Return the name, the extras, and the URL or path. The last is None for a package that comes from an index."""
+    if match := _NAMED_ADDRESS.fullmatch(target):
+        return match["name"], re.findall(r"[\w.-]+", match["extras"] or ""), match["address"]
     if not (editable or _REMOTE.match(target) or _LOCAL.match(target)):
         return None, [], None
-    if found := _EGG.search(target):
-        address = target[: found.start() + 1] + target[found.end() + 1 :]
-        return found["name"], re.findall(r"[\w.-]+", found["extras"] or ""), address.rstrip("#&")
+    if match := _EGG.search(target):
+        address = target[: match.start() + 1] + target[match.end() + 1 :]
+        return match["name"], re.findall(r"[\w.-]+", match["extras"] or ""), address.rstrip("#&")
     address, _, extras = target.partition("[") if target.endswith("]") else (target, "", "")
     wheel = re.search(r"/([\w.]+)-[^/]+\.whl($|[?#])", unquote(address))
     return wheel[1] if wheel else None, re.findall(r"[\w.-]+", extras), address.strip()
 
 
 def _as_url(address: str) -> str:
-    """Write git+git@host:owner/name as an ssh address."""
+    """Convert git+git@host:owner/name to an ssh URL."""
     return re.sub(r"^git\+(?:ssh://)?([\w.-]+@[\w.-]+):(?!\d+/)/?", r"git+ssh://\1/", address)
 
 

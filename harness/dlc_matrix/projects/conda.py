@@ -49,10 +49,11 @@ def read(collector: Collector, path: Path, selector: str) -> bool:
 
 
 def _load(text: str, origin: str) -> dict[str, Any]:
-    import yaml  # slow, and only conda projects need it
+    import yaml  # It is slow to import, and only conda projects need it.
 
     try:
-        document = yaml.load(text, yaml.BaseLoader)  # every value stays a string, so 3.10 is not 3.1
+        # This loader keeps every value as a string, so 3.10 does not become 3.1.
+        document = yaml.load(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ProjectError(f"{origin}{line} is not valid YAML: {error.problem}; correct the file") from None
@@ -80,7 +81,14 @@ def _read_environment(collector: Collector, document: dict[str, Any], path: Path
         dependency.requirement for dependency in collector.dependencies[start:] if not dependency.constraint
     )
     add_specs(
-        collector, specs, origin, replaced={r.name for r in requirements if (r.specifier or r.url) and not r.marker}
+        collector,
+        specs,
+        origin,
+        replaced={
+            requirement.name
+            for requirement in requirements
+            if (requirement.specifier or requirement.url) and not requirement.marker
+        },
     )
     for name, value in (document.get("variables") or {}).items():
         collector.add_variable(name, value, origin)
@@ -124,15 +132,15 @@ def add_specs(collector: Collector, specs: Iterable[str], origin: str, replaced:
 
 def _parse_spec(spec: str, origin: str) -> tuple[str, str, str]:
     """Return the name, version and build."""
-    found = _SPEC.fullmatch(spec.strip())
-    if not found or "://" in found["rest"]:
+    match = _SPEC.fullmatch(spec.strip())
+    if not match or "://" in match["rest"]:
         raise ProjectError(
             f'{origin}: "{spec}" is not a conda package such as "numpy=1.26"; move it to the pip section'
         )
-    options: dict[str, str] = dict(re.findall(r"""(\w+)\s*=\s*["']([^"']*)""", found["options"] or ""))
-    rest = re.sub(r"(?<=[<>=,|])\s+|\s+(?=[,|])", "", found["rest"].strip())
+    options: dict[str, str] = dict(re.findall(r"""(\w+)\s*=\s*["']([^"']*)""", match["options"] or ""))
+    rest = re.sub(r"(?<=[<>=,|])\s+|\s+(?=[,|])", "", match["rest"].strip())
     version, *build = re.split(r"\s+|(?<=[\w*])=", rest, maxsplit=1)
-    return found["name"].lower(), options.get("version") or version, options.get("build", "".join(build))
+    return match["name"].lower(), options.get("version") or version, options.get("build", "".join(build))
 
 
 def _to_pypi_name(name: str, build: str) -> str | None:
@@ -151,11 +159,11 @@ def _to_pypi_name(name: str, build: str) -> str | None:
 def _to_specifier(version: str) -> str | None:
     clauses = []
     for clause in filter(None, version.split(",")):
-        found = re.fullmatch(r"([<>=!~]*)(.*?)(\.?\*)?", clause)
-        operator, number, star = found.groups() if found else ("", clause, "")
+        match = re.fullmatch(r"([<>=!~]*)(.*?)(\.?\*)?", clause)
+        operator, number, star = match.groups() if match else ("", clause, "")
         if not number:
             continue
-        if operator in ("", "="):  # conda's numpy=1.26 means any 1.26.x
+        if operator in ("", "="):  # To conda, numpy=1.26 means any 1.26.x.
             clauses.append(f"=={number}.*" if re.fullmatch(r"[\d.]+", number) else f"=={number}")
         else:
             clauses.append(f"{operator}{number}.*" if star and operator in ("==", "!=") else operator + number)

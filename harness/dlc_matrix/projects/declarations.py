@@ -1,4 +1,4 @@
-"""Turns a cell's `project` and `requirements` into what the cell needs."""
+"""Turns a cell's `project` and `requirements` settings into its declared dependencies."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -22,7 +22,7 @@ from dlc_matrix.util.concurrency import Cancellation, Once
 
 
 class Declarations:
-    """Safe to share between threads. Every answer is computed once."""
+    """Reads a project on demand and caches each result. It is safe to share between threads."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class Declarations:
         locked_requirements: Callable[[], Iterable[str]] = tuple,
         has_first_release_lock: Callable[[], bool] = bool,
     ) -> None:
-        """`locked_requirements` gives the requirements in matrix.lock, which name the packages at bare addresses."""
+        """`locked_requirements` returns the requirements in matrix.lock, from which unnamed URLs get their names."""
         self._has_first_release_lock = has_first_release_lock
         self._root = root.absolute()
         self._network = network
@@ -46,14 +46,18 @@ class Declarations:
         self._declared: Once[DeclaredDependencies] = Once()
 
     def project(self, directory: str) -> Metadata:
-        """Return the project's metadata, with its sources applied and the needs of its local packages included."""
+        """Return the project's metadata, with its sources applied and its local packages' dependencies included."""
         return self._metadata.get(("resolved", directory), lambda: self._resolve_project(directory))
 
     def read(self, entry: str) -> ProjectInfo:
-        """Read one entry of `requirements`. The project that it may install is left to `project`."""
+        """Read one entry of `requirements`. If the entry installs the project itself, that part is left out."""
         return self._entries.get(entry, lambda: self._read(entry))
 
     def for_cell(self, cell: Cell) -> DeclaredDependencies:
+        """Return the cell's dependencies.
+
+        If only release 0.1.0 could read them, return what it read, with `error` set.
+        """
         try:
             return self._declared.get(_cache_key(cell), lambda: self._declare(cell))
         except CellError as error:
@@ -114,7 +118,7 @@ class Declarations:
         return Collector(self._root, interpreter, self._load, self._find_name)
 
     def _list_directories(self, cell: Cell) -> list[Path]:
-        """Return the folders whose settings and lock apply to the cell."""
+        """Return the directories whose settings and lock file apply to the cell."""
         project = assembly.split_project(cell.settings.project)[0]
         files = [self._root / split_entry(entry)[0] for entry in cell.settings.requirements]
         directories = [self._root / project] if project else []
@@ -140,7 +144,7 @@ class Declarations:
             assembly.add_local_dependencies(collector, project=directory)
             for path in self._list_directories(cell):
                 pyproject.apply_settings(collector, path)
-            assembly.add_local_dependencies(collector, project=directory)  # an override may name a local package
+            assembly.add_local_dependencies(collector, project=directory)  # An override may name a local package.
             return collector
 
         return self._collected.get((settings.project, settings.requirements, interpreter), collect)
@@ -174,7 +178,7 @@ class Declarations:
                     pyproject.add_requirements(collector, self._root / directory, others, metadata.origin, extra=extra)
                     assembly.add_local_dependencies(collector, skipped=directory)
             except ProjectError:
-                requires[extra] = texts  # the error is reported if a cell asks for this extra
+                requires[extra] = texts  # The error is reported if a cell asks for this extra.
                 continue
             requires[extra] = [*own, *(str(dependency.requirement) for dependency in collector.dependencies)]
             if not extra:

@@ -1,4 +1,4 @@
-"""Finds what `project` and `requirements` could name in a repository."""
+"""Decides whether a repository can be installed as a package, so that `project` can name it."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from dlc_matrix.host.snapshot import select_contents
 from dlc_matrix.projects.files import Table, get_table, parse_ini, read_optional_toml, read_text, report_malformed
 from dlc_matrix.projects.metadata import get_backend, is_package
 
-# setuptools passes over these names when it looks for the one package or module of a flat layout.
+# setuptools ignores these names when it looks for the single package or module of a flat layout.
 _RESERVED = "[._]* benchmark benchmarks build example examples exercise exercises manage scripts tasks test tests"
 _RESERVED_DIRECTORIES = (
     f"{_RESERVED} bin changelog ci debian dist doc docs documentation env fabfile htmlcov manpages news newsfragments "

@@ -1,4 +1,4 @@
-"""Reads a project's files, and reports unreadable ones as mistakes in the project."""
+"""Reads a project's files, and raises ProjectError for those that are unreadable or malformed."""
 
 import configparser
 import contextlib
@@ -80,7 +80,7 @@ def as_list(value: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def report_malformed(origin: str) -> Iterator[None]:
-    """Report a value of the wrong shape, which the file's own tool would refuse too."""
+    """Turn the exceptions that a value of the wrong type causes into a ProjectError that names the file."""
     try:
         yield
     except (TypeError, ValueError, LookupError, AttributeError, ExceptionGroup) as error:

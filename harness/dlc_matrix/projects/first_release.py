@@ -24,7 +24,7 @@ _SKIPPED = re.compile(
 
 
 def read_entry(root: Path, entry: str) -> list[Dependency]:
-    """Raise Undeclared for an entry that the release could not read."""
+    """Read one entry. Raise ProjectError if release 0.1.0 could not have read it."""
     file, _, group = entry.partition(":")
     if not file.endswith(".toml"):
         return list(_read_file(root, root / entry, (), constraint=False))

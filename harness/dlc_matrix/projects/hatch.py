@@ -13,7 +13,7 @@ from dlc_matrix.projects.files import Table, get_strings, get_table, read_option
 from dlc_matrix.projects.model import Source
 
 FILE = "hatch.toml"
-# What `hatch test` installs that a test can depend on, unless the environment lists its own dependencies.
+# The packages from `hatch test` that tests may rely on. An environment's own dependencies replace them.
 _BUILT_IN = {"hatch-test": {"dependencies": ["pytest", "pytest-mock", "pytest-rerunfailures"]}}
 
 
@@ -75,5 +75,5 @@ def read(collector: Collector, path: Path, selector: str) -> bool:
 
 
 def _expand(text: str) -> str:
-    text = re.sub(r"\{env:(\w+):([^{}]*)\}", lambda found: os.environ.get(found[1], found[2]), text)
+    text = re.sub(r"\{env:(\w+):([^{}]*)\}", lambda match: os.environ.get(match[1], match[2]), text)
     return re.sub(r"\{matrix:\w+:([^{}]*)\}", r"\1", text)

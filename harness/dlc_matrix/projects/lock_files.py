@@ -35,7 +35,7 @@ def _read_poetry(document: Table) -> Iterator[LockedPackage]:
         source, markers = get_table(entry, "source"), entry.get("markers")
         if source.get("type") in ("directory", "file"):
             continue
-        if isinstance(markers, dict):  # by group, and a group that is missing has no condition
+        if isinstance(markers, dict):  # The markers are by group, and a group without one is unconditional.
             markers = None if set(entry.get("groups", ())) - set(markers) else " or ".join(markers.values())
         if markers and "extra" in markers:
             from poetry.core.version.markers import parse_marker
@@ -44,7 +44,7 @@ def _read_poetry(document: Table) -> Iterator[LockedPackage]:
         try:
             python = to_specifier(entry.get("python-versions", "*"), [], "python")
         except ValueError:
-            python = ""  # this is the package's own metadata, which may be malformed
+            python = ""  # This comes from the package's own metadata, which may be malformed.
         yield _parse_package(entry, [markers], python, source.get("resolved_reference"))
 
 
@@ -69,7 +69,7 @@ _FORMATS: dict[str, Callable[[Table], Iterator[LockedPackage]]] = {
 
 
 def read_project_lock(root: Path, directories: Iterable[Path]) -> ProjectLock:
-    """Read the first lock in one of these folders, or above them as in a workspace."""
+    """Read the first lock file in these directories or their parents, where a workspace keeps it."""
     searched = [
         parent for directory in directories for parent in (directory, *directory.parents) if parent.is_relative_to(root)
     ]

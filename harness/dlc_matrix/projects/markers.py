@@ -6,7 +6,7 @@ from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentN
 
 
 class Interpreter(NamedTuple):
-    python: str  # such as "3.12" or "3.12.4"
+    python: str  # A version such as "3.12" or "3.12.4".
     platform: str  # "x86_64" or "aarch64"
 
     @property
@@ -15,7 +15,7 @@ class Interpreter(NamedTuple):
 
     @property
     def full_version(self) -> str:
-        """A series stands for its newest patch release."""
+        """A version without a patch number means its newest patch release."""
         return self.python if self.python.count(".") > 1 else f"{self.python}.99"
 
     def matches(self, marker: Marker | str | None, **more: str | frozenset[str]) -> bool:

@@ -34,7 +34,7 @@ from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.processes import run_process
 from dlc_matrix.util.text import digest
 
-# A larger file is data, so its size and time stand for its content.
+# A larger file is probably data, so its size and modification time are hashed instead of its content.
 _MAX_HASHED_SIZE = 2**20
 _VERSION_FROM_GIT = re.compile(
     r"setuptools[-_]scm|use_scm_version|hatch[-_]vcs|vcs[-_]versioning|versioneer|versioningit|dunamai|flit[-_]scm"
@@ -89,7 +89,7 @@ def _read_pyproject(root: Path, directory: str) -> Table:
 
 
 def load_metadata(root: Path, path: str, network: Callable[[], Network], cancellation: Cancellation) -> Metadata:
-    """`path` is a project's folder or a wheel."""
+    """Read the metadata of a project's directory or of a wheel."""
     if path.endswith(".whl"):
         return _read_wheel(root, path)
     return read_static_metadata(root, path) or load_standard_metadata(root, path, network, cancellation)
@@ -104,7 +104,7 @@ def read_static_metadata(root: Path, directory: str) -> Metadata | None:
 def load_standard_metadata(
     root: Path, directory: str, network: Callable[[], Network], cancellation: Cancellation
 ) -> Metadata:
-    """Read the metadata as pip would, without any one tool's tables."""
+    """Read the metadata as pip would, ignoring the tables of specific tools."""
     build = read_build_system(root, directory)
     with report_malformed(_get_origin(directory)):
         static = _read_project_table(root, directory)
@@ -157,14 +157,14 @@ def _parse_metadata(text: str, build: BuildSystem) -> Metadata:
 
 
 def _select_for_extra(requirements: list[str], extra: str) -> Iterator[str]:
-    """Those that belong to the extra, with its part of their markers settled."""
+    """Yield the requirements that belong to the extra, with each `extra == ...` marker replaced by its result."""
 
-    def settled(test: re.Match[str]) -> str:
+    def resolve_marker(test: re.Match[str]) -> str:
         return f'python_version {">=" if canonicalize_name(test[1]) == extra else "<"} "0"'
 
     for text in requirements:
         if extra in ([str(canonicalize_name(name)) for name in _EXTRA.findall(text)] or [""]):
-            yield re.sub(r'\s*(;| and) *python_version >= "0"$', "", _EXTRA.sub(settled, text))
+            yield re.sub(r'\s*(;| and) *python_version >= "0"$', "", _EXTRA.sub(resolve_marker, text))
 
 
 def _hash_sources(root: Path, contents: SnapshotContents) -> str:
@@ -186,7 +186,7 @@ def _build_metadata(root: Path, directory: str, network: Callable[[], Network], 
     if cached.exists():
         return cached.read_text(encoding="utf-8")
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
-        # On a copy: backends write into the source.
+        # Build in a copy, because backends write into the source directory.
         archive = Path(scratch, "code.tar")
         write_snapshot(root, SnapshotContents(contents.ignored, history=True), archive, directory="code")
         with tarfile.open(archive) as tar:
@@ -202,17 +202,20 @@ def _build_metadata(root: Path, directory: str, network: Callable[[], Network], 
         environment = network().host_environment()
         finished = run_process(command, cancellation, env=environment, cwd=Path(scratch))
         if finished.code and UNREACHABLE.search(finished.output):
-            # Any edit to the code leads here, and a locked matrix must still run offline. uv has cached the backend.
+            # Any edit to the code invalidates the cache, but a locked matrix must run offline. uv has cached the
+            # backend.
             offline = run_process(command, cancellation, env={**environment, "UV_OFFLINE": "1"}, cwd=Path(scratch))
             finished = finished if offline.code else offline
         built = next(Path(scratch).glob("out/*.dist-info/METADATA"), None)
         if built and not finished.code:
             write_atomically(cached, built.read_bytes())
             return cached.read_text(encoding="utf-8")
-    said = mask_logins(finished.output)
-    if UNREACHABLE.search(said):
-        raise HostError(ReasonCode.NO_INDEX, f"could not fetch the project's build backend; check the network\n{said}")
-    errors = re.findall(r"^\w*Error: .*", said, re.M)
+    output = mask_logins(finished.output)
+    if UNREACHABLE.search(output):
+        raise HostError(
+            ReasonCode.NO_INDEX, f"could not fetch the project's build backend; check the network\n{output}"
+        )
+    errors = re.findall(r"^\w*Error: .*", output, re.M)
     raise ProjectError(
         f"the project's build backend could not list its dependencies ({errors[0] if errors else 'it failed'}); "
         'list them in requirements, and instead of project set install = "pip install --no-build-isolation -e ."'

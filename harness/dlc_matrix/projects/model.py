@@ -20,7 +20,7 @@ from dlc_matrix.util.text import suggest_choice
 
 
 class ProjectError(BuildError):
-    """The matrix names something that the code does not have, or that cannot be read."""
+    """The matrix names something that the project does not have, or that cannot be read."""
 
     def __init__(self, message: str) -> None:
         super().__init__(ReasonCode.BAD_PROJECT, message)
@@ -29,7 +29,7 @@ class ProjectError(BuildError):
 class Dependency(NamedTuple):
     requirement: Requirement
     origin: str
-    # It bounds the package without asking for it.
+    # A constraint limits the package's version, but does not cause it to be installed.
     constraint: bool = False
 
 
@@ -50,34 +50,34 @@ def parse_dependency(text: str, origin: str, *, constraint: bool = False) -> Dep
 
 
 class Source(NamedTuple):
-    entry: str  # a value for `requirements`
-    name: str  # "" for runtime dependencies, otherwise a name such as "test" or "docs"
+    entry: str  # A value for `requirements`.
+    name: str  # A name such as "test" or "docs", or "" for the runtime dependencies.
 
 
 class PackageSource(NamedTuple):
     """Where a project takes one package from, instead of the default index."""
 
     package: str
-    # It applies only where these match.
+    # The source applies only if this marker, extra and group match.
     marker: str | None = None
     extra: str | None = None
     group: str | None = None
-    # A URL, a path from the project's folder, or an index's address. It is empty if it could not be found.
+    # The URL of a package or an index, or a path relative to the project. It is empty if it could not be found.
     address: str = ""
     index_name: str | None = None
-    flat: bool = False  # the index is one page of links
+    flat: bool = False  # Whether the index is a single page of links.
     editable: bool = False
     install: bool = True
 
 
 class LocalPackage(NamedTuple):
-    """A folder or wheel in the repository that something asks for."""
+    """A directory or wheel in the repository that is required as a package."""
 
     path: str
     extras: tuple[str, ...]
     origin: str
     editable: bool
-    install: bool  # if false, only its dependencies are wanted
+    install: bool  # If this is false, only its dependencies are installed.
 
 
 class LocalInstall(NamedTuple):
@@ -88,7 +88,7 @@ class LocalInstall(NamedTuple):
 
 @dataclass(frozen=True)
 class BuildSystem:
-    requires: tuple[str, ...] | None  # None for a bare setup.py
+    requires: tuple[str, ...] | None  # This is None for a bare setup.py.
     version_from_git: bool
     # False where the project tells uv, Poetry or PDM to install only its dependencies.
     is_package: bool = True
@@ -98,12 +98,12 @@ class BuildSystem:
 class Metadata:
     name: str
     python: str
-    # By extra, with "" for what it always needs.
+    # The requirements of each extra. Those that always apply are under "".
     requires: dict[str, list[str]]
     build: BuildSystem
     origin: str
     warnings: tuple[str, ...] = ()
-    cuda: str | None = None  # the build of torch that it asks for
+    cuda: str | None = None  # The CUDA version of the torch build that it asks for.
 
     def check_extras(self, extras: Sequence[str]) -> None:
         for extra in extras:
@@ -116,29 +116,31 @@ class Metadata:
         return canonicalize_name(re.split(r"[^\w.-]", requirement.strip())[0]) == self.name
 
     def list_dependencies(self, extras: Sequence[str]) -> list[Dependency]:
-        """With the extras that those take in turn, as in all = ["project[a,b]"]."""
-        found, wanted = [], ["", *extras]
-        for extra in wanted:
+        """Return the dependencies with these extras, and with any that they include, as in all = ["project[a,b]"]."""
+        found, pending = [], ["", *extras]
+        for extra in pending:
             self.check_extras([extra])
             for dependency in (parse_dependency(text, self.origin) for text in self.requires[extra]):
                 if dependency.requirement.name != self.name:
                     found.append(dependency)
                     continue
-                wanted += [
-                    name for name in map(canonicalize_name, sorted(dependency.requirement.extras)) if name not in wanted
+                pending += [
+                    name
+                    for name in map(canonicalize_name, sorted(dependency.requirement.extras))
+                    if name not in pending
                 ]
         return found
 
 
 @dataclass(frozen=True)
 class ProjectInfo:
-    """What one entry of `requirements` gives."""
+    """What one entry of `requirements` declares."""
 
     dependencies: tuple[Dependency, ...] = ()
-    python: str = ""  # a specifier
-    cuda: str | None = None  # such as "12.1" or "cpu"
+    python: str = ""  # A version specifier.
+    cuda: str | None = None  # A value such as "12.1" or "cpu".
     indexes: Mapping[str, str] = field(default_factory=dict)
-    extras: tuple[str, ...] = ()  # the extras of the project that this entry asks for
+    extras: tuple[str, ...] = ()  # The extras of the project that this entry asks for.
     env: Mapping[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
 
@@ -146,8 +148,8 @@ class ProjectInfo:
 class LockedPackage(NamedTuple):
     name: str
     version: str | None
-    markers: tuple[Marker, ...]  # it applies if there are none, or if any matches
-    python: str  # a specifier
+    markers: tuple[Marker, ...]  # The entry applies if there are no markers, or if any of them matches.
+    python: str  # A version specifier.
     commit: str | None
 
 
@@ -164,13 +166,13 @@ class ProjectLock:
         """Return the public version of each package that the lock has for this Python on Linux."""
         interpreter = Interpreter(python, platform)
         selected = {"extras": self.selections, "dependency_groups": self.selections}
-        fitting = [
+        matching = [
             (SpecifierSet(package.python).contains(interpreter.full_version), Version(package.version), package.name)
             for package in self.packages
-            if package.version and any(interpreter.matches(m, **selected) for m in package.markers or (None,))
+            if package.version and any(interpreter.matches(marker, **selected) for marker in package.markers or (None,))
         ]
         # If several releases of a package remain, the newest that supports this Python comes last.
-        return {name: str(version) for _, version, name in sorted(fitting)}
+        return {name: str(version) for _, version, name in sorted(matching)}
 
     def find_commit(self, name: str) -> str | None:
         return next((package.commit for package in self.packages if package.name == name and package.commit), None)
@@ -178,9 +180,11 @@ class ProjectLock:
 
 @dataclass(frozen=True)
 class Installation:
-    directory: str | None = None  # of the project
+    """How the code under test is installed in a cell."""
+
+    directory: str | None = None  # The project's directory, if it is installed.
     isolated: bool = True
-    # It takes its version from git, so the tags and commits travel with the code.
+    # Whether git's tags and commits are copied too, for example because the version is computed from them.
     history: bool = False
     # Other packages in the copied code, which are installed before the project.
     local: tuple[LocalInstall, ...] = ()
@@ -188,8 +192,10 @@ class Installation:
 
 @dataclass(frozen=True)
 class DeclaredDependencies:
+    """Everything that the code under test declares for one cell."""
+
     dependencies: tuple[Dependency, ...] = ()
-    # What `ignore-bounds` set aside.
+    # The original requirements whose bounds `ignore-bounds` removed.
     ignored: tuple[Dependency, ...] = ()
     project: Metadata | None = None
     installation: Installation = field(default_factory=Installation)
@@ -201,21 +207,22 @@ class DeclaredDependencies:
     sources: tuple[tuple[str, str], ...] = ()
     # Packages that are built without build isolation.
     unisolated: tuple[str, ...] = ()
-    # What the project declares and the cell does not honour.
+    # Sentences about declarations that the cell does not follow.
     warnings: tuple[str, ...] = ()
     # Set when the cell has resolution = "locked".
     locked: ProjectLock | None = None
-    cuda: str | None = None  # the build of torch that the project asks for
+    cuda: str | None = None  # The CUDA version of the torch build that the project asks for.
     # Set if the project can only be read as release 0.1.0 read it. Only a lock from that release can then be used.
     error: CellError | None = None
 
     @property
     def origins(self) -> dict[str, str]:
+        """Where each requirement is first declared."""
         return {str(dependency.requirement): dependency.origin for dependency in reversed(self.dependencies)}
 
     @property
     def packages_with_lower_bound(self) -> set[str]:
-        """The packages that have a lower bound. The oldest release of any other is nobody's claim."""
+        """Only these can be lowered, because the first release of any other package is unlikely to work."""
         bounds = (
             (dependency.requirement.name, bound)
             for dependency in self.dependencies
@@ -235,7 +242,7 @@ class DeclaredDependencies:
         )
 
     def list_ignored_bounds(self, versions: Mapping[str, str]) -> tuple[str, ...]:
-        """The bounds that these versions are outside of."""
+        """Return the ignored bounds that these versions do not satisfy."""
         broken = [
             f"{name}{dependency.requirement.specifier} ({dependency.origin})"
             for dependency in self.ignored

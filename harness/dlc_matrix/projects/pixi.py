@@ -46,7 +46,10 @@ def read(collector: Collector, path: Path, selector: str) -> bool:
     def entries(key: str) -> dict[str, Table]:
         return {name: {"version": value} if isinstance(value, str) else value for name, value in merged(key).items()}
 
-    specs = [f"{name} {e.get('version', '*')} {e.get('build', '')}" for name, e in entries("dependencies").items()]
+    specs = [
+        f"{name} {entry.get('version', '*')} {entry.get('build', '')}"
+        for name, entry in entries("dependencies").items()
+    ]
     conda.add_specs(collector, specs, origin)
     for name, entry in entries("pypi-dependencies").items():
         pipenv.add_table(collector, name, entry, path.parent, origin)

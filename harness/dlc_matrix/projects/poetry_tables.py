@@ -32,7 +32,8 @@ def get_groups(poetry: Table) -> dict[str, Table]:
 
 def to_specifier(constraint: str, warnings: list[str], name: str) -> str:
     """Translate a constraint such as "^1.2" or "~1.16"."""
-    from poetry.core.constraints.version import parse_constraint  # slow, and only Poetry projects need it
+    # This is slow to import, and only Poetry projects need it.
+    from poetry.core.constraints.version import parse_constraint
 
     parsed = parse_constraint(constraint)
     if parsed.is_any():
@@ -64,7 +65,10 @@ def _build_marker(name: str, entry: Table) -> str:
 
     conditions: Table = {key: entry[key] for key in ("python", "platform", "markers") if key in entry}
     marker = Factory.create_dependency(name, conditions).marker.without_extras()
-    return "" if marker.is_any() else 'python_version < "0"' if marker.is_empty() else str(marker)
+    if marker.is_any():
+        return ""
+    # Standard markers cannot say "never", so use a condition that is always false.
+    return 'python_version < "0"' if marker.is_empty() else str(marker)
 
 
 def _list_entries(dependencies: Table) -> Iterator[tuple[str, Table]]:
@@ -86,7 +90,7 @@ def _to_requirement(name: str, entry: Table, warnings: list[str]) -> str:
 
 
 def to_requirements(dependencies: Table, warnings: list[str]) -> list[str]:
-    """Translate a group. Where a package comes from is left to `package_sources`."""
+    """Translate a group. `list_package_sources` says where each package comes from."""
     return [_to_requirement(name, entry, warnings) for name, entry in _list_entries(dependencies)]
 
 

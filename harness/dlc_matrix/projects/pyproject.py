@@ -20,7 +20,7 @@ from dlc_matrix.projects.metadata import read_static_metadata
 from dlc_matrix.projects.model import Dependency, Metadata, PackageSource, ProjectError, Source
 
 FILE = "pyproject.toml"
-# How hatch and PDM write the project's folder in a requirement.
+# How hatch and PDM refer to the project's directory in a requirement.
 _PROJECT_FOLDER = re.compile(r"\{root(:uri|:real)?\}|(file:///?)?\$\{PROJECT_ROOT\}")
 
 
@@ -86,7 +86,8 @@ def add_extras(collector: Collector, directory: Path, metadata: Metadata, extras
             requirement = _parse(text)
             if not requirement or requirement.name != metadata.name:
                 others.append(text)
-            elif collector.interpreter.matches(requirement.marker):  # as in all = ["project[a,b]"]
+            # An extra may include others, as in all = ["project[a,b]"].
+            elif collector.interpreter.matches(requirement.marker):
                 pending += sorted(set(map(canonicalize_name, requirement.extras)).difference(pending))
         add_requirements(collector, directory, others, metadata.origin, extra=extra)
 
@@ -94,7 +95,7 @@ def add_extras(collector: Collector, directory: Path, metadata: Metadata, extras
 def add_requirements(
     collector: Collector, directory: Path, texts: Iterable[str], origin: str, *, extra: str = "", group: str = ""
 ) -> None:
-    """Add requirements of the project in `folder`, each from the source that the project gives for it."""
+    """Add requirements of the project in `directory`, each from the source that the project gives for it."""
     document = read_optional_toml(collector.root, directory / FILE)
     own_name = canonicalize_name(get_table(document, "project").get("name", ""))
     sources = [
@@ -175,18 +176,20 @@ def apply_settings(collector: Collector, directory: Path) -> None:
 
 
 def _resolve_sources(collector: Collector, directory: Path, texts: list[str], origin: str) -> list[Dependency]:
-    """Apply the sources to requirements that do not ask for their packages."""
-    apart = dataclasses.replace(collector, dependencies=[])
-    add_requirements(apart, directory, texts, origin)
-    return apart.dependencies
+    """Return constraints or overrides with the project's sources applied, without adding them as dependencies."""
+    separate = dataclasses.replace(collector, dependencies=[])
+    add_requirements(separate, directory, texts, origin)
+    return separate.dependencies
 
 
 def _apply_pdm_settings(collector: Collector, directory: Path, pdm: Table, origin: str) -> None:
     resolution = get_table(pdm, "resolution")
     overrides = []
     for name, value in get_table(resolution, "overrides").items():
-        operator = " @ " if "://" in value else "==" if value[:1].isdigit() else ""
-        overrides.append(f"{name}{operator}{value}")
+        if "://" in value:
+            overrides.append(f"{name} @ {value}")
+        else:
+            overrides.append(f"{name}=={value}" if value[:1].isdigit() else name + value)
     collector.overrides += _resolve_sources(collector, directory, overrides, origin)
     collector.excluded += map(canonicalize_name, get_strings(resolution, "excludes"))
     for source in pdm.get("source", ()):

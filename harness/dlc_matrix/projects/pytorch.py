@@ -1,4 +1,4 @@
-"""Recognises the ways in which a project asks for one build of PyTorch. The cell's `cuda` decides that instead."""
+"""Recognises how a project asks for a specific build of PyTorch, so that the cell's `cuda` can choose it instead."""
 
 import copy
 import re
@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.host.indexes import is_pytorch_index
 
-# The packages that PyTorch's indexes have once for each CUDA version.
+# The packages of which PyTorch's indexes have a separate build for each CUDA version.
 FAMILY = frozenset(
     {"torch", "torchvision", "torchaudio", "torchcodec", "torchtext", "torchdata", "torchao", "xformers", "triton"}
 )
@@ -18,21 +18,21 @@ _BUILD = r"cpu|cu\d{2,3}|rocm[\d.]+|xpu"
 
 
 def find_mirror_root(address: str) -> str | None:
-    """For one build's folder on a mirror of PyTorch's index, return the value that `indexes.pytorch` would have."""
-    found = re.fullmatch(rf"(.+/pytorch(?:/whl|-wheels))/(?:{_BUILD})/?", address)
-    return found[1] if found else None
+    """If this is one build's index on a mirror of PyTorch's, return the matching value for `indexes.pytorch`."""
+    match = re.fullmatch(rf"(.+/pytorch(?:/whl|-wheels))/(?:{_BUILD})/?", address)
+    return match[1] if match else None
 
 
 def find_build_in_url(address: str) -> str | None:
     """Return the build that an address on PyTorch's index is for, such as "cu121"."""
-    found = re.search(rf"/({_BUILD})(/|$)", urlsplit(address).path)
-    return found[1] if found else None
+    match = re.search(rf"/({_BUILD})(/|$)", urlsplit(address).path)
+    return match[1] if match else None
 
 
 def build_to_cuda(build: str) -> str | None:
     """Return the value of `cuda` for a build, or None for other accelerators."""
-    if found := re.fullmatch(r"cu(\d+)(\d)", build):
-        return f"{found[1]}.{found[2]}"
+    if match := re.fullmatch(r"cu(\d+)(\d)", build):
+        return f"{match[1]}.{match[2]}"
     return CPU if build == CPU else None
 
 

@@ -18,10 +18,11 @@ class Reader(Protocol):
         """Yield the entries that this reader could read in the repository."""
 
     def read(self, collector: Collector, path: Path, selector: str) -> bool:
-        """Read an entry. Return False, having added nothing, if it is not this reader's."""
+        """Read an entry. If it is not in this reader's format, add nothing and return False."""
 
 
-# The most authoritative come first. Where two tools have a group of one name, the first has the plain name.
+# Readers are tried in this order. If two tools have a group with the same name, the later one needs a prefix, as in
+# "pyproject.toml:hatch.test".
 READERS: dict[str, Reader] = {
     "standard": pyproject,
     "poetry": poetry,
@@ -44,6 +45,7 @@ def split_entry(entry: str) -> tuple[str, str]:
 
 
 def find_sources(root: Path) -> list[Source]:
+    """Return every value that `requirements` could take in this repository, in the order of the readers."""
     found: dict[str, Source] = {}
     for tool, reader in READERS.items():
         # A broken file of one tool does not hide the others. It is reported when an entry names it.
@@ -57,8 +59,8 @@ def find_sources(root: Path) -> list[Source]:
 def read_entry(collector: Collector, entry: str) -> None:
     file, selector = split_entry(entry)
     path = collector.root / file
-    read_text(collector.root, path)  # reports a missing file
-    # pip's reader takes any file, so it is asked last.
+    read_text(collector.root, path)  # This reports a missing file.
+    # pip's reader accepts any file, so it is tried last.
     attempts = [(READERS[tool], selector) for tool in sorted(READERS, key=lambda tool: tool == "pip")]
     tool, dot, name = selector.partition(".")
     if dot and tool in READERS:

@@ -50,7 +50,9 @@ def find(root: Path) -> Iterator[Source]:
     for path in sorted(paths, key=lambda path: (path.suffix != ".txt", len(path.parts), len(path.name), path)):
         entry = get_relative_name(root, path)
         words = re.findall(r"[a-z0-9]+", entry.removesuffix(path.suffix).lower())
-        name = canonicalize_name("-".join(dict.fromkeys(w for w in words if not re.fullmatch("requir.*|reqs", w))))
+        name = canonicalize_name(
+            "-".join(dict.fromkeys(word for word in words if not re.fullmatch("requir.*|reqs", word)))
+        )
         if path.is_file() and "constraint" not in name and not path.parent.name.endswith(".egg-info"):
             yield Source(entry, "" if name in _RUNTIME_NAMES else name)
 
@@ -87,7 +89,7 @@ def read_line(
     """Read one line in pip's syntax, which tox, conda and PDM use too. `file` holds the line."""
     start = re.search(r"(?:^|\s)--?[A-Za-z]", line)
     requirement, rest = (line[: start.start()], line[start.start() :]) if start else (line, "")
-    # pip takes a path from the directory that it is run in, which is usually the root.
+    # pip resolves a path against its working directory, which is usually the root.
     directories = (collector.root, file.parent) if including else (file.parent, collector.root)
     if editable := re.fullmatch(r"(?:-e\s*|--editable[=\s]+)(.+?)(\s+--?[A-Za-z].*)?", line):
         requirement, rest = editable[1].strip("\"'"), editable[2] or ""

@@ -153,5 +153,5 @@ def _read_variables(collector: Collector, lines: list[str], origin: str) -> None
         name, equals, value = (part.strip() for part in line.partition("="))
         if equals and "{" not in value and name != "file":
             collector.add_variable(name, value, origin)
-        elif not name.startswith("COVERAGE_"):  # these only tell coverage.py where tox keeps its files
+        elif not name.startswith("COVERAGE_"):  # These only tell coverage.py where tox keeps its files.
             collector.warn(origin, f"{name} in set_env is computed by tox and is not set; set it with env")

@@ -12,7 +12,7 @@ _VARIABLE = re.compile(r"\{env:(\w+)(?::([^{}]*))?\}")
 
 
 def expand_names(text: str) -> Iterator[str]:
-    """Expand "py{311,312}-test, lint" into the names that it stands for."""
+    """Expand "py{311,312}-test, lint" into separate names."""
     for name in re.findall(r"(?:\{[^{}]*\}|[^\s,{}])+", text):
         if not (group := re.search(r"\{([^{}]*)\}", name)):
             yield name
@@ -36,7 +36,7 @@ def list_env_names(sections: Sections) -> list[str]:
 
 def find_conditional_factors(sections: Sections) -> set[str]:
     lines = (line.strip() for section in sections.values() for value in section.values() for line in value.split("\n"))
-    return {factor for line in lines if (found := _CONDITION.match(line)) for factor in re.findall(r"[\w.]+", found[1])}
+    return {factor for line in lines if (match := _CONDITION.match(line)) for factor in re.findall(r"[\w.]+", match[1])}
 
 
 def evaluate_setting(sections: Sections, name: str, factors: Collection[str], key: str) -> list[str]:
@@ -49,8 +49,8 @@ def evaluate_setting(sections: Sections, name: str, factors: Collection[str], ke
 
 
 def substitute(text: str) -> str:
-    """Replace what does not depend on tox's own folders. The project's folder becomes "."."""
-    text = _VARIABLE.sub(lambda found: os.environ.get(found[1], found[2] or ""), text.replace("{/}", "/"))
+    """Apply the substitutions that do not depend on tox's own directories. The project's directory becomes "."."""
+    text = _VARIABLE.sub(lambda match: os.environ.get(match[1], match[2] or ""), text.replace("{/}", "/"))
     return re.sub(r"\{(toxinidir|tox_root)\}", ".", text)
 
 
@@ -69,8 +69,8 @@ def _evaluate(
     if value is None:
         raise ValueError(f"{{[{title}]{key}}} does not exist")
 
-    def referenced(found: re.Match[str]) -> str:
-        return "\n".join(_evaluate(sections, found[1], found[2].lower(), factors, (*seen, (title, key))))
+    def referenced(match: re.Match[str]) -> str:
+        return "\n".join(_evaluate(sections, match[1], match[2].lower(), factors, (*seen, (title, key))))
 
     for raw in value.replace("\\\n", " ").split("\n"):
         line = re.sub(r"(^|\s)#.*", "", raw).strip()

@@ -12,7 +12,7 @@ from dlc_matrix.projects.collector import Collector
 from dlc_matrix.projects.files import Table, as_list, get_strings, get_table, read_optional_toml
 from dlc_matrix.projects.model import PackageSource, ProjectError
 
-# These change what uv would install. The value is the nearest thing that a matrix has.
+# These uv settings affect what is installed, but cells ignore them. Each maps to the closest matrix setting, if any.
 _NOT_APPLIED = {
     "exclude-newer": "as-of",
     "exclude-newer-package": "as-of",
@@ -34,7 +34,7 @@ def read_settings(root: Path, directory: Path) -> Table:
 
 
 def find_workspace_root(root: Path, directory: Path) -> Path:
-    """Return the root of the workspace that the folder is a member of, or else the folder."""
+    """Return the root of the workspace that the directory belongs to, or else the directory itself."""
     for parent in directory.parents:
         if parent.is_relative_to(root) and directory in _list_members(root, parent):
             return parent
@@ -52,7 +52,7 @@ def _list_members(root: Path, directory: Path) -> list[Path]:
 
 
 def list_package_sources(collector: Collector, directory: Path) -> Iterator[PackageSource]:
-    """Yield the folder's own sources, and those of its workspace for the other packages."""
+    """Yield the directory's own sources, and those of its workspace for the other packages."""
     top = find_workspace_root(collector.root, directory)
     own, shared = read_settings(collector.root, directory), read_settings(collector.root, top)
     indexes = {index.get("name"): index for index in [*shared["index"], *own["index"]]}
@@ -104,8 +104,10 @@ def _find_member(root: Path, top: Path, name: str) -> Path | None:
 
 
 def apply_settings(collector: Collector, settings: Table, origin: str) -> None:
-    """Apply all but the lists of requirements, which need the sources."""
-    collector.excluded += [canonicalize_name(n) for n in settings.get("exclude-dependencies", ()) if isinstance(n, str)]
+    """Apply every setting except constraints and overrides, which the caller resolves against the sources."""
+    collector.excluded += [
+        canonicalize_name(name) for name in settings.get("exclude-dependencies", ()) if isinstance(name, str)
+    ]
     collector.unisolated += map(canonicalize_name, get_strings(settings, "no-build-isolation-package"))
     _apply_indexes(collector, {**settings, **get_table(settings, "pip")}, origin)
     for key, instead in _NOT_APPLIED.items():
@@ -130,7 +132,8 @@ def _apply_indexes(collector: Collector, settings: Table, origin: str) -> None:
             continue
         if not index.get("default"):
             collector.add_index(IndexRole.LINKS if index.get("format") == "flat" else searched, address, origin)
-        elif not any(map(os.environ.get, _DEFAULT_INDEX_VARIABLES)):  # uv's variables take precedence over its files
+        # uv's environment variables take precedence over its files.
+        elif not any(map(os.environ.get, _DEFAULT_INDEX_VARIABLES)):
             collector.add_index(IndexRole.DEFAULT, address, origin)
     for host in get_strings(settings, "allow-insecure-host"):
         collector.indexes[IndexRole.TRUSTED.key(host)] = host
