@@ -3,7 +3,7 @@
 import pytest
 
 from dlc_matrix.starting.code import read_code
-from dlc_matrix.starting.imports import Need
+from dlc_matrix.starting.imports import ImportKind
 
 
 @pytest.mark.parametrize(
@@ -29,20 +29,20 @@ def test_the_pytest_configuration_decides_which_files_are_tests(project):
     for name, module in {"checks/check_a": "a", "checks/gpu/check_b": "b", "tests/test_c": "c"}.items():
         project.write(f"{name}.py", f"import {module}")
     code = read_code(project.root)
-    assert (code.tests, code.test_needs) == ((), {"a": Need.REQUIRED})
+    assert (code.tests, code.test_needs) == ((), {"a": ImportKind.REQUIRED})
 
 
 @pytest.mark.parametrize(
     ("source", "need"),
     [
-        ("import os, scipy.linalg", Need.REQUIRED),
-        ("from pkg import core", Need.REQUIRED),
-        ("from helpers import make", Need.REQUIRED),
-        ("def test_it():\n    import scipy", Need.DEFERRED),
-        ("@require_scipy\ndef test_it():\n    import scipy", Need.OPTIONAL),
-        ("try:\n    import scipy\nexcept ImportError:\n    pass", Need.OPTIONAL),
-        ("pytest.importorskip('scipy')\nimport scipy", Need.OPTIONAL),
-        ("if missing:\n    pytest.skip(allow_module_level=True)\nimport scipy", Need.OPTIONAL),
+        ("import os, scipy.linalg", ImportKind.REQUIRED),
+        ("from pkg import core", ImportKind.REQUIRED),
+        ("from helpers import make", ImportKind.REQUIRED),
+        ("def test_it():\n    import scipy", ImportKind.DEFERRED),
+        ("@require_scipy\ndef test_it():\n    import scipy", ImportKind.OPTIONAL),
+        ("try:\n    import scipy\nexcept ImportError:\n    pass", ImportKind.OPTIONAL),
+        ("pytest.importorskip('scipy')\nimport scipy", ImportKind.OPTIONAL),
+        ("if missing:\n    pytest.skip(allow_module_level=True)\nimport scipy", ImportKind.OPTIONAL),
         ("import pkg", None),
         ('"""\nimport scipy\n"""', None),
         ("import scipy\nprint 'Python 2'", None),

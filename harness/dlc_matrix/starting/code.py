@@ -12,27 +12,27 @@ from pathlib import Path, PurePosixPath
 
 from dlc_matrix.catalog.modules import find_plugins, list_providers
 from dlc_matrix.host.snapshot import select_contents
-from dlc_matrix.starting.imports import Need, Scan, scan_file
+from dlc_matrix.starting.imports import ImportKind, Scan, scan_file
 from dlc_matrix.starting.pytest_config import PytestConfig, read_pytest_config
 
-_TEST_FOLDERS = ("tests", "test", "unittests", "unit_tests", "testing")
+_TEST_DIRECTORIES = ("tests", "test", "unittests", "unit_tests", "testing")
 # Top-level folders that hold neither the code under test nor its tests.
-_ASIDE = re.compile(
+_UNRELATED_DIRECTORIES = re.compile(
     r"benchmarks?|build|demos?|dist|docs?|examples?|extern(al)?|notebooks|third_?party|tutorials|vendor"
 )
 # Modules that the standard library has in only some of the Pythons that a cell can have.
-_STANDARD = sys.stdlib_module_names | {"annotationlib", "compression", "distutils", "imp"}
+_STANDARD_LIBRARY = sys.stdlib_module_names | {"annotationlib", "compression", "distutils", "imp"}
 # The imports of at most this many of the project's own files are counted, which is enough to rank packages.
-_MOST_SAMPLED_FILES = 600
+_MAX_SAMPLED_FILES = 600
 
 
 @dataclass(frozen=True)
-class Code:
+class CodeSummary:
     # The value for `tests`. It is empty where pytest finds them by itself.
     tests: tuple[str, ...]
     has_tests: bool
     # Each outside module that the tests import, themselves or through the project's modules.
-    test_needs: dict[str, Need]
+    test_needs: dict[str, ImportKind]
     plugins: frozenset[str]
     # For each outside module, the share of the project's own files that import it.
     usage: dict[str, float]
@@ -40,26 +40,32 @@ class Code:
     required: frozenset[str]
 
 
-def read_code(root: Path) -> Code:
+def read_code(root: Path) -> CodeSummary:
     config = read_pytest_config(root)
     files = _Files(root)
     test_files = [path for path in files.paths if _is_test_file(path, config)]
-    folders = [] if config.words("testpaths") else _test_folders(test_files)
-    test_files = [path for path in test_files if _is_under(path, config.words("testpaths") or folders or ["."])]
+    directories = [] if config.words("testpaths") else _choose_test_directories(test_files)
+    test_files = [path for path in test_files if _is_under(path, config.words("testpaths") or directories or ["."])]
     parents = {parent for path in test_files for parent in path.parents}
     test_files += [path for path in files.paths if path.name == "conftest.py" and path.parent in parents]
 
-    own = [path for path in files.paths if not _ASIDE.fullmatch(path.parts[0]) and not _belongs_to_tests(path, config)]
-    own = own[:: len(own) // _MOST_SAMPLED_FILES + 1]
-    imported = [dict(sorted(files.outside_imports(path), key=lambda item: item[1])) for path in own]
+    own = [
+        path
+        for path in files.paths
+        if not _UNRELATED_DIRECTORIES.fullmatch(path.parts[0]) and not _belongs_to_tests(path, config)
+    ]
+    own = own[:: len(own) // _MAX_SAMPLED_FILES + 1]
+    imported = [dict(sorted(files.list_external_imports(path), key=lambda item: item[1])) for path in own]
     counts = Counter(module for modules in imported for module in modules)
-    return Code(
-        tests=tuple(folders),
+    return CodeSummary(
+        tests=tuple(directories),
         has_tests=bool(test_files),
-        test_needs=_needs_of(test_files, files, config),
-        plugins=frozenset(_plugins([files.scan(path) for path in test_files], config)),
+        test_needs=_find_test_imports(test_files, files, config),
+        plugins=frozenset(_find_used_plugins([files.scan(path) for path in test_files], config)),
         usage={module: count / len(own) for module, count in counts.items()},
-        required=frozenset(module for modules in imported for module in modules if modules[module] is Need.REQUIRED),
+        required=frozenset(
+            module for modules in imported for module in modules if modules[module] is ImportKind.REQUIRED
+        ),
     )
 
 
@@ -67,30 +73,30 @@ class _Files:
     """The Python files that would be copied into a cell."""
 
     def __init__(self, root: Path) -> None:
-        self.paths = sorted(_python_files(root))
+        self.paths = sorted(_list_python_files(root))
         self.scan = cache(lambda path: scan_file(root / path))
         self._files = set(self.paths)
-        self._folders = {parent for path in self.paths for parent in path.parents}
+        self._directories = {parent for path in self.paths for parent in path.parents}
         # A name from anywhere in the repository may be importable, since tests often add to sys.path.
-        self._names = {path.stem for path in self.paths} | {folder.name for folder in self._folders}
+        self._names = {path.stem for path in self.paths} | {directory.name for directory in self._directories}
 
-    def outside_imports(self, path: PurePosixPath) -> Iterator[tuple[str, Need]]:
+    def list_external_imports(self, path: PurePosixPath) -> Iterator[tuple[str, ImportKind]]:
         for one in self.scan(path).imports:
             top = one.module.partition(".")[0]
-            if not top or top in _STANDARD or self.own_modules(path, one.module):
+            if not top or top in _STANDARD_LIBRARY or self.find_own_files(path, one.module):
                 continue
             # A file such as integrations/wandb.py is named after the package that it imports.
             if top not in self._names or list_providers(top):
-                yield top, one.need
+                yield top, one.kind
 
-    def own_modules(self, importer: PurePosixPath, module: str) -> list[PurePosixPath]:
+    def find_own_files(self, importer: PurePosixPath, module: str) -> list[PurePosixPath]:
         """Return the repository's files that this import runs."""
         parts = module.lstrip(".").split(".")
         if level := len(module) - len(module.lstrip(".")):
             bases = list(importer.parents[level - 1 : level])
         else:
             # pytest puts the first folder above a test that is not a package on sys.path.
-            above = (folder for folder in importer.parents if folder / "__init__.py" not in self._files)
+            above = (directory for directory in importer.parents if directory / "__init__.py" not in self._files)
             beside = [next(above, PurePosixPath())]
             bases = [PurePosixPath(), PurePosixPath("src"), *(() if list_providers(parts[0]) else beside)]
         for base in bases:
@@ -101,23 +107,25 @@ class _Files:
         return []
 
 
-def _python_files(root: Path) -> Iterator[PurePosixPath]:
+def _list_python_files(root: Path) -> Iterator[PurePosixPath]:
     ignored = set(select_contents(root, []).ignored)
-    for folder, children, names in os.walk(root):
-        base = PurePosixPath(Path(folder).relative_to(root))
+    for directory, children, names in os.walk(root):
+        base = PurePosixPath(Path(directory).relative_to(root))
         children[:] = [
             child
             for child in children
-            if not (child.startswith(".") or str(base / child) in ignored or Path(folder, child, "pyvenv.cfg").exists())
+            if not (
+                child.startswith(".") or str(base / child) in ignored or Path(directory, child, "pyvenv.cfg").exists()
+            )
         ]
         yield from (base / name for name in names if name.endswith(".py") and str(base / name) not in ignored)
 
 
 def _is_test_file(path: PurePosixPath, config: PytestConfig) -> bool:
     excluded = _is_under(path, config.ignored) or any(
-        fnmatchcase(folder.name, glob) or fnmatchcase(str(folder), glob)
+        fnmatchcase(directory.name, glob) or fnmatchcase(str(directory), glob)
         for glob in config.words("norecursedirs")
-        for folder in path.parents[:-1]
+        for directory in path.parents[:-1]
     )
     return any(path.match(glob) for glob in config.test_patterns if glob) and not excluded
 
@@ -132,16 +140,18 @@ def _is_under(path: PurePosixPath, globs: list[str]) -> bool:
     return any(fnmatchcase(place, str(PurePosixPath(glob))) for glob in globs for place in places)
 
 
-def _test_folders(test_files: list[PurePosixPath]) -> list[str]:
+def _choose_test_directories(test_files: list[PurePosixPath]) -> list[str]:
     """Prefer a top-level test folder, then test folders inside packages, then any folder that has tests."""
-    nested = [path for path in test_files if len(path.parts) > 1 and not _ASIDE.fullmatch(path.parts[0])]
+    nested = [
+        path for path in test_files if len(path.parts) > 1 and not _UNRELATED_DIRECTORIES.fullmatch(path.parts[0])
+    ]
     tops = {path.parts[0] for path in nested}
-    if named := [name for name in _TEST_FOLDERS if name in tops]:
+    if named := [name for name in _TEST_DIRECTORIES if name in tops]:
         return named
     inner = {
-        str(folders[-1])
+        str(directories[-1])
         for path in nested
-        if (folders := [folder for folder in path.parents if folder.name in _TEST_FOLDERS[:2]])
+        if (directories := [directory for directory in path.parents if directory.name in _TEST_DIRECTORIES[:2]])
     }
     loose = [path for path in nested if not _is_under(path, list(inner))]
     if inner and len(inner) <= 4 and len(loose) < len(nested) / 4:
@@ -149,23 +159,23 @@ def _test_folders(test_files: list[PurePosixPath]) -> list[str]:
     return sorted(tops) if len(nested) >= sum(len(path.parts) == 1 for path in test_files) else []
 
 
-def _needs_of(test_files: list[PurePosixPath], files: _Files, config: PytestConfig) -> dict[str, Need]:
-    needs: dict[str, Need] = {}
+def _find_test_imports(test_files: list[PurePosixPath], files: _Files, config: PytestConfig) -> dict[str, ImportKind]:
+    needs: dict[str, ImportKind] = {}
     pending, seen = list(test_files), set(test_files)
     while pending:
         path = pending.pop()
         is_test = _belongs_to_tests(path, config)
-        for module, need in files.outside_imports(path):
-            if is_test or need is Need.REQUIRED:
-                needs[module] = max(need, needs.get(module, need))
-        required = (one.module for one in files.scan(path).imports if one.need is Need.REQUIRED)
-        reached = {own for module in required for own in files.own_modules(path, module)} - seen
+        for module, kind in files.list_external_imports(path):
+            if is_test or kind is ImportKind.REQUIRED:
+                needs[module] = max(kind, needs.get(module, kind))
+        required = (one.module for one in files.scan(path).imports if one.kind is ImportKind.REQUIRED)
+        reached = {own for module in required for own in files.find_own_files(path, module)} - seen
         seen |= reached
         pending += reached
     return needs
 
 
-def _plugins(scans: list[Scan], config: PytestConfig) -> set[str]:
+def _find_used_plugins(scans: list[Scan], config: PytestConfig) -> set[str]:
     marks = {mark for scan in scans for mark in scan.marks} - config.own_marks
     fixtures = {name for scan in scans for name in scan.arguments} - {name for scan in scans for name in scan.functions}
     return config.plugins | find_plugins("mark", marks) | find_plugins("fixture", fixtures)

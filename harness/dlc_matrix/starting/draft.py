@@ -28,15 +28,15 @@ class Draft:
     comments: tuple[str, ...] = ()
 
     def render(self) -> str:
-        lines = ["[defaults]", *(_line(key, value) for key, value in self.settings.items())]
+        lines = ["[defaults]", *(_format_pair(key, value) for key, value in self.settings.items())]
         if unset := {key: fallback for key, fallback in _FALLBACKS.items() if key not in self.settings}:
             lines.append("# A cell that falls back is reported as partial, never as passed.")
-            lines += [f"# {_line(key, value):23}# {why}" for key, (value, why) in unset.items()]
-        lines += ["", "[[matrix]]", *(_line(key, value) for key, value in _as_table(self.shared).items())]
+            lines += [f"# {_format_pair(key, value):23}# {why}" for key, (value, why) in unset.items()]
+        lines += ["", "[[matrix]]", *(_format_pair(key, value) for key, value in _as_table(self.shared).items())]
         if self.entries and all(axes.keys() == {"python"} for axes in self.entries.values()):
-            lines.append(_line("python", [axes["python"] for axes in self.entries.values()]))
+            lines.append(_format_pair("python", [axes["python"] for axes in self.entries.values()]))
         elif self.entries:
-            entries = (_value({"name": name, **_as_table(axes)}) for name, axes in self.entries.items())
+            entries = (_format_value({"name": name, **_as_table(axes)}) for name, axes in self.entries.items())
             lines += ["one-of = [", *(f"    {entry}," for entry in entries), "]"]
         lines += [f"# {line}" for comment in self.comments for line in textwrap.wrap(comment, _COMMENT_WIDTH)]
         return "\n".join([*lines, ""])
@@ -49,11 +49,11 @@ def _as_table(axes: Axes) -> dict[str, object]:
     return table
 
 
-def _line(key: str, value: object) -> str:
-    return f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _value(key)} = {_value(value)}"
+def _format_pair(key: str, value: object) -> str:
+    return f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _format_value(key)} = {_format_value(value)}"
 
 
-def _value(value: object) -> str:
+def _format_value(value: object) -> str:
     if isinstance(value, dict):
-        return f"{{ {', '.join(_line(*item) for item in value.items())} }}"
+        return f"{{ {', '.join(_format_pair(*item) for item in value.items())} }}"
     return json.dumps(value, ensure_ascii=False)

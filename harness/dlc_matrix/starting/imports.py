@@ -8,12 +8,12 @@ from enum import IntEnum
 from pathlib import Path
 
 # Larger files are generated code or data.
-_LARGEST_FILE = 2 * 2**20
+_MAX_FILE_SIZE = 2 * 2**20
 # Decorators that never skip what they decorate.
 _PLAIN_DECORATORS = frozenset({"fixture", "parametrize", "expand", "classmethod", "staticmethod"})
 
 
-class Need(IntEnum):
+class ImportKind(IntEnum):
     OPTIONAL = 0  # behind a condition, a `try` or a skip
     DEFERRED = 1  # in a function, so that only its callers fail without it
     REQUIRED = 2  # the file cannot be imported without it
@@ -22,7 +22,7 @@ class Need(IntEnum):
 @dataclass(frozen=True)
 class Import:
     module: str  # dotted, with leading dots if it is relative
-    need: Need
+    kind: ImportKind
 
 
 @dataclass
@@ -38,63 +38,63 @@ def scan_file(path: Path) -> Scan:
     """A file that cannot be read or parsed gives an empty result. pytest reports it when the tests run."""
     scan = Scan()
     try:
-        if path.stat().st_size <= _LARGEST_FILE:
+        if path.stat().st_size <= _MAX_FILE_SIZE:
             with warnings.catch_warnings(action="ignore"):
-                _scan_block(ast.parse(path.read_bytes()).body, Need.REQUIRED, scan)
+                _scan_block(ast.parse(path.read_bytes()).body, ImportKind.REQUIRED, scan)
     except (OSError, SyntaxError, ValueError, RecursionError):
         return Scan()
     return scan
 
 
-def _scan_block(statements: Iterable[ast.AST], need: Need, scan: Scan) -> None:
+def _scan_block(statements: Iterable[ast.AST], kind: ImportKind, scan: Scan) -> None:
     for node in statements:
         if isinstance(node, ast.Import):
-            scan.imports += [Import(alias.name, need) for alias in node.names]
+            scan.imports += [Import(alias.name, kind) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             # Each name may be a submodule.
             base = "." * node.level + (f"{node.module}." if node.module else "")
-            scan.imports += [Import(base + alias.name, need) for alias in node.names]
+            scan.imports += [Import(base + alias.name, kind) for alias in node.names]
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            _scan_definition(node, need, scan)
+            _scan_definition(node, kind, scan)
         elif isinstance(node, ast.Expr | ast.Assign):
-            need = _scan_expression(node.value, need, scan)
+            kind = _scan_expression(node.value, kind, scan)
         else:
             inner = [n for n in ast.iter_child_nodes(node) if isinstance(n, ast.stmt | ast.ExceptHandler)]
-            _scan_block(inner, Need.OPTIONAL, scan)
-            if isinstance(node, ast.If | ast.Try) and any(_name_called(n) == "skip" for n in ast.walk(node)):
-                need = Need.OPTIONAL
+            _scan_block(inner, ImportKind.OPTIONAL, scan)
+            if isinstance(node, ast.If | ast.Try) and any(_get_called_name(n) == "skip" for n in ast.walk(node)):
+                kind = ImportKind.OPTIONAL
 
 
-def _scan_definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, need: Need, scan: Scan) -> None:
+def _scan_definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, kind: ImportKind, scan: Scan) -> None:
     decorators = [one.func if isinstance(one, ast.Call) else one for one in node.decorator_list]
-    scan.marks.update(filter(None, map(_mark_name, decorators)))
+    scan.marks.update(filter(None, map(_get_mark_name, decorators)))
     scan.functions.add(node.name)
     if not isinstance(node, ast.ClassDef) and node.name.startswith("test"):
         parametrized = " ".join(map(ast.unparse, node.decorator_list))
         scan.arguments.update(argument.arg for argument in node.args.args if argument.arg not in parametrized)
-    may_skip = any(_last_name(decorator) not in _PLAIN_DECORATORS for decorator in decorators)
-    _scan_block(node.body, min(need, Need.OPTIONAL if may_skip else Need.DEFERRED), scan)
+    may_skip = any(_get_last_name(decorator) not in _PLAIN_DECORATORS for decorator in decorators)
+    _scan_block(node.body, min(kind, ImportKind.OPTIONAL if may_skip else ImportKind.DEFERRED), scan)
 
 
-def _scan_expression(value: ast.expr, need: Need, scan: Scan) -> Need:
+def _scan_expression(value: ast.expr, kind: ImportKind, scan: Scan) -> ImportKind:
     """Return the need of the statements that follow, which pytest may skip."""
     for item in value.elts if isinstance(value, ast.List) else [value]:
-        if mark := _mark_name(item.func if isinstance(item, ast.Call) else item):
+        if mark := _get_mark_name(item.func if isinstance(item, ast.Call) else item):
             scan.marks.add(mark)
-    if not (isinstance(value, ast.Call) and _name_called(value) == "importorskip"):
-        return need
+    if not (isinstance(value, ast.Call) and _get_called_name(value) == "importorskip"):
+        return kind
     if value.args and isinstance(value.args[0], ast.Constant):
-        scan.imports.append(Import(str(value.args[0].value), Need.OPTIONAL))
-    return Need.OPTIONAL
+        scan.imports.append(Import(str(value.args[0].value), ImportKind.OPTIONAL))
+    return ImportKind.OPTIONAL
 
 
-def _last_name(node: ast.AST) -> str | None:
+def _get_last_name(node: ast.AST) -> str | None:
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
 
 
-def _name_called(node: ast.AST) -> str | None:
-    return _last_name(node.func) if isinstance(node, ast.Call) else None
+def _get_called_name(node: ast.AST) -> str | None:
+    return _get_last_name(node.func) if isinstance(node, ast.Call) else None
 
 
-def _mark_name(node: ast.AST) -> str | None:
-    return node.attr if isinstance(node, ast.Attribute) and _last_name(node.value) == "mark" else None
+def _get_mark_name(node: ast.AST) -> str | None:
+    return node.attr if isinstance(node, ast.Attribute) and _get_last_name(node.value) == "mark" else None

@@ -16,7 +16,7 @@ from dlc_matrix.matrix.versions import LATEST, OLDEST, get_lower_bounds, parse_v
 from dlc_matrix.starting.survey import Survey
 from dlc_matrix.starting.trial import Trial
 
-_MOST_PACKAGES_BESIDE_THE_FRAMEWORK = 2
+_MAX_OTHER_PACKAGES = 2
 # Beside a framework, a numeric library is varied only if this share of the project's files import it.
 _HEAVY_USE = 0.2
 _RECENT = timedelta(days=365)
@@ -46,7 +46,7 @@ class KeyPackage:
 
 def find_framework(survey: Survey, installed: Collection[str]) -> str | None:
     present = [name for name in ("torch", "tensorflow") if name in installed]
-    return max(present, key=lambda name: (name in survey.runtime_packages, _usage(survey, name)), default=None)
+    return max(present, key=lambda name: (name in survey.runtime_packages, _get_usage(survey, name)), default=None)
 
 
 def choose_key_packages(survey: Survey, framework: str | None) -> list[str]:
@@ -57,17 +57,19 @@ def choose_key_packages(survey: Survey, framework: str | None) -> list[str]:
 
     def most_used(role: Role) -> list[str]:
         names = [name for name in list_packages_with_role(role) if name in runtime and not is_pinned(survey, name)]
-        return sorted(names, key=lambda name: -round(_usage(survey, name), 1))
+        return sorted(names, key=lambda name: -round(_get_usage(survey, name), 1))
 
     libraries, numeric = most_used(Role.MODEL), most_used(Role.NUMERIC)
     if framework:
-        numeric = [name for name in numeric if name != "numpy" and _usage(survey, name) >= _HEAVY_USE]
-    others = [*libraries, *numeric][:_MOST_PACKAGES_BESIDE_THE_FRAMEWORK]
+        numeric = [name for name in numeric if name != "numpy" and _get_usage(survey, name) >= _HEAVY_USE]
+    others = [*libraries, *numeric][:_MAX_OTHER_PACKAGES]
     return [framework, *others] if framework and not is_pinned(survey, framework) else others
 
 
 def is_pinned(survey: Survey, name: str) -> bool:
-    bounds = Bounds(tuple(one for one in survey.needs if one.requirement.name == name and not one.requirement.marker))
+    bounds = Bounds(
+        tuple(one for one in survey.dependencies if one.requirement.name == name and not one.requirement.marker)
+    )
     value = parse_version_spec(survey.packages.get(name, LATEST))
     return bool(bounds.exact or bounds.has_url or value.exact or value.git)
 
@@ -75,7 +77,7 @@ def is_pinned(survey: Survey, name: str) -> bool:
 def describe_key_package(name: str, survey: Survey, trial: Trial, newest: LockedCell | None, python: str) -> KeyPackage:
     """`newest` is the cell with the newest releases, if it could be locked."""
     target = newest.target if newest else Target("x86_64", "", f"{python}.99")
-    declared = [one for one in survey.needs if one.requirement.name == name]
+    declared = [one for one in survey.dependencies if one.requirement.name == name]
     within = parse_version_spec(survey.packages.get(name, LATEST)).specifier
     bounds = join_specifiers([Bounds(tuple(one for one in declared if applies_to(one, target))).specifier, within])
     stated = OLDEST + within if get_lower_bounds(bounds) else None
@@ -116,5 +118,5 @@ class _Releases:
         return sorted({(version.major, version.minor) for version in versions})
 
 
-def _usage(survey: Survey, package: str) -> float:
+def _get_usage(survey: Survey, package: str) -> float:
     return max(survey.code.usage.get(module, 0) for module in list_modules(package))

@@ -14,35 +14,35 @@ _OLDEST_MAINTAINED = "3.10"
 _OLDEST_PRACTICAL = "3.8"
 
 
-def supported_pythons(survey: Survey) -> list[str]:
+def list_supported(survey: Survey) -> list[str]:
     """Return the versions that the project can be installed on."""
-    return _matching(survey.project.python if survey.project else "") or _PYTHONS
+    return _list_matching(survey.project.python if survey.project else "") or _PYTHONS
 
 
-def named_pythons(survey: Survey) -> list[str]:
+def list_allowed(survey: Survey) -> list[str]:
     """Return the supported versions that the chosen files also allow, such as a conda environment's."""
-    named = _matching(join_specifiers(group.info.python for group in survey.chosen))
-    supported = supported_pythons(survey)
+    named = _list_matching(join_specifiers(group.info.python for group in survey.chosen))
+    supported = list_supported(survey)
     return [python for python in supported if python in named] or supported
 
 
-def nearest_first(pythons: list[str], wanted: str = DEFAULT_PYTHON) -> list[str]:
+def sort_nearest_first(pythons: list[str], wanted: str = DEFAULT_PYTHON) -> list[str]:
     """Of two that are equally near, the older comes first, since it has more wheels."""
     return sorted(
         pythons, key=lambda python: (abs(split_version(python)[1] - split_version(wanted)[1]), split_version(python))
     )
 
 
-def oldest_first(pythons: list[str]) -> list[str]:
+def sort_oldest_first(pythons: list[str]) -> list[str]:
     """Start from the oldest maintained version. Older ones come last."""
-    return list(dict.fromkeys([*maintained(pythons), *reversed(pythons)]))
+    return list(dict.fromkeys([*filter_maintained(pythons), *reversed(pythons)]))
 
 
-def maintained(pythons: list[str]) -> list[str]:
+def filter_maintained(pythons: list[str]) -> list[str]:
     return [python for python in pythons if split_version(python) >= split_version(_OLDEST_MAINTAINED)]
 
 
-def with_wheels(pythons: list[str], framework: str, specifier: str, *, for_oldest: bool) -> list[str]:
+def filter_with_wheels(pythons: list[str], framework: str, specifier: str, *, for_oldest: bool) -> list[str]:
     """Keep the versions that the framework has wheels for. Where that is unknown or leaves none, keep them all."""
     releases = [row["python"].split() for row in list_published(framework) if satisfies(row["version"], specifier)]
     usable = [python for python in pythons if any(python in release for release in releases)]
@@ -53,7 +53,7 @@ def with_wheels(pythons: list[str], framework: str, specifier: str, *, for_oldes
     return [python for python in practical if python in oldest] if oldest else usable or pythons
 
 
-def _matching(specifier: str) -> list[str]:
+def _list_matching(specifier: str) -> list[str]:
     """A bound may name a patch release, as in ">=3.10.4" or "==3.11.5"."""
     bounds = SpecifierSet(specifier)
     return [python for python in _PYTHONS if any(bounds.contains(f"{python}.{patch}") for patch in range(1, 30))]

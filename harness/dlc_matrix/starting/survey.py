@@ -12,7 +12,7 @@ from dlc_matrix.projects.discovery import is_installable
 from dlc_matrix.projects.files import has_build_files
 from dlc_matrix.projects.model import Dependency, Metadata, ProjectError, ProjectInfo
 from dlc_matrix.projects.readers import find_sources
-from dlc_matrix.starting.code import Code
+from dlc_matrix.starting.code import CodeSummary
 from dlc_matrix.util.text import first_line, join_names
 
 # In the order of preference.
@@ -20,7 +20,7 @@ _TEST_NAMES = ("test", "tests", "testing", "pytest", "unit", "unittest", "unit-t
 _DEVELOPMENT_NAMES = ("dev", "develop", "development", "devel", "dev-dependencies")
 # A development group with one of these is for much more than tests, so only what the tests import is taken from it.
 _DOCUMENTATION_TOOLS = re.compile(r"sphinx|mkdocs|jupyter|notebook|pdoc|nbdev|quartodoc|zensical")
-_LARGEST_DEVELOPMENT_GROUP = 25
+_MAX_DEVELOPMENT_GROUP_SIZE = 25
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class Group:
 
     @property
     def is_too_broad(self) -> bool:
-        return len(self.packages) > _LARGEST_DEVELOPMENT_GROUP or any(map(_DOCUMENTATION_TOOLS.search, self.packages))
+        return len(self.packages) > _MAX_DEVELOPMENT_GROUP_SIZE or any(map(_DOCUMENTATION_TOOLS.search, self.packages))
 
 
 @dataclass(frozen=True)
 class Survey:
-    code: Code
+    code: CodeSummary
     project: Metadata | None
     groups: tuple[Group, ...]
     chosen: tuple[Group, ...] = ()
@@ -68,7 +68,7 @@ class Survey:
         return list(dict.fromkeys(extra for group in self.chosen for extra in group.info.extras))
 
     @property
-    def needs(self) -> list[Dependency]:
+    def dependencies(self) -> list[Dependency]:
         own = self.project.list_dependencies(self.extras) if self.project else []
         return [*own, *(one for group in self.chosen for one in group.info.dependencies)]
 
@@ -95,17 +95,17 @@ class Survey:
         return {key: value for key, value in settings.items() if value}
 
 
-def survey(root: Path, code: Code, declarations: Declarations) -> Survey:
+def survey_project(root: Path, code: CodeSummary, declarations: Declarations) -> Survey:
     warnings = [] if code.has_tests else ["no test files were found; name them with `tests`, or set `command`"]
     project = None
     if is_installable(root):
         try:
             project = declarations.project(".")
-        except ProjectError as problem:
-            warnings.append(f"the project is not installed in the cells: {problem.message}")
+        except ProjectError as error:
+            warnings.append(f"the project is not installed in the cells: {error.message}")
     groups, unreadable = _read_groups(root, project, declarations)
     runtime = [] if project and project.requires[""] else [one for one in groups if not one.name and one.packages][:1]
-    chosen = [*runtime, *_test_groups(groups)]
+    chosen = [*runtime, *_choose_test_groups(groups)]
     # Without these, the matrix would be wrong in a way that the user must fix first.
     needed = [] if runtime or (project and project.requires[""]) else [""]
     needed += [] if any(group.name for group in chosen) else _TEST_NAMES
@@ -131,8 +131,8 @@ def _read_groups(
         try:
             needs = project.list_dependencies([extra])[len(project.list_dependencies([])) :] if project else []
             groups.append(Group(extra, None, ProjectInfo(tuple(needs), extras=(extra,))))
-        except ProjectError as problem:
-            unreadable.append((extra, problem))
+        except ProjectError as error:
+            unreadable.append((extra, error))
     for source in find_sources(root):
         if project and re.fullmatch(r"pyproject\.toml(\[.*\])?", source.entry):
             continue
@@ -141,12 +141,12 @@ def _read_groups(
             if project:
                 project.check_extras(info.extras)
             groups.append(Group(source.name, source.entry, info))
-        except (BuildError, HostError) as problem:  # an address in it may be out of reach
-            unreadable.append((source.name, problem))
+        except (BuildError, HostError) as error:  # an address in it may be out of reach
+            unreadable.append((source.name, error))
     return groups, unreadable
 
 
-def _test_groups(groups: list[Group]) -> list[Group]:
+def _choose_test_groups(groups: list[Group]) -> list[Group]:
     """Projects often split what their tests need between an extra and a group, so the best of each is taken."""
     for names in (_TEST_NAMES, _DEVELOPMENT_NAMES):
         named = sorted((group for group in groups if group.name in names), key=lambda group: names.index(group.name))

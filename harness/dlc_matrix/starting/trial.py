@@ -74,7 +74,7 @@ class Trial:
     def listing(self, package: str, locked: LockedCell) -> "IndexListing":
         return self._resolver.get_listing(package, locked.cell, dict(locked.declared.sources).get(package))
 
-    def lacks_wheels(self, locked: LockedCell) -> list[set[str]]:
+    def find_missing_wheels(self, locked: LockedCell) -> list[set[str]]:
         """For each package that has wheels only for other Pythons than the cell's, return those Pythons."""
         sources = [pin for pin in locked.pins if SOURCE in pin.files and not pin.url]
         try:
@@ -89,6 +89,6 @@ class Trial:
         fixed = {*chosen, *(name for name, wanted in cell.packages.items() if wanted.git)}
         try:
             return self._locker.lock(cell, floating=[name for name in cell.packages if name not in fixed])
-        except CellError as problem:
+        except CellError as error:
             self._cancellation.check()
-            return problem
+            return error

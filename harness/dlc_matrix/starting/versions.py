@@ -26,8 +26,8 @@ from dlc_matrix.starting.trial import Trial
 from dlc_matrix.starting.undeclared import add_groups, add_packages, describe_unknown_imports
 from dlc_matrix.util.text import first_line, join_names
 
-_MOST_PYTHONS_TRIED = 4
-_MOST_GROUPS_LISTED = 6
+_MAX_PYTHONS_TRIED = 4
+_MAX_GROUPS_LISTED = 6
 # So that the tests can download models through the same mirror, and with the same login, as outside the cell.
 _HUB_VARIABLES = ["HF_HUB_*", "HF_ENDPOINT", "HF_TOKEN"]
 # These bring torch with them. This is used only when the index cannot be asked.
@@ -38,12 +38,12 @@ _BRINGS_TORCH = re.compile(r"accelerate|deepspeed|lightning|peft|sentence-transf
 class _Candidate:
     axes: Axes
     locked: LockedCell | None
-    problem: str = ""
+    error: str = ""
 
 
 def draft_matrix(survey: Survey, trial: Trial) -> tuple[Draft, list[str]]:
     """Return the matrix, and warnings about what it lacks."""
-    survey, installed = _complete(survey, trial)
+    survey, installed = _add_test_dependencies(survey, trial)
     framework = find_framework(survey, installed)
     planner = _Planner(survey, trial, framework)
     names = choose_key_packages(survey, framework)
@@ -54,13 +54,13 @@ def draft_matrix(survey: Survey, trial: Trial) -> tuple[Draft, list[str]]:
     if len(entries) < 2:
         warnings.append("the project allows only one set of versions, so the matrix has one cell")
     if unused := [group.label for group in survey.groups if group not in survey.chosen and group.name]:
-        more = len(unused) - _MOST_GROUPS_LISTED
-        shown = join_names([*unused[:_MOST_GROUPS_LISTED], *([f"{more} more"] if more > 0 else [])])
+        more = len(unused) - _MAX_GROUPS_LISTED
+        shown = join_names([*unused[:_MAX_GROUPS_LISTED], *([f"{more} more"] if more > 0 else [])])
         comments.append(f"Also declared, and not installed in the cells: {shown}.")
     return Draft(settings, shared, entries, tuple(comments)), warnings
 
 
-def _complete(survey: Survey, trial: Trial) -> tuple[Survey, set[str]]:
+def _add_test_dependencies(survey: Survey, trial: Trial) -> tuple[Survey, set[str]]:
     """Add what the tests need. Return the packages that the cells then hold."""
     newest = _Planner(survey, trial).newest()
     if not (newest.locked or trial.offline):
@@ -68,21 +68,21 @@ def _complete(survey: Survey, trial: Trial) -> tuple[Survey, set[str]]:
         for group in reversed([group for group in survey.chosen if group.name]):
             fewer = dataclasses.replace(survey, chosen=tuple(one for one in survey.chosen if one != group))
             if (candidate := _Planner(fewer, trial).newest()).locked:
-                warning = f"{group.label} is left out, since no cell can be locked with it: {newest.problem}"
+                warning = f"{group.label} is left out, since no cell can be locked with it: {newest.error}"
                 survey = dataclasses.replace(fewer, rejected=(group,), warnings=(*survey.warnings, warning))
                 newest = candidate
                 break
     for add in (add_groups, add_packages):
-        more = add(survey, _installed(survey, newest))
+        more = add(survey, _list_installed(survey, newest))
         if more != survey and ((candidate := _Planner(more, trial).newest()).locked or not newest.locked):
             survey, newest = more, candidate
-    return survey, _installed(survey, newest)
+    return survey, _list_installed(survey, newest)
 
 
-def _installed(survey: Survey, newest: _Candidate) -> set[str]:
+def _list_installed(survey: Survey, newest: _Candidate) -> set[str]:
     if newest.locked:
         return set(newest.locked.versions)
-    asked = [one.requirement for one in survey.needs if not one.constraint]
+    asked = [one.requirement for one in survey.dependencies if not one.constraint]
     names = {*TOOLS, *survey.packages, *(requirement.name for requirement in asked)}
     brings_torch = any(map(_BRINGS_TORCH.fullmatch, names)) or any(
         "torch" in requirement.extras for requirement in asked
@@ -94,8 +94,8 @@ class _Planner:
     def __init__(self, survey: Survey, trial: Trial, framework: str | None = None) -> None:
         self._survey = survey
         self._trial = trial
-        self._pythons = pythons.named_pythons(survey)
-        declared = {one.requirement.name for one in survey.needs if not one.constraint}
+        self._pythons = pythons.list_allowed(survey)
+        declared = {one.requirement.name for one in survey.dependencies if not one.constraint}
         self._framework = framework or find_framework(survey, {*declared, *survey.packages})
         # What every cell has, unless it is varied. A cell has one framework, and any other comes as a dependency.
         self.base: Axes = {self._framework: LATEST} if self._framework else {}
@@ -107,7 +107,7 @@ class _Planner:
         }
 
     def newest(self) -> _Candidate:
-        return self._on_best_python({}, pythons.nearest_first(self._with_wheels(self._pythons)))
+        return self._lock_on_best_python({}, pythons.sort_nearest_first(self._filter_with_wheels(self._pythons)))
 
     def entries(self, names: Sequence[str]) -> tuple[dict[str, Axes], list[str]]:
         newest = self.newest()
@@ -118,78 +118,81 @@ class _Planner:
                     lambda name: describe_key_package(name, self._survey, self._trial, newest.locked, python), names
                 )
             )
-            older = {name: pool.submit(self._older, name, axes, keys, newest) for name, axes in _starts(keys).items()}
-            latest = self._on_best_python({key.name: key.latest for key in keys}, [python])
+            older = {
+                name: pool.submit(self._lock_older, name, axes, keys, newest)
+                for name, axes in _choose_older_versions(keys).items()
+            }
+            latest = self._lock_on_best_python({key.name: key.latest for key in keys}, [python])
         cells = {**{name: future.result() for name, future in older.items()}, "latest": latest}
-        if "recent" in cells and not _adds_something(cells["recent"], [cells["oldest"], cells["latest"]], names):
+        if "recent" in cells and not _differs_from_all(cells["recent"], [cells["oldest"], cells["latest"]], names):
             del cells["recent"]
-        if not _adds_something(cells["oldest"], [cells["latest"]], names, by_python=True):
-            cells = self._on_two_pythons(cells["oldest"], cells["latest"])
+        if not _differs_from_all(cells["oldest"], [cells["latest"]], names, by_python=True):
+            cells = self._spread_over_pythons(cells["oldest"], cells["latest"])
         entries = {name: cell.axes for name, cell in cells.items()}
-        return entries, _explain(entries, keys)
+        return entries, _write_comments(entries, keys)
 
-    def _older(self, name: str, axes: Axes, keys: Sequence[KeyPackage], newest: _Candidate) -> _Candidate:
+    def _lock_older(self, name: str, axes: Axes, keys: Sequence[KeyPackage], newest: _Candidate) -> _Candidate:
         """Where old releases of several packages do not fit together, the least important gives way."""
-        candidates = self._with_wheels(self._pythons, axes)
+        candidates = self._filter_with_wheels(self._pythons, axes)
         if name == "oldest":
             earlier = [python for python in candidates if split_version(python) <= split_version(newest.axes["python"])]
-            order = pythons.oldest_first(earlier or candidates)
+            order = pythons.sort_oldest_first(earlier or candidates)
         else:
-            order = pythons.nearest_first(candidates, newest.axes["python"])
+            order = pythons.sort_nearest_first(candidates, newest.axes["python"])
         latest = {key.name: key.latest for key in keys}
         attempts = [dict(list(axes.items())[:count]) for count in range(len(axes), 0, -1)] or [{}]
         first = None
         for attempt in attempts if newest.locked else attempts[:1]:
-            candidate = self._on_best_python({**latest, **attempt}, order)
+            candidate = self._lock_on_best_python({**latest, **attempt}, order)
             if candidate.locked:
                 return candidate
             first = first or candidate
         return first or newest
 
-    def _on_two_pythons(self, oldest: _Candidate, latest: _Candidate) -> dict[str, _Candidate]:
+    def _spread_over_pythons(self, oldest: _Candidate, latest: _Candidate) -> dict[str, _Candidate]:
         """The two cells would hold the same releases, so one of them moves to another Python that works."""
         python = latest.axes["python"]
-        others = [one for one in self._with_wheels(pythons.supported_pythons(self._survey)) if one != python]
+        others = [one for one in self._filter_with_wheels(pythons.list_supported(self._survey)) if one != python]
         newer = [one for one in others if split_version(one) > split_version(python)]
-        for candidates in filter(None, (newer, pythons.nearest_first(others, python))):
+        for candidates in filter(None, (newer, pythons.sort_nearest_first(others, python))):
             axes = {key: value for key, value in latest.axes.items() if key != "python"}
-            other = self._on_best_python(axes, candidates[:2])
-            if not latest.locked or (other.locked and not self._trial.lacks_wheels(other.locked)):
+            other = self._lock_on_best_python(axes, candidates[:2])
+            if not latest.locked or (other.locked and not self._trial.find_missing_wheels(other.locked)):
                 if other.axes["python"] in newer:
                     return {"oldest": oldest, "latest": other}
                 return {"oldest": _Candidate({**oldest.axes, "python": other.axes["python"]}, None), "latest": latest}
         return {"latest": latest}
 
-    def _on_best_python(self, axes: Axes, candidates: Sequence[str]) -> _Candidate:
+    def _lock_on_best_python(self, axes: Axes, candidates: Sequence[str]) -> _Candidate:
         """Take the first Python on which the cell locks and has wheels, or else the one that comes closest."""
         attempts: list[tuple[float, _Candidate]] = []
         remaining = list(candidates)
-        while remaining and len(attempts) < _MOST_PYTHONS_TRIED:
+        while remaining and len(attempts) < _MAX_PYTHONS_TRIED:
             own = {"python": remaining.pop(0), **axes}
             chosen = [*axes, self._framework or ""] if axes else []
             outcome = self._trial.lock_one(self._survey.settings, {**self.base, **own}, chosen)
             if not isinstance(outcome, LockedCell):
                 attempts.append((float("inf"), _Candidate(own, None, first_line(outcome.message))))
-            elif lacking := self._trial.lacks_wheels(outcome):
+            elif lacking := self._trial.find_missing_wheels(outcome):
                 attempts.append((len(lacking), _Candidate(own, outcome)))
                 remaining = [python for python in remaining if any(python in others for others in lacking)]
                 # Compiling one package is better than holding the framework back on an unmaintained Python.
                 if self._framework and not is_pinned(self._survey, self._framework):
-                    remaining = pythons.maintained(remaining)
+                    remaining = pythons.filter_maintained(remaining)
             else:
                 return _Candidate(own, outcome)
         return min(attempts, key=lambda attempt: attempt[0])[1]
 
-    def _with_wheels(self, candidates: list[str], axes: Axes | None = None) -> list[str]:
+    def _filter_with_wheels(self, candidates: list[str], axes: Axes | None = None) -> list[str]:
         if not self._framework:
             return candidates
         value = parse_version_spec({**self.base, **(axes or {})}[self._framework])
-        needs = [one.requirement for one in self._survey.needs if one.requirement.name == self._framework]
+        needs = [one.requirement for one in self._survey.dependencies if one.requirement.name == self._framework]
         specifier = join_specifiers([value.specifier, *(str(one.specifier) for one in needs if not one.marker)])
-        return pythons.with_wheels(candidates, self._framework, specifier, for_oldest=value.oldest)
+        return pythons.filter_with_wheels(candidates, self._framework, specifier, for_oldest=value.oldest)
 
 
-def _starts(keys: Sequence[KeyPackage]) -> dict[str, Axes]:
+def _choose_older_versions(keys: Sequence[KeyPackage]) -> dict[str, Axes]:
     """Return the package versions of the cells that come before the latest."""
     if not any(key.stated_long_ago for key in keys):
         return {"oldest": {key.name: value for key in keys if (value := key.stated or key.guess)}}
@@ -201,7 +204,7 @@ def _starts(keys: Sequence[KeyPackage]) -> dict[str, Axes]:
     }
 
 
-def _adds_something(
+def _differs_from_all(
     cell: _Candidate, others: Iterable[_Candidate], names: Sequence[str], *, by_python: bool = False
 ) -> bool:
     def contents(one: _Candidate) -> list[str | None]:
@@ -211,7 +214,7 @@ def _adds_something(
     return all(contents(cell) != contents(other) for other in others)
 
 
-def _explain(entries: dict[str, Axes], keys: Sequence[KeyPackage]) -> list[str]:
+def _write_comments(entries: dict[str, Axes], keys: Sequence[KeyPackage]) -> list[str]:
     comments = []
     used = {(name, value) for axes in entries.values() for name, value in axes.items()}
     if any(value == OLDEST for _, value in used):

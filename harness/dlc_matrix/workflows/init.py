@@ -15,10 +15,8 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.model import ProjectError
 from dlc_matrix.starting.code import read_code
-from dlc_matrix.starting.github import github_files
-from dlc_matrix.starting.origin import this_package
-from dlc_matrix.starting.survey import survey
-from dlc_matrix.starting.tox import add_to_tox
+from dlc_matrix.starting.survey import survey_project
+from dlc_matrix.starting.templates import add_to_tox, get_own_requirement, render_github_files
 from dlc_matrix.starting.trial import Outcome, Trial
 from dlc_matrix.starting.versions import draft_matrix
 from dlc_matrix.util.concurrency import Cancellation
@@ -28,7 +26,7 @@ from dlc_matrix.util.text import first_line, pluralize
 
 def init(file: Path, asked: Mapping[str, object], cancellation: Cancellation, *, github: bool = False) -> Iterator[str]:
     """Writes the files, and says what it did. `asked` holds the settings from the command line."""
-    workflow = github_files(file) if github else {}
+    workflow = render_github_files(file) if github else {}
     for path in filter(Path.exists, workflow):
         raise UsageError(f"{path} exists, and init overwrites nothing; remove it to get this release's")
     outcomes: dict[str, Outcome] = {}
@@ -57,7 +55,7 @@ def _draft(
     declarations = Declarations(root, network, cancellation)
     trial = Trial(str(file), declarations, network, cancellation)
     try:
-        draft, warnings = draft_matrix(survey(root, read_code(root), declarations), trial)
+        draft, warnings = draft_matrix(survey_project(root, read_code(root), declarations), trial)
     except ProjectError as problem:
         raise UsageError(problem.message) from None
     draft = dataclasses.replace(draft, settings={**draft.settings, **asked})
@@ -76,7 +74,7 @@ def _write(file: Path, text: str) -> Iterator[str]:
     except (ProjectError, OSError, ValueError) as error:
         yield f"warning: no tox environment was added: {error}"
         return
-    if "file://" in this_package():
+    if "file://" in get_own_requirement():
         yield "warning: its deps name a folder of this machine; before you commit it, name dlc-matrix's git URL there"
 
 

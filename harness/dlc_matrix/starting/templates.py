@@ -1,14 +1,55 @@
-"""Adds the `matrix` environment to a project's tox configuration."""
+"""The workflow and the action for a user's repository, made from the ones that this project runs itself."""
 
 import json
 import re
 import shlex
 import tomllib
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from dlc_matrix import __version__
+from dlc_matrix.errors import UsageError
+from dlc_matrix.host.network import mask_logins
 from dlc_matrix.projects.files import get_table, read_text
-from dlc_matrix.starting.origin import this_package
+
+ACTION = ".github/actions/dlc-matrix"
+
+
+def render_github_files(matrix: Path) -> dict[Path, str]:
+    """The action is copied, so that the workflow needs no other repository to be reachable or trusted."""
+    matrix = matrix.absolute()
+    top = next((directory for directory in matrix.parents if (directory / ".git").exists()), matrix.parent)
+    settings = {"MATRIX_FILE": matrix.relative_to(top).as_posix(), "DLC_MATRIX": get_own_requirement()}
+    if any("${{" in value for value in settings.values()):
+        raise UsageError(f"GitHub would read a part of {matrix} as an expression; rename it")
+    workflow = _read_template(".github/workflows/matrix.yml").replace("uses: ./ ", f"uses: ./{ACTION} ")
+    workflow = re.sub(
+        rf"^(  ({'|'.join(settings)}): ).*", lambda line: line[1] + json.dumps(settings[line[2]]), workflow, flags=re.M
+    )
+    return {
+        top / f".github/workflows/{matrix.stem}.yml": workflow,
+        top / ACTION / "action.yml": _read_template("action.yml"),
+    }
+
+
+def _read_template(path: str) -> str:
+    packaged = Path(__file__).with_name("github_files") / Path(path).name
+    # A wheel holds them beside this file; a checkout has them in their places.
+    return (packaged if packaged.exists() else Path(__file__).parents[3] / path).read_text(encoding="utf-8")
+
+
+def get_own_requirement() -> str:
+    """Return the requirement that installs this copy, which may not come from an index."""
+    origin = json.loads(metadata.distribution("dlc-matrix").read_text("direct_url.json") or "{}")
+    if not origin:
+        return f"dlc-matrix>={__version__}"
+    address, git = (
+        mask_logins(origin["url"]).replace("****@", "git@" * origin["url"].startswith("ssh")),
+        origin.get("vcs_info"),
+    )
+    return f"dlc-matrix @ git+{address}@{git['commit_id']}" if git else f"dlc-matrix @ {address}"
+
 
 _DESCRIPTION = "run the matrix; arguments go to `dlc-matrix run`"
 _COMMENT = "# It reads the caller's Docker, GPU and index settings, and needs time to clean up after Ctrl-C."
@@ -16,21 +57,21 @@ _COMMENT = "# It reads the caller's Docker, GPU and index settings, and needs ti
 
 def add_to_tox(root: Path, matrix: str) -> str:
     """Append the environment to the file that tox reads, and say what was done. Existing lines never change."""
-    path = _tox_file(root)
+    path = _find_tox_file(root)
     before = read_text(root, path) if path.exists() else ""
     command = ["dlc-matrix", "run", *([] if matrix == "matrix.toml" else ["-f", matrix])]
     separator = "\n" * (1 + (not before.endswith("\n"))) if before else ""
     if path.suffix != ".toml":
-        exists, environment = "[testenv:matrix]" in before, _as_ini(command)
+        exists, environment = "[testenv:matrix]" in before, _render_ini(command)
     else:
         keys = ("tool", "tox") if path.name == "pyproject.toml" else ()
         settings = get_table(tomllib.loads(before), *keys)
         if legacy := settings.get("legacy_tox_ini"):
             if "[testenv:matrix]" in legacy:
                 return f"{path.name} has a matrix environment already"
-            return f"to run the matrix with tox, add this to legacy_tox_ini in {path.name}:\n\n{_as_ini(command)}"
-        exists, environment = "matrix" in get_table(settings, "env"), _as_toml(keys, command)
-        if not exists and _parse(before + separator + environment) is None:  # as when `env` is an inline table
+            return f"to run the matrix with tox, add this to legacy_tox_ini in {path.name}:\n\n{_render_ini(command)}"
+        exists, environment = "matrix" in get_table(settings, "env"), _render_toml(keys, command)
+        if not exists and _parse_toml(before + separator + environment) is None:  # as when `env` is an inline table
             return f"to run the matrix with tox, add this environment to {path.name}:\n\n{environment}"
     if exists:
         return f"{path.name} has a matrix environment already"
@@ -42,7 +83,7 @@ def add_to_tox(root: Path, matrix: str) -> str:
     return f"{'added the environment `matrix` to' if before else 'wrote'} {path.name}"
 
 
-def _tox_file(root: Path) -> Path:
+def _find_tox_file(root: Path) -> Path:
     """Return the file that tox reads, or would read."""
     marks = {"tox.ini": "", "setup.cfg": r"\[tox:tox\]", "pyproject.toml": r"\[+tool\.tox\b", "tox.toml": ""}
     paths = (root / name for name, mark in marks.items() if _contains(root, root / name, mark))
@@ -53,19 +94,19 @@ def _contains(root: Path, path: Path, pattern: str) -> bool:
     return path.is_file() and bool(re.search(rf"^\s*{pattern}", read_text(root, path), re.MULTILINE))
 
 
-def _parse(text: str) -> dict[str, Any] | None:
+def _parse_toml(text: str) -> dict[str, Any] | None:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError:
         return None
 
 
-def _as_ini(command: list[str]) -> str:
+def _render_ini(command: list[str]) -> str:
     return (
         "[testenv:matrix]\n"
         f"description = {_DESCRIPTION}\n"
         "skip_install = true\n"
-        f"deps = {this_package()}\n"
+        f"deps = {get_own_requirement()}\n"
         f"{_COMMENT}\n"
         "pass_env = *\n"
         "interrupt_timeout = 6\n"
@@ -74,13 +115,13 @@ def _as_ini(command: list[str]) -> str:
     )
 
 
-def _as_toml(keys: tuple[str, ...], command: list[str]) -> str:
+def _render_toml(keys: tuple[str, ...], command: list[str]) -> str:
     words = ", ".join(json.dumps(word, ensure_ascii=False) for word in command)
     return (
         f"[{'.'.join([*keys, 'env', 'matrix'])}]\n"
         f'description = "{_DESCRIPTION}"\n'
         "skip_install = true\n"
-        f"deps = [{json.dumps(this_package(), ensure_ascii=False)}]\n"
+        f"deps = [{json.dumps(get_own_requirement(), ensure_ascii=False)}]\n"
         f"{_COMMENT}\n"
         'pass_env = ["*"]\n'
         "interrupt_timeout = 6.0\n"
