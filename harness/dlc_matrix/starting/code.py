@@ -1,4 +1,4 @@
-"""Finds a repository's tests, and the outside modules that they and the code under test import."""
+"""Finds a repository's tests, and the third-party modules that the tests and the code under test import."""
 
 import os
 import re
@@ -16,11 +16,11 @@ from dlc_matrix.starting.imports import ImportKind, Scan, scan_file
 from dlc_matrix.starting.pytest_config import PytestConfig, read_pytest_config
 
 _TEST_DIRECTORIES = ("tests", "test", "unittests", "unit_tests", "testing")
-# Top-level folders that hold neither the code under test nor its tests.
+# Top-level directories that contain neither the code under test nor its tests.
 _UNRELATED_DIRECTORIES = re.compile(
     r"benchmarks?|build|demos?|dist|docs?|examples?|extern(al)?|notebooks|third_?party|tutorials|vendor"
 )
-# Modules that the standard library has in only some of the Pythons that a cell can have.
+# This includes the modules that only some supported Python versions have.
 _STANDARD_LIBRARY = sys.stdlib_module_names | {"annotationlib", "compression", "distutils", "imp"}
 # The imports of at most this many of the project's own files are counted, which is enough to rank packages.
 _MAX_SAMPLED_FILES = 600
@@ -31,12 +31,12 @@ class CodeSummary:
     # The value for `tests`. It is empty where pytest finds them by itself.
     tests: tuple[str, ...]
     has_tests: bool
-    # Each outside module that the tests import, themselves or through the project's modules.
+    # Each third-party module that the tests import, directly or through the project's modules.
     test_needs: dict[str, ImportKind]
     plugins: frozenset[str]
-    # For each outside module, the share of the project's own files that import it.
+    # For each third-party module, the fraction of the project's files that import it.
     usage: dict[str, float]
-    # The outside modules without which one of those files cannot be imported.
+    # The third-party modules that at least one of the project's files imports unconditionally.
     required: frozenset[str]
 
 
@@ -55,8 +55,8 @@ def read_code(root: Path) -> CodeSummary:
         if not _UNRELATED_DIRECTORIES.fullmatch(path.parts[0]) and not _belongs_to_tests(path, config)
     ]
     own = own[:: len(own) // _MAX_SAMPLED_FILES + 1]
-    imported = [dict(sorted(files.list_external_imports(path), key=lambda item: item[1])) for path in own]
-    counts = Counter(module for modules in imported for module in modules)
+    imports_by_file = [dict(sorted(files.list_external_imports(path), key=lambda item: item[1])) for path in own]
+    counts = Counter(module for modules in imports_by_file for module in modules)
     return CodeSummary(
         tests=tuple(directories),
         has_tests=bool(test_files),
@@ -64,7 +64,7 @@ def read_code(root: Path) -> CodeSummary:
         plugins=frozenset(_find_used_plugins([files.scan(path) for path in test_files], config)),
         usage={module: count / len(own) for module, count in counts.items()},
         required=frozenset(
-            module for modules in imported for module in modules if modules[module] is ImportKind.REQUIRED
+            module for modules in imports_by_file for module in modules if modules[module] is ImportKind.REQUIRED
         ),
     )
 
@@ -81,13 +81,13 @@ class _Files:
         self._names = {path.stem for path in self.paths} | {directory.name for directory in self._directories}
 
     def list_external_imports(self, path: PurePosixPath) -> Iterator[tuple[str, ImportKind]]:
-        for one in self.scan(path).imports:
-            top = one.module.partition(".")[0]
-            if not top or top in _STANDARD_LIBRARY or self.find_own_files(path, one.module):
+        for imported in self.scan(path).imports:
+            top = imported.module.partition(".")[0]
+            if not top or top in _STANDARD_LIBRARY or self.find_own_files(path, imported.module):
                 continue
             # A file such as integrations/wandb.py is named after the package that it imports.
             if top not in self._names or list_providers(top):
-                yield top, one.kind
+                yield top, imported.kind
 
     def find_own_files(self, importer: PurePosixPath, module: str) -> list[PurePosixPath]:
         """Return the repository's files that this import runs."""
@@ -95,7 +95,7 @@ class _Files:
         if level := len(module) - len(module.lstrip(".")):
             bases = list(importer.parents[level - 1 : level])
         else:
-            # pytest puts the first folder above a test that is not a package on sys.path.
+            # pytest adds the first directory above a test that is not a package to sys.path.
             above = (directory for directory in importer.parents if directory / "__init__.py" not in self._files)
             beside = [next(above, PurePosixPath())]
             bases = [PurePosixPath(), PurePosixPath("src"), *(() if list_providers(parts[0]) else beside)]
@@ -141,7 +141,7 @@ def _is_under(path: PurePosixPath, globs: list[str]) -> bool:
 
 
 def _choose_test_directories(test_files: list[PurePosixPath]) -> list[str]:
-    """Prefer a top-level test folder, then test folders inside packages, then any folder that has tests."""
+    """Prefer a top-level test directory, then test directories inside packages, then any directory with tests."""
     nested = [
         path for path in test_files if len(path.parts) > 1 and not _UNRELATED_DIRECTORIES.fullmatch(path.parts[0])
     ]
@@ -168,7 +168,7 @@ def _find_test_imports(test_files: list[PurePosixPath], files: _Files, config: P
         for module, kind in files.list_external_imports(path):
             if is_test or kind is ImportKind.REQUIRED:
                 needs[module] = max(kind, needs.get(module, kind))
-        required = (one.module for one in files.scan(path).imports if one.kind is ImportKind.REQUIRED)
+        required = (imported.module for imported in files.scan(path).imports if imported.kind is ImportKind.REQUIRED)
         reached = {own for module in required for own in files.find_own_files(path, module)} - seen
         seen |= reached
         pending += reached

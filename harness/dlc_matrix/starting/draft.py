@@ -1,4 +1,4 @@
-"""A matrix that `init` is still working on, and its text."""
+"""The matrix that `init` is drafting, and how it is written as TOML."""
 
 import json
 import re

@@ -14,14 +14,16 @@ _PLAIN_DECORATORS = frozenset({"fixture", "parametrize", "expand", "classmethod"
 
 
 class ImportKind(IntEnum):
-    OPTIONAL = 0  # behind a condition, a `try` or a skip
-    DEFERRED = 1  # in a function, so that only its callers fail without it
-    REQUIRED = 2  # the file cannot be imported without it
+    """How certain it is that an import runs."""
+
+    OPTIONAL = 0  # It is behind a condition, a `try` or a skip.
+    DEFERRED = 1  # It is in a function, so only callers of that function need the module.
+    REQUIRED = 2  # The file cannot be imported without the module.
 
 
 @dataclass(frozen=True)
 class Import:
-    module: str  # dotted, with leading dots if it is relative
+    module: str  # The dotted name, with leading dots if the import is relative.
     kind: ImportKind
 
 
@@ -59,14 +61,16 @@ def _scan_block(statements: Iterable[ast.AST], kind: ImportKind, scan: Scan) -> 
         elif isinstance(node, ast.Expr | ast.Assign):
             kind = _scan_expression(node.value, kind, scan)
         else:
-            inner = [n for n in ast.iter_child_nodes(node) if isinstance(n, ast.stmt | ast.ExceptHandler)]
+            inner = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt | ast.ExceptHandler)]
             _scan_block(inner, ImportKind.OPTIONAL, scan)
-            if isinstance(node, ast.If | ast.Try) and any(_get_called_name(n) == "skip" for n in ast.walk(node)):
+            if isinstance(node, ast.If | ast.Try) and any(
+                _get_called_name(child) == "skip" for child in ast.walk(node)
+            ):
                 kind = ImportKind.OPTIONAL
 
 
 def _scan_definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, kind: ImportKind, scan: Scan) -> None:
-    decorators = [one.func if isinstance(one, ast.Call) else one for one in node.decorator_list]
+    decorators = [decorator.func if isinstance(decorator, ast.Call) else decorator for decorator in node.decorator_list]
     scan.marks.update(filter(None, map(_get_mark_name, decorators)))
     scan.functions.add(node.name)
     if not isinstance(node, ast.ClassDef) and node.name.startswith("test"):
@@ -77,7 +81,7 @@ def _scan_definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 def _scan_expression(value: ast.expr, kind: ImportKind, scan: Scan) -> ImportKind:
-    """Return the need of the statements that follow, which pytest may skip."""
+    """Return the kind of the imports that follow, which are optional after `pytest.importorskip`."""
     for item in value.elts if isinstance(value, ast.List) else [value]:
         if mark := _get_mark_name(item.func if isinstance(item, ast.Call) else item):
             scan.marks.add(mark)
@@ -89,7 +93,9 @@ def _scan_expression(value: ast.expr, kind: ImportKind, scan: Scan) -> ImportKin
 
 
 def _get_last_name(node: ast.AST) -> str | None:
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else None
 
 
 def _get_called_name(node: ast.AST) -> str | None:

@@ -1,4 +1,4 @@
-"""Chooses the packages whose versions a first matrix varies, and where each one starts."""
+"""Chooses the packages whose versions a first matrix varies, and the oldest version of each."""
 
 import contextlib
 from collections.abc import Collection
@@ -17,12 +17,12 @@ from dlc_matrix.starting.survey import Survey
 from dlc_matrix.starting.trial import Trial
 
 _MAX_OTHER_PACKAGES = 2
-# Beside a framework, a numeric library is varied only if this share of the project's files import it.
+# If there is a framework, a numeric library is varied only if this fraction of the project's files import it.
 _HEAVY_USE = 0.2
 _RECENT = timedelta(days=365)
 # A lower bound that is older than this may well be broken by now, so a recent cell is tested too.
 _LONG_AGO = timedelta(days=2 * 365)
-# How many minor releases back is recent, on an index that gives no dates.
+# If the index has no upload dates, the release that is this many minor versions back counts as recent.
 _RECENT_RELEASES = 3
 
 
@@ -40,6 +40,7 @@ class KeyPackage:
 
     @property
     def guess(self) -> str | None:
+        """The matrix value for the `recent` release, which is used if the project states no useful lower bound."""
         caps = [clause for clause in self.within.split(",") if clause.startswith(("<", "!="))]
         return self.recent and OLDEST + join_specifiers([f">={self.recent}", *caps])
 
@@ -51,7 +52,7 @@ def find_framework(survey: Survey, installed: Collection[str]) -> str | None:
 
 def choose_key_packages(survey: Survey, framework: str | None) -> list[str]:
     """Return the framework and the ML libraries that the project's users install. Pinned ones cannot vary."""
-    optional = set(survey.packages).union(*(one.packages for one in survey.chosen if not one.is_for_development))
+    optional = set(survey.packages).union(*(group.packages for group in survey.chosen if not group.is_for_development))
     imported = {name for name in optional if survey.code.required.intersection(list_modules(name))}
     runtime = survey.runtime_packages | imported
 
@@ -68,7 +69,11 @@ def choose_key_packages(survey: Survey, framework: str | None) -> list[str]:
 
 def is_pinned(survey: Survey, name: str) -> bool:
     bounds = Bounds(
-        tuple(one for one in survey.dependencies if one.requirement.name == name and not one.requirement.marker)
+        tuple(
+            dependency
+            for dependency in survey.dependencies
+            if dependency.requirement.name == name and not dependency.requirement.marker
+        )
     )
     value = parse_version_spec(survey.packages.get(name, LATEST))
     return bool(bounds.exact or bounds.has_url or value.exact or value.git)
@@ -77,9 +82,11 @@ def is_pinned(survey: Survey, name: str) -> bool:
 def describe_key_package(name: str, survey: Survey, trial: Trial, newest: LockedCell | None, python: str) -> KeyPackage:
     """`newest` is the cell with the newest releases, if it could be locked."""
     target = newest.target if newest else Target("x86_64", "", f"{python}.99")
-    declared = [one for one in survey.dependencies if one.requirement.name == name]
+    declared = [dependency for dependency in survey.dependencies if dependency.requirement.name == name]
     within = parse_version_spec(survey.packages.get(name, LATEST)).specifier
-    bounds = join_specifiers([Bounds(tuple(one for one in declared if applies_to(one, target))).specifier, within])
+    bounds = join_specifiers(
+        [Bounds(tuple(dependency for dependency in declared if applies_to(dependency, target))).specifier, within]
+    )
     stated = OLDEST + within if get_lower_bounds(bounds) else None
     releases = _Releases(name, trial, newest)
     allowed = releases.series(bounds)
@@ -101,7 +108,7 @@ def describe_key_package(name: str, survey: Survey, trial: Trial, newest: Locked
 
 @dataclass(frozen=True)
 class _Releases:
-    """A package's releases, from the index or, where that does not answer, from the catalogue."""
+    """A package's releases, from the index, or from the catalog if the index is unreachable."""
 
     name: str
     trial: Trial

@@ -27,7 +27,7 @@ def list_allowed(survey: Survey) -> list[str]:
 
 
 def sort_nearest_first(pythons: list[str], wanted: str = DEFAULT_PYTHON) -> list[str]:
-    """Of two that are equally near, the older comes first, since it has more wheels."""
+    """If two versions are equally near, the older comes first, because it has more wheels."""
     return sorted(
         pythons, key=lambda python: (abs(split_version(python)[1] - split_version(wanted)[1]), split_version(python))
     )

@@ -27,8 +27,8 @@ _MAX_DEVELOPMENT_GROUP_SIZE = 25
 class Group:
     """An extra of the project, or an entry for `requirements`."""
 
-    name: str  # "" for runtime dependencies
-    entry: str | None  # None for an extra
+    name: str  # This is "" for the runtime dependencies.
+    entry: str | None  # This is None for an extra.
     info: ProjectInfo
 
     @property
@@ -37,7 +37,7 @@ class Group:
 
     @property
     def packages(self) -> set[str]:
-        return {one.requirement.name for one in self.info.dependencies if not one.constraint}
+        return {dependency.requirement.name for dependency in self.info.dependencies if not dependency.constraint}
 
     @property
     def is_for_development(self) -> bool:
@@ -50,18 +50,22 @@ class Group:
 
 @dataclass(frozen=True)
 class Survey:
+    """What `init` has found in a repository, and which of its groups the cells install."""
+
     code: CodeSummary
     project: Metadata | None
     groups: tuple[Group, ...]
     chosen: tuple[Group, ...] = ()
-    # Packages that no chosen group brings, each with its value in the matrix.
+    # Packages that none of the chosen groups installs, each with its value in the matrix.
     packages: dict[str, str] = field(default_factory=dict)
     # Groups that cannot be locked as a whole. Single packages may still be taken from them.
     rejected: tuple[Group, ...] = ()
     warnings: tuple[str, ...] = ()
 
     def with_groups(self, groups: Iterable[Group]) -> "Survey":
-        return dataclasses.replace(self, chosen=(*self.chosen, *(one for one in groups if one not in self.chosen)))
+        return dataclasses.replace(
+            self, chosen=(*self.chosen, *(group for group in groups if group not in self.chosen))
+        )
 
     @property
     def extras(self) -> list[str]:
@@ -70,12 +74,16 @@ class Survey:
     @property
     def dependencies(self) -> list[Dependency]:
         own = self.project.list_dependencies(self.extras) if self.project else []
-        return [*own, *(one for group in self.chosen for one in group.info.dependencies)]
+        return [*own, *(dependency for group in self.chosen for dependency in group.info.dependencies)]
 
     @property
     def runtime_packages(self) -> set[str]:
         """The packages that all of the project's users install."""
-        own = {one.requirement.name for one in self.project.list_dependencies([])} if self.project else set()
+        own = (
+            {dependency.requirement.name for dependency in self.project.list_dependencies([])}
+            if self.project
+            else set()
+        )
         return own.union(*(group.packages for group in self.chosen if not group.name))
 
     @property
@@ -104,9 +112,11 @@ def survey_project(root: Path, code: CodeSummary, declarations: Declarations) ->
         except ProjectError as error:
             warnings.append(f"the project is not installed in the cells: {error.message}")
     groups, unreadable = _read_groups(root, project, declarations)
-    runtime = [] if project and project.requires[""] else [one for one in groups if not one.name and one.packages][:1]
+    runtime = (
+        [] if project and project.requires[""] else [group for group in groups if not group.name and group.packages][:1]
+    )
     chosen = [*runtime, *_choose_test_groups(groups)]
-    # Without these, the matrix would be wrong in a way that the user must fix first.
+    # If the runtime or test dependencies cannot be read, the matrix would be wrong, so that is an error.
     needed = [] if runtime or (project and project.requires[""]) else [""]
     needed += [] if any(group.name for group in chosen) else _TEST_NAMES
     if blocking := [error for name, error in unreadable if name in needed]:
@@ -141,7 +151,7 @@ def _read_groups(
             if project:
                 project.check_extras(info.extras)
             groups.append(Group(source.name, source.entry, info))
-        except (BuildError, HostError) as error:  # an address in it may be out of reach
+        except (BuildError, HostError) as error:  # A URL in the entry may be unreachable.
             unreadable.append((source.name, error))
     return groups, unreadable
 
@@ -151,7 +161,7 @@ def _choose_test_groups(groups: list[Group]) -> list[Group]:
     for names in (_TEST_NAMES, _DEVELOPMENT_NAMES):
         named = sorted((group for group in groups if group.name in names), key=lambda group: names.index(group.name))
         usable = [group for group in named if names is _TEST_NAMES or not group.is_too_broad]
-        extras, entries = [one for one in usable if not one.entry], [one for one in usable if one.entry]
+        extras, entries = [group for group in usable if not group.entry], [group for group in usable if group.entry]
         if usable:
             return [*extras[:1], *entries[:1]]
     return []

@@ -1,4 +1,4 @@
-"""The workflow and the action for a user's repository, made from the ones that this project runs itself."""
+"""The files that `init` can write besides the matrix: a GitHub workflow with its action, and a tox environment."""
 
 import json
 import re
@@ -17,7 +17,10 @@ ACTION = ".github/actions/dlc-matrix"
 
 
 def render_github_files(matrix: Path) -> dict[Path, str]:
-    """The action is copied, so that the workflow needs no other repository to be reachable or trusted."""
+    """Return the workflow and the action by path.
+
+    The action is copied, so the workflow depends on no other repository.
+    """
     matrix = matrix.absolute()
     top = next((directory for directory in matrix.parents if (directory / ".git").exists()), matrix.parent)
     settings = {"MATRIX_FILE": matrix.relative_to(top).as_posix(), "DLC_MATRIX": get_own_requirement()}
@@ -35,20 +38,21 @@ def render_github_files(matrix: Path) -> dict[Path, str]:
 
 def _read_template(path: str) -> str:
     packaged = Path(__file__).with_name("github_files") / Path(path).name
-    # A wheel holds them beside this file; a checkout has them in their places.
+    # A wheel has these files next to this module. In a checkout, they are the project's own workflow and action.
     return (packaged if packaged.exists() else Path(__file__).parents[3] / path).read_text(encoding="utf-8")
 
 
 def get_own_requirement() -> str:
-    """Return the requirement that installs this copy, which may not come from an index."""
+    """Return the requirement that installs this copy of dlc-matrix, which may not come from an index."""
     origin = json.loads(metadata.distribution("dlc-matrix").read_text("direct_url.json") or "{}")
     if not origin:
         return f"dlc-matrix>={__version__}"
-    address, git = (
-        mask_logins(origin["url"]).replace("****@", "git@" * origin["url"].startswith("ssh")),
-        origin.get("vcs_info"),
-    )
-    return f"dlc-matrix @ git+{address}@{git['commit_id']}" if git else f"dlc-matrix @ {address}"
+    # Credentials are removed, but an ssh URL needs a user name.
+    user = "git@" if origin["url"].startswith("ssh") else ""
+    url = mask_logins(origin["url"]).replace("****@", user)
+    if git := origin.get("vcs_info"):
+        return f"dlc-matrix @ git+{url}@{git['commit_id']}"
+    return f"dlc-matrix @ {url}"
 
 
 _DESCRIPTION = "run the matrix; arguments go to `dlc-matrix run`"
@@ -60,7 +64,9 @@ def add_to_tox(root: Path, matrix: str) -> str:
     path = _find_tox_file(root)
     before = read_text(root, path) if path.exists() else ""
     command = ["dlc-matrix", "run", *([] if matrix == "matrix.toml" else ["-f", matrix])]
-    separator = "\n" * (1 + (not before.endswith("\n"))) if before else ""
+    separator = ""
+    if before:
+        separator = "\n" if before.endswith("\n") else "\n\n"
     if path.suffix != ".toml":
         exists, environment = "[testenv:matrix]" in before, _render_ini(command)
     else:
@@ -71,12 +77,13 @@ def add_to_tox(root: Path, matrix: str) -> str:
                 return f"{path.name} has a matrix environment already"
             return f"to run the matrix with tox, add this to legacy_tox_ini in {path.name}:\n\n{_render_ini(command)}"
         exists, environment = "matrix" in get_table(settings, "env"), _render_toml(keys, command)
-        if not exists and _parse_toml(before + separator + environment) is None:  # as when `env` is an inline table
+        # This happens if `env` is an inline table.
+        if not exists and _parse_toml(before + separator + environment) is None:
             return f"to run the matrix with tox, add this environment to {path.name}:\n\n{environment}"
     if exists:
         return f"{path.name} has a matrix environment already"
     raw = path.read_bytes() if before else b""
-    if b"\0" in raw:  # UTF-16, which tox does not read either
+    if b"\0" in raw:  # The file is UTF-16, which tox cannot read either.
         return f"save {path.name} as UTF-8 and add this to it:\n\n{environment}"
     with path.open("a", encoding="utf-8", newline="\r\n" if b"\r\n" in raw else "\n") as stream:
         stream.write(separator + environment)

@@ -28,7 +28,7 @@ Outcome = LockedCell | CellError
 
 
 class Trial:
-    """Safe to share between threads. Each question is put to the index once."""
+    """Resolves each request at most once. It is safe to share between threads."""
 
     def __init__(
         self, name: str, declarations: Declarations, network: Callable[[], Network], cancellation: Cancellation
@@ -43,7 +43,7 @@ class Trial:
             cancellation,
         )
         self._locker = Locker(self._resolver, declarations)
-        # Set once an index has not answered. Nothing more is asked after that.
+        # This is set when an index is unreachable. No more requests are made after that.
         self.offline: HostError | None = None
 
     def cells(self, draft: Draft) -> tuple[Cell, ...]:

@@ -1,4 +1,4 @@
-"""Adds what the tests need and the chosen dependencies do not bring."""
+"""Adds the packages that the tests import but that the chosen dependencies do not install."""
 
 import dataclasses
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from dlc_matrix.starting.imports import ImportKind
 from dlc_matrix.starting.survey import Group, Survey
 from dlc_matrix.util.text import join_names
 
-# An extra is worth taking if it brings at most this many other packages for each one that is needed.
+# An extra is added only if it installs at most this many other packages for each one that is needed.
 _MAX_UNNEEDED_PACKAGES = 4
 
 
@@ -38,7 +38,7 @@ def add_packages(survey: Survey, installed: Collection[str]) -> Survey:
     """Add single packages, within the bounds that the project gives them anywhere."""
     packages = {name: _get_declared_version(survey, name) for name in sorted(_find_missing_packages(survey, installed))}
     if survey.code.test_needs.get("pkg_resources") is ImportKind.REQUIRED:
-        packages["setuptools"] = "<81"  # later releases no longer have that module
+        packages["setuptools"] = "<81"  # Later releases no longer have that module.
     return dataclasses.replace(survey, packages={**survey.packages, **packages})
 
 

@@ -28,9 +28,9 @@ from dlc_matrix.util.text import first_line, join_names
 
 _MAX_PYTHONS_TRIED = 4
 _MAX_GROUPS_LISTED = 6
-# So that the tests can download models through the same mirror, and with the same login, as outside the cell.
+# These let the tests download models with the same mirror and credentials as outside the cell.
 _HUB_VARIABLES = ["HF_HUB_*", "HF_ENDPOINT", "HF_TOKEN"]
-# These bring torch with them. This is used only when the index cannot be asked.
+# Packages that depend on torch. This list is used only when the index is unreachable.
 _BRINGS_TORCH = re.compile(r"accelerate|deepspeed|lightning|peft|sentence-transformers|timm|trl|.*torch.*")
 
 
@@ -61,7 +61,7 @@ def draft_matrix(survey: Survey, trial: Trial) -> tuple[Draft, list[str]]:
 
 
 def _add_test_dependencies(survey: Survey, trial: Trial) -> tuple[Survey, set[str]]:
-    """Add what the tests need. Return the packages that the cells then hold."""
+    """Add what the tests need. Return the new survey, and the packages that its cells install."""
     newest = _Planner(survey, trial).newest()
     if not (newest.locked or trial.offline):
         # An extra and a group may be alternatives that cannot be installed together.
@@ -132,7 +132,7 @@ class _Planner:
         return entries, _write_comments(entries, keys)
 
     def _lock_older(self, name: str, axes: Axes, keys: Sequence[KeyPackage], newest: _Candidate) -> _Candidate:
-        """Where old releases of several packages do not fit together, the least important gives way."""
+        """If the old releases of several packages conflict, use the latest of the least important ones instead."""
         candidates = self._filter_with_wheels(self._pythons, axes)
         if name == "oldest":
             earlier = [python for python in candidates if split_version(python) <= split_version(newest.axes["python"])]
@@ -150,7 +150,7 @@ class _Planner:
         return first or newest
 
     def _spread_over_pythons(self, oldest: _Candidate, latest: _Candidate) -> dict[str, _Candidate]:
-        """The two cells would hold the same releases, so one of them moves to another Python that works."""
+        """The two cells would have the same packages, so move one of them to another Python version that works."""
         python = latest.axes["python"]
         others = [one for one in self._filter_with_wheels(pythons.list_supported(self._survey)) if one != python]
         newer = [one for one in others if split_version(one) > split_version(python)]
