@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tomli_w
 
-from dlc_matrix.reports.reading import read_runs
+from dlc_matrix.reports.loader import load_runs
 from dlc_matrix.results.model import NOT_REACHED
 from oracle.environments import ENVIRONMENT
 from support.incell import run_cell, run_process
@@ -101,7 +101,7 @@ def run_entry_script(suite, python, folder, run=run_process):
     suite.write(folder / "code")
     settings = {"workers": str(suite.workers), "retries": suite.retries}
     ran = run_cell(python, folder / "code", folder, _environment(folder), suite.arguments, run, **settings)
-    green = ran.verdict[0].green
+    green = ran.verdict[0].passing
     # This is the exit code of the line that `dlc-matrix command` prints.
     assert ran.exit_code == 0 or not green, f"the cell is green, but its script exited with {ran.exit_code}"
     return _cell(green, ran.reason, ran.record.cases("stopped"), ran.log)
@@ -117,7 +117,7 @@ def run_command_line(suite, python, folder):
     command = [sys.executable, "-m", "dlc_matrix", "run", "--runtime", "host"]
     finished = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True, check=False)
     assert finished.returncode in (0, 1), finished.stdout + finished.stderr
-    [[(result, reports)]] = (run.cells for run in read_runs(root / "reports"))
+    [[(result, reports)]] = (run.cells for run in load_runs(root / "reports"))
     return _cell(
         finished.returncode == 0, result.reason, result.cases, (reports / "log.txt").read_text(errors="replace")
     )

@@ -7,20 +7,20 @@ import sys
 
 import pytest
 
-from dlc_matrix.results.model import Ending
-from dlc_matrix.results.record import Record
-from dlc_matrix.results.verdict import verdict_of_run
+from dlc_matrix.results.events import TestRunState
+from dlc_matrix.results.model import ExitStatus
+from dlc_matrix.results.verdict import judge_run
 from dlc_matrix.runtimes.payload import read_entry_files
 
 
 class CellRun:
     def __init__(self, finished, job):
-        self.record = Record()
+        self.record = TestRunState()
         self.exit_code = finished.returncode
         self.log = finished.stdout.decode(errors="replace")
         assert all(map(self.record.read, finished.stderr.splitlines())), finished.stderr
-        ending = Ending(finished.returncode)
-        status, self.reason = verdict_of_run(self.record, ending, had_gpus=bool(job["gpus"]), deviated=False)
+        ending = ExitStatus(finished.returncode)
+        status, self.reason = judge_run(self.record, ending, had_gpus=bool(job["gpus"]), deviated=False)
         self.verdict = (status, self.reason.code)
         self.cases = {case.id.rpartition("::")[2]: case for case in self.record.cases("stopped")}
         self.outcomes = {name: case.outcome for name, case in self.cases.items()}

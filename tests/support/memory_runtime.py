@@ -10,7 +10,7 @@ import signal
 from dataclasses import dataclass, field
 
 from dlc_matrix.images.image import Image
-from dlc_matrix.results.model import Ending
+from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.base import Runtime
 from dlc_matrix.runtimes.registry import RuntimeInfo
 
@@ -78,7 +78,7 @@ class MemorySession:
         self._artifacts = artifacts
 
     def install(self, job):
-        return Ending(0)
+        return ExitStatus(0)
 
     def test(self, job):
         self._script.started.append(job.cell.id)
@@ -95,7 +95,7 @@ class MemorySession:
         self._send("finish", status=code)
         self._send("exit", code=code)
         self._send("end")
-        return Ending(code)
+        return ExitStatus(code)
 
     def _launch_pytest(self, test_ids):
         self._send("launch")

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from dlc_matrix.analysis.rules import load_rules
-from dlc_matrix.reports.folder import ReportFolder
-from dlc_matrix.results.model import Case, CellResult, Outcome, Reason, Status
-from dlc_matrix.results.origin import Origin
+from dlc_matrix.reports.directory import ReportDirectory
+from dlc_matrix.results.model import Case, CellResult, Outcome, Reason, RunMetadata, Status
 from dlc_matrix.workflows.explain import Baseline, Explainer
 
 
@@ -23,7 +22,7 @@ def skipped(test):
 
 def cell(axes, *cases, installed=(), **rest):
     """Return the result of a cell that ran with the versions in `axes`. Its status follows from `cases`."""
-    red = any(case.outcome.bad for case in cases)
+    red = any(case.outcome.failing for case in cases)
     fields = {
         "id": "-".join(name + value for name, value in axes.items()) or "cell",
         "status": Status.FAILED if red else Status.PASSED,
@@ -34,14 +33,14 @@ def cell(axes, *cases, installed=(), **rest):
 
 
 def explained(*results, earlier=None, **origin):
-    explainer = Explainer(ReportFolder(Path("no-reports")), load_rules, earlier and Baseline("before", earlier))
+    explainer = Explainer(ReportDirectory(Path("no-reports")), load_rules, earlier and Baseline("before", earlier))
     cells = {result.id: result for result in results}
     judged = [explainer.judged(result, cells) for result in results]
-    return explainer.explain(judged, Origin(**{"planned": tuple(cells), **origin}), cancelled=False)
+    return explainer.explain(judged, RunMetadata(**{"planned": tuple(cells), **origin}), cancelled=False)
 
 
 def write_run(path, *results, **origin):
-    folder, explanation = ReportFolder(path), explained(*results, **origin)
+    folder, explanation = ReportDirectory(path), explained(*results, **origin)
     folder.begin(results)
     for result in explanation.results:
         folder.write_cell(result)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from packaging.version import Version
 
 from dlc_matrix.matrix.cell import Deviation
-from dlc_matrix.reports.findings import commands_of, evidence_of, sentence_of
+from dlc_matrix.reports.text import describe_evidence, describe_finding, suggest_commands
 from dlc_matrix.results.model import Case, Outcome, Reason, Status
 from support.results import cell, explained, failed, passed, skipped
 
@@ -80,7 +80,7 @@ def test_attribution_finds_a_planted_rule_or_an_equally_simple_equivalent(cells,
 def test_no_reported_rule_is_contradicted_by_a_cell(cells, data):
     outcomes = [data.draw(st.sampled_from([passed, failed, skipped])) for _ in cells]
     for finding in findings(*(cell(axes, make(TEST)) for axes, make in zip(cells, outcomes, strict=True))):
-        assert ("exactly" in sentence_of(finding)) == bool(stated(finding))
+        assert ("exactly" in describe_finding(finding)) == bool(stated(finding))
         for rule, (axes, make) in itertools.product(stated(finding), zip(cells, outcomes, strict=True)):
             assert make is skipped or true_of(rule, axes) == (make is failed)
 
@@ -106,7 +106,7 @@ def test_no_reported_rule_is_contradicted_by_a_cell(cells, data):
 )
 def test_the_sentence_describes_the_failing_cells(fails, words):
     [finding] = findings(*run(EVERY_CELL, fails))
-    assert sentence_of(finding) == f"test_it fails {words}"
+    assert describe_finding(finding) == f"test_it fails {words}"
     assert not finding.suspects.rivals
 
 
@@ -114,30 +114,30 @@ def test_correlated_axes_are_both_named_and_the_suggested_cell_is_feasible():
     cells = [{"torch": "2.8.0", "cuda": "12.8"}, {"torch": "2.9.0", "cuda": "13.0"}]
     [finding] = findings(*run(cells, lambda axes: axes["torch"] == "2.8.0"))
     # torch 2.8.0 has no build for CUDA 13.0.
-    assert evidence_of(finding).endswith(
+    assert describe_evidence(finding).endswith(
         'cannot tell that from "cuda is 12.8"; a cell with torch 2.9.0 and cuda 12.8 would decide.'
     )
     untried = cell({"torch": "2.9.0", "cuda": "12.8"}, skipped(TEST), passed())
     [finding] = findings(*run(cells, lambda axes: axes["torch"] == "2.8.0"), untried)
-    assert evidence_of(finding).endswith(f"a result from {untried.id} would decide.")
+    assert describe_evidence(finding).endswith(f"a result from {untried.id} would decide.")
 
 
 def test_ties_prefer_the_package_that_the_error_names():
     error = failed(message="ModuleNotFoundError: No module named 'sklearn.utils.metadata_routing'")
     old, new = {"python": "3.10", "scikit-learn": "1.0.2"}, {"python": "3.12", "scikit-learn": "1.8.0"}
     [cause] = explained(cell(old, error), cell(new, passed(TEST))).causes
-    assert sentence_of(cause.findings[0]) == "test_it fails exactly when scikit-learn is 1.0.2"
-    assert 'cannot tell that from "python is 3.10"' in evidence_of(cause.findings[0])
+    assert describe_finding(cause.findings[0]) == "test_it fails exactly when scikit-learn is 1.0.2"
+    assert 'cannot tell that from "python is 3.10"' in describe_evidence(cause.findings[0])
     assert cause.diagnosis.cause == "sklearn can be imported, but it has no module sklearn.utils.metadata_routing."
 
 
 def test_attribution_uses_installed_versions_instead_of_requested_ones():
     substitute = {"deviations": (Deviation("cuda", "11.8", "12.1"),), "installed": {"cuda": "12.1"}}
     [finding] = findings(cell({"cuda": "11.8"}, failed(), **substitute), cell({"cuda": "12.1"}, passed(TEST)))
-    assert "some have the same versions" in sentence_of(finding)
+    assert "some have the same versions" in describe_finding(finding)
     latest = cell({"transformers": "latest"}, failed(), installed={"transformers": "5.27.1"})
     [finding] = findings(latest, cell({"transformers": "4.57.6"}, passed(TEST)))
-    assert sentence_of(finding) == "test_it fails exactly when transformers is 5.27.1"
+    assert describe_finding(finding) == "test_it fails exactly when transformers is 5.27.1"
 
 
 def test_an_indirect_dependency_is_named_when_no_axis_explains_the_failure():
@@ -147,13 +147,13 @@ def test_an_indirect_dependency_is_named_when_no_axis_explains_the_failure():
         cell(axes, failed() if version > "2" else passed(TEST), installed={"numpy": version})
         for axes, version in zip(cells, numpy, strict=True)
     ]
-    assert sentence_of(*findings(*results)) == "test_it fails exactly when numpy is 2.0.2 or later"
+    assert describe_finding(*findings(*results)) == "test_it fails exactly when numpy is 2.0.2 or later"
 
 
 def test_two_causes_in_one_test_get_a_rule_each():
     messages = {"4.0.0": "KeyError: 'a'", "5.0.0": None, "6.0.0": "ValueError: no"}
     results = [cell({"x": v}, failed(message=m) if m else passed(TEST)) for v, m in messages.items()]
-    assert sorted(map(sentence_of, findings(*results))) == [
+    assert sorted(map(describe_finding, findings(*results))) == [
         "test_it fails in this way exactly when x is 4.0.0",
         "test_it fails in this way exactly when x is 6.0.0",
     ]
@@ -164,13 +164,13 @@ def test_failures_with_one_cause_are_grouped_but_bare_assertions_are_not():
     cases = [failed(f"t.py::test_{n}", gone, f"E   {gone}") for n in range(5)] + [failed("t.py::a"), failed("t.py::b")]
     explanation = explained(cell({"x": "1.0"}, *cases))
     assert [len(cause.findings[0].tests) for cause in explanation.causes] == [5, 1, 1]
-    assert sentence_of(explanation.causes[0].findings[0]).startswith("test_0, test_1 and 3 more fail in")
+    assert describe_finding(explanation.causes[0].findings[0]).startswith("test_0, test_1 and 3 more fail in")
     assert "scipy" in explanation.results[0].diagnosis.cause
 
 
 def test_a_collection_error_is_compared_with_the_cells_that_ran_the_file():
     broken = cell({"x": "2.0"}, Case("t.py", Outcome.ERROR, message="in collect: ImportError"))
-    assert sentence_of(*findings(broken, cell({"x": "1.0"}, passed()))) == "t.py fails exactly when x is 2.0"
+    assert describe_finding(*findings(broken, cell({"x": "1.0"}, passed()))) == "t.py fails exactly when x is 2.0"
 
 
 def test_a_cell_that_does_not_build_is_attributed_and_one_that_did_not_run_is_not():
@@ -178,20 +178,20 @@ def test_a_cell_that_does_not_build_is_attributed_and_one_that_did_not_run_is_no
         return replace(cell({"x": version}), status=Status(status), reason=Reason(code, code), versions={})
 
     results = [cell({"x": "1.0.0"}, passed()), stopped("2.0.0", "build-failed", "conflict")]
-    assert list(map(sentence_of, findings(*results, stopped("3.0.0", "not-run", "no-gpu")))) == [
+    assert list(map(describe_finding, findings(*results, stopped("3.0.0", "not-run", "no-gpu")))) == [
         "1 cell does not build exactly when x is 2.0.0",
         "1 cell did not run",
     ]
-    assert sentence_of(*findings(results[1])) == "1 cell does not build"
+    assert describe_finding(*findings(results[1])) == "1 cell does not build"
     twin = replace(stopped("1.0.0", "build-failed", "conflict"), id="twin")
-    assert sentence_of(*findings(results[0], twin)).startswith("1 cell does not build: no value, threshold")
+    assert describe_finding(*findings(results[0], twin)).startswith("1 cell does not build: no value, threshold")
 
 
 def test_the_commands_repeat_the_run_and_bisect_the_gap():
     results = run(product(transformers=["4.1.0", "4.9.0", "5.0.0", "5.1.0"]), lambda axes: axes["transformers"] > "5")
     explanation = explained(*results, file="my matrix.toml", runtime="venv")
     options = "-f 'my matrix.toml' --runtime venv"
-    assert commands_of(explanation.causes[0].findings[0], explanation.origin) == {
+    assert suggest_commands(explanation.causes[0].findings[0], explanation.metadata) == {
         "repeat": f"dlc-matrix run transformers5.0.0 {options} --out reports/again -- -k test_it",
         "bisect": "dlc-matrix bisect transformers5.0.0 --package transformers --good 4.9.0 --bad 5.0.0 "
         f"{options} -- -k test_it",
@@ -256,7 +256,9 @@ def test_failures_are_grouped_by_cause(one, other, lines, causes):
     cases = [
         failed(TEST, message, f"t.py:{line}: " * bool(line)) for message, line in zip((one, other), lines, strict=True)
     ]
-    sentences = [sentence_of(found) for found in findings(*(cell({"x": str(n)}, case) for n, case in enumerate(cases)))]
+    sentences = [
+        describe_finding(found) for found in findings(*(cell({"x": str(n)}, case) for n, case in enumerate(cases)))
+    ]
     once = "test_it fails in all 2 cells with a result for it"
     twice = "test_it fails in this way in 1 of 2 cells, and in another way in the rest"
     assert sentences == ([once] if causes == 1 else [twice, twice])

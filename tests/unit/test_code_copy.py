@@ -10,7 +10,7 @@ import pytest
 
 from dlc_matrix.host.pytest_files import find_configuration
 from dlc_matrix.host.snapshot import select_contents, write_snapshot
-from dlc_matrix.reports.ownership import own_paths
+from dlc_matrix.reports.ownership import find_own_paths
 from support.project import Project
 from support.results import cell, passed, write_run
 
@@ -19,7 +19,7 @@ from support.results import cell, passed, write_run
 def copy_of(tmp_path):
     def copy(root):
         write_snapshot(
-            root, select_contents(root, own_paths(root / "reports")), tmp_path / "code.tar", directory="code"
+            root, select_contents(root, find_own_paths(root / "reports")), tmp_path / "code.tar", directory="code"
         )
         with tarfile.open(tmp_path / "code.tar") as tar:
             tar.extractall(tmp_path / "far/away", filter="fully_trusted")

@@ -12,8 +12,7 @@ import pytest
 
 from dlc_matrix.analysis import logs
 from dlc_matrix.analysis.diagnosis import diagnose, diagnose_reason
-from dlc_matrix.analysis.patterns import Pattern
-from dlc_matrix.analysis.rules import Rules, load_rules
+from dlc_matrix.analysis.rules import Pattern, Rules, load_rules
 from dlc_matrix.errors import UsageError
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -264,7 +263,7 @@ def test_a_warning_does_not_hide_an_error():
 def test_a_diagnosis_does_not_depend_on_chunk_boundaries(monkeypatch):
     cases = [log for _, log in SAMPLES if "\n" in log] + [HARMLESS]
     whole = [explain(log) for log in cases]
-    monkeypatch.setattr(logs, "_PASSAGE_CHARACTERS", 1)
+    monkeypatch.setattr(logs, "_CHUNK_CHARACTERS", 1)
     assert [explain(log) for log in cases] == whole
 
 

@@ -10,9 +10,9 @@ from dlc_matrix.errors import MatrixError
 from dlc_matrix.matrix.gates import Metric
 from dlc_matrix.matrix.selection import assign_baselines
 from dlc_matrix.reports import junit
-from dlc_matrix.reports.findings import commands_of
-from dlc_matrix.results.kept import read_kept, render_kept
+from dlc_matrix.reports.text import suggest_commands
 from dlc_matrix.results.model import Reason, Status
+from dlc_matrix.results.store import load_result, render_result
 from support.junit import Report
 from support.matrices import cells, only_cell
 from support.results import cell, explained, failed, passed
@@ -95,8 +95,8 @@ def test_a_drift_gate_compares_with_the_baseline(baseline, status, message):
 
 def test_drift_is_evaluated_once_the_baseline_is_available(tmp_path):
     [alone] = explained(cell({"x": "2"}, passed(loss=1.0), gates=gates("drift = 0.1, baseline = 'x1'"))).results
-    (tmp_path / "result.json").write_text(render_kept(alone))
-    assert read_kept(tmp_path / "result.json") == alone
+    (tmp_path / "result.json").write_text(render_result(alone))
+    assert load_result(tmp_path / "result.json") == alone
     for value, status in ((1.0, "passed"), (2.0, "failed")):
         result = explained(alone, cell({"x": "1"}, passed(loss=value))).results[0]
         assert (result.status, result.deviations) == (status, ())
@@ -105,7 +105,7 @@ def test_drift_is_evaluated_once_the_baseline_is_available(tmp_path):
 def test_the_repeat_command_of_a_drift_includes_its_baseline():
     drifting = cell({"x": "2"}, passed(loss=2.0), gates=gates("drift = 0.1, baseline = 'x1'"))
     explanation = explained(drifting, cell({"x": "1"}, passed(loss=1.0)))
-    assert commands_of(explanation.causes[0].findings[0], explanation.origin) == {
+    assert suggest_commands(explanation.causes[0].findings[0], explanation.metadata) == {
         "repeat": "dlc-matrix run x2 x1 --out reports/again"
     }
 
@@ -114,7 +114,7 @@ def test_the_repeat_command_includes_the_tests_that_record_a_gated_metric():
     limit = gates("max = 2")
     good = cell({"x": "1.0.0"}, passed(loss=1.0), passed("t.py::test_b"), gates=limit)
     explanation = explained(good, cell({"x": "2.0.0"}, passed(loss=1.0), failed("t.py::test_b"), gates=limit))
-    commands = commands_of(explanation.causes[0].findings[0], explanation.origin)
+    commands = suggest_commands(explanation.causes[0].findings[0], explanation.metadata)
     assert commands["repeat"] == "dlc-matrix run x2.0.0 --out reports/again"
     assert commands["bisect"].endswith("-- -k test_b")
 

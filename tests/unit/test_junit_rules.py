@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dlc_matrix.reports.foreign import read_file
+from dlc_matrix.reports.external import read_file
 
 OK = '<testcase classname="t" name="ok"/>'
 COPY = "cp made.xml $DLC_MATRIX_JUNIT"
@@ -36,8 +36,8 @@ def suite(*cases, attributes=""):
     ],
 )
 def test_report_and_a_command_cell_give_the_same_verdict(project, cell, xml, green):
-    assert read_file("a", project.write("made.xml", xml)).status.green is green
-    assert cell("", commands=["true", COPY]).verdict[0].green is green
+    assert read_file("a", project.write("made.xml", xml)).status.passing is green
+    assert cell("", commands=["true", COPY]).verdict[0].passing is green
 
 
 @pytest.mark.parametrize("escape", ["\x1b", "&#27;", "&#x1b;", "#x1B"])

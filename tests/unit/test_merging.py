@@ -9,8 +9,8 @@ import pytest
 
 from dlc_matrix.cli.main import main
 from dlc_matrix.matrix.cell import Deviation
-from dlc_matrix.reports.differences import lines_of
-from dlc_matrix.results.foreign import BadReport, read_foreign
+from dlc_matrix.reports.text import describe_changes
+from dlc_matrix.results.junit_reader import BadReport, read_external_report
 from dlc_matrix.results.model import Case, Outcome, Reason, Status
 from support.junit import SCHEMA
 from support.project import CHECKOUT
@@ -200,9 +200,9 @@ def test_public_junit_files_give_their_recorded_counts(row):
     path = SCHEMA.with_name(row["file"])
     if row["file"] in REFUSED:
         with pytest.raises(BadReport, match=REFUSED[row["file"]]):
-            read_foreign("cell", path)
+            read_external_report("cell", path)
         return
-    result = read_foreign("cell", path)
+    result = read_external_report("cell", path)
     listed = [int(row[column]) for column in ("testcases", "failures", "errors", "skipped")]
     counts = [len({case.id for case in result.cases}), *map(result.counts.get, ("failed", "errors", "skipped"))]
     assert counts == DIFFERING.get(row["file"], listed)
@@ -210,7 +210,7 @@ def test_public_junit_files_give_their_recorded_counts(row):
 
 def changes(before, after, **origin):
     comparison = explained(after, earlier=[before], **origin).comparison
-    return [dict(lines_of(change, 9)) for change in comparison.cells]
+    return [dict(describe_changes(change, 9)) for change in comparison.cells]
 
 
 def test_each_kind_of_change_is_reported():

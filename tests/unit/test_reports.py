@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.reports import junit
 from dlc_matrix.reports.markdown import render_summary
-from dlc_matrix.reports.stored import render_results
+from dlc_matrix.reports.results_json import render_results
 from dlc_matrix.results.model import Case, CellResult, Outcome, Reason, Status, exit_code
 from support.junit import Report
 from support.results import explained
@@ -38,7 +38,7 @@ def test_exit_codes(results, code):
 
 @pytest.mark.parametrize("status", Status)
 def test_the_junit_report_passes_only_if_the_cell_does(status):
-    assert Report(junit.render_cell(result(status, PASS))).red is not status.green
+    assert Report(junit.render_cell(result(status, PASS))).red is not status.passing
 
 
 def test_properties_prefer_the_imported_version():

@@ -8,7 +8,7 @@ import pytest
 
 from dlc_matrix.errors import UsageError
 from dlc_matrix.reports import ownership
-from dlc_matrix.reports.folder import ReportFolder
+from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.workflows.reproduce import prepare_results_directory
 from support.junit import Report
 from support.results import cell, passed, write_run
@@ -76,7 +76,7 @@ def test_a_copy_of_a_cells_directory_stays(repo):
 def test_every_report_is_recognised_as_generated(tmp_path):
     out = green_run(tmp_path / "out")
     assert {path.name for path in out.iterdir()} == {*ownership.SIGNATURES, "cells", ".gitignore"}
-    assert (ownership.foreign_files(out, [CELL]), ownership.own_paths(out)) == ([], [out])
+    assert (ownership.find_external_files(out, [CELL]), ownership.find_own_paths(out)) == ([], [out])
 
 
 def test_a_run_can_write_into_the_directory_of_the_first_release(project):
@@ -99,7 +99,7 @@ def test_removing_a_bisection_step_keeps_other_files(tmp_path):
     plain, annotated = green_run(tmp_path / "step-01"), green_run(tmp_path / "step-02")
     (annotated / "notes.txt").write_text("mine")
     for step in (plain, annotated):
-        ReportFolder(step).remove()
+        ReportDirectory(step).remove()
     assert not plain.exists()
     assert sorted(path.name for path in annotated.iterdir()) == [".gitignore", "notes.txt"]
 
@@ -107,7 +107,7 @@ def test_removing_a_bisection_step_keeps_other_files(tmp_path):
 def test_a_manual_run_never_uses_a_directory_that_holds_the_users_files(project):
     project.write(f"reports/by-hand/{CELL}/junit.xml", PYTEST_REPORT)
     with pytest.raises(UsageError, match="did not write"):
-        prepare_results_directory(ReportFolder(project.root / "reports"), CELL)
+        prepare_results_directory(ReportDirectory(project.root / "reports"), CELL)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_a_refused_run_invalidates_the_previous_verdict(repo, words):
 
 
 def test_a_refused_run_leaves_the_reports_of_an_active_run_alone(repo):
-    with ReportFolder(green_run(repo.root / "reports")).held():
+    with ReportDirectory(green_run(repo.root / "reports")).held():
         repo.cli("run", "--no-such-flag", exits=2)
         assert "another run is writing" in repo.cli("run", exits=2).stderr
     assert repo.verdicts == {CELL: ("passed", "passed")}

@@ -17,8 +17,8 @@ from dlc_matrix.host.disk import require_disk_space
 from dlc_matrix.host.locks import temporary_prefix, this_run
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.incell.secret_forms import forms_of_variable
-from dlc_matrix.results.kept import read_kept, render_kept
-from dlc_matrix.results.masking import masked
+from dlc_matrix.results.masking import mask_result
+from dlc_matrix.results.store import load_result, render_result
 from dlc_matrix.runtimes import streams
 from dlc_matrix.util.concurrency import with_retries
 from dlc_matrix.util.files import cache_directory
@@ -73,7 +73,7 @@ def test_artifacts_over_the_size_limit_are_skipped_and_logged(tmp_path, monkeypa
 
 def test_a_format_1_cell_result_loads_without_loss():
     stored = Path(__file__).with_name("formats") / "1/result.json"
-    first, again = json.loads(stored.read_text()), json.loads(render_kept(read_kept(stored)))
+    first, again = json.loads(stored.read_text()), json.loads(render_result(load_result(stored)))
     assert {key: again[key] for key in first} == first
 
 
@@ -91,7 +91,7 @@ def test_clean_removes_the_directories_of_dead_runs_only(project, tmp_path):
 
 def test_test_ids_stay_distinct_after_masking(tmp_path):
     result = results.cell({}, *map(results.passed, ["t[hush-one]", "t[hush-two]", "t[****]"]))
-    shown = masked(result, Masker(["hush-one", "hush-two"]), tmp_path)
+    shown = mask_result(result, Masker(["hush-one", "hush-two"]), tmp_path)
     assert [case.id for case in shown.cases] == ["t[****] (2)", "t[****] (3)", "t[****]"]
 
 

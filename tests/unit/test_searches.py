@@ -5,7 +5,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dlc_matrix.analysis.searches import boundary, fewest
+from dlc_matrix.analysis.searches import find_boundary, find_minimal_subset
 from dlc_matrix.cli.bisections import matrix_lines
 from dlc_matrix.workflows.bisect import Culprit
 from support.matrices import only_cell
@@ -14,7 +14,7 @@ from support.matrices import only_cell
 @given(st.integers(2, 200), st.data())
 def test_the_boundary_is_found_in_the_fewest_trials(count, data):
     first_bad, tried = data.draw(st.integers(1, count - 1)), []
-    found = boundary(range(count), lambda step: tried.append(step) or step < first_bad)
+    found = find_boundary(range(count), lambda step: tried.append(step) or step < first_bad)
     assert (found.last_good, found.first_bad, found.untested) == (first_bad - 1, first_bad, ())
     assert len(tried) <= math.ceil(math.log2(count - 1))
 
@@ -22,21 +22,21 @@ def test_the_boundary_is_found_in_the_fewest_trials(count, data):
 @given(st.lists(st.sampled_from([True, False, None]), max_size=30))
 def test_the_boundary_is_real_whatever_the_trial_results(inner):
     verdicts = [True, *inner, False]
-    found = boundary(range(len(verdicts)), verdicts.__getitem__)
+    found = find_boundary(range(len(verdicts)), verdicts.__getitem__)
     assert verdicts[found.last_good : found.first_bad + 1] == [True, *[None] * len(found.untested), False]
 
 
 @given(st.sets(st.integers(0, 39), min_size=1, max_size=4))
 def test_the_packages_at_fault_are_found_among_many(guilty):
     tried = set()
-    assert set(fewest(range(40), lambda chosen: tried.add(chosen) or guilty <= chosen)) == guilty
+    assert set(find_minimal_subset(range(40), lambda chosen: tried.add(chosen) or guilty <= chosen)) == guilty
     assert len(tried) <= 8 * len(guilty)
 
 
 @given(st.sets(st.frozensets(st.integers(0, 4), min_size=1)))
 def test_the_result_is_minimal_even_if_failures_are_not_monotonic(sufficient):
     sufficient = sufficient | {frozenset(range(5))}
-    found = frozenset(fewest(range(5), sufficient.__contains__))
+    found = frozenset(find_minimal_subset(range(5), sufficient.__contains__))
     assert found in sufficient
     assert not any(found - {one} in sufficient for one in found)
 

@@ -2,14 +2,14 @@
 
 import pytest
 
-from dlc_matrix.reports.wording import notes_of
+from dlc_matrix.reports.text import list_notes
 from support import results
 
 CRASH_THEN_PASS = "def test_a(): os.abort()\ndef test_b(): pass"
 
 
 def notes(ran):
-    return notes_of(results.cell({}, *ran.cases.values()))
+    return list_notes(results.cell({}, *ran.cases.values()))
 
 
 @pytest.mark.parametrize(("mark", "argument"), [("requires", "'database'"), ("gpus", "1")])

@@ -54,16 +54,16 @@ class Comparison:
 
 def compare(results: Sequence[CellResult], earlier: Sequence[CellResult], name: str, *, same_tests: bool) -> Comparison:
     before = {result.id: result for result in earlier}
-    changes = [_change(before[now.id], now, same_tests=same_tests) for now in results if now.id in before]
+    changes = [_compare_cell(before[now.id], now, same_tests=same_tests) for now in results if now.id in before]
     changed = tuple(change for change in changes if change != CellChange(change.cell, change.before, change.before))
     return Comparison(name, len(changes), changed, tuple(r.id for r in results if r.id not in before), same_tests)
 
 
-def _change(then: CellResult, now: CellResult, *, same_tests: bool) -> CellChange:
+def _compare_cell(then: CellResult, now: CellResult, *, same_tests: bool) -> CellChange:
     old, new = ({case.id: case for case in result.checks} for result in (then, now))
     # A cell that stopped early says so itself, and has lost no test for good.
-    whole = same_tests and bool(now.cases) and (now.status.green or now.reason.code.endswith(("-failed", "-passed")))
-    failed_before = {test for test, case in old.items() if case.outcome.bad}
+    whole = same_tests and bool(now.cases) and (now.status.passing or now.reason.code.endswith(("-failed", "-passed")))
+    failed_before = {test for test, case in old.items() if case.outcome.failing}
     ran_before = {test for test, case in old.items() if case.outcome is not Outcome.SKIPPED}
     # A file that could not be collected is a case of its own, which goes when the file's tests are back.
     files_now = {test.partition("::")[0] for test in new}
@@ -73,16 +73,16 @@ def _change(then: CellResult, now: CellResult, *, same_tests: bool) -> CellChang
         now.id,
         then.status,
         now.status,
-        tuple(test for test, case in new.items() if then.cases and case.outcome.bad and test not in failed_before),
+        tuple(test for test, case in new.items() if then.cases and case.outcome.failing and test not in failed_before),
         (*collected, *(test for test, case in new.items() if case.outcome is Outcome.PASSED and test in failed_before)),
         tuple(test for test in old if whole and test not in new and test not in collected),
         tuple(test for test in skipped if test in ran_before),
-        _metrics(then, now, whole=whole),
-        _packages(then, now),
+        _compare_metrics(then, now, whole=whole),
+        _compare_packages(then, now),
     )
 
 
-def _metrics(then: CellResult, now: CellResult, *, whole: bool) -> tuple[MetricChange, ...]:
+def _compare_metrics(then: CellResult, now: CellResult, *, whole: bool) -> tuple[MetricChange, ...]:
     old, new = then.final_metrics, now.final_metrics
     changes = [
         MetricChange(*key, value, new.get(key))
@@ -92,7 +92,7 @@ def _metrics(then: CellResult, now: CellResult, *, whole: bool) -> tuple[MetricC
     return tuple(sorted(changes, key=lambda change: -change.size))
 
 
-def _packages(then: CellResult, now: CellResult) -> tuple[PackageChange, ...]:
+def _compare_packages(then: CellResult, now: CellResult) -> tuple[PackageChange, ...]:
     old: Mapping[str, str]
     new: Mapping[str, str]
     old, new = (then.pins, now.pins) if then.pins and now.pins else (then.versions, now.versions)

@@ -5,16 +5,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from dlc_matrix.analysis.logs import Passage, passages
-from dlc_matrix.analysis.patterns import Pattern
-from dlc_matrix.analysis.rules import PLACEHOLDER, Rule, Rules
-from dlc_matrix.results.diagnosis import Diagnosis
+from dlc_matrix.analysis.logs import LogChunk, read_chunks
+from dlc_matrix.analysis.rules import PLACEHOLDER, Pattern, Rule, Rules
+from dlc_matrix.results.model import Diagnosis
 from dlc_matrix.util.text import first_line
 
 _EVIDENCE_LINES, _EVIDENCE_WIDTH = 3, 300
 _NEARBY_LINES = 40
-_GREEN = Pattern(r"^(?:=+ )?\d+ passed(?:, \d+ (?!error)\w+)* in \d")
-_RED = Pattern(r"^(?:=+ )?(?:\d+ \w+, )*\d+ (?:failed|errors?)(?:, \d+ \w+)* in \d")
+_PASSING_SUMMARY = Pattern(r"^(?:=+ )?\d+ passed(?:, \d+ (?!error)\w+)* in \d")
+_FAILING_SUMMARY = Pattern(r"^(?:=+ )?(?:\d+ \w+, )*\d+ (?:failed|errors?)(?:, \d+ \w+)* in \d")
 # NumPy and pip each have a notice that is worded as an error and stops nothing.
 _ERROR = Pattern(r"^(?:\S+:\d+: )?[\w.]*Error(?:$|: (?!_ARRAY_API|pip's dependency resolver))")
 
@@ -24,13 +23,17 @@ def diagnose(lines: Iterable[str], rules: Rules) -> Diagnosis | None:
     found: dict[int, Diagnosis] = {}
     seen: set[Pattern] = set()
     passage = None
-    for passage in passages(lines):
+    for passage in read_chunks(lines):
         for rank, rule in enumerate(rules.for_logs):
             if rank not in found and not rule.last and (diagnosis := _apply(rule, passage)):
                 found[rank] = diagnosis
-        seen |= {sign for sign in {_GREEN, _RED, _ERROR} - seen if any(passage.find(sign, warnings=False))}
+        seen |= {
+            sign
+            for sign in {_PASSING_SUMMARY, _FAILING_SUMMARY, _ERROR} - seen
+            if any(passage.find(sign, warnings=False))
+        }
     for rank, rule in enumerate(rules.for_logs):
-        if (rule.alone and seen) or (rule.warning and _GREEN in seen and _RED not in seen):
+        if (rule.alone and seen) or (rule.warning and _PASSING_SUMMARY in seen and _FAILING_SUMMARY not in seen):
             continue
         if diagnosis := _apply(rule, passage) if rule.last and passage else found.get(rank):
             return diagnosis
@@ -42,15 +45,15 @@ def diagnose_reason(code: str, message: str, rules: Rules) -> Diagnosis | None:
     if recognised := diagnose([message], rules):
         return recognised
     if known := rules.for_reasons.get(code):
-        return replace(known, evidence=(_clipped(first_line(message)),) if message.strip() else ())
+        return replace(known, evidence=(_clip(first_line(message)),) if message.strip() else ())
     return None
 
 
-def _apply(rule: Rule, passage: Passage) -> Diagnosis | None:
+def _apply(rule: Rule, passage: LogChunk) -> Diagnosis | None:
     shown: dict[int, str] = {}
     captured: dict[str, str] = {}
     for pattern in rule.match:
-        for evidence, groups in islice(_sightings(rule, pattern, passage), _EVIDENCE_LINES):
+        for evidence, groups in islice(_find_matches(rule, pattern, passage), _EVIDENCE_LINES):
             shown |= evidence
             captured = groups | captured
     if not shown:
@@ -64,7 +67,7 @@ def _apply(rule: Rule, passage: Passage) -> Diagnosis | None:
     )
 
 
-def _sightings(rule: Rule, pattern: Pattern, passage: Passage) -> Iterator[tuple[dict[int, str], dict[str, str]]]:
+def _find_matches(rule: Rule, pattern: Pattern, passage: LogChunk) -> Iterator[tuple[dict[int, str], dict[str, str]]]:
     """For each line that meets the whole rule: the evidence by line number, and what was captured."""
     for number, match in passage.find(pattern, warnings=rule.warning):
         if any(exception.regex.search(match.string) for exception in rule.unless):
@@ -73,27 +76,27 @@ def _sightings(rule: Rule, pattern: Pattern, passage: Passage) -> Iterator[tuple
             continue
         evidence: dict[int, str] = {}
         groups = match.groupdict("")
-        if rule.after and not (evidence := _earlier(rule.after, passage, number)):
+        if rule.after and not (evidence := _find_earlier_line(rule.after, passage, number)):
             continue
         if rule.raised_in:
             file = passage.raised_in(number)
             if not (place := next(filter(None, (path.regex.search(file) for path in rule.raised_in)), None)):
                 continue
             groups |= place.groupdict("")
-        evidence[number] = _clipped(match.string, match.start())
-        yield evidence, {name: _clipped(text) for name, text in groups.items()}
+        evidence[number] = _clip(match.string, match.start())
+        yield evidence, {name: _clip(text) for name, text in groups.items()}
 
 
-def _earlier(patterns: tuple[Pattern, ...], passage: Passage, number: int) -> dict[int, str]:
+def _find_earlier_line(patterns: tuple[Pattern, ...], passage: LogChunk, number: int) -> dict[int, str]:
     for pattern in patterns:
         mentions = passage.mentions(pattern)
         nearest = bisect_right(mentions, number) - 1
         if nearest >= 0 and number - mentions[nearest] <= _NEARBY_LINES:
-            return {mentions[nearest]: _clipped(passage.text(mentions[nearest]))}
+            return {mentions[nearest]: _clip(passage.text(mentions[nearest]))}
     return {}
 
 
-def _clipped(text: str, start: int = 0) -> str:
+def _clip(text: str, start: int = 0) -> str:
     """`start` is where the part that matters begins."""
     if len(text) > _EVIDENCE_WIDTH and start > _EVIDENCE_WIDTH // 3:
         text = "..." + text[start - _EVIDENCE_WIDTH // 6 :]

@@ -7,21 +7,23 @@ from dataclasses import replace
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.gates import Gate, Margin
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import NOT_REACHED, OWN, Case, CellResult, Outcome, Reason, Status
-from dlc_matrix.results.verdict import verdict_of_pass
+from dlc_matrix.results.model import HARNESS_NAME, NOT_REACHED, Case, CellResult, Outcome, Reason, Status
+from dlc_matrix.results.verdict import judge_pass
 from dlc_matrix.util.text import find_nearest, pluralize
 
 MISSING = "missing"
 _UNCOMPARED = "gate"
 
 
-def gated(result: CellResult, cells: Mapping[str, CellResult]) -> CellResult:
+def apply_gates(result: CellResult, cells: Mapping[str, CellResult]) -> CellResult:
     """With its gates' cases, and the status that they leave. It may be judged again when more cells are known."""
     if not result.gates:
         return result
-    if not (result.status.green or result.told_by_cases):
+    if not (result.status.passing or result.explained_by_cases):
         message = f"{NOT_REACHED}: the cell did not finish"
-        return replace(result, gate_cases=tuple(Case(_id(g), Outcome.SKIPPED, message=message) for g in result.gates))
+        return replace(
+            result, gate_cases=tuple(Case(_format_case_id(g), Outcome.SKIPPED, message=message) for g in result.gates)
+        )
     cases = {gate: _judge(gate, result, cells) for gate in result.gates}
     waiting = dict.fromkeys(str(gate.baseline) for gate, case in cases.items() if case.outcome is Outcome.SKIPPED)
     deviations = (
@@ -31,19 +33,19 @@ def gated(result: CellResult, cells: Mapping[str, CellResult]) -> CellResult:
     result = replace(result, gate_cases=tuple(cases.values()), deviations=deviations)
     if result.reason.code == ReasonCode.TESTS_FAILED:
         return result
-    if failed := sum(case.outcome.bad for case in cases.values()):
+    if failed := sum(case.outcome.failing for case in cases.values()):
         status, reason = Status.FAILED, Reason(ReasonCode.GATES_FAILED, f"{pluralize(failed, 'gate')} failed")
     else:
-        status, reason = verdict_of_pass(result.counts["passed"], deviated=bool(deviations))
-    return replace(result, status=status, reason=reason, allowed=status.red and result.allow_failure)
+        status, reason = judge_pass(result.counts["passed"], deviated=bool(deviations))
+    return replace(result, status=status, reason=reason, allowed=status.failing and result.allow_failure)
 
 
-def baselines_for(result: CellResult, case_id: str | None) -> tuple[str, ...]:
-    gates = (gate for gate in result.gates if gate.drift and _id(gate) == case_id)
+def list_baselines(result: CellResult, case_id: str | None) -> tuple[str, ...]:
+    gates = (gate for gate in result.gates if gate.drift and _format_case_id(gate) == case_id)
     return tuple(dict.fromkeys(str(gate.baseline) for gate in gates if gate.baseline != result.id))
 
 
-def takes(gate: Gate, result: CellResult, test: str | None, name: str) -> bool:
+def applies_to(gate: Gate, result: CellResult, test: str | None, name: str) -> bool:
     if name != gate.metric:
         return False
     if gate.test and test and test in result.masked_matches:
@@ -51,32 +53,34 @@ def takes(gate: Gate, result: CellResult, test: str | None, name: str) -> bool:
     return gate.selects(test)
 
 
-def _id(gate: Gate) -> str:
+def _format_case_id(gate: Gate) -> str:
     # Without the baseline, so that it is one case in all the cells that have the gate.
-    return f"{OWN}::gate[{replace(gate, baseline='the baseline')}]"
+    return f"{HARNESS_NAME}::gate[{replace(gate, baseline='the baseline')}]"
 
 
-def _values(gate: Gate, result: CellResult) -> dict[str | None, float]:
-    return {test: value for (test, name), value in result.final_metrics.items() if takes(gate, result, test, name)}
+def _select_values(gate: Gate, result: CellResult) -> dict[str | None, float]:
+    return {test: value for (test, name), value in result.final_metrics.items() if applies_to(gate, result, test, name)}
 
 
 def _judge(gate: Gate, result: CellResult, cells: Mapping[str, CellResult]) -> Case:
-    values = _values(gate, result)
+    values = _select_values(gate, result)
     if not values:
-        return Case(_id(gate), Outcome.FAILED, message=_missing(gate, result))
+        return Case(_format_case_id(gate), Outcome.FAILED, message=_describe_missing(gate, result))
     baseline = result if gate.baseline == result.id else cells.get(str(gate.baseline))
     compared = baseline is not None and baseline.status is not Status.NOT_RUN
-    faults = [fault for test, value in values.items() for fault in _faults(gate, _label(gate, test), value)]
+    faults = [
+        fault for test, value in values.items() for fault in _check_limits(gate, _format_label(gate, test), value)
+    ]
     if gate.drift and baseline and compared:
-        faults += _drifts(gate, gate.drift, values, _values(gate, baseline))
+        faults += _check_drift(gate, gate.drift, values, _select_values(gate, baseline))
     if faults:
-        return Case(_id(gate), Outcome.FAILED, message=faults[0], text="\n".join(faults))
+        return Case(_format_case_id(gate), Outcome.FAILED, message=faults[0], text="\n".join(faults))
     if gate.drift and not compared:
-        return Case(_id(gate), Outcome.SKIPPED, message=f"not compared: {gate.baseline} has not run")
-    return Case(_id(gate), Outcome.PASSED)
+        return Case(_format_case_id(gate), Outcome.SKIPPED, message=f"not compared: {gate.baseline} has not run")
+    return Case(_format_case_id(gate), Outcome.PASSED)
 
 
-def _missing(gate: Gate, result: CellResult) -> str:
+def _describe_missing(gate: Gate, result: CellResult) -> str:
     names = {name for _, name in result.final_metrics}
     if gate.metric in names:
         hint = f'only tests other than "{gate.test}" recorded it'
@@ -92,11 +96,11 @@ def _missing(gate: Gate, result: CellResult) -> str:
     return f"{MISSING}: the metric {gate.metric}; {hint}"
 
 
-def _label(gate: Gate, test: str | None) -> str:
+def _format_label(gate: Gate, test: str | None) -> str:
     return f"{gate.metric} of {test}" if test else gate.metric
 
 
-def _faults(gate: Gate, label: str, value: float) -> Iterator[str]:
+def _check_limits(gate: Gate, label: str, value: float) -> Iterator[str]:
     if not math.isfinite(value):
         yield f"{label} is {value}"
         return
@@ -104,22 +108,22 @@ def _faults(gate: Gate, label: str, value: float) -> Iterator[str]:
         yield f"{label} is {value:.12g}, under the minimum of {gate.min:.12g}"
     if gate.max is not None and value > gate.max:
         yield f"{label} is {value:.12g}, over the maximum of {gate.max:.12g}"
-    if gate.value is not None and gate.tolerance and not _within(value, gate.value, gate.tolerance):
+    if gate.value is not None and gate.tolerance and not _is_within(value, gate.value, gate.tolerance):
         yield f"{label} is {value:.12g}, more than {gate.tolerance} from {gate.value:.12g}"
 
 
-def _drifts(
+def _check_drift(
     gate: Gate, limit: Margin, values: Mapping[str | None, float], baseline: Mapping[str | None, float]
 ) -> Iterator[str]:
     for test in dict.fromkeys([*values, *baseline]):
-        label = _label(gate, test)
+        label = _format_label(gate, test)
         if test not in values or test not in baseline:
             yield f"{MISSING}: {label}, {'here but not ' * (test in baseline)}in {gate.baseline}"
-        elif not _within(values[test], baseline[test], limit):
+        elif not _is_within(values[test], baseline[test], limit):
             yield f"{label} is {values[test]:.12g}, more than {limit} from the {baseline[test]:.12g} of {gate.baseline}"
 
 
-def _within(value: float, centre: float, margin: Margin) -> bool:
+def _is_within(value: float, centre: float, margin: Margin) -> bool:
     # In binary, 0.4 - 0.3 is a little over 0.1.
     distance, limit = abs(value - centre), margin.around(centre)
     return math.isfinite(distance) and (distance <= limit or math.isclose(distance, limit, rel_tol=1e-12))

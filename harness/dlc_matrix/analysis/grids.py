@@ -8,7 +8,7 @@ from dlc_matrix.matrix.axes import ENV_PREFIX, IMAGE_AXES, sort_axes
 from dlc_matrix.matrix.versions import NONE
 from dlc_matrix.results.model import CellResult
 
-_MOST_COLUMNS = 8
+_MAX_COLUMNS = 8
 
 
 @dataclass(frozen=True)
@@ -19,22 +19,24 @@ class Grid:
     rows: tuple[tuple[str, tuple[CellResult | None, ...]], ...]
 
 
-def grids_of(results: Sequence[CellResult]) -> list[Grid]:
+def build_grids(results: Sequence[CellResult]) -> list[Grid]:
     """One for each table, whose axes the others may not have."""
     tables: dict[str | None, list[CellResult]] = defaultdict(list)
     for result in results:
         tables[result.table].append(result)
-    return [_grid(table, cells) for table, cells in tables.items()]
+    return [_build_grid(table, cells) for table, cells in tables.items()]
 
 
-def _grid(table: str | None, cells: list[CellResult]) -> Grid:
-    dimensions = _dimensions(cells)
+def _build_grid(table: str | None, cells: list[CellResult]) -> Grid:
+    dimensions = _find_dimensions(cells)
     narrow = [
-        axes for axes in dimensions if len(set(_labels(cells, axes))) <= _MOST_COLUMNS and axes[0] not in IMAGE_AXES
+        axes
+        for axes in dimensions
+        if len(set(_format_labels(cells, axes))) <= _MAX_COLUMNS and axes[0] not in IMAGE_AXES
     ]
     across = narrow[-1] if narrow else []
     down = [axis for axes in dimensions if axes is not across for axis in axes]
-    places = list(zip(_labels(cells, down, named=True), _labels(cells, across), strict=True))
+    places = list(zip(_format_labels(cells, down, named=True), _format_labels(cells, across), strict=True))
     if not dimensions or len(set(places)) < len(cells):
         return Grid(table, "", ("",), tuple((cell.id, (cell,)) for cell in cells))
     at = dict(zip(places, cells, strict=True))
@@ -43,7 +45,7 @@ def _grid(table: str | None, cells: list[CellResult]) -> Grid:
     return Grid(table, " / ".join(axis.removeprefix(ENV_PREFIX) for axis in across), columns, laid)
 
 
-def _dimensions(cells: list[CellResult]) -> list[list[str]]:
+def _find_dimensions(cells: list[CellResult]) -> list[list[str]]:
     """The axes that vary. Those that move together are one dimension."""
     together: dict[tuple[int, ...], list[str]] = defaultdict(list)
     axes = sort_axes({axis for cell in cells for axis in cell.axes})
@@ -58,8 +60,8 @@ def _dimensions(cells: list[CellResult]) -> list[list[str]]:
     return list(together.values())
 
 
-def _labels(cells: list[CellResult], axes: list[str], *, named: bool = False) -> list[str]:
-    shown = {axis: _values(cells, axis) for axis in axes}
+def _format_labels(cells: list[CellResult], axes: list[str], *, named: bool = False) -> list[str]:
+    shown = {axis: _format_values(cells, axis) for axis in axes}
 
     def label(cell: CellResult, axis: str) -> str:
         name, value = axis.removeprefix(ENV_PREFIX), shown[axis][cell.axes.get(axis, NONE)]
@@ -68,7 +70,7 @@ def _labels(cells: list[CellResult], axes: list[str], *, named: bool = False) ->
     return [(", " if named else " / ").join(label(cell, axis) for axis in axes) for cell in cells]
 
 
-def _values(cells: list[CellResult], axis: str) -> dict[str, str]:
+def _format_values(cells: list[CellResult], axis: str) -> dict[str, str]:
     """By the value as typed. What ran is added where that differs, and is the same in all of those cells."""
     ran: dict[str, set[str]] = {cell.axes.get(axis, NONE): set() for cell in cells}
     for cell in cells:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from functools import cached_property
 
-from dlc_matrix.analysis.patterns import Pattern, vocabulary_of
+from dlc_matrix.analysis.rules import Pattern, build_vocabulary
 
-_PASSAGE_CHARACTERS = 2**19
+_CHUNK_CHARACTERS = 2**19
 _CARRIED_LINES, _FRAME_LINES = 200, 12
 # Longer lines are searched in overlapping pieces, which bounds the time of any one search.
-_LONGEST_LINE, _OVERLAP = 2000, 500
+_MAX_LINE_LENGTH, _OVERLAP = 2000, 500
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _PREFIXES = re.compile(
@@ -47,25 +47,25 @@ _LOGGED_WARNING = re.compile(r"WARNING[\]: ]|^(?:W:|\w*[Ww]arning:|\[W\d*|W\d{4}
 _SECTION = re.compile(r"=+ (.*) =+$")
 
 
-class Voice(Enum):
+class LineKind(Enum):
     SAID = auto()
     WARNED = auto()
     QUOTED = auto()
 
 
-class Passage:
+class LogChunk:
     """Some thousands of lines, of which the first few repeat the end of the passage before, as context."""
 
     def __init__(self, raw: list[str], context: int) -> None:
         self.raw = raw
         self._context = context
         self._lowered = "\n".join(raw).lower()
-        self._vocabulary = vocabulary_of(self._lowered)
+        self._vocabulary = build_vocabulary(self._lowered)
         self._mentions: dict[Pattern, list[int]] = {}
 
     def find(self, pattern: Pattern, *, warnings: bool) -> Iterator[tuple[int, re.Match[str]]]:
         """The matches in what programs said, by line number."""
-        heard = (Voice.SAID, Voice.WARNED) if warnings else (Voice.SAID,)
+        heard = (LineKind.SAID, LineKind.WARNED) if warnings else (LineKind.SAID,)
         for number, match in self._matches(pattern):
             if number >= self._context and self._voices[number] in heard:
                 yield number, match
@@ -78,7 +78,7 @@ class Passage:
 
     def text(self, number: int) -> str:
         """A line without its prefixes and indentation."""
-        return _parted(self.raw[number])[0].lstrip()
+        return _parse_line(self.raw[number])[0].lstrip()
 
     @cached_property
     def last(self) -> int | None:
@@ -89,17 +89,17 @@ class Passage:
         for above in reversed(range(max(0, number - _FRAME_LINES), number)):
             if frame := _FRAME.match(self.text(above)):
                 return frame[1] or frame[2]
-            if _unprefixed(self.raw[above]).startswith(">"):
+            if _strip_prefixes(self.raw[above]).startswith(">"):
                 break
-        for text, raised in map(_parted, self.raw[number + 1 : number + _FRAME_LINES]):
+        for text, raised in map(_parse_line, self.raw[number + 1 : number + _FRAME_LINES]):
             if text and not raised:
                 return place[1] if (place := _PYTEST_PLACE.match(text)) else ""
         return ""
 
     @cached_property
-    def _voices(self) -> list[Voice]:
+    def _voices(self) -> list[LineKind]:
         # This costs a pass over the whole passage, so it waits until a line matches.
-        return list(_voiced(self.raw))
+        return list(_classify_lines(self.raw))
 
     def _matches(self, pattern: Pattern) -> Iterator[tuple[int, re.Match[str]]]:
         for word in pattern.words:
@@ -115,75 +115,75 @@ class Passage:
             number += 1
 
 
-def passages(lines: Iterable[str]) -> Iterator[Passage]:
+def read_chunks(lines: Iterable[str]) -> Iterator[LogChunk]:
     carried: list[str] = []
-    for text in _texts(lines):
+    for text in _join_lines(lines):
         raw = _COLOUR.sub("", text).splitlines()
-        if max(map(len, raw), default=0) > _LONGEST_LINE:
-            raw = [piece for line in raw for piece in _pieces(line)]
+        if max(map(len, raw), default=0) > _MAX_LINE_LENGTH:
+            raw = [piece for line in raw for piece in _split_long_line(line)]
         # The last lines are searched again, since what follows them may complete a rule.
-        passage = Passage(carried + raw, max(0, len(carried) - _FRAME_LINES))
+        passage = LogChunk(carried + raw, max(0, len(carried) - _FRAME_LINES))
         yield passage
         carried = passage.raw[-_CARRIED_LINES:]
 
 
-def _texts(lines: Iterable[str]) -> Iterator[str]:
+def _join_lines(lines: Iterable[str]) -> Iterator[str]:
     held: list[str] = []
     size = 0
     for line in lines:
         held.append(line.rstrip("\r\n"))
         size += len(line) + 1
-        if size >= _PASSAGE_CHARACTERS:
+        if size >= _CHUNK_CHARACTERS:
             yield "\n".join(held)
             held, size = [], 0
     if held:
         yield "\n".join(held)
 
 
-def _pieces(line: str) -> list[str]:
-    starts = range(0, max(1, len(line) - _OVERLAP), _LONGEST_LINE - _OVERLAP)
-    return [line[start : start + _LONGEST_LINE] for start in starts]
+def _split_long_line(line: str) -> list[str]:
+    starts = range(0, max(1, len(line) - _OVERLAP), _MAX_LINE_LENGTH - _OVERLAP)
+    return [line[start : start + _MAX_LINE_LENGTH] for start in starts]
 
 
-def _unprefixed(raw: str) -> str:
+def _strip_prefixes(raw: str) -> str:
     prefixes = _PREFIXES.match(raw)
     return raw[prefixes.end() if prefixes else 0 :].rstrip()
 
 
-def _parted(raw: str) -> tuple[str, bool]:
+def _parse_line(raw: str) -> tuple[str, bool]:
     """A line without its prefixes, and whether pytest gave it as part of an exception."""
-    line = _unprefixed(raw)
+    line = _strip_prefixes(raw)
     if raised := _RAISED.match(line):
         line = line[raised.end() :]
         # A child's output, quoted in the exception, has prefixes of its own.
-        return (inner if (inner := _unprefixed(line.lstrip())) != line.lstrip() else line), True
+        return (inner if (inner := _strip_prefixes(line.lstrip())) != line.lstrip() else line), True
     if ".py::" in line and (test := _TEST_ID.match(line.lstrip())):
         return line.lstrip()[test.end() :], False
     return line, False
 
 
-def _voiced(raw: list[str]) -> Iterator[Voice]:
+def _classify_lines(raw: list[str]) -> Iterator[LineKind]:
     # What is indented deeper than `depth` takes the voice of the line that opened it.
-    inherited, depth = Voice.SAID, 0
+    inherited, depth = LineKind.SAID, 0
     among_warnings = was_raised = False
-    for line, raised in map(_parted, raw):
+    for line, raised in map(_parse_line, raw):
         text = line.lstrip()
         indent = len(line) - len(text)
-        if not text or (inherited is not Voice.SAID and indent > depth and raised == was_raised):
+        if not text or (inherited is not LineKind.SAID and indent > depth and raised == was_raised):
             yield inherited
             continue
-        inherited, depth, was_raised = Voice.SAID, indent, raised
+        inherited, depth, was_raised = LineKind.SAID, indent, raised
         if section := _SECTION.match(text):
             among_warnings = section[1].startswith("warnings summary")
         if _OPENS_SOURCE.match(text):
-            inherited = Voice.QUOTED
+            inherited = LineKind.QUOTED
         elif (among_warnings and indent) or _PYTHON_WARNING.search(text):
-            inherited = Voice.WARNED
-        yield inherited if inherited is not Voice.SAID else _own_voice(text, raised=raised)
+            inherited = LineKind.WARNED
+        yield inherited if inherited is not LineKind.SAID else _classify_line(text, raised=raised)
 
 
-def _own_voice(text: str, *, raised: bool) -> Voice:
+def _classify_line(text: str, *, raised: bool) -> LineKind:
     if _QUOTATION.match(text):
-        return Voice.QUOTED
+        return LineKind.QUOTED
     raised_as_error = raised and text.partition(":")[0].endswith("Warning")
-    return Voice.WARNED if _LOGGED_WARNING.search(text) and not raised_as_error else Voice.SAID
+    return LineKind.WARNED if _LOGGED_WARNING.search(text) and not raised_as_error else LineKind.SAID

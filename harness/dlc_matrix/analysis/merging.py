@@ -5,21 +5,25 @@ from dataclasses import replace
 
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import DID_NOT_FINISH, Case, CellResult, Outcome, Reason, Status
-from dlc_matrix.results.verdict import verdict_of_pass
+from dlc_matrix.results.verdict import judge_pass
 from dlc_matrix.util.text import pluralize
 
 _RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 
 
-def weight(result: CellResult) -> tuple[bool, ...]:
+def rank_result(result: CellResult) -> tuple[bool, ...]:
     """The heaviest stands for the cell. One that did not run says least, and a full pass more than a partial one."""
     status = result.status
-    red = (status.red and not result.allowed, status.red, status.red and result.reason.code != ReasonCode.GATES_FAILED)
-    return (*red, status is Status.PASSED, status.green, not result.allowed, bool(result.cases))
+    red = (
+        status.failing and not result.allowed,
+        status.failing,
+        status.failing and result.reason.code != ReasonCode.GATES_FAILED,
+    )
+    return (*red, status is Status.PASSED, status.passing, not result.allowed, bool(result.cases))
 
 
-def merged(results: Sequence[CellResult]) -> CellResult:
-    main = max(results, key=weight)
+def merge_results(results: Sequence[CellResult]) -> CellResult:
+    main = max(results, key=rank_result)
     cases = {case.id: case for case in main.cases}
     for other in results:
         alike = other.status is main.status and other.deviations == main.deviations
@@ -30,17 +34,15 @@ def merged(results: Sequence[CellResult]) -> CellResult:
                 cases[case.id] = case
     matches = {test: patterns for other in results for test, patterns in other.masked_matches.items()}
     result = replace(main, cases=tuple(cases.values()), masked_matches=matches) if len(results) > 1 else main
-    failed = sum(case.outcome.bad for case in result.cases)
-    if failed and (main.status.green or main.told_by_cases):
+    failed = sum(case.outcome.failing for case in result.cases)
+    if failed and (main.status.passing or main.explained_by_cases):
         reason = Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed")
         return replace(result, status=Status.FAILED, reason=reason, allowed=main.allowed or main.allow_failure)
-    if main.status.green and result.counts != main.counts:
-        return replace(
-            result, reason=verdict_of_pass(result.counts["passed"], deviated=main.status is Status.PARTIAL)[1]
-        )
+    if main.status.passing and result.counts != main.counts:
+        return replace(result, reason=judge_pass(result.counts["passed"], deviated=main.status is Status.PARTIAL)[1])
     return result
 
 
 def _really_failed(case: Case, result: CellResult) -> bool:
     """A test that a cancelled run cut short did not."""
-    return case.outcome.bad and (result.status.red or not case.message.startswith(DID_NOT_FINISH))
+    return case.outcome.failing and (result.status.failing or not case.message.startswith(DID_NOT_FINISH))

@@ -32,19 +32,19 @@ class PrintedMetrics:
 
 def read_metrics(lines: Iterable[str], metrics: Sequence[Metric]) -> tuple[tuple[str, float], ...]:
     """The last value of each. Text that is no number is NaN."""
-    patterns = [(metric.name, re.compile(_taking_nan(metric.regex))) for metric in metrics]
+    patterns = [(metric.name, re.compile(_widen_to_nan(metric.regex))) for metric in metrics]
     last = {}
     for line in lines:
         plain = _COLOURS.sub("", line.rstrip("\r\n"))
         for name, pattern in patterns:
             for found in pattern.finditer(plain):
                 if found[1] is not None:
-                    last[name] = _number(found[1])
+                    last[name] = _parse_number(found[1])
     return tuple(last.items())
 
 
 @cache
-def _taking_nan(regex: str) -> str:
+def _widen_to_nan(regex: str) -> str:
     """A pattern for digits would pass over a loss that became NaN, and the last good value would stand for it."""
     group = next((token for token in _TOKEN.finditer(regex) if token["group"]), None)
     widened = f"{regex[: group.end()]}{_NOT_FINITE}|{regex[group.end() :]}" if group else regex
@@ -55,7 +55,7 @@ def _taking_nan(regex: str) -> str:
     return widened
 
 
-def _number(text: str) -> float:
+def _parse_number(text: str) -> float:
     try:
         return float(text.strip().strip("'\",;}"))
     except ValueError:

@@ -1,20 +1,73 @@
 """Reads the rules of diagnosis: the user's own, then the shipped ones."""
 
 import re
+import string
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from dlc_matrix.analysis.patterns import Pattern
 from dlc_matrix.errors import MatrixError, UsageError
 from dlc_matrix.matrix.document import MAX_FILE_SIZE, Document, InvalidValueError, KeyPath
-from dlc_matrix.results.diagnosis import BLAMES, Diagnosis
+from dlc_matrix.results.model import BLAMES, Diagnosis
 from dlc_matrix.util.text import suggest_choice
 
+# One element of an expression, and the quantifier after it.
+_ELEMENT = re.compile(
+    r"(\\(?:x..|u.{4}|U.{8}|N\{.*?\}|\d+|.)|\[\^?\]?(?:\\.|[^\]\\])*\]|.)((?:[*+?]|\{\d*,?\d*\})[?+]?)?", re.S
+)
+# Under these, brackets and spaces need not mean what they seem to.
+_COMMENTED = re.compile(r"\(\?(?:#|[a-zA-Z]*x)")
+_ONLY_LETTERS = bytes(byte if chr(byte) in string.ascii_lowercase else ord(" ") for byte in range(256))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    source: str
+
+    @cached_property
+    def regex(self) -> re.Pattern[str]:
+        return re.compile(self.source, re.IGNORECASE)
+
+    @cached_property
+    def literals(self) -> tuple[str, ...]:
+        """Lower-case pieces of text that every match holds, the longest first. There is always one, if only ""."""
+        if _COMMENTED.search(self.source):
+            return ("",)
+        runs, depth = [""], 0
+        for element, quantifier in _ELEMENT.findall(self.source):
+            if element == "|" and not depth:
+                return ("",)
+            depth += (element == "(") - (element == ")")
+            if not depth and not quantifier and _is_literal(element):
+                runs[-1] += element[-1].lower()
+            elif runs[-1]:
+                runs.append("")
+        return tuple(sorted(runs, key=len, reverse=True))
+
+    @cached_property
+    def words(self) -> tuple[bytes, ...]:
+        return tuple(sorted(_extract_words(" ".join(self.literals)), key=len, reverse=True))
+
+
+def build_vocabulary(lowered: str) -> bytes:
+    """Each word of a text once. Logs repeat themselves, so this is far shorter to search than the text."""
+    return b" ".join(_extract_words(lowered))
+
+
+def _extract_words(lowered: str) -> set[bytes]:
+    return set(lowered.encode(errors="replace").translate(_ONLY_LETTERS).split())
+
+
+def _is_literal(element: str) -> bool:
+    if len(element) == 2 and element[0] == "\\":
+        return element[1] in string.punctuation
+    return len(element) == 1 and element.isascii() and element not in ".^$()"
+
+
 FORMAT = 1
-SHIPPED = Path(__file__).with_name("data") / "rules.toml"
+BUILTIN_RULES = Path(__file__).with_name("data") / "rules.toml"
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 
 _TEXTS = ("kind", "blame", "cause", "fix")
@@ -41,38 +94,38 @@ class Rules:
 
 
 def load_rules(own: Path | None = None) -> Rules:
-    shipped = _shipped()
+    shipped = _load_builtin_rules()
     if own is None:
         return shipped
-    theirs = _read(own)
+    theirs = _load_file(own)
     return Rules(theirs.for_logs + shipped.for_logs, {**shipped.for_reasons, **theirs.for_reasons})
 
 
 @cache
-def _shipped() -> Rules:
-    return _read(SHIPPED)
+def _load_builtin_rules() -> Rules:
+    return _load_file(BUILTIN_RULES)
 
 
-def _read(path: Path) -> Rules:
-    document = _document(path)
-    _check_top(document)
+def _load_file(path: Path) -> Rules:
+    document = _load_document(path)
+    _check_top_level(document)
     for_logs, for_reasons = [], {}
-    for place, table in _tables(document, "rule"):
+    for place, table in _list_tables(document, "rule"):
         try:
-            for_logs.append(_rule(table))
+            for_logs.append(_parse_rule(table))
         except InvalidValueError as error:
-            raise _refusal(document, place, table.get("kind"), error) from None
-    for place, table in _tables(document, "reason"):
+            raise _make_error(document, place, table.get("kind"), error) from None
+    for place, table in _list_tables(document, "reason"):
         try:
             _check_keys(table, ("code", *_TEXTS))
-            for_reasons[_text(table, "code")] = _advice(table)
+            for_reasons[_parse_text(table, "code")] = _parse_advice(table)
         except InvalidValueError as error:
-            raise _refusal(document, place, table.get("code"), error) from None
+            raise _make_error(document, place, table.get("code"), error) from None
     document.raise_errors()
     return Rules(tuple(for_logs), for_reasons)
 
 
-def _document(path: Path) -> Document:
+def _load_document(path: Path) -> Document:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_SIZE + 1)
@@ -89,7 +142,7 @@ def _document(path: Path) -> Document:
         raise UsageError(f"{place}: \\ is special in double quotes; put the pattern in single quotes") from None
 
 
-def _check_top(document: Document) -> None:
+def _check_top_level(document: Document) -> None:
     found = document.values.get("format")
     if found is None:
         raise UsageError(f"{document.name}:1: format is missing; begin the file with `format = {FORMAT}`")
@@ -102,34 +155,34 @@ def _check_top(document: Document) -> None:
             raise UsageError(f'{document.place((key,))}: unknown key "{key}"; {suggest_choice(key, known)}')
 
 
-def _tables(document: Document, key: str) -> list[tuple[KeyPath, dict[str, Any]]]:
+def _list_tables(document: Document, key: str) -> list[tuple[KeyPath, dict[str, Any]]]:
     tables = document.values.get(key, [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise UsageError(f"{document.place((key,))}: {key} is not a list of tables; begin each with [[{key}]]")
     return [((key, number), table) for number, table in enumerate(tables)]
 
 
-def _refusal(document: Document, place: KeyPath, name: object, error: InvalidValueError) -> UsageError:
+def _make_error(document: Document, place: KeyPath, name: object, error: InvalidValueError) -> UsageError:
     which = f'"{name}"' if name and isinstance(name, str) else int(place[1]) + 1
     return UsageError(f"{document.place(place)}: {place[0]} {which}: {error}")
 
 
-def _rule(table: dict[str, Any]) -> Rule:
+def _parse_rule(table: dict[str, Any]) -> Rule:
     _check_keys(table, (*_TEXTS, *_PATTERNS, *_SWITCHES))
-    advice = _advice(table)
-    match, unless, after, raised_in = (_patterns(table, key) for key in _PATTERNS)
-    warning, alone, last = (_switch(table, key) for key in _SWITCHES)
+    advice = _parse_advice(table)
+    match, unless, after, raised_in = (_parse_patterns(table, key) for key in _PATTERNS)
+    warning, alone, last = (_parse_switch(table, key) for key in _SWITCHES)
     if not match:
         raise InvalidValueError("match is missing; give a regular expression for a line of the log")
     for name in PLACEHOLDER.findall(advice.cause + advice.fix):
-        if (lacking := _without_group(name, match)) and (not raised_in or _without_group(name, raised_in)):
+        if (lacking := _find_without_group(name, match)) and (not raised_in or _find_without_group(name, raised_in)):
             raise InvalidValueError(
                 f"{{{name}}} is not captured by '{lacking[0].source}'; add a group (?P<{name}>...) to it"
             )
     return Rule(advice, match, unless, after, raised_in, warning, alone, last)
 
 
-def _without_group(name: str, patterns: tuple[Pattern, ...]) -> list[Pattern]:
+def _find_without_group(name: str, patterns: tuple[Pattern, ...]) -> list[Pattern]:
     return [pattern for pattern in patterns if name not in pattern.regex.groupindex]
 
 
@@ -139,14 +192,14 @@ def _check_keys(table: dict[str, Any], known: tuple[str, ...]) -> None:
             raise InvalidValueError(f'unknown key "{key}"; {suggest_choice(key, known)}')
 
 
-def _advice(table: dict[str, Any]) -> Diagnosis:
-    kind, blame, cause, fix = (_text(table, key) for key in _TEXTS)
+def _parse_advice(table: dict[str, Any]) -> Diagnosis:
+    kind, blame, cause, fix = (_parse_text(table, key) for key in _TEXTS)
     if blame.lower() not in BLAMES:
         raise InvalidValueError(f'blame cannot be "{blame}"; {suggest_choice(blame, BLAMES)}')
     return Diagnosis(kind, blame.lower(), cause, fix)
 
 
-def _text(table: dict[str, Any], key: str) -> str:
+def _parse_text(table: dict[str, Any], key: str) -> str:
     value = table.get(key, "")
     if not isinstance(value, str):
         raise InvalidValueError(f"{key} is {value!r}, which is not text; put it in quotes")
@@ -155,19 +208,19 @@ def _text(table: dict[str, Any], key: str) -> str:
     return " ".join(value.split())
 
 
-def _switch(table: dict[str, Any], key: str) -> bool:
+def _parse_switch(table: dict[str, Any], key: str) -> bool:
     value = table.get(key, False)
     if not isinstance(value, bool):
         raise InvalidValueError(f"{key} is {value!r}; write true or false, without quotes")
     return value
 
 
-def _patterns(table: dict[str, Any], key: str) -> tuple[Pattern, ...]:
+def _parse_patterns(table: dict[str, Any], key: str) -> tuple[Pattern, ...]:
     value = table.get(key, [])
-    return tuple(_pattern(key, source) for source in (value if isinstance(value, list) else [value]))
+    return tuple(_parse_pattern(key, source) for source in (value if isinstance(value, list) else [value]))
 
 
-def _pattern(key: str, source: object) -> Pattern:
+def _parse_pattern(key: str, source: object) -> Pattern:
     if not isinstance(source, str):
         raise InvalidValueError(f"{key} holds {source!r}, which is not text; put it in single quotes")
     if "\b" in source:

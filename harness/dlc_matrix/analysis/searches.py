@@ -14,7 +14,7 @@ class Boundary(Generic[T]):
     untested: tuple[T, ...]  # between the two
 
 
-def boundary(steps: Sequence[T], passes: Callable[[T], bool | None]) -> Boundary[T]:
+def find_boundary(steps: Sequence[T], passes: Callable[[T], bool | None]) -> Boundary[T]:
     """The first step is known to pass and the last to fail. `passes` is None for one that cannot be tried."""
     good, bad = 0, len(steps) - 1
     untried = list(range(1, bad))
@@ -27,7 +27,7 @@ def boundary(steps: Sequence[T], passes: Callable[[T], bool | None]) -> Boundary
     return Boundary(steps[good], steps[bad], tuple(steps[good + 1 : bad]))
 
 
-def fewest(candidates: Sequence[T], suffices: Callable[[frozenset[T]], bool]) -> list[T]:
+def find_minimal_subset(candidates: Sequence[T], suffices: Callable[[frozenset[T]], bool]) -> list[T]:
     """A set that suffices, and no longer does without any one member. All are known to suffice, and none not to.
 
     It is quickest when the likeliest candidates come first.

@@ -21,16 +21,16 @@ _INDIRECT = (*IMAGE_AXES, "resolution")
 _DEFAULTS = {"os": DEFAULT_OS, "resolution": "highest"}
 
 
-def traits_of(results: Sequence[CellResult]) -> tuple[dict[str, Traits], list[str]]:
+def collect_traits(results: Sequence[CellResult]) -> tuple[dict[str, Traits], list[str]]:
     """Each cell's, and the names that the matrix is about. The rest are packages that came along."""
     axes = sort_axes({axis for result in results for axis in result.axes} | {*_VERSIONS, "gpus"})
     named = [axis for axis in axes if axis not in _INDIRECT]
     others = sorted({name for result in results for name in (*result.versions, *result.pins)} - set(named))
     names = [*named, *others, *(axis for axis in axes if axis in _INDIRECT)]
-    return {result.id: {name: _value(result, name) for name in names} for result in results}, named
+    return {result.id: {name: _get_value(result, name) for name in names} for result in results}, named
 
 
-def comparable(traits: Mapping[str, Traits], compared: Sequence[CellResult]) -> dict[str, Traits]:
+def make_comparable(traits: Mapping[str, Traits], compared: Sequence[CellResult]) -> dict[str, Traits]:
     """Return the traits in terms that hold for all of the compared cells, so that no shared value looks different.
 
     Where one of them never had its packages installed, all are compared by what they asked for.
@@ -38,36 +38,37 @@ def comparable(traits: Mapping[str, Traits], compared: Sequence[CellResult]) -> 
     found = {**traits, **{result.id: dict(traits[result.id]) for result in compared}}
     installed = all(result.versions for result in compared)
     for name in traits[compared[0].id]:
-        values = [traits[result.id][name] for result in compared] if installed else _asked(compared, name)
+        values = [traits[result.id][name] for result in compared] if installed else _list_requested(compared, name)
         if len(set(values)) > 1:
-            values = _in_one_spelling(name, values)
+            values = _unify_spellings(name, values)
         for result, value in zip(compared, values, strict=True):
             found[result.id][name] = value
     return found
 
 
-def _asked(results: Sequence[CellResult], name: str) -> list[str | None]:
+def _list_requested(results: Sequence[CellResult], name: str) -> list[str | None]:
     typed = [result.axes.get(name) for result in results]
     if name in (*_VERSIONS, "gpus"):
-        return [value or _value(result, name) for value, result in zip(typed, results, strict=True)]
+        return [value or _get_value(result, name) for value, result in zip(typed, results, strict=True)]
     if not is_package(name):
-        return [value or _default(name) for value in typed]
-    locked = [_locked(result, name) for result in results]
+        return [value or _describe_default(name) for value in typed]
+    locked = [_get_locked(result, name) for result in results]
     return typed if None in locked else locked
 
 
-def _locked(result: CellResult, name: str) -> str | None:
+def _get_locked(result: CellResult, name: str) -> str | None:
     """What is installed includes more than what is locked, such as the project itself."""
     if result.pins:
         return result.pins.get(name, ABSENT).partition("+")[0]
-    return _version(result, name)
+    return _get_version(result, name)
 
 
-def _in_one_spelling(name: str, values: list[str | None]) -> list[str | None]:
+def _unify_spellings(name: str, values: list[str | None]) -> list[str | None]:
     """Make Python 3.11 and 3.11.7 one value, and so too 1.0 and 1.0.0, or a default and the same value when typed."""
     if not is_version(name):
         return [
-            _default(name) if value == _DEFAULTS.get(name) and _default(name) in values else value for value in values
+            _describe_default(name) if value == _DEFAULTS.get(name) and _describe_default(name) in values else value
+            for value in values
         ]
 
     def spelled(value: str) -> str:
@@ -96,21 +97,21 @@ def rank(name: str, value: str | None) -> Version | None:
     return None
 
 
-def _value(result: CellResult, name: str) -> str | None:
+def _get_value(result: CellResult, name: str) -> str | None:
     if is_version(name):
-        return _version(result, name)
+        return _get_version(result, name)
     if name == "gpus":
         return str(len(result.gpus)) if result.cases else None
     if name in ("os", "toolkit-cuda") and any(deviation.kind in ("base", "runtime") for deviation in result.deviations):
         return "a substitute"
-    return result.axes.get(name, _default(name))
+    return result.axes.get(name, _describe_default(name))
 
 
-def _default(name: str) -> str:
+def _describe_default(name: str) -> str:
     return "unset" if name.startswith(ENV_PREFIX) else "the default"
 
 
-def _version(result: CellResult, name: str) -> str | None:
+def _get_version(result: CellResult, name: str) -> str | None:
     known = result.versions or result.pins
     if name in known:
         commit = result.pins.get(name, "")

@@ -10,26 +10,26 @@ from dlc_matrix.cli.inert import print_command
 from dlc_matrix.cli.tables import print_json
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.matrix.axes import AXES
-from dlc_matrix.reports.github import command
-from dlc_matrix.reports.markdown import block
-from dlc_matrix.reports.wording import printable
+from dlc_matrix.reports.github import format_command
+from dlc_matrix.reports.markdown import format_code_block
+from dlc_matrix.reports.text import make_printable
 from dlc_matrix.util.text import join_names, pluralize
 from dlc_matrix.workflows.bisect import Bisection, Culprit
 
 
 def show_bisection(bisection: Bisection, arguments: Namespace) -> ExitCode:
-    text = printable("\n".join(_lines(bisection)))
+    text = make_printable("\n".join(_lines(bisection)))
     if arguments.json:
         print_json(_document(bisection))
     elif text:
         print(text)
     if bisection.problem:
-        print(f"error: {printable(bisection.problem)}", file=sys.stderr)
+        print(f"error: {make_printable(bisection.problem)}", file=sys.stderr)
     if arguments.github:
         told = "\n".join(filter(None, [text, bisection.problem]))
-        add_to_summary(f"## Bisection of `{bisection.cell}`\n\n{block(told)}\n")
+        add_to_summary(f"## Bisection of `{bisection.cell}`\n\n{format_code_block(told)}\n")
         if not arguments.json:
-            print_command(command("notice", told, title=f"Bisection of {bisection.cell}"))
+            print_command(format_command("notice", told, title=f"Bisection of {bisection.cell}"))
     return ExitCode.FAILED if bisection.problem else ExitCode.OK
 
 

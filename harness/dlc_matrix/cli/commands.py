@@ -110,11 +110,11 @@ def _verify(project: Project, arguments: Namespace) -> ExitCode:
 def _run(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     from dlc_matrix.cli.progress import showing_progress
     from dlc_matrix.cli.verdicts import show_verdict
-    from dlc_matrix.reports.folder import ReportFolder
+    from dlc_matrix.reports.directory import ReportDirectory
     from dlc_matrix.workflows.run import RunOptions, run
     from dlc_matrix.workflows.stale_reports import replacing_last_run
 
-    folder = ReportFolder(arguments.out)
+    folder = ReportDirectory(arguments.out)
     with replacing_last_run(folder, arguments.baseline) as baseline:
         project = Project(arguments.file, cancellation)
         plan = plan_to_build(project, arguments)
@@ -149,13 +149,13 @@ def _bisect(project: Project, arguments: Namespace) -> ExitCode:
 
 def _command(project: Project, arguments: Namespace) -> ExitCode:
     from dlc_matrix.cli.progress import showing_progress
-    from dlc_matrix.reports.folder import ReportFolder
+    from dlc_matrix.reports.directory import ReportDirectory
     from dlc_matrix.workflows.reproduce import build_docker_command
 
     plan, shell = plan_to_build(project, arguments), arguments.command == "shell"
     with showing_progress() as progress:
         words = build_docker_command(
-            project, plan, ReportFolder(arguments.out), arguments.pytest_args, progress, shell=shell
+            project, plan, ReportDirectory(arguments.out), arguments.pytest_args, progress, shell=shell
         )
     if shell:
         sys.stdout.flush()

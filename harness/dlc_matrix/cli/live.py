@@ -9,7 +9,7 @@ from rich.table import Column
 from rich.text import Text
 
 from dlc_matrix.cli.progress import PlainProgress
-from dlc_matrix.reports.wording import printable
+from dlc_matrix.reports.text import make_printable
 from dlc_matrix.util.text import first_line
 
 
@@ -22,13 +22,13 @@ class LiveProgress(PlainProgress):
     def _showing(self, title: str) -> Iterator[Callable[[str], None]]:
         task = self._display.add_task(title, total=None, detail="")
         try:
-            yield lambda detail: self._display.update(task, detail=printable(first_line(detail)))
+            yield lambda detail: self._display.update(task, detail=make_printable(first_line(detail)))
         finally:
             self._display.remove_task(task)
 
     def _say(self, text: str, style: str) -> None:
         with contextlib.suppress(OSError):
-            self._display.console.print(Text(printable(text), style), soft_wrap=True)
+            self._display.console.print(Text(make_printable(text), style), soft_wrap=True)
 
 
 @contextlib.contextmanager

@@ -61,11 +61,11 @@ def _parse(words: Sequence[str]) -> Namespace:
         return parse(words)
     except UsageError:
         if out := out_of_refused_run(words):
-            from dlc_matrix.reports.folder import ReportFolder
+            from dlc_matrix.reports.directory import ReportDirectory
             from dlc_matrix.workflows.stale_reports import record_refusal
 
             # Without the message, which may quote a secret from the command line.
-            record_refusal(ReportFolder(out), UsageError("its arguments are wrong"))
+            record_refusal(ReportDirectory(out), UsageError("its arguments are wrong"))
         raise
 
 

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Mapping
 
 from dlc_matrix.errors import CellError, ExitCode
-from dlc_matrix.reports.wording import printable
+from dlc_matrix.reports.text import make_printable
 from dlc_matrix.util.text import pluralize
 from dlc_matrix.workflows.project import Plan
 
@@ -21,13 +21,13 @@ def warn_of_plan(plan: Plan) -> None:
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"warning: {printable(warning)}", file=sys.stderr)
+        print(f"warning: {make_printable(warning)}", file=sys.stderr)
 
 
 def report_problems(outcomes: Mapping[str, object]) -> ExitCode:
     problems = {cell_id: found for cell_id, found in outcomes.items() if isinstance(found, CellError)}
     for cell_id, problem in problems.items():
-        summary, _, detail = printable(problem.message).partition("\n")
+        summary, _, detail = make_printable(problem.message).partition("\n")
         print(f"error: {cell_id}: {summary}\n{textwrap.indent(detail, '    ')}".rstrip(), file=sys.stderr)
     codes = {problem.exit_code for problem in problems.values()}
     return next(

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from dlc_matrix.cli.tables import STYLES
-from dlc_matrix.reports.wording import printable, status_of, tests_of
+from dlc_matrix.reports.text import format_status, format_test_counts, make_printable
 from dlc_matrix.results.model import CellResult
 from dlc_matrix.util.text import first_line, format_duration
 
@@ -33,11 +33,11 @@ class PlainProgress:
 
     def finished(self, result: CellResult) -> None:
         detail = (
-            f"{tests_of(result)} in {format_duration(result.seconds)}"
+            f"{format_test_counts(result)} in {format_duration(result.seconds)}"
             if result.cases
             else first_line(result.reason.message)
         )
-        self._say(f"{status_of(result)} {result.id}: {detail}", STYLES[result.status])
+        self._say(f"{format_status(result)} {result.id}: {detail}", STYLES[result.status])
 
     @contextlib.contextmanager
     def _showing(self, title: str) -> Iterator[Callable[[str], None]]:
@@ -47,7 +47,7 @@ class PlainProgress:
     def _say(self, text: str, style: str) -> None:
         # A reader that has gone away must not cost the run its reports.
         with self._lock, contextlib.suppress(OSError):
-            print(printable(text), file=sys.stderr, flush=True)
+            print(make_printable(text), file=sys.stderr, flush=True)
 
 
 def showing_progress() -> contextlib.AbstractContextManager[PlainProgress]:

@@ -14,7 +14,7 @@ from dlc_matrix.catalog.uris import InvalidDlcError, parse_uri
 from dlc_matrix.cli.tables import aligned, print_styled
 from dlc_matrix.errors import UsageError
 from dlc_matrix.images.image import Image
-from dlc_matrix.reports.wording import printable
+from dlc_matrix.reports.text import make_printable
 
 _KEYS = ("account", "region", "repository", "framework", "framework_version", "transformers", "device", "python")
 
@@ -53,7 +53,7 @@ def print_checks(cell_id: str, image: Image) -> None:
         return "ok" if ok else "substitute" if forced else "DIFFERS"
 
     rows = [("substitute", d.kind, d.wanted, d.got) for d in image.substitutions if d.kind == "base"]
-    rows += [(verdict(c.ok, image.is_forced(c)), c.kind, c.wanted, printable(c.got)) for c in image.checks]
+    rows += [(verdict(c.ok, image.is_forced(c)), c.kind, c.wanted, make_printable(c.got)) for c in image.checks]
     head, *lines = aligned([("", "check", "spec", "image"), *rows])
     print_styled(f"{cell_id}  {image.digest or image.tag}", "bold")
     print(f"  {head}")

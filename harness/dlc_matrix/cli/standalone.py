@@ -96,12 +96,12 @@ def _completion(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
 
 def _report(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     from dlc_matrix.cli.verdicts import show_verdict
-    from dlc_matrix.reports.folder import ReportFolder
+    from dlc_matrix.reports.directory import ReportDirectory
     from dlc_matrix.workflows.explain import load_baseline, make_rules_loader
     from dlc_matrix.workflows.report import ReportOptions, report
     from dlc_matrix.workflows.stale_reports import replacing_last_merge
 
-    folder = ReportFolder(arguments.out)
+    folder = ReportDirectory(arguments.out)
     with replacing_last_merge(folder, arguments.folders):
         baseline = load_baseline(arguments.baseline) if arguments.baseline else None
         explanation = report(
@@ -112,13 +112,13 @@ def _report(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
 
 def _explain(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     from dlc_matrix.cli.verdicts import diagnosis_lines
-    from dlc_matrix.reports.stored import diagnosis_fields
+    from dlc_matrix.reports.results_json import encode_diagnosis
     from dlc_matrix.workflows.explain import explain_log, make_rules_loader
 
     rules = make_rules_loader(arguments.file, arguments.rules)()
     found = explain_log(sys.stdin.buffer if arguments.log == "-" else Path(arguments.log), rules, cancellation)
     if arguments.json:
-        print_json(diagnosis_fields(found))
+        print_json(encode_diagnosis(found))
     else:
         unknown = ["no rule knows this log; to add one, see docs/reference/diagnosis.md in dlc-matrix"]
         print(*(diagnosis_lines(found) if found else unknown), sep="\n")

@@ -10,7 +10,7 @@ from dlc_matrix.matrix.expansion import DroppedCell
 from dlc_matrix.results.model import Status
 from dlc_matrix.util.text import pluralize
 
-STYLES = {status: "green" if status is Status.PASSED else "red" if status.red else "yellow" for status in Status}
+STYLES = {status: "green" if status is Status.PASSED else "red" if status.failing else "yellow" for status in Status}
 
 
 def print_plan(cells: Sequence[Cell], dropped: Sequence[DroppedCell]) -> None:

@@ -10,75 +10,89 @@ from string import Template
 from typing import Any
 
 from dlc_matrix.analysis.causes import Cause
-from dlc_matrix.analysis.explanation import Explanation
-from dlc_matrix.analysis.gates import takes
-from dlc_matrix.analysis.grids import grids_of
-from dlc_matrix.analysis.traits import rank, traits_of
-from dlc_matrix.reports import differences
-from dlc_matrix.reports.findings import blame_of, commands_of, evidence_of, lead_of, sentence_of, short_name, title_of
-from dlc_matrix.reports.stored import number
-from dlc_matrix.reports.wording import MARKS, headline, notes_of, printable, status_of, tests_of
+from dlc_matrix.analysis.gates import applies_to
+from dlc_matrix.analysis.grids import build_grids
+from dlc_matrix.analysis.run_result import RunResult
+from dlc_matrix.analysis.traits import collect_traits, rank
+from dlc_matrix.reports.results_json import encode_number
+from dlc_matrix.reports.text import (
+    STATUS_SYMBOLS,
+    describe_blame,
+    describe_changes,
+    describe_evidence,
+    describe_finding,
+    describe_main_finding,
+    format_headline,
+    format_status,
+    format_test_counts,
+    format_title,
+    list_notes,
+    make_printable,
+    shorten_test_id,
+    suggest_commands,
+    summarize_comparison,
+)
 from dlc_matrix.results.model import Case, CellResult, Outcome
 from dlc_matrix.util.text import first_line, format_duration
 
 _SCRIPTS = ("elements.js", "overview.js", "tests.js", "plots.js", "main.js")
 _LETTERS = {Outcome.PASSED: "p", Outcome.FAILED: "f", Outcome.ERROR: "e", Outcome.SKIPPED: "s"}
 # So that a run in which everything fails still opens at once. Each cell's JUnit file has every traceback.
-_MOST_LOGS, _LONGEST_LOG, _MOST_MESSAGES, _MOST_CHANGES = 300, 8000, 20_000, 50
+_MAX_LOGS, _MAX_LOG_LENGTH, _MAX_MESSAGES, _MAX_CHANGES = 300, 8000, 20_000, 50
 
 
-def render_page(explanation: Explanation) -> str:
-    script = "".join(map(_part, _SCRIPTS))
+def render_page(explanation: RunResult) -> str:
+    script = "".join(map(_read_page_file, _SCRIPTS))
     # With no `<` in it, nothing in the data can end its element.
-    data = json.dumps(_data(explanation), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-    return Template(_part("index.html")).substitute(
-        headline=html.escape(headline(explanation.results, explanation.code)),
+    data = json.dumps(_encode_run(explanation), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    return Template(_read_page_file("index.html")).substitute(
+        headline=html.escape(format_headline(explanation.results, explanation.code)),
         hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        style=_part("style.css"),
+        style=_read_page_file("style.css"),
         data=data,
         script=script,
     )
 
 
-def _part(name: str) -> str:
+def _read_page_file(name: str) -> str:
     return (resources.files(__package__) / "page" / name).read_text(encoding="utf-8")
 
 
-def _data(explanation: Explanation) -> dict[str, object]:
+def _encode_run(explanation: RunResult) -> dict[str, object]:
     results, comparison = explanation.results, explanation.comparison
     at = {result.id: place for place, result in enumerate(results)}
-    logs = iter(range(_MOST_LOGS))
+    logs = iter(range(_MAX_LOGS))
     return {
         "code": explanation.code,
-        "lead": lead_of(explanation),
-        "cells": list(map(_cell, results)),
+        "lead": describe_main_finding(explanation),
+        "cells": list(map(_encode_cell, results)),
         "grids": [
             {**vars(grid), "rows": [(label, [cell and at[cell.id] for cell in row]) for label, row in grid.rows]}
-            for grid in grids_of(results)
+            for grid in build_grids(results)
         ],
-        "causes": [_cause(cause, explanation, at, next(logs, None) is not None) for cause in explanation.causes],
+        "causes": [_encode_cause(cause, explanation, at, next(logs, None) is not None) for cause in explanation.causes],
         "changes": comparison
         and {
-            "summary": differences.summary_of(comparison),
-            "cells": [(at[one.cell], differences.lines_of(one, _MOST_CHANGES)) for one in comparison.cells],
+            "summary": summarize_comparison(comparison),
+            "cells": [(at[one.cell], describe_changes(one, _MAX_CHANGES)) for one in comparison.cells],
         },
-        **_tests(results),
-        "axes": _axes(results),
-        "metrics": _metrics(results),
+        **_encode_tests(results),
+        "axes": _encode_axes(results),
+        "metrics": _encode_metrics(results),
     }
 
 
-def _cell(result: CellResult) -> dict[str, object]:
+def _encode_cell(result: CellResult) -> dict[str, object]:
     return {
         "id": result.id,
         "status": result.status,
-        "tone": "good" if result.status == "passed" else "bad" if result.status.red else "unsure",
-        "mark": MARKS[result.status],
-        "label": status_of(result),
-        "tests": tests_of(result),
+        "tone": "good" if result.status == "passed" else "bad" if result.status.failing else "unsure",
+        "mark": STATUS_SYMBOLS[result.status],
+        "label": format_status(result),
+        "tests": format_test_counts(result),
         "time": format_duration(result.seconds) if result.seconds else "",
         "deviations": [deviation.kind for deviation in result.deviations],
-        "notes": notes_of(result),
+        "notes": list_notes(result),
         "versions": result.key_versions,
         "gpus": result.gpus,
         "image": result.image,
@@ -86,52 +100,52 @@ def _cell(result: CellResult) -> dict[str, object]:
     }
 
 
-def _cause(cause: Cause, explanation: Explanation, at: dict[str, int], with_log: bool) -> dict[str, object]:
+def _encode_cause(cause: Cause, explanation: RunResult, at: dict[str, int], with_log: bool) -> dict[str, object]:
     example = cause.findings[0]
     parts = [example.example.text, example.example.output]
     parts += [] if example.tests else [explanation.log_ends.get(example.cells[0], "")]
-    log = printable("\n\n".join(filter(None, parts)))
-    half = _LONGEST_LOG // 2
+    log = make_printable("\n\n".join(filter(None, parts)))
+    half = _MAX_LOG_LENGTH // 2
     return {
-        "title": printable(title_of(cause)),
-        "diagnosis": cause.diagnosis and {**vars(cause.diagnosis), "blame": blame_of(cause.diagnosis)},
-        "log": (log if len(log) <= _LONGEST_LOG else f"{log[:half]}\n[…]\n{log[-half:]}") if with_log else "",
+        "title": make_printable(format_title(cause)),
+        "diagnosis": cause.diagnosis and {**vars(cause.diagnosis), "blame": describe_blame(cause.diagnosis)},
+        "log": (log if len(log) <= _MAX_LOG_LENGTH else f"{log[:half]}\n[…]\n{log[-half:]}") if with_log else "",
         "findings": [
             {
-                "sentence": sentence_of(finding),
-                "evidence": evidence_of(finding),
+                "sentence": describe_finding(finding),
+                "evidence": describe_evidence(finding),
                 "tests": finding.tests,
                 "cells": [at[cell] for cell in finding.cells],
-                "commands": commands_of(finding, explanation.origin),
+                "commands": suggest_commands(finding, explanation.metadata),
             }
             for finding in cause.findings
         ],
     }
 
 
-def _tests(results: Sequence[CellResult]) -> dict[str, object]:
+def _encode_tests(results: Sequence[CellResult]) -> dict[str, object]:
     """A letter for each test in each cell. What a test said is kept once for each outcome."""
     rows: dict[str, list[str]] = {}
     said: dict[str, dict[str, str]] = {}
-    room = _MOST_MESSAGES
+    room = _MAX_MESSAGES
     for place, result in enumerate(results):
         for case in result.checks:
             if case.id not in rows:
                 rows[case.id] = ["-"] * len(results)
-            rows[case.id][place] = letter = _letter(case)
+            rows[case.id][place] = letter = _encode_outcome(case)
             if letter != "p" and room and letter not in said.setdefault(case.id, {}):
-                said[case.id][letter] = printable(first_line(case.message or case.flaky)[:300])
+                said[case.id][letter] = make_printable(first_line(case.message or case.flaky)[:300])
                 room -= 1
     return {"tests": [(test, "".join(letters), said.get(test, {})) for test, letters in rows.items()]}
 
 
-def _letter(case: Case) -> str:
+def _encode_outcome(case: Case) -> str:
     return "r" if case.flaky and case.outcome is Outcome.PASSED else _LETTERS[case.outcome]
 
 
-def _axes(results: Sequence[CellResult]) -> list[dict[str, object]]:
+def _encode_axes(results: Sequence[CellResult]) -> list[dict[str, object]]:
     """Those that vary among the cells with metrics, by what really ran."""
-    traits, named = traits_of(results)
+    traits, named = collect_traits(results)
     axes: list[dict[str, object]] = []
     for name in named:
         values = [traits[result.id][name] or "unknown" if result.metrics else None for result in results]
@@ -143,13 +157,13 @@ def _axes(results: Sequence[CellResult]) -> list[dict[str, object]]:
     return axes
 
 
-def _metrics(results: Sequence[CellResult]) -> list[dict[str, Any]]:
+def _encode_metrics(results: Sequence[CellResult]) -> list[dict[str, Any]]:
     plots: dict[tuple[str | None, str], dict[str, Any]] = {}
     for place, result in enumerate(results):
         for (test, name), value in result.final_metrics.items():
-            plot = plots.setdefault((test, name), {"name": name, "test": short_name(test or ""), "points": []})
-            plot["points"].append((place, number(value)))
-            for gate in (gate for gate in result.gates if takes(gate, result, test, name)):
+            plot = plots.setdefault((test, name), {"name": name, "test": shorten_test_id(test or ""), "points": []})
+            plot["points"].append((place, encode_number(value)))
+            for gate in (gate for gate in result.gates if applies_to(gate, result, test, name)):
                 limits = [gate.min, gate.max]
                 if gate.value is not None and gate.tolerance:
                     limits += [gate.value + sign * gate.tolerance.around(gate.value) for sign in (-1, 1)]

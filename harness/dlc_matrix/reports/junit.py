@@ -4,32 +4,32 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from dlc_matrix.reports.wording import printable
-from dlc_matrix.results.model import OWN, Case, CellResult, Outcome, Status
+from dlc_matrix.reports.text import make_printable
+from dlc_matrix.results.model import HARNESS_NAME, Case, CellResult, Outcome, Status
 from dlc_matrix.util.text import first_line
 
 _ELEMENTS = {Outcome.FAILED: "failure", Outcome.ERROR: "error", Outcome.SKIPPED: "skipped"}
 
 
 def render_cell(result: CellResult) -> bytes:
-    return _document([_suite(result, prefix="")])
+    return _render_document([_build_suite(result, prefix="")])
 
 
 def render_run(results: Sequence[CellResult]) -> bytes:
     # Readers merge cases by class and name, whatever suite they are in.
-    return _document([_suite(result, prefix=f"{result.id}.") for result in results])
+    return _render_document([_build_suite(result, prefix=f"{result.id}.") for result in results])
 
 
-def _document(suites: list[Element]) -> bytes:
+def _render_document(suites: list[Element]) -> bytes:
     totals = {key: str(sum(int(suite.attrib[key]) for suite in suites)) for key in ("tests", "failures", "errors")}
-    root = Element("testsuites", {"name": OWN, **totals})
+    root = Element("testsuites", {"name": HARNESS_NAME, **totals})
     root.extend(suites)
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
 
 
-def _suite(result: CellResult, *, prefix: str) -> Element:
-    cases = [*result.checks, *_own_cases(result)]
+def _build_suite(result: CellResult, *, prefix: str) -> Element:
+    cases = [*result.checks, *_list_harness_cases(result)]
     outcomes = [case.outcome for case in cases]
     suite = Element(
         "testsuite",
@@ -41,13 +41,13 @@ def _suite(result: CellResult, *, prefix: str) -> Element:
         time=f"{result.seconds:.3f}",
     )
     properties = SubElement(suite, "properties")
-    for name, value in _properties(result).items():
-        SubElement(properties, "property", name=printable(name), value=printable(value))
-    suite.extend([_case(case, prefix) for case in cases])
+    for name, value in _collect_properties(result).items():
+        SubElement(properties, "property", name=make_printable(name), value=make_printable(value))
+    suite.extend([_build_case(case, prefix) for case in cases])
     return suite
 
 
-def _properties(result: CellResult) -> dict[str, str]:
+def _collect_properties(result: CellResult) -> dict[str, str]:
     own = {
         "status": result.status,
         "reason": result.reason.code,
@@ -62,33 +62,37 @@ def _properties(result: CellResult) -> dict[str, str]:
         "reused": "true" * result.reused,
         "diagnosis": result.diagnosis.kind if result.diagnosis else None,
     }
-    return {**result.key_versions, **{f"{OWN}.{name}": value for name, value in own.items() if value}}
+    return {**result.key_versions, **{f"{HARNESS_NAME}.{name}": value for name, value in own.items() if value}}
 
 
-def _own_cases(result: CellResult) -> list[Case]:
+def _list_harness_cases(result: CellResult) -> list[Case]:
     """What the tests alone would not show."""
-    cases = [Case(f"{OWN}::deviation[{d.kind}]", Outcome.SKIPPED, message=str(d)) for d in result.deviations]
-    if not result.status.green and not result.told_by_cases:
+    cases = [Case(f"{HARNESS_NAME}::deviation[{d.kind}]", Outcome.SKIPPED, message=str(d)) for d in result.deviations]
+    if not result.status.passing and not result.explained_by_cases:
         outcome = Outcome.SKIPPED if result.allowed and result.status is Status.NOT_RUN else Outcome.ERROR
         message = f"{result.status}: {first_line(result.reason.message)}"
-        cases.append(Case(f"{OWN}::cell", outcome, message=message, text=result.reason.message))
+        cases.append(Case(f"{HARNESS_NAME}::cell", outcome, message=message, text=result.reason.message))
     return cases
 
 
-def _case(case: Case, prefix: str) -> Element:
-    classname, name = names_of(case.id)
-    classname = printable(prefix + classname).rstrip(".")
-    element = Element("testcase", classname=classname, name=printable(name), time=f"{case.seconds:.3f}")
+def _build_case(case: Case, prefix: str) -> Element:
+    classname, name = split_test_id(case.id)
+    classname = make_printable(prefix + classname).rstrip(".")
+    element = Element("testcase", classname=classname, name=make_printable(name), time=f"{case.seconds:.3f}")
     if case.outcome in _ELEMENTS:
-        SubElement(element, _ELEMENTS[case.outcome], message=printable(case.message)).text = printable(case.text)
+        SubElement(element, _ELEMENTS[case.outcome], message=make_printable(case.message)).text = make_printable(
+            case.text
+        )
     elif case.flaky:
-        SubElement(element, "flakyFailure", message=printable(case.flaky), type="retry").text = printable(case.text)
+        SubElement(element, "flakyFailure", message=make_printable(case.flaky), type="retry").text = make_printable(
+            case.text
+        )
     if case.output:
-        SubElement(element, "system-out").text = printable(case.output)
+        SubElement(element, "system-out").text = make_printable(case.output)
     return element
 
 
-def names_of(test_id: str) -> tuple[str, str]:
+def split_test_id(test_id: str) -> tuple[str, str]:
     """The class and name that pytest's own report gives this test."""
     address, bracket, parameters = test_id.partition("[")
     path, *inner = address.split("::")

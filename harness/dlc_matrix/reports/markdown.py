@@ -5,103 +5,135 @@ from collections.abc import Iterator
 
 from dlc_matrix.analysis.causes import Cause
 from dlc_matrix.analysis.changes import Comparison
-from dlc_matrix.analysis.explanation import Explanation
-from dlc_matrix.analysis.grids import Grid, grids_of
-from dlc_matrix.reports import differences
-from dlc_matrix.reports.findings import blame_of, commands_of, evidence_of, sentence_of, title_of
-from dlc_matrix.reports.wording import MARKS, headline, notes_of, printable, status_of, tests_of
+from dlc_matrix.analysis.grids import Grid, build_grids
+from dlc_matrix.analysis.run_result import RunResult
+from dlc_matrix.reports.text import (
+    STATUS_SYMBOLS,
+    describe_blame,
+    describe_changes,
+    describe_evidence,
+    describe_finding,
+    format_headline,
+    format_status,
+    format_test_counts,
+    format_title,
+    list_notes,
+    make_printable,
+    suggest_commands,
+    summarize_comparison,
+)
 from dlc_matrix.results.model import CellResult
 from dlc_matrix.util.text import format_duration
 
 # GitHub drops a step's summary whole if it is over 1 MiB.
-MOST_BYTES = 1000 * 1024
-_MOST_CAUSES, _MOST_FINDINGS, _MOST_ITEMS = 20, 5, 10
+MAX_BYTES = 1000 * 1024
+_MAX_CAUSES, _MAX_FINDINGS, _MAX_ITEMS = 20, 5, 10
 
 
-def render_summary(explanation: Explanation) -> str:
+def render_summary(explanation: RunResult) -> str:
     results = explanation.results
-    lines = [f"## {headline(results, explanation.code)}"]
-    for grid in grids_of(results):
-        lines += _grid(grid) if grid.column_title else ()
-    for cause in explanation.causes[:_MOST_CAUSES]:
-        lines += _cause(cause, explanation)
-    lines += _more(len(explanation.causes) - _MOST_CAUSES, "causes")
-    lines += _changes(explanation.comparison) if explanation.comparison else ()
+    lines = [f"## {format_headline(results, explanation.code)}"]
+    for grid in build_grids(results):
+        lines += _render_grid(grid) if grid.column_title else ()
+    for cause in explanation.causes[:_MAX_CAUSES]:
+        lines += _render_cause(cause, explanation)
+    lines += _mention_omitted(len(explanation.causes) - _MAX_CAUSES, "causes")
+    lines += _render_changes(explanation.comparison) if explanation.comparison else ()
     lines += ["", "### Cells", "", "| Cell | Status | Tests | Time | Versions |", "|---|---|---|---|---|"]
-    lines += map(_row, results)
+    lines += map(_render_cell_row, results)
     for result in results:
-        if notes := notes_of(result):
-            lines += ["", f"#### `{result.id}`: {status_of(result)}", "", *(f"- {_code(note)}" for note in notes)]
-    return _within_limit("\n".join(lines) + "\n")
+        if notes := list_notes(result):
+            lines += [
+                "",
+                f"#### `{result.id}`: {format_status(result)}",
+                "",
+                *(f"- {_format_code(note)}" for note in notes),
+            ]
+    return _truncate("\n".join(lines) + "\n")
 
 
-def block(text: str) -> str:
-    fence = "`" * max(3, _most_ticks(text) + 1)
-    return f"{fence}text\n{printable(text)}\n{fence}\n"
+def format_code_block(text: str) -> str:
+    fence = "`" * max(3, _count_backticks(text) + 1)
+    return f"{fence}text\n{make_printable(text)}\n{fence}\n"
 
 
-def _grid(grid: Grid) -> Iterator[str]:
+def _render_grid(grid: Grid) -> Iterator[str]:
     heads = [grid.table or "", *(f"{grid.column_title} {column}" for column in grid.columns)]
-    yield from ("", _table_row(list(map(_text, heads))), "|---" * len(heads) + "|")
+    yield from ("", _format_row(list(map(_escape, heads))), "|---" * len(heads) + "|")
     for label, cells in grid.rows:
-        yield _table_row([_text(label), *(f"{MARKS[c.status]} {status_of(c)}" if c else "" for c in cells)])
+        yield _format_row(
+            [_escape(label), *(f"{STATUS_SYMBOLS[c.status]} {format_status(c)}" if c else "" for c in cells)]
+        )
 
 
-def _cause(cause: Cause, explanation: Explanation) -> Iterator[str]:
-    yield from ("", f"### {_code(title_of(cause))}", "")
-    for finding in cause.findings[:_MOST_FINDINGS]:
-        yield f"- **{_text(sentence_of(finding))}.** {_text(evidence_of(finding))}".rstrip()
-        yield from (f"  - {why}: {_code(line)}" for why, line in commands_of(finding, explanation.origin).items())
-    yield from _more(len(cause.findings) - _MOST_FINDINGS, "groups of tests")
+def _render_cause(cause: Cause, explanation: RunResult) -> Iterator[str]:
+    yield from ("", f"### {_format_code(format_title(cause))}", "")
+    for finding in cause.findings[:_MAX_FINDINGS]:
+        yield f"- **{_escape(describe_finding(finding))}.** {_escape(describe_evidence(finding))}".rstrip()
+        yield from (
+            f"  - {why}: {_format_code(line)}" for why, line in suggest_commands(finding, explanation.metadata).items()
+        )
+    yield from _mention_omitted(len(cause.findings) - _MAX_FINDINGS, "groups of tests")
     if found := cause.diagnosis:
-        yield from ("", f"Cause ({_text(blame_of(found))}): {_prose(found.cause)}", "", f"Fix: {_prose(found.fix)}")
-        yield from ("", *(f"> {_code(line)}  " for line in found.evidence if line.strip()))
+        yield from (
+            "",
+            f"Cause ({_escape(describe_blame(found))}): {_escape_prose(found.cause)}",
+            "",
+            f"Fix: {_escape_prose(found.fix)}",
+        )
+        yield from ("", *(f"> {_format_code(line)}  " for line in found.evidence if line.strip()))
 
 
-def _changes(comparison: Comparison) -> Iterator[str]:
-    yield from ("", f"### {_text(differences.summary_of(comparison))}", "")
+def _render_changes(comparison: Comparison) -> Iterator[str]:
+    yield from ("", f"### {_escape(summarize_comparison(comparison))}", "")
     for change in comparison.cells:
         yield f"- `{change.cell}`"
-        yield from (f"  - {heading}: {_code(text)}" for heading, text in differences.lines_of(change, _MOST_ITEMS))
+        yield from (f"  - {heading}: {_format_code(text)}" for heading, text in describe_changes(change, _MAX_ITEMS))
 
 
-def _row(result: CellResult) -> str:
+def _render_cell_row(result: CellResult) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in result.key_versions.items())
-    return _table_row(
-        [f"`{result.id}`", status_of(result), tests_of(result), format_duration(result.seconds), _text(versions)]
+    return _format_row(
+        [
+            f"`{result.id}`",
+            format_status(result),
+            format_test_counts(result),
+            format_duration(result.seconds),
+            _escape(versions),
+        ]
     )
 
 
-def _table_row(columns: list[str]) -> str:
+def _format_row(columns: list[str]) -> str:
     return f"| {' | '.join(columns)} |"
 
 
-def _more(count: int, what: str) -> list[str]:
+def _mention_omitted(count: int, what: str) -> list[str]:
     return ["", f"index.html has {count} more {what}."] if count > 0 else []
 
 
-def _within_limit(text: str) -> str:
+def _truncate(text: str) -> str:
     content = text.encode()
-    if len(content) <= MOST_BYTES:
+    if len(content) <= MAX_BYTES:
         return text
-    return content[:MOST_BYTES].rpartition(b"\n")[0].decode() + "\n\nCut short here; index.html has it all.\n"
+    return content[:MAX_BYTES].rpartition(b"\n")[0].decode() + "\n\nCut short here; index.html has it all.\n"
 
 
-def _text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~@#!:$]", lambda sign: f"\\{sign[0]}", " ".join(printable(text).split()))
+def _escape(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~@#!:$]", lambda sign: f"\\{sign[0]}", " ".join(make_printable(text).split()))
 
 
-def _prose(text: str) -> str:
+def _escape_prose(text: str) -> str:
     """What is between backticks stays code."""
     parts = re.split("`([^`]+)`", text)
-    return " ".join(_code(part) if n % 2 else _text(part) for n, part in enumerate(parts)).replace("` .", "`.")
+    return " ".join(_format_code(part) if n % 2 else _escape(part) for n, part in enumerate(parts)).replace("` .", "`.")
 
 
-def _code(text: str) -> str:
+def _format_code(text: str) -> str:
     """A code span, in which no markup, link or mention is live."""
-    fence = "`" * (_most_ticks(text) + 1)
-    return f"{fence} {' '.join(printable(text).split())} {fence}"
+    fence = "`" * (_count_backticks(text) + 1)
+    return f"{fence} {' '.join(make_printable(text).split())} {fence}"
 
 
-def _most_ticks(text: str) -> int:
+def _count_backticks(text: str) -> int:
     return max(map(len, re.findall("`+", text)), default=0)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from dlc_matrix.results import kept
+from dlc_matrix.results import store
 
 CELLS, ARTIFACTS, LOG, JUNIT = "cells", "artifacts", "log.txt", "junit.xml"
 # How each file that a run writes at the top of the folder begins. A new report needs an entry here.
@@ -26,17 +26,17 @@ _LITTER = (".DS_Store", "Thumbs.db", "__pycache__")
 
 
 def is_own_report(path: Path) -> bool:
-    return re.match(SIGNATURES[path.name], _head(path), re.S) is not None
+    return re.match(SIGNATURES[path.name], _read_head(path), re.S) is not None
 
 
 def is_own_cell(folder: Path) -> bool:
     """A copy of a cell's folder under another name is the user's."""
     result = rb'\{"format": \d+, "id": ' + re.escape(json.dumps(folder.name).encode())
     suite = SIGNATURES[JUNIT] + rb'[^>]*>\s*<testsuite name="' + re.escape(os.fsencode(folder.name)) + b'"'
-    return bool(re.match(result, _head(folder / kept.NAME)) or re.match(suite, _head(folder / JUNIT)))
+    return bool(re.match(result, _read_head(folder / store.FILE_NAME)) or re.match(suite, _read_head(folder / JUNIT)))
 
 
-def own_cells(out: Path) -> list[Path]:
+def find_own_cells(out: Path) -> list[Path]:
     return sorted(filter(is_own_cell, (out / CELLS).glob("*")))
 
 
@@ -45,48 +45,48 @@ def list_artifacts(cell: Path) -> list[str]:
     return sorted((folder / name).relative_to(cell / ARTIFACTS).as_posix() for folder, name in found)
 
 
-def foreign_files_of_cell(cell: Path) -> Iterator[Path]:
+def find_external_cell_files(cell: Path) -> Iterator[Path]:
     """Yield what is not ours among the paths that a run would replace in this cell's folder."""
     if os.path.lexists(cell) and not cell.is_dir():
         yield cell
         return
     own = is_own_cell(cell)
-    for path in filter(os.path.lexists, (cell / name for name in (JUNIT, kept.NAME, LOG))):
-        is_replaced = path.name == JUNIT and _head(path) and not is_own_report(path)
+    for path in filter(os.path.lexists, (cell / name for name in (JUNIT, store.FILE_NAME, LOG))):
+        is_replaced = path.name == JUNIT and _read_head(path) and not is_own_report(path)
         if not own or is_replaced or path.is_symlink() or not path.is_file():
             yield path
     if (cell / ARTIFACTS).is_symlink() or (cell / ARTIFACTS).is_file():
         yield cell / ARTIFACTS
     elif names := list_artifacts(cell):
         # Release 0.1.0 recorded no names, and neither does a cell that has not finished.
-        recorded = kept.read_artifacts(cell / kept.NAME) if own else []
+        recorded = store.load_artifact_names(cell / store.FILE_NAME) if own else []
         added = set(names).difference(names if recorded is None else recorded)
         yield from (cell / ARTIFACTS / name for name in sorted(added) if set(name.split("/")).isdisjoint(_LITTER))
 
 
-def foreign_files(out: Path, cell_ids: Iterable[str]) -> list[Path]:
+def find_external_files(out: Path, cell_ids: Iterable[str]) -> list[Path]:
     """Return what is not ours among the paths that a run of these cells would replace or remove."""
     present = [path for name in SIGNATURES if os.path.lexists(path := out / name)]
     foreign = [path for path in present if not is_own_report(path)]
     if len(foreign) < len(present):  # a crash of the machine can leave one of our files empty
         foreign = [path for path in foreign if path.is_symlink() or not path.is_file() or path.stat().st_size]
-    cells = dict.fromkeys([*(out / CELLS / cell_id for cell_id in cell_ids), *own_cells(out)])
-    return foreign + [path for cell in cells for path in foreign_files_of_cell(cell)]
+    cells = dict.fromkeys([*(out / CELLS / cell_id for cell_id in cell_ids), *find_own_cells(out)])
+    return foreign + [path for cell in cells for path in find_external_cell_files(cell)]
 
 
-def own_paths(out: Path) -> list[Path]:
+def find_own_paths(out: Path) -> list[Path]:
     """Return the fewest paths that cover what dlc-matrix wrote in this folder, and nothing else of substance."""
     if not out.is_dir():
         return [out] * (not out.exists())
     own = [out / name for name in SIGNATURES if is_own_report(out / name)]
     own += out.glob(".dlc-matrix-*")
-    own += [out / ".gitignore"] * (_head(out / ".gitignore") == b"*\n")
-    cells = own_cells(out)
+    own += [out / ".gitignore"] * (_read_head(out / ".gitignore") == b"*\n")
+    cells = find_own_cells(out)
     own += [out / CELLS] if (out / CELLS).is_dir() and len(cells) == len(list((out / CELLS).iterdir())) else cells
     return [out] if set(out.iterdir()) <= set(own) else own
 
 
-def _head(path: Path) -> bytes:
+def _read_head(path: Path) -> bytes:
     """Return nothing for a link, which dlc-matrix never writes."""
     try:
         if path.is_symlink() or not path.is_file():

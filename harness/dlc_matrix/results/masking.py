@@ -9,11 +9,11 @@ from dlc_matrix.host.secrets import Masker
 from dlc_matrix.results.model import Case, CellResult
 
 
-def masked(result: CellResult, masker: Masker, root: Path) -> CellResult:
+def mask_result(result: CellResult, masker: Masker, root: Path) -> CellResult:
     """`root` is the folder of the code under test."""
     if not masker:
         return result
-    in_source = _source_check((root / result.workdir, root))
+    in_source = _make_source_check((root / result.workdir, root))
 
     def test_id(test: str) -> str:
         address, bracket, parameters = test.partition("[")
@@ -23,8 +23,8 @@ def masked(result: CellResult, masker: Masker, root: Path) -> CellResult:
 
     # A name that a gate spells out is in the matrix file, so it is no secret.
     gated = {gate.metric for gate in result.gates}
-    ids = _distinct([case.id for case in result.cases], test_id)
-    names = _distinct(
+    ids = _mask_distinctly([case.id for case in result.cases], test_id)
+    names = _mask_distinctly(
         [name for case in result.cases for name, _ in case.metrics],
         lambda name: name if name in gated else masker.name(name),
     )
@@ -54,7 +54,7 @@ def masked(result: CellResult, masker: Masker, root: Path) -> CellResult:
     )
 
 
-def _distinct(originals: Collection[str], mask: Callable[[str], str]) -> dict[str, str]:
+def _mask_distinctly(originals: Collection[str], mask: Callable[[str], str]) -> dict[str, str]:
     """Each name as it is shown. Those that would become equal are numbered."""
     shown = {original: mask(original) for original in originals}
     taken = {original for original in shown if shown[original] == original}
@@ -67,7 +67,7 @@ def _distinct(originals: Collection[str], mask: Callable[[str], str]) -> dict[st
     return shown
 
 
-def _source_check(roots: Iterable[Path]) -> Callable[[str], bool]:
+def _make_source_check(roots: Iterable[Path]) -> Callable[[str], bool]:
     """Tells whether the code has the file, class and function of an address, so that they are no secret."""
 
     @cache

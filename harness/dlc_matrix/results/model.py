@@ -5,17 +5,29 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.gates import Gate
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.diagnosis import Diagnosis
+
+BLAMES = ("host", "image", "test", "versions")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    kind: str
+    blame: str  # one of BLAMES
+    cause: str
+    fix: str
+    evidence: tuple[str, ...] = ()  # the lines that show it
+
 
 NOT_REACHED = "not reached"
 DID_NOT_FINISH = "did not finish"
 # Starts the ids of the cases that the harness adds.
-OWN = "dlc-matrix"
+HARNESS_NAME = "dlc-matrix"
 _NEEDS_GPUS = re.compile(r"needs (\d+|a) GPU")
 _BY_REQUIRES = re.compile(r"needs [\w.-]+(\s*[\[(<>=!~;@].*)?, has (none|\d\S*)")
 _BY_A_SHARED_MARK = re.compile(r"needs .+ \(dlc-matrix took over the project's own (\w+) mark\)")
@@ -31,12 +43,12 @@ class Status(StrEnum):
     NOT_RUN = "not-run"
 
     @property
-    def green(self) -> bool:
+    def passing(self) -> bool:
         return self in (Status.PASSED, Status.PARTIAL)
 
     @property
-    def red(self) -> bool:
-        return not self.green and self is not Status.NOT_RUN
+    def failing(self) -> bool:
+        return not self.passing and self is not Status.NOT_RUN
 
 
 class Outcome(StrEnum):
@@ -48,7 +60,7 @@ class Outcome(StrEnum):
     FAILED = "failed"
 
     @property
-    def bad(self) -> bool:
+    def failing(self) -> bool:
         return self in (Outcome.ERROR, Outcome.FAILED)
 
 
@@ -71,7 +83,7 @@ class Reason:
 
 
 @dataclass(frozen=True)
-class Ending:
+class ExitStatus:
     """How the runtime saw the cell end."""
 
     exit_code: int
@@ -131,10 +143,10 @@ class CellResult:
         return {(test, name): value for test, name, value in self.metrics}
 
     @property
-    def told_by_cases(self) -> bool:
+    def explained_by_cases(self) -> bool:
         """Whether its failed tests and gates are all that is wrong with it."""
         return self.reason.code in (ReasonCode.TESTS_FAILED, ReasonCode.GATES_FAILED) and any(
-            c.outcome.bad for c in self.checks
+            c.outcome.failing for c in self.checks
         )
 
     @property
@@ -173,7 +185,7 @@ class CellResult:
         return {name: self.imported.get(name, self.versions[name]) for name in names if name in self.versions}
 
 
-def seconds_of(results: Sequence[CellResult]) -> dict[str, float]:
+def collect_durations(results: Sequence[CellResult]) -> dict[str, float]:
     """Of the cells that came as far as their tests."""
     return {result.id: result.seconds for result in results if result.cases}
 
@@ -184,6 +196,37 @@ def exit_code(results: Sequence[CellResult], *, cancelled: bool = False) -> Exit
     # With no test run there is nothing to show for the run, whatever the matrix allows.
     any_test_ran = any(case.outcome in (Outcome.PASSED, Outcome.FAILED) for r in results for case in r.cases)
     counted = [result.status for result in results if not (result.allowed and any_test_ran)]
-    if any(status.red for status in counted):
+    if any(status.failing for status in counted):
         return ExitCode.FAILED
     return ExitCode.NOT_RUN if Status.NOT_RUN in counted or not any_test_ran else ExitCode.OK
+
+
+@dataclass(frozen=True)
+class RunMetadata:
+    file: str = "matrix.toml"  # as typed
+    runtime: str | None = None  # if one was asked for
+    pytest_args: tuple[str, ...] = ()
+    strict: bool = False
+    shard: str | None = None
+    planned: tuple[str, ...] = ()  # the cells of all the shards
+    # Hashes. The lock's are of each answer by its question, since a run may add to a lock and leave the rest.
+    code: str | None = None
+    matrix: str | None = None
+    lock: Mapping[str, str] = field(default_factory=dict)
+    replacements: tuple[str, ...] = ()  # the arguments of --with
+
+    def differs_from(self, other: "RunMetadata") -> str | None:
+        """In what, if the results of the two must not be shown as one."""
+        if set(self.replacements) != set(other.replacements):
+            return "--with arguments"
+        if any(other.lock.get(question, answer) != answer for question, answer in self.lock.items()):
+            return "locks"
+        hashes = {"matrix files": (self.matrix, other.matrix), "code": (self.code, other.code)}
+        return next((name for name, (one, two) in hashes.items() if one and two and one != two), None)
+
+
+def parse_run_metadata(stored: dict[str, Any]) -> RunMetadata:
+    known = {key: value for key, value in stored.items() if key in RunMetadata.__dataclass_fields__}
+    known.setdefault("replacements", ())
+    lists = {key: tuple(map(str, known[key])) for key in ("pytest_args", "planned", "replacements")}
+    return RunMetadata(**{**known, **lists})

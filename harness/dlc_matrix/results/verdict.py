@@ -6,9 +6,9 @@ from dlc_matrix.errors import BuildError, CellError
 from dlc_matrix.host.build_errors import describe_failure, summarize_build_failure
 from dlc_matrix.host.network import UNREACHABLE
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import Ending, Outcome, Reason, Status
-from dlc_matrix.results.pytest_errors import error_of
-from dlc_matrix.results.record import Launch, Record
+from dlc_matrix.results.events import PytestProcess, TestRunState
+from dlc_matrix.results.model import ExitStatus, Outcome, Reason, Status
+from dlc_matrix.results.pytest_errors import find_pytest_error
 from dlc_matrix.util.text import pluralize
 
 Verdict = tuple[Status, Reason]
@@ -22,44 +22,44 @@ _STATUS_OF_PROBLEM = {
 }
 
 
-def verdict_of_problem(problem: CellError) -> Verdict:
+def judge_cell_error(problem: CellError) -> Verdict:
     status = Status.BUILD_FAILED if isinstance(problem, BuildError) else Status.NOT_RUN
     return status, Reason(problem.code, problem.message)
 
 
-def verdict_of_run(record: Record, ending: Ending, *, had_gpus: bool, deviated: bool) -> Verdict:
-    if red := _stopped(record, ending):
+def judge_run(record: TestRunState, ending: ExitStatus, *, had_gpus: bool, deviated: bool) -> Verdict:
+    if red := _check_stopped(record, ending):
         return red
-    if red := _died(record, ending) or _tests_fell_short(record):
+    if red := _check_crashed(record, ending) or _check_tests(record):
         status, reason = red
-        return status, _with_pytest_error(reason, record)
+        return status, _add_pytest_error(reason, record)
     if had_gpus and not record.gpus_work:
         return Status.NOT_RUN, Reason(ReasonCode.GPU_UNUSABLE, "the cell never showed that it can use its GPU")
     passed = sum(case.outcome is Outcome.PASSED for case in record.reported.values())
-    return verdict_of_pass(passed, deviated=deviated)
+    return judge_pass(passed, deviated=deviated)
 
 
-def verdict_of_pass(tests: int, *, deviated: bool) -> Verdict:
+def judge_pass(tests: int, *, deviated: bool) -> Verdict:
     passed = pluralize(tests, "test")
     if deviated:
         return Status.PARTIAL, Reason(ReasonCode.DEVIATIONS, f"{passed} passed, but not on what the matrix asks for")
     return Status.PASSED, Reason(ReasonCode.PASSED, f"{passed} passed")
 
 
-def _with_pytest_error(reason: Reason, record: Record) -> Reason:
+def _add_pytest_error(reason: Reason, record: TestRunState) -> Reason:
     """Add the exception or usage error that stopped pytest."""
     if reason.code in (ReasonCode.TESTS_FAILED, ReasonCode.OUT_OF_MEMORY) or not record.launches:
         return reason
-    error = error_of(record.launches[-1])
+    error = find_pytest_error(record.launches[-1])
     # The error takes the place of the general advice after the semicolon.
     return Reason(reason.code, f"{reason.message.partition('; ')[0]}: {error}") if error else reason
 
 
-def _stopped(record: Record, ending: Ending) -> Verdict | None:
+def _check_stopped(record: TestRunState, ending: ExitStatus) -> Verdict | None:
     if record.problems:
         problem = record.problems[-1]
         if problem.code in (ReasonCode.INSTALL_FAILED, ReasonCode.BEFORE_FAILED):
-            problem = _with_command_error(problem, record.on_host)
+            problem = _add_command_error(problem, record.on_host)
         if (
             problem.code == ReasonCode.INSTALL_FAILED
             and "pip " in problem.message
@@ -74,7 +74,7 @@ def _stopped(record: Record, ending: Ending) -> Verdict | None:
     return None
 
 
-def _with_command_error(problem: Reason, on_host: bool) -> Reason:
+def _add_command_error(problem: Reason, on_host: bool) -> Reason:
     """The cell sends one line about the command, and then the end of its output."""
     command, _, output = problem.message.partition("\n")
     if not output.strip():
@@ -86,10 +86,10 @@ def _with_command_error(problem: Reason, on_host: bool) -> Reason:
     return Reason(problem.code, f"{heading}\n{output[-_SHOWN_OUTPUT:]}")
 
 
-def _died(record: Record, ending: Ending) -> Verdict | None:
-    deaths = [how for launch in record.launches if (how := _death(launch))]
+def _check_crashed(record: TestRunState, ending: ExitStatus) -> Verdict | None:
+    deaths = [how for launch in record.launches if (how := _describe_crash(launch))]
     if not record.ended or not record.launches:
-        deaths.insert(0, f"the cell {_ended_with(ending.exit_code)} before it was done")
+        deaths.insert(0, f"the cell {_describe_exit(ending.exit_code)} before it was done")
     if record.dead_workers:
         deaths.append(f"{pluralize(record.dead_workers, 'pytest worker')} died")
     if not deaths:
@@ -100,7 +100,7 @@ def _died(record: Record, ending: Ending) -> Verdict | None:
     return Status.CRASHED, Reason(ReasonCode.CRASHED, deaths[0] + during)
 
 
-def _death(launch: Launch) -> str | None:
+def _describe_crash(launch: PytestProcess) -> str | None:
     code = launch.exit_code
     if launch.excused:
         return None
@@ -110,18 +110,20 @@ def _death(launch: Launch) -> str | None:
         return "pytest stopped on an internal error"
     if launch.session_status is None:
         refused = code == _USAGE or (code == 1 and not launch.session_began)
-        return None if refused else f"pytest {_ended_with(code)} before its session was over"
+        return None if refused else f"pytest {_describe_exit(code)} before its session was over"
     # A plugin may set any exit status, but those above 128 stand for signals.
-    return None if 0 <= code <= 128 else f"pytest {_ended_with(code)} after its last test"
+    return None if 0 <= code <= 128 else f"pytest {_describe_exit(code)} after its last test"
 
 
-def _tests_fell_short(record: Record) -> Verdict | None:
+def _check_tests(record: TestRunState) -> Verdict | None:
     cases = record.reported.values()
     codes = [
         launch.exit_code for launch in record.launches if not launch.excused and launch.exit_code not in (0, _NO_TESTS)
     ]
-    if bad := [case for case in cases if case.outcome.bad]:
-        return Status.FAILED, Reason(ReasonCode.TESTS_FAILED, _failed_tests(len(bad), record.collection_errors))
+    if bad := [case for case in cases if case.outcome.failing]:
+        return Status.FAILED, Reason(
+            ReasonCode.TESTS_FAILED, _describe_failed_tests(len(bad), record.collection_errors)
+        )
     if _USAGE in codes or not all(launch.session_began for launch in record.launches):
         advice = "check the arguments after --, tests, pytest-args and conftest.py; log.txt has pytest's output"
         return Status.FAILED, Reason(ReasonCode.PYTEST_REFUSED, f"pytest would not start; {advice}")
@@ -142,7 +144,7 @@ def _tests_fell_short(record: Record) -> Verdict | None:
     return None
 
 
-def _failed_tests(count: int, collection_errors: dict[str, str]) -> str:
+def _describe_failed_tests(count: int, collection_errors: dict[str, str]) -> str:
     if not collection_errors:
         return f"{pluralize(count, 'test')} failed"
     (path, error), *more = collection_errors.items()
@@ -152,7 +154,7 @@ def _failed_tests(count: int, collection_errors: dict[str, str]) -> str:
     return f"{prefix}pytest could not collect {path or 'the tests'}{others}: {error}"
 
 
-def _ended_with(code: int) -> str:
+def _describe_exit(code: int) -> str:
     number = -code if code < 0 else code - 128
     names = {member.value: member.name for member in signal.Signals}
     return f"was killed by {names[number]}" if number in names else f"exited with {code}"

@@ -15,7 +15,7 @@ from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import Ending
+from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, filter_by_model, find_suitable_gpus
 from dlc_matrix.scheduling.leases import decide_gpu_count
@@ -96,10 +96,10 @@ class Output(Protocol):
 class Session(Protocol):
     """One cell's copy of the code. Both methods raise HostError if the host cannot run the cell."""
 
-    def install(self, job: Job) -> Ending:
+    def install(self, job: Job) -> ExitStatus:
         """Run only the cell's `install` commands. This is called before GPUs are leased, if the cell needs any."""
 
-    def test(self, job: Job) -> Ending:
+    def test(self, job: Job) -> ExitStatus:
         """Run the cell's tests, after its `install` commands unless `install` was called."""
 
 

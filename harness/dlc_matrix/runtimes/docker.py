@@ -19,7 +19,7 @@ from dlc_matrix.images.publishing import ImagePublisher
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import Ending
+from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.base import GpuTaken, Job, Output, Preflight, Runtime, Session
 from dlc_matrix.runtimes.container import CONTAINER_PATHS, CellContainer, describe_container, resolve_host_mounts
 from dlc_matrix.runtimes.container_labels import find_busy_gpus, make_labels
@@ -109,7 +109,7 @@ class _Session:
     # The image that `install` left. A container cannot be given its GPUs later, so the tests get a new one.
     installed: str | None = None
 
-    def install(self, job: Job) -> Ending:
+    def install(self, job: Job) -> ExitStatus:
         container = describe_container(job)
         # In a file that the cell deletes: a container's own variables would be part of the image.
         files = build_payload(job, CONTAINER_PATHS, "install", more=container.variables.of_the_caller)
@@ -120,7 +120,7 @@ class _Session:
                 self.installed = self.engine.commit(name)
             return ending
 
-    def test(self, job: Job) -> Ending:
+    def test(self, job: Job) -> ExitStatus:
         container = describe_container(job)
         if self.installed:
             # That image says "void".
@@ -130,7 +130,7 @@ class _Session:
         with created(self.engine, container, job.cell.id) as name:
             return self._run(name, job, build_payload(job, CONTAINER_PATHS, "test" if self.installed else "all"))
 
-    def _run(self, name: str, job: Job, files: dict[str, bytes]) -> Ending:
+    def _run(self, name: str, job: Job, files: dict[str, bytes]) -> ExitStatus:
         engine, relay = self.engine, Relay(self.output)
         engine.copy_in(name, "/", pack_files(files, CONTAINER_PATHS.harness))
         if not self.installed:
@@ -149,7 +149,7 @@ class _Session:
         if archive_chunks := engine.copy_out(name, wanted):  # None if it died before it made the directory
             unpack_results(archive_chunks, relay.given, self.output, self.artifacts)
         self.cancellation.check()
-        return Ending(exited.code, exited.out_of_memory, overdue.is_set())
+        return ExitStatus(exited.code, exited.out_of_memory, overdue.is_set())
 
     def _start(self, name: str, job: Job) -> None:
         try:

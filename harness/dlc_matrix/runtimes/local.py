@@ -18,7 +18,7 @@ from dlc_matrix.host.locks import this_run
 from dlc_matrix.host.pytest_files import find_configuration
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import Ending
+from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.base import Job, Output, Session
 from dlc_matrix.runtimes.payload import CODE, CellPaths, Stage, build_payload, build_variables
 from dlc_matrix.runtimes.streams import GRACE_SECONDS, Relay, unpack_results
@@ -75,14 +75,14 @@ class _Session:
     installed: bool = False
     environment: Environment | None = None
 
-    def install(self, job: Job) -> Ending:
+    def install(self, job: Job) -> ExitStatus:
         self.installed = True
         return self._run(job, "install")
 
-    def test(self, job: Job) -> Ending:
+    def test(self, job: Job) -> ExitStatus:
         return self._run(job, "test" if self.installed else "all")
 
-    def _run(self, job: Job, stage: Stage) -> Ending:
+    def _run(self, job: Job, stage: Stage) -> ExitStatus:
         if not job.cell.settings.command:
             _refuse_stray_configuration(Path(self.folders.top), job.cell.settings.workdir)
         if self.environment is None:
@@ -112,7 +112,7 @@ class _Session:
                 _end_strays(process.pid, f"DLC_MATRIX_JOB={env['DLC_MATRIX_JOB']}")
         self._collect(relay.given)
         self.cancellation.check()
-        return Ending(process.returncode, overdue=overdue)
+        return ExitStatus(process.returncode, overdue=overdue)
 
     def _follow(self, process: "subprocess.Popen[bytes]", relay: Relay, deadline: float) -> bool:
         """Until the entry script has ended: a process that it left behind may hold the pipes open."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from dlc_matrix.analysis.searches import Boundary, boundary, fewest
+from dlc_matrix.analysis.searches import Boundary, find_boundary, find_minimal_subset
 from dlc_matrix.errors import BuildError, UsageError
 from dlc_matrix.locking.index import IndexListing
 from dlc_matrix.locking.model import LockedCell
@@ -18,8 +18,8 @@ from dlc_matrix.locking.variations import Variations
 from dlc_matrix.matrix.axes import is_package
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.reports.folder import ReportFolder
-from dlc_matrix.reports.reading import last_run
+from dlc_matrix.reports.directory import ReportDirectory
+from dlc_matrix.reports.loader import load_last_run
 from dlc_matrix.util.text import first_line, join_names, pluralize
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
@@ -79,8 +79,8 @@ def bisect(project: Project, plan: Plan, question: Question, options: TrialOptio
 def _the_cell(plan: Plan, out: Path, progress: Progress) -> Cell:
     if len(plan.cells) == 1:
         return plan.cells[0]
-    run = last_run(ReportFolder(out))
-    red = [result for result, _ in run.cells if result.status.red and result.cases] if run else []
+    run = load_last_run(ReportDirectory(out))
+    red = [result for result, _ in run.cells if result.status.failing and result.cases] if run else []
     cells = {cell.id: cell for cell in plan.cells}
     for result in sorted(red, key=lambda result: (result.allowed, result.seconds)):
         if result.id in cells:
@@ -129,7 +129,7 @@ class Search:
         def suffices(names: frozenset[str]) -> bool:
             return bool((trial := restored(names)) and trial.passed and trial.is_free_of(failure))
 
-        guilty = fewest(_likeliest_first(changed, failure, now.cell), suffices)
+        guilty = find_minimal_subset(_likeliest_first(changed, failure, now.cell), suffices)
         if not (guilty and suffices(frozenset(guilty))):
             others = [
                 name
@@ -211,7 +211,7 @@ class Search:
                 self._progress.note(f"stepping over {trial.label}, on which the failing tests gave no answer")
             return verdict
 
-        found = boundary(steps, passes)
+        found = find_boundary(steps, passes)
         self._repeat_ends(package, found, bad, start, held)
         sides = [self._lock(start, {**held, package: version}) for version in (found.last_good, found.first_bad)]
         one, other = (side.versions if side else {} for side in sides)

@@ -5,12 +5,11 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from dlc_matrix.analysis.explanation import Explanation
+from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import CancelledError, ExitCode
-from dlc_matrix.reports.folder import ReportFolder
-from dlc_matrix.reports.wording import status_of
-from dlc_matrix.results.model import CellResult, exit_code
-from dlc_matrix.results.origin import Origin
+from dlc_matrix.reports.directory import ReportDirectory
+from dlc_matrix.reports.text import format_status
+from dlc_matrix.results.model import CellResult, RunMetadata, exit_code
 from dlc_matrix.scheduling.tasks import Part
 from dlc_matrix.workflows.explain import Explainer
 from dlc_matrix.workflows.outcomes import UNFINISHED, CellSetup, TaskOutcome, combine, has_every_part, judge_error
@@ -26,7 +25,7 @@ class ResultCollector:
     def __init__(
         self,
         setups: Sequence[CellSetup],
-        reports: ReportFolder,
+        reports: ReportDirectory,
         explainer: Explainer,
         progress: Progress,
     ) -> None:
@@ -82,13 +81,13 @@ class ResultCollector:
             try:
                 self._reports.write_cell(result)
             except OSError as error:
-                if not result.status.red:  # a pass without a report does not count
+                if not result.status.failing:  # a pass without a report does not count
                     result = self._make_error_result(result.id, error)
             self._append_to_log(result)
             self._results[result.id] = result
             self._progress.finished(result)
 
-    def write_interim_reports(self, origin: Origin) -> None:
+    def write_interim_reports(self, origin: RunMetadata) -> None:
         """Write the outcomes so far if they have changed, so that a killed run keeps them."""
         started = time.monotonic()
         if started >= self._next_save:
@@ -108,7 +107,7 @@ class ResultCollector:
     def _make_error_result(self, cell_id: str, error: Exception) -> CellResult:
         return combine(self._setups[cell_id], self._list_outcomes(cell_id), judge_error(error))
 
-    def _write_interim_reports(self, origin: Origin) -> None:
+    def _write_interim_reports(self, origin: RunMetadata) -> None:
         pending = {setup.cell.id: setup for setup in self.list_pending()}
         try:
             positions = {cell_id: self._get_position(cell_id) for cell_id in pending}
@@ -126,7 +125,7 @@ class ResultCollector:
         ]
         results = [self._results.get(cell_id) or unfinished[cell_id] for cell_id in self._setups]
         # An unfinished run is never a success, even if its only failures are allowed.
-        self._reports.write_progress(Explanation(results, exit_code(results) or ExitCode.NOT_RUN, origin), changed)
+        self._reports.write_progress(RunResult(results, exit_code(results) or ExitCode.NOT_RUN, origin), changed)
         self._saved_positions = positions
 
     def _get_position(self, cell_id: str) -> tuple[object, ...]:
@@ -146,4 +145,4 @@ class ResultCollector:
         path = self._reports.log(result.id)
         with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as log:
             log.writelines(f"dlc-matrix: {deviation}\n" for deviation in result.deviations)
-            log.write(f"dlc-matrix: {status_of(result)}: {result.reason.message}\n")
+            log.write(f"dlc-matrix: {format_status(result)}: {result.reason.message}\n")

@@ -13,8 +13,8 @@ from dlc_matrix.analysis.metrics import PrintedMetrics
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import Ending, Reason, Status
-from dlc_matrix.results.record import Record
+from dlc_matrix.results.events import TestRunState
+from dlc_matrix.results.model import ExitStatus, Reason, Status
 from dlc_matrix.runtimes.base import GpuTaken, Job, Preflight, Session, WorkerLost
 from dlc_matrix.runtimes.payload import list_install_commands
 from dlc_matrix.scheduling.gpus import Gpu
@@ -55,7 +55,7 @@ def execute(
         except WorkerLost as lost:
             outcome = execution.outcome
             cause = outcome.events.mask(str(lost))
-        failed = sum(case.outcome.bad for case in outcome.events.reported.values())
+        failed = sum(case.outcome.failing for case in outcome.events.reported.values())
         if failed and not task.cell.settings.retries:  # starting again could hide the failure
             reason = Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed, and then {cause}")
             return dataclasses.replace(outcome, stopped=(Status.FAILED, reason))
@@ -64,7 +64,7 @@ def execute(
             progress.warn(f"{task.cell.id}: {notice}")
             with inputs.log.open("a", encoding="utf-8") as file:
                 file.write(f"\ndlc-matrix: {notice}\n")
-            observe(TaskOutcome(task, Record(), PrintedMetrics(())))
+            observe(TaskOutcome(task, TestRunState(), PrintedMetrics(())))
             inputs.preflight.runtime.context.cancellation.sleep(2 * start)
     raise HostError(
         ReasonCode.POD_LOST, f"the cell lost {MAX_STARTS} pods, so check the cluster; the last time, {cause}"
@@ -91,7 +91,7 @@ class _Execution:
         self._masker = Masker(dict(inputs.secrets))
         self._started = 0.0
         metrics = PrintedMetrics(task.cell.settings.metrics)
-        events = Record(on_host=inputs.job.image.on_host, mask=self._masker.text, printed=metrics.add)
+        events = TestRunState(on_host=inputs.job.image.on_host, mask=self._masker.text, printed=metrics.add)
         self.outcome = TaskOutcome(task, events, metrics)
 
     def run(self) -> TaskOutcome:
@@ -114,14 +114,14 @@ class _Execution:
                 )
         return dataclasses.replace(self.outcome, exit_status=exit_status)
 
-    def _install(self, session: Session) -> Ending:
+    def _install(self, session: Session) -> ExitStatus:
         """Install the code before leasing GPUs, because compiling it can take many minutes and needs none."""
         if not (self._inputs.preflight.gpus and list_install_commands(self._inputs.job.locked)):
-            return Ending(0)
+            return ExitStatus(0)
         with self._progress.task(f"installing the code in {self._cell_id}"), self._timed():
             return session.install(self._inputs.job)
 
-    def _test(self, session: Session, output: "_Output") -> Ending:
+    def _test(self, session: Session, output: "_Output") -> ExitStatus:
         while True:
             with (
                 contextlib.suppress(GpuTaken),

@@ -10,19 +10,17 @@ from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from dlc_matrix.analysis.causes import Diagnostician, causes_of
+from dlc_matrix.analysis.causes import Diagnostician, find_causes
 from dlc_matrix.analysis.changes import compare
 from dlc_matrix.analysis.diagnosis import diagnose
-from dlc_matrix.analysis.explanation import Explanation
-from dlc_matrix.analysis.gates import gated
-from dlc_matrix.analysis.merging import merged
+from dlc_matrix.analysis.gates import apply_gates
+from dlc_matrix.analysis.merging import merge_results
 from dlc_matrix.analysis.rules import Rules, load_rules
+from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import UsageError
-from dlc_matrix.reports.folder import ReportFolder
-from dlc_matrix.reports.reading import StoredRun, last_run, read_runs
-from dlc_matrix.results.diagnosis import Diagnosis
-from dlc_matrix.results.model import CellResult, exit_code
-from dlc_matrix.results.origin import Origin
+from dlc_matrix.reports.directory import ReportDirectory
+from dlc_matrix.reports.loader import StoredRun, load_last_run, load_runs
+from dlc_matrix.results.model import CellResult, Diagnosis, RunMetadata, exit_code
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.encoding import decode_lines
 
@@ -49,11 +47,11 @@ def make_rules_loader(matrix: Path, given: Path | None = None) -> Callable[[], R
 
 
 def load_baseline(path: Path) -> Baseline:
-    return _baseline(str(path), read_runs(path))
+    return _baseline(str(path), load_runs(path))
 
 
-def load_last_run_baseline(folder: ReportFolder) -> Baseline | None:
-    run = last_run(folder)
+def load_last_run_baseline(folder: ReportDirectory) -> Baseline | None:
+    run = load_last_run(folder)
     return _baseline("the last run", [run]) if run else None
 
 
@@ -61,8 +59,8 @@ def _baseline(name: str, runs: Sequence[StoredRun]) -> Baseline:
     found = collections.defaultdict(list)
     for result, _ in (cell for run in runs for cell in run.cells):
         found[result.id].append(result)
-    arguments = next((run.origin.pytest_args for run in runs if run.origin), ())
-    return Baseline(name, list(map(merged, found.values())), arguments)
+    arguments = next((run.metadata.pytest_args for run in runs if run.metadata), ())
+    return Baseline(name, list(map(merge_results, found.values())), arguments)
 
 
 def read_log_lines(path: Path) -> Iterator[str]:
@@ -89,30 +87,30 @@ def explain_log(log: Path | BinaryIO, rules: Rules, cancellation: Cancellation) 
 
 
 class Explainer:
-    def __init__(self, folder: ReportFolder, rules: Callable[[], Rules], baseline: Baseline | None) -> None:
+    def __init__(self, folder: ReportDirectory, rules: Callable[[], Rules], baseline: Baseline | None) -> None:
         self._folder = folder
         self._diagnostician = Diagnostician(rules)
         self._baseline = baseline
 
     def judged(self, result: CellResult, others: dict[str, CellResult]) -> CellResult:
         """With its gates, as far as `others` holds their baselines, and with its diagnosis."""
-        result = gated(result, others)
+        result = apply_gates(result, others)
         if result.diagnosis:
             return result
         log = partial(read_log_lines, self._folder.log(result.id))
-        return replace(result, diagnosis=self._diagnostician.of_cell(result, log))
+        return replace(result, diagnosis=self._diagnostician.diagnose_cell(result, log))
 
-    def explain(self, results: Sequence[CellResult], origin: Origin | None, *, cancelled: bool) -> Explanation:
+    def explain(self, results: Sequence[CellResult], origin: RunMetadata | None, *, cancelled: bool) -> RunResult:
         comparison = None
         if (baseline := self._baseline) and not cancelled:
             same_tests = baseline.pytest_args == (origin.pytest_args if origin else ())
             comparison = compare(results, baseline.results, baseline.name, same_tests=same_tests)
-        stopped = [r.id for r in results if r.status.red and not r.told_by_cases]
-        return Explanation(
+        stopped = [r.id for r in results if r.status.failing and not r.explained_by_cases]
+        return RunResult(
             results,
             exit_code(results, cancelled=cancelled),
             origin,
-            causes_of(results, self._diagnostician),
+            find_causes(results, self._diagnostician),
             comparison,
             log_ends={
                 cell: "".join(collections.deque(read_log_lines(self._folder.log(cell)), _LOG_END_LINES))

@@ -16,10 +16,10 @@ from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.masking import masked
-from dlc_matrix.results.model import CellResult, Ending, Outcome, Reason, Status
-from dlc_matrix.results.record import Record
-from dlc_matrix.results.verdict import Verdict, verdict_of_problem, verdict_of_run
+from dlc_matrix.results.events import TestRunState
+from dlc_matrix.results.masking import mask_result
+from dlc_matrix.results.model import CellResult, ExitStatus, Outcome, Reason, Status
+from dlc_matrix.results.verdict import Verdict, judge_cell_error, judge_run
 from dlc_matrix.runtimes.base import Preflight
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.scheduling.tasks import Part, Task
@@ -51,9 +51,9 @@ class TaskOutcome:
     """What happened in one task. While the task runs, its `events` and `metrics` keep growing."""
 
     task: Task
-    events: Record
+    events: TestRunState
     metrics: PrintedMetrics
-    exit_status: Ending | None = None  # None until the task's process has ended
+    exit_status: ExitStatus | None = None  # None until the task's process has ended
     gpus: tuple[Gpu, ...] = ()
     seconds: float = 0.0
     # The cell's verdict, if the task ended in a way that its events do not show.
@@ -83,7 +83,7 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
         events.cases(first_line(reason.message)),
         events.installed,
         events.imported,
-        allowed=reason.code == ReasonCode.SKIPPED_WITHOUT_GPU or (status.red and cell.settings.allow_failure),
+        allowed=reason.code == ReasonCode.SKIPPED_WITHOUT_GPU or (status.failing and cell.settings.allow_failure),
         seconds=sum((outcome.seconds for outcome in outcomes), 0.0),
         runtime=setup.preflight.runtime.name if setup.preflight else None,
         ignored_bounds=locked.declared.list_ignored_bounds(locked.versions) if locked else (),
@@ -99,7 +99,7 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
         allow_failure=cell.settings.allow_failure,
         notes=tuple(notes),
     )
-    return masked(result, Masker(setup.secrets), setup.root)
+    return mask_result(result, Masker(setup.secrets), setup.root)
 
 
 def has_every_part(outcomes: Sequence[TaskOutcome]) -> bool:
@@ -112,17 +112,15 @@ def has_every_part(outcomes: Sequence[TaskOutcome]) -> bool:
 def judge_error(error: Exception) -> Verdict:
     """Return the verdict of a cell that an exception stopped. Even a bug in dlc-matrix costs only that cell."""
     if isinstance(error, CellError):
-        return verdict_of_problem(error)
+        return judge_cell_error(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return verdict_of_problem(
-            HostError(ReasonCode.NO_DISK, f"this machine's disk is full; free some space\n{error}")
-        )
+        return judge_cell_error(HostError(ReasonCode.NO_DISK, f"this machine's disk is full; free some space\n{error}"))
     trace = "".join(traceback.format_exception(error))
     message = f"dlc-matrix itself failed ({error!r}); please report this\n{trace}"
-    return verdict_of_problem(HostError(ReasonCode.INTERNAL_ERROR, message))
+    return judge_cell_error(HostError(ReasonCode.INTERNAL_ERROR, message))
 
 
-def _decide(setup: CellSetup, outcomes: Sequence[TaskOutcome], events: Record) -> Verdict:
+def _decide(setup: CellSetup, outcomes: Sequence[TaskOutcome], events: TestRunState) -> Verdict:
     """Judge the merged events. Judging each part alone would fail a part whose tests were all skipped."""
     for outcome in outcomes:
         if outcome.stopped:
@@ -132,12 +130,12 @@ def _decide(setup: CellSetup, outcomes: Sequence[TaskOutcome], events: Record) -
     statuses = [outcome.exit_status for outcome in outcomes if outcome.exit_status]
     worst = max(statuses, key=lambda status: (status.overdue, status.out_of_memory, abs(status.exit_code)))
     had_gpus = bool(setup.preflight and (setup.preflight.gpus or setup.preflight.placement.gpus))
-    return verdict_of_run(events, worst, had_gpus=had_gpus, deviated=bool(setup.deviations))
+    return judge_run(events, worst, had_gpus=had_gpus, deviated=bool(setup.deviations))
 
 
-def _merge_events(parts: Sequence[Record]) -> Record:
+def _merge_events(parts: Sequence[TestRunState]) -> TestRunState:
     if len(parts) < 2:
-        return parts[0] if parts else Record()
+        return parts[0] if parts else TestRunState()
     # A test that several parts report keeps its worst outcome.
     cases = sorted((case for part in parts for case in part.reported.values()), key=lambda case: _rank(case.outcome))
     return dataclasses.replace(

@@ -9,15 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dlc_matrix.analysis.explanation import Explanation
-from dlc_matrix.analysis.merging import merged, weight
+from dlc_matrix.analysis.merging import merge_results, rank_result
 from dlc_matrix.analysis.rules import Rules
+from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import UsageError
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.reports.folder import SAFE_ID, ReportFolder
-from dlc_matrix.reports.reading import StoredRun, read_runs
-from dlc_matrix.results.model import CellResult, Reason, Status
-from dlc_matrix.results.origin import Origin
+from dlc_matrix.reports.directory import SAFE_ID, ReportDirectory
+from dlc_matrix.reports.loader import StoredRun, load_runs
+from dlc_matrix.results.model import CellResult, Reason, RunMetadata, Status
 from dlc_matrix.runtimes.registry import uses_lock
 from dlc_matrix.workflows.explain import Baseline, Explainer
 
@@ -27,18 +26,18 @@ _MISSING = Reason(ReasonCode.MISSING, "it was planned, and no report has it; loo
 
 @dataclass(frozen=True)
 class ReportOptions:
-    folder: ReportFolder
+    folder: ReportDirectory
     rules: Callable[[], Rules]
     plan: Path | None = None
     baseline: Baseline | None = None
 
 
-def report(paths: Sequence[Path], options: ReportOptions) -> Explanation:
+def report(paths: Sequence[Path], options: ReportOptions) -> RunResult:
     folder = options.folder
     planned = _planned(options.plan) if options.plan else {}
     # With a plan, shards that left nothing at all are missing like any other.
     present = [path for path in dict.fromkeys(paths) if not options.plan or (path.exists() and not _is_empty(path))]
-    runs = [run for path in present for run in read_runs(path, but_for=folder.path)]
+    runs = [run for path in present for run in load_runs(path, but_for=folder.path)]
     _check_apart(runs, folder.path)
     origin = common_origin(runs)
     runs = [with_arguments_noted(run, origin) for run in runs]
@@ -48,7 +47,7 @@ def report(paths: Sequence[Path], options: ReportOptions) -> Explanation:
     for result, cell_folder in (cell for run in runs for cell in run.cells):
         sources[result.id].append((result, cell_folder))
     cells = {
-        cell: merged([result for result, _ in sources[cell]])
+        cell: merge_results([result for result, _ in sources[cell]])
         if sources[cell]
         else CellResult(cell, planned.get(cell, {}), Status.NOT_RUN, _MISSING)
         for cell in dict.fromkeys([*planned, *(origin.planned if origin else ()), *sources])
@@ -107,11 +106,11 @@ def _check_apart(runs: Sequence[StoredRun], out: Path) -> None:
 
 def _source_to_copy(sources: Sources, destination: Path) -> Path | None:
     """Return the folder of the result that stands for the cell, unless it is the destination."""
-    source = max(sources, key=lambda pair: weight(pair[0]))[1] if sources else destination
+    source = max(sources, key=lambda pair: rank_result(pair[0]))[1] if sources else destination
     return source if source.resolve() != destination.resolve() else None
 
 
-def _gather(sources: Sources, folder: ReportFolder, cell_id: str) -> None:
+def _gather(sources: Sources, folder: ReportDirectory, cell_id: str) -> None:
     """Copy the log and artifacts of the result that stands for the cell."""
     destination = folder.cell(cell_id)
     if not (source := _source_to_copy(sources, destination)):
@@ -129,11 +128,11 @@ def _links(folder: str, names: list[str]) -> list[str]:
     return [name for name in names if Path(folder, name).is_symlink()]
 
 
-_Known = tuple[Path, Origin]
+_Known = tuple[Path, RunMetadata]
 
 
-def common_origin(runs: Sequence[StoredRun]) -> Origin | None:
-    known = [(run.path, run.origin) for run in runs if run.origin]
+def common_origin(runs: Sequence[StoredRun]) -> RunMetadata | None:
+    known = [(run.path, run.metadata) for run in runs if run.metadata]
     for (first, one), (second, other) in itertools.combinations(known, 2):
         if difference := one.differs_from(other):
             raise UsageError(
@@ -153,11 +152,11 @@ def common_origin(runs: Sequence[StoredRun]) -> Origin | None:
     )
 
 
-def with_arguments_noted(run: StoredRun, common: Origin | None) -> StoredRun:
+def with_arguments_noted(run: StoredRun, common: RunMetadata | None) -> StoredRun:
     """Separate runs may choose different tests, and then each cell says which it ran."""
-    if not (run.origin and common) or run.origin.pytest_args in ((), common.pytest_args):
+    if not (run.metadata and common) or run.metadata.pytest_args in ((), common.pytest_args):
         return run
-    note = f"ran with the pytest arguments {shlex.join(run.origin.pytest_args)}"
+    note = f"ran with the pytest arguments {shlex.join(run.metadata.pytest_args)}"
     return replace(
         run,
         cells=tuple(
@@ -167,7 +166,7 @@ def with_arguments_noted(run: StoredRun, common: Origin | None) -> StoredRun:
 
 
 def _shared_arguments(runs: Sequence[StoredRun]) -> tuple[str, ...]:
-    arguments = {run.origin.pytest_args for run in runs if run.origin}
+    arguments = {run.metadata.pytest_args for run in runs if run.metadata}
     return arguments.pop() if len(arguments) == 1 else ()
 
 

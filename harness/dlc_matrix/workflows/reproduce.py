@@ -10,7 +10,7 @@ from dlc_matrix.host.snapshot import plan_snapshot
 from dlc_matrix.images.image import Image
 from dlc_matrix.images.publishing import describe_locked_image, is_determined_by_lock
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.reports.folder import ReportFolder
+from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.runtimes.base import Job
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.kubernetes.kubectl import Object
@@ -29,7 +29,13 @@ from dlc_matrix.workflows.sources import find_cell_contents
 
 
 def build_docker_command(
-    project: Project, plan: Plan, folder: ReportFolder, pytest_args: Sequence[str], progress: Progress, *, shell: bool
+    project: Project,
+    plan: Plan,
+    folder: ReportDirectory,
+    pytest_args: Sequence[str],
+    progress: Progress,
+    *,
+    shell: bool,
 ) -> list[str]:
     """Builds the image if it is missing, so that the line works as soon as it is printed."""
     if len(plan.cells) > 1:
@@ -64,10 +70,10 @@ def build_docker_command(
     )
 
 
-def prepare_results_directory(folder: ReportFolder, cell_id: str) -> Path:
+def prepare_results_directory(folder: ReportDirectory, cell_id: str) -> Path:
     """The cell replaces the files in it, so it must be new, or one that a cell has written its events to."""
     folder.create()
-    results = ReportFolder(folder.path / "by-hand").create(cell_id)
+    results = ReportDirectory(folder.path / "by-hand").create(cell_id)
     files = (path for path in results.rglob("*") if not path.is_dir())
     if not (results / EVENTS).exists() and (foreign := next(files, None)):
         raise UsageError(f"dlc-matrix did not write {foreign}; choose another folder with --out, or move that away")

@@ -6,16 +6,15 @@ from functools import partial
 from pathlib import Path
 
 from dlc_matrix import __version__
-from dlc_matrix.analysis.explanation import Explanation
+from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import CancelledError, CellError, ExitCode
 from dlc_matrix.host.locks import this_run
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.lockfile import hash_lock_entries
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.reports.folder import ReportFolder
-from dlc_matrix.results.model import seconds_of
-from dlc_matrix.results.origin import Origin
+from dlc_matrix.reports.directory import ReportDirectory
+from dlc_matrix.results.model import RunMetadata, collect_durations
 from dlc_matrix.runtimes.base import Job, Preflight, Runtime
 from dlc_matrix.scheduling.durations import load_local_durations, save_local_durations
 from dlc_matrix.scheduling.order import order_for_testing
@@ -38,7 +37,7 @@ from dlc_matrix.workflows.sources import Snapshots, describe_missing_files
 
 @dataclass(frozen=True)
 class RunOptions:
-    folder: ReportFolder
+    folder: ReportDirectory
     jobs: int | None
     pytest_args: tuple[str, ...]
     runtime: str | None
@@ -50,7 +49,7 @@ class RunOptions:
     trial: bool = False
 
 
-def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -> Explanation:
+def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -> RunResult:
     folder, cells = options.folder, options.shard.cells if options.shard else plan.cells
     rules = make_rules_loader(project.file)
     for warning in describe_missing_files(project.root, cells):
@@ -75,7 +74,7 @@ def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -
 
         if explanation.code is not ExitCode.CANCELLED and not options.trial:
             folder.forget_earlier(cell.id for cell in cells)
-            save_local_durations(project.file, seconds_of(explanation.results))
+            save_local_durations(project.file, collect_durations(explanation.results))
     return explanation
 
 
@@ -99,9 +98,9 @@ class _Stages:
         self._collector = collector
         self._runtimes = RuntimeSelector(project, options.runtime)
 
-    def describe_run(self) -> Origin:
+    def describe_run(self) -> RunMetadata:
         project, options = self._project, self._options
-        return Origin(
+        return RunMetadata(
             str(project.file),
             options.runtime,
             self._mask_pytest_args(),

@@ -15,7 +15,7 @@ from dlc_matrix.errors import CellError
 from dlc_matrix.host.snapshot import SnapshotContents, expand_glob, select_contents, write_snapshot
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.projects.metadata import takes_version_from_git
-from dlc_matrix.reports.ownership import own_paths
+from dlc_matrix.reports.ownership import find_own_paths
 from dlc_matrix.runtimes.payload import CODE
 from dlc_matrix.util.concurrency import Once
 from dlc_matrix.util.text import find_nearest
@@ -25,7 +25,7 @@ from dlc_matrix.workflows.project import Project
 
 def find_cell_contents(project: Project, cells: Sequence[Cell], reports: Path) -> dict[str, SnapshotContents]:
     root = project.root
-    common = select_contents(root, own_paths(reports))
+    common = select_contents(root, find_own_paths(reports))
 
     @cache
     def contents(patterns: tuple[str, ...], history: bool) -> SnapshotContents:

@@ -10,7 +10,7 @@ from pathlib import Path
 from dlc_matrix.analysis.gates import MISSING
 from dlc_matrix.errors import HostError, UsageError
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.reports.folder import ReportFolder
+from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.results.model import Case, CellResult, Outcome, Status
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Project
@@ -35,7 +35,7 @@ class Trial:
 
     @property
     def passed(self) -> bool:
-        return self.result.status.green or (self.result.told_by_cases and not self.failures)
+        return self.result.status.passing or (self.result.explained_by_cases and not self.failures)
 
     @property
     def built(self) -> bool:
@@ -57,7 +57,7 @@ class Trial:
         if not self.built:
             return None
         answered = all(self.has_passed(case.id) for case in bad.failures)
-        if bad.result.told_by_cases:
+        if bad.result.explained_by_cases:
             failed = {case.id for case in self.failures}
             return False if any(case.id in failed for case in bad.failures) else answered or None
         if self.passed:
@@ -96,28 +96,30 @@ class Trials:
 
     def _run(self, label: str, locked: LockedCell) -> Trial:
         if not self._done:
-            for step in map(ReportFolder, self.folder.glob("step-*")):
-                if step.holds_a_run():
+            for step in map(ReportDirectory, self.folder.glob("step-*")):
+                if step.contains_run():
                     step.remove()
-            ReportFolder(self._options.out).create()
-            ReportFolder(self.folder).create()
+            ReportDirectory(self._options.out).create()
+            ReportDirectory(self.folder).create()
         folder, options = self.folder / f"step-{len(self._done) + 1:02}", self._options
         plan = self._project.plan_of([locked.cell], {locked.cell.id: locked})
         plan = dataclasses.replace(plan, replacements=options.replacements)
-        asked = RunOptions(ReportFolder(folder), 1, options.pytest_args, options.runtime, trial=True)
+        asked = RunOptions(ReportDirectory(folder), 1, options.pytest_args, options.runtime, trial=True)
         with self._progress.task(f"trying {label}"):
             explanation = run(self._project, plan, asked, _Quiet(self._progress))
         self._project.cancellation.check()
         [result] = explanation.results
         if result.status is Status.NOT_RUN:
             raise HostError(result.reason.code, result.reason.message)
-        code = explanation.origin.code if explanation.origin else None
+        code = explanation.metadata.code if explanation.metadata else None
         if self._code not in (None, code):
             raise UsageError("the code changed during the bisection, so its steps cannot be compared; start it again")
         self._code = code
         # Arguments that choose some tests leave out the others' metrics.
         gates = [case for case in result.gate_cases if not (options.pytest_args and case.message.startswith(MISSING))]
-        return Trial(label, result, tuple(case for case in (*result.cases, *gates) if case.outcome.bad), folder, locked)
+        return Trial(
+            label, result, tuple(case for case in (*result.cases, *gates) if case.outcome.failing), folder, locked
+        )
 
 
 @dataclasses.dataclass

@@ -18,7 +18,7 @@ from dlc_matrix.images.publishing import (
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import Ending
+from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.base import Job, Output, Placement, Preflight, Runtime, Session
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.docker import DockerRuntime
@@ -111,11 +111,11 @@ class KubernetesRuntime(Runtime):
 
 @dataclass(frozen=True)
 class _Session:
-    run: Callable[[Job], Ending]
+    run: Callable[[Job], ExitStatus]
 
-    def install(self, job: Job) -> Ending:
+    def install(self, job: Job) -> ExitStatus:
         """A pod has its GPUs from start to end, so there is no time without them: `test` installs."""
-        return Ending(0)
+        return ExitStatus(0)
 
-    def test(self, job: Job) -> Ending:
+    def test(self, job: Job) -> ExitStatus:
         return self.run(job)

@@ -16,7 +16,7 @@ from typing import IO
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import Ending
+from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.base import Job, Output, WorkerLost
 from dlc_matrix.runtimes.container import CONTAINER_PATHS
 from dlc_matrix.runtimes.kubernetes import kubectl, manifests, states
@@ -62,7 +62,7 @@ class JobSession:
         self._name = manifests.make_job_name(job.cell.id, uuid.uuid4().hex[:8])
         self._pod: Object = {}
 
-    def run(self) -> Ending:
+    def run(self) -> ExitStatus:
         """Raises PodLost if another pod may do better, and HostError if not."""
         job = self._job
         secret = partial(manifests.build_secret_manifest, values=manifests.build_pod_variables(job).of_the_caller)
@@ -134,7 +134,7 @@ class JobSession:
                 if reply.returncode or reply.stdout.strip() != "unpacked":
                     raise WorkerLost(f"the code did not reach its pod ({reply.stderr.strip()[-300:]})")
 
-    def _follow(self) -> Ending:
+    def _follow(self) -> ExitStatus:
         relay, courier = Relay(self._output), f"{CONTAINER_PATHS.harness}/{INCELL}/courier.py"
         command = self._command(
             SIDECAR, [self._job.image.python, "-I", courier, CONTAINER_PATHS.top, str(MAX_ARTIFACT_BYTES)]
@@ -153,7 +153,11 @@ class JobSession:
                     self._listen(link)
             results.seek(0)
             unpack_results(iter(partial(results.read, 2**20), b""), relay.given, self._output, self._artifacts)
-        return Ending(ended["exitCode"], ended.get("reason") == "OOMKilled") if ended else Ending(137, overdue=True)
+        return (
+            ExitStatus(ended["exitCode"], ended.get("reason") == "OOMKilled")
+            if ended
+            else ExitStatus(137, overdue=True)
+        )
 
     def _listen(self, link: SidecarStream) -> None:
         link.pump(_TICK_SECONDS)

@@ -9,30 +9,31 @@ from typing import Any
 from dlc_matrix import __version__
 from dlc_matrix.analysis.causes import Cause, Finding
 from dlc_matrix.analysis.changes import Comparison
-from dlc_matrix.analysis.explanation import Explanation
-from dlc_matrix.reports.findings import commands_of, sentence_of
-from dlc_matrix.results.diagnosis import Diagnosis
-from dlc_matrix.results.model import CellResult
+from dlc_matrix.analysis.run_result import RunResult
+from dlc_matrix.reports.text import describe_finding, suggest_commands
+from dlc_matrix.results.model import CellResult, Diagnosis
 
 FORMAT = 1
-NAME = "results.json"
+FILE_NAME = "results.json"
 
 
-def render_results(explanation: Explanation) -> str:
+def render_results(explanation: RunResult) -> str:
     document = {
         "format": FORMAT,
         "dlc_matrix": __version__,
         "exit_code": explanation.code,
-        "cells": list(map(_cell, explanation.results)),
-        "failures": [_failure(cause, one, explanation) for cause in explanation.causes for one in cause.findings],
-        "changes": _changes(explanation.comparison) if explanation.comparison else None,
+        "cells": list(map(_encode_cell, explanation.results)),
+        "failures": [
+            _encode_failure(cause, one, explanation) for cause in explanation.causes for one in cause.findings
+        ],
+        "changes": _encode_comparison(explanation.comparison) if explanation.comparison else None,
         "merged": explanation.merged,
-        "run": dataclasses.asdict(explanation.origin) if explanation.origin else None,
+        "run": dataclasses.asdict(explanation.metadata) if explanation.metadata else None,
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
-def read_results(path: Path) -> dict[str, Any] | None:
+def load_document(path: Path) -> dict[str, Any] | None:
     """None if the file is absent, damaged or someone else's."""
     try:
         document = json.loads(path.read_bytes())
@@ -42,16 +43,16 @@ def read_results(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def diagnosis_fields(diagnosis: Diagnosis | None) -> dict[str, object]:
+def encode_diagnosis(diagnosis: Diagnosis | None) -> dict[str, object]:
     return dataclasses.asdict(diagnosis) if diagnosis else dict.fromkeys(Diagnosis.__dataclass_fields__)
 
 
-def number(value: float | None) -> float | str | None:
+def encode_number(value: float | None) -> float | str | None:
     """JSON has no NaN, and a loss that became one must not vanish."""
     return value if value is None or math.isfinite(value) else str(value)
 
 
-def _cell(result: CellResult) -> dict[str, object]:
+def _encode_cell(result: CellResult) -> dict[str, object]:
     return {
         "id": result.id,
         "axes": result.axes,
@@ -63,9 +64,11 @@ def _cell(result: CellResult) -> dict[str, object]:
         "skipped_for_gpus": result.skipped_for_gpus,
         "flaky": result.flaky,
         "reused": result.reused,
-        "metrics": [{"test": test, "name": name, "value": number(value)} for test, name, value in result.metrics],
+        "metrics": [
+            {"test": test, "name": name, "value": encode_number(value)} for test, name, value in result.metrics
+        ],
         "gates": [{"id": case.id, "outcome": case.outcome, "message": case.message} for case in result.gate_cases],
-        "diagnosis": diagnosis_fields(result.diagnosis),
+        "diagnosis": encode_diagnosis(result.diagnosis),
         "seconds": round(result.seconds, 3),
         "runtime": result.runtime,
         "ignored_bounds": result.ignored_bounds,
@@ -78,22 +81,22 @@ def _cell(result: CellResult) -> dict[str, object]:
     }
 
 
-def _failure(cause: Cause, finding: Finding, explanation: Explanation) -> dict[str, object]:
+def _encode_failure(cause: Cause, finding: Finding, explanation: RunResult) -> dict[str, object]:
     suspects = finding.suspects
     rules = (suspects.rule, *suspects.rivals) if suspects and suspects.rule else ()
     return {
-        "sentence": sentence_of(finding),
+        "sentence": describe_finding(finding),
         "tests": finding.tests,
         "cells": finding.cells,
         "message": cause.message,
         "rules": [list(map(dataclasses.asdict, rule)) for rule in rules],
-        "diagnosis": diagnosis_fields(cause.diagnosis),
-        "commands": commands_of(finding, explanation.origin),
+        "diagnosis": encode_diagnosis(cause.diagnosis),
+        "commands": suggest_commands(finding, explanation.metadata),
     }
 
 
-def _changes(comparison: Comparison) -> dict[str, object]:
+def _encode_comparison(comparison: Comparison) -> dict[str, object]:
     document = dataclasses.asdict(comparison)
     for metric in (metric for cell in document["cells"] for metric in cell["metrics"]):
-        metric |= {end: number(metric[end]) for end in ("before", "after")}
+        metric |= {end: encode_number(metric[end]) for end in ("before", "after")}
     return document

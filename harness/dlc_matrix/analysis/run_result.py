@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from dlc_matrix.analysis.causes import Cause
 from dlc_matrix.analysis.changes import Comparison
 from dlc_matrix.errors import ExitCode
-from dlc_matrix.results.model import CellResult
-from dlc_matrix.results.origin import Origin
+from dlc_matrix.results.model import CellResult, RunMetadata
 
 
 @dataclass(frozen=True)
-class Explanation:
+class RunResult:
     results: Sequence[CellResult]
     code: ExitCode
-    origin: Origin | None = None  # None for the reports of other tools
+    metadata: RunMetadata | None = None  # None for the reports of other tools
     causes: Sequence[Cause] = ()
     comparison: Comparison | None = None
     merged: bool = False  # made by `report`, from runs that are kept elsewhere

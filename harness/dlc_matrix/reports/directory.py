@@ -10,15 +10,14 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from dlc_matrix.analysis.explanation import Explanation
+from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import ExitCode, UsageError
-from dlc_matrix.reports import junit, ownership, stored
+from dlc_matrix.reports import junit, ownership, results_json
 from dlc_matrix.reports.html import render_page
 from dlc_matrix.reports.markdown import render_summary
-from dlc_matrix.results.kept import NAME as _KEPT
-from dlc_matrix.results.kept import read_artifacts, read_kept, render_kept
-from dlc_matrix.results.model import CellResult, Reason, Status, seconds_of
-from dlc_matrix.results.origin import Origin
+from dlc_matrix.results.model import CellResult, Reason, RunMetadata, Status, collect_durations
+from dlc_matrix.results.store import FILE_NAME as _KEPT
+from dlc_matrix.results.store import load_artifact_names, load_result, render_result
 from dlc_matrix.scheduling import durations
 from dlc_matrix.util.files import write_atomically
 from dlc_matrix.util.text import pluralize
@@ -27,7 +26,7 @@ _RESERVE_BYTES = 4 * 2**20
 SAFE_ID = re.compile(r"\w[\w.-]*")
 
 
-class ReportFolder:
+class ReportDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._earlier = path / ".dlc-matrix-earlier"
@@ -74,7 +73,7 @@ class ReportFolder:
 
     def check_ownership(self, cell_ids: Iterable[str], untouched: Sequence[Path] = ()) -> None:
         """Refuse if writing the reports of these cells would replace or remove a file that we did not write."""
-        found = ownership.foreign_files(self.path, cell_ids)
+        found = ownership.find_external_files(self.path, cell_ids)
         if foreign := [path for path in found if not any(map(path.is_relative_to, untouched))]:
             others = f" and {pluralize(len(foreign) - 1, 'other file')}" * (len(foreign) > 1)
             raise UsageError(
@@ -82,23 +81,23 @@ class ReportFolder:
                 "choose another folder with --out, or move that away"
             )
 
-    def holds_a_run(self) -> bool:
+    def contains_run(self) -> bool:
         reports = (self.path / name for name in ownership.SIGNATURES)
-        return any(map(ownership.is_own_report, reports)) or bool(ownership.own_cells(self.path))
+        return any(map(ownership.is_own_report, reports)) or bool(ownership.find_own_cells(self.path))
 
     def withdraw(self, reason: Reason, *, merged: bool = False) -> None:
         """Mark the last run's cells as not run. Their results are set aside for --resume, and the durations stay."""
         results = []
         files: dict[Path, str | bytes] = {}
         try:
-            for folder in ownership.own_cells(self.path):
-                kept = read_kept(folder / _KEPT)
+            for folder in ownership.find_own_cells(self.path):
+                kept = load_result(folder / _KEPT)
                 results.append(CellResult(folder.name, kept.axes if kept else {}, Status.NOT_RUN, reason))
-                foreign = set(ownership.foreign_files_of_cell(folder))
+                foreign = set(ownership.find_external_cell_files(folder))
                 if kept and kept.status is not Status.NOT_RUN and not foreign:
-                    _move(folder, self._earlier / folder.name)
+                    _move_cell(folder, self._earlier / folder.name)
                 files |= {path: text for path, text in self._cell_reports(results[-1]).items() if path not in foreign}
-            for name, content in _run_reports(Explanation(results, ExitCode.NOT_RUN, None, merged=merged)).items():
+            for name, content in _render_run_reports(RunResult(results, ExitCode.NOT_RUN, None, merged=merged)).items():
                 if name != durations.NAME and ownership.is_own_report(self.path / name):
                     files[self.path / name] = content
             for path, content in files.items():
@@ -106,18 +105,20 @@ class ReportFolder:
         except OSError as error:
             raise self._unwritable(error) from None
 
-    def begin(self, placeholders: Sequence[CellResult], origin: Origin | None = None, *, resume: bool = False) -> None:
+    def begin(
+        self, placeholders: Sequence[CellResult], origin: RunMetadata | None = None, *, resume: bool = False
+    ) -> None:
         """Replace the last run's reports, so that none of its green outlives it even if this run is killed."""
         self.check_ownership(result.id for result in placeholders)
         self.create("cells")
         try:
             if not resume:
                 shutil.rmtree(self._earlier, ignore_errors=True)
-            for folder in ownership.own_cells(self.path):
-                if resume and (kept := read_kept(folder / _KEPT)) and kept.status.green:
-                    _move(folder, self._earlier / folder.name)
-                _forget(folder)
-            self.write_run(Explanation(placeholders, ExitCode.NOT_RUN, origin))
+            for folder in ownership.find_own_cells(self.path):
+                if resume and (kept := load_result(folder / _KEPT)) and kept.status.passing:
+                    _move_cell(folder, self._earlier / folder.name)
+                _delete_cell(folder)
+            self.write_run(RunResult(placeholders, ExitCode.NOT_RUN, origin))
             for result in placeholders:
                 self.write_cell(result)  # first, because these files mark the folder as ours
                 self.artifacts(result.id).mkdir(exist_ok=True)
@@ -127,56 +128,56 @@ class ReportFolder:
 
     def reuse(self, cell_id: str, fingerprint: str) -> CellResult | None:
         """An earlier pass on the same inputs, whose log and artifacts are put back."""
-        kept = read_kept(self._earlier / cell_id / _KEPT)
-        if not (kept and kept.status.green and kept.fingerprint == fingerprint):
+        kept = load_result(self._earlier / cell_id / _KEPT)
+        if not (kept and kept.status.passing and kept.fingerprint == fingerprint):
             return None
-        _move(self._earlier / cell_id, self.cell(cell_id))
+        _move_cell(self._earlier / cell_id, self.cell(cell_id))
         return dataclasses.replace(kept, reused=True)
 
     def forget_earlier(self, cell_ids: Iterable[str]) -> None:
         """The passes of cells that this run did not select are kept for the next --resume."""
         for cell_id in cell_ids:
-            _forget(self._earlier / cell_id)
+            _delete_cell(self._earlier / cell_id)
         with contextlib.suppress(OSError):
             self._earlier.rmdir()
 
     def forget_cell(self, cell_id: str) -> None:
-        _forget(self.cell(cell_id))
+        _delete_cell(self.cell(cell_id))
 
     def remove(self) -> None:
         """Remove the reports, and the folder if nothing else is in it."""
         self.check_ownership(())
-        for folder in ownership.own_cells(self.path):
-            _forget(folder)
+        for folder in ownership.find_own_cells(self.path):
+            _delete_cell(folder)
         for name in ownership.SIGNATURES:
             (self.path / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             (self.path / "cells").rmdir()
-        if ownership.own_paths(self.path) == [self.path] and not self.path.is_symlink():
+        if ownership.find_own_paths(self.path) == [self.path] and not self.path.is_symlink():
             shutil.rmtree(self.path)
 
     def write_cell(self, result: CellResult) -> None:
         for path, content in self._cell_reports(result).items():
             self._write(path, content)
 
-    def write_run(self, explanation: Explanation) -> None:
-        for name, content in _run_reports(explanation).items():
+    def write_run(self, explanation: RunResult) -> None:
+        for name, content in _render_run_reports(explanation).items():
             self._write(self.path / name, content)
 
-    def write_progress(self, explanation: Explanation, changed: Iterable[CellResult]) -> None:
+    def write_progress(self, explanation: RunResult, changed: Iterable[CellResult]) -> None:
         """Write what is known so far, in case the run is killed. A full disk is left for the final reports to meet."""
         files = {path: content for result in changed for path, content in self._cell_reports(result).items()}
-        files |= {self.path / name: content for name, content in _run_reports(explanation).items()}
+        files |= {self.path / name: content for name, content in _render_run_reports(explanation).items()}
         with contextlib.suppress(OSError):
             for path, content in files.items():
                 write_atomically(path, content)
 
     def _cell_reports(self, result: CellResult) -> dict[Path, str | bytes]:
         folder = self.cell(result.id)
-        artifacts = read_artifacts(folder / _KEPT)
+        artifacts = load_artifact_names(folder / _KEPT)
         if artifacts is None and result.status is not Status.NOT_RUN:  # or more may still be on their way
             artifacts = ownership.list_artifacts(folder)
-        return {folder / "junit.xml": junit.render_cell(result), folder / _KEPT: render_kept(result, artifacts)}
+        return {folder / "junit.xml": junit.render_cell(result), folder / _KEPT: render_result(result, artifacts)}
 
     def _write(self, path: Path, content: str | bytes) -> None:
         try:
@@ -193,25 +194,25 @@ class ReportFolder:
         return UsageError(f"cannot write reports to {self.path}: {error.strerror}; choose another folder with --out")
 
 
-def _run_reports(explanation: Explanation) -> dict[str, str | bytes]:
+def _render_run_reports(explanation: RunResult) -> dict[str, str | bytes]:
     return {
-        stored.NAME: stored.render_results(explanation),
+        results_json.FILE_NAME: results_json.render_results(explanation),
         "junit.xml": junit.render_run(explanation.results),
         "summary.md": render_summary(explanation),
         "index.html": render_page(explanation),
-        durations.NAME: durations.render_durations(seconds_of(explanation.results)),
+        durations.NAME: durations.render_durations(collect_durations(explanation.results)),
     }
 
 
-def _move(source: Path, destination: Path) -> None:
-    _forget(destination)
+def _move_cell(source: Path, destination: Path) -> None:
+    _delete_cell(destination)
     destination.mkdir(parents=True, exist_ok=True)
     for name in ("log.txt", "artifacts", _KEPT):
         with contextlib.suppress(FileNotFoundError):
             (source / name).rename(destination / name)
 
 
-def _forget(cell: Path) -> None:
+def _delete_cell(cell: Path) -> None:
     """Delete only what a run writes."""
     shutil.rmtree(cell / "artifacts", ignore_errors=True)
     for name in ("log.txt", "junit.xml", _KEPT):

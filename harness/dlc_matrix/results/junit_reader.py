@@ -9,61 +9,61 @@ from dlc_matrix.matrix.axes import parse_axis_value
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.document import InvalidValueError
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import OWN, Case, CellResult, Outcome, Reason, Status
-from dlc_matrix.results.verdict import Verdict, verdict_of_pass
+from dlc_matrix.results.model import HARNESS_NAME, Case, CellResult, Outcome, Reason, Status
+from dlc_matrix.results.verdict import Verdict, judge_pass
 from dlc_matrix.util.text import pluralize
 
-__all__ = ["BadReport", "parse_report", "read_foreign"]
+__all__ = ["BadReport", "parse_report", "read_external_report"]
 
 _SHORT_NAMES = {"py": "python", "cu": "cuda", "pytorch": "torch"}
 
 
-def read_foreign(cell_id: str, path: Path) -> CellResult:
+def read_external_report(cell_id: str, path: Path) -> CellResult:
     root = parse_report(str(path))
-    cases = list(map(_case, read_cases(root)))
+    cases = list(map(_convert_case, read_cases(root)))
     # A cell's report from this tool, which someone took out of its folder.
-    notes = [case for case in cases if case.id.startswith(f"{OWN}::deviation[")]
-    deviations = tuple(_deviation(case.message) for case in notes)
+    notes = [case for case in cases if case.id.startswith(f"{HARNESS_NAME}::deviation[")]
+    deviations = tuple(_parse_deviation(case.message) for case in notes)
     cases = [case for case in cases if case not in notes] if notes else cases
     stated = {one.get("name", ""): one.get("value", "") for one in root.iterfind(".//testsuite/properties/property")}
     versions = {name: value for name, value in stated.items() if re.fullmatch(r"\d+\.\d[\w.+]*", value)}
-    axes = _axes_in(cell_id)
+    axes = _parse_axes(cell_id)
     return CellResult(
         cell_id,
         axes,
-        *_verdict(cases, deviated=bool(deviations)),
+        *_decide_status(cases, deviated=bool(deviations)),
         deviations,
         tuple(cases),
-        {**axes, **(versions if f"{OWN}.status" in stated else {})},
+        {**axes, **(versions if f"{HARNESS_NAME}.status" in stated else {})},
         seconds=sum(case.seconds for case in cases),
     )
 
 
-def _verdict(cases: list[Case], *, deviated: bool) -> Verdict:
+def _decide_status(cases: list[Case], *, deviated: bool) -> Verdict:
     if any(case.message == INTERRUPTED for case in cases):
         return Status.CRASHED, Reason(
             ReasonCode.LEFT_EARLY, "the run was interrupted: its report has a test with no result"
         )
-    if bad := sum(case.outcome.bad for case in cases):
+    if bad := sum(case.outcome.failing for case in cases):
         return Status.FAILED, Reason(ReasonCode.TESTS_FAILED, f"{pluralize(bad, 'test')} failed")
     if passed := sum(case.outcome is Outcome.PASSED for case in cases):
-        return verdict_of_pass(passed, deviated=deviated)
+        return judge_pass(passed, deviated=deviated)
     return Status.FAILED, Reason(
         ReasonCode.NO_TEST_PASSED, "every test was skipped" if cases else "its report has no test"
     )
 
 
-def _case(found: JunitCase) -> Case:
+def _convert_case(found: JunitCase) -> Case:
     test = "::".join(filter(None, [found.classname, found.name]))
     return Case(test, Outcome(found.outcome), found.seconds, found.message, found.text, found.output, flaky=found.flaky)
 
 
-def _deviation(message: str) -> Deviation:
+def _parse_deviation(message: str) -> Deviation:
     found = re.fullmatch(r"(.*?): wanted (.*?), got (.*)", message, re.S)
     return Deviation(*found.groups()) if found else Deviation("report", "what the matrix asks for", message)
 
 
-def _axes_in(name: str) -> dict[str, str]:
+def _parse_axes(name: str) -> dict[str, str]:
     """The versions in a name such as py310-torch2.1-cu118."""
     axes = {}
     for word, version in re.findall(r"(?<![^-_ ])([a-z]+)[-_=]?(\d+(?:\.\d+)*)(?![^-_ ])", name.lower()):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dlc_matrix.analysis.merging import merged
+from dlc_matrix.analysis.merging import merge_results
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.foreign import BadReport, read_foreign
+from dlc_matrix.results.junit_reader import BadReport, read_external_report
 from dlc_matrix.results.model import CellResult, Reason, Status
 from dlc_matrix.util.text import digest
 
@@ -16,7 +16,7 @@ _ROOT_ELEMENT = re.compile(rb"<(?:\w+:)?testsuites?[\s/>]")
 _HEAD_BYTES = 4096
 
 
-def junit_files(folder: Path) -> list[Path]:
+def find_junit_files(folder: Path) -> list[Path]:
     """Return the XML files that are named or begin as JUnit reports. Others, such as coverage.xml, are left out."""
     candidates = (path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".xml" and not path.is_dir())
     return [path for path in candidates if not path.name.startswith("._") and _is_junit(path)]
@@ -35,26 +35,26 @@ def _is_junit(path: Path) -> bool:
 def read_cell(name: str, files: Sequence[Path]) -> CellResult:
     safe = re.sub(r"[^\w.-]+", "_", name).lstrip(".-")
     cell_id = name if safe == name else f"{safe}_{digest(name, length=6)}"
-    return combined([read_file(cell_id, path) for path in files])
+    return combine_files([read_file(cell_id, path) for path in files])
 
 
 def read_file(cell_id: str, path: Path) -> CellResult:
     try:
-        return read_foreign(cell_id, path)
+        return read_external_report(cell_id, path)
     except BadReport as error:
-        return CellResult(cell_id, {}, *lost(path, str(error)))
+        return CellResult(cell_id, {}, *judge_unreadable_report(path, str(error)))
 
 
-def combined(results: Sequence[CellResult]) -> CellResult:
+def combine_files(results: Sequence[CellResult]) -> CellResult:
     """Combine the files of one cell. One whose tests were all skipped is no failure if a test passed in another."""
-    green = next((result for result in results if result.status.green), None)
+    green = next((result for result in results if result.status.passing), None)
 
     def judged(result: CellResult) -> CellResult:
         skipped = result.reason.code == ReasonCode.NO_TEST_PASSED and result.cases
         return replace(green, cases=result.cases) if green and skipped else result
 
-    return merged(list(map(judged, results)))
+    return merge_results(list(map(judged, results)))
 
 
-def lost(path: Path, state: str) -> tuple[Status, Reason]:
+def judge_unreadable_report(path: Path, state: str) -> tuple[Status, Reason]:
     return Status.CRASHED, Reason(ReasonCode.BAD_REPORT if path.exists() else ReasonCode.NO_REPORT, f"{path} {state}")

@@ -14,7 +14,7 @@ _RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 
 
 @dataclass
-class Launch:
+class PytestProcess:
     """One pytest process."""
 
     session_began: bool = False
@@ -26,11 +26,13 @@ class Launch:
 
 
 @dataclass
-class Record:
+class TestRunState:
+    __test__ = False  # The name makes pytest take this for a test class.
+
     installed: dict[str, str] = field(default_factory=dict)
     imported: dict[str, str] = field(default_factory=dict)
     problems: list[Reason] = field(default_factory=list)
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[PytestProcess] = field(default_factory=list)
     dead_workers: int = 0
     gpus_work: bool = False
     ended: bool = False
@@ -73,7 +75,7 @@ class Record:
         cases |= self.reported
         for test in self.running:
             unfinished = Case(test, Outcome.ERROR, message=f"{DID_NOT_FINISH}: {why_stopped}", text=self.stack)
-            cases[test] = _merged(self.reported.get(test), unfinished)
+            cases[test] = _merge_cases(self.reported.get(test), unfinished)
         return tuple(cases.values())
 
     def _apply(self, kind: str, event: dict[str, Any]) -> None:
@@ -106,7 +108,7 @@ class Record:
 
     def _process(self, kind: str, event: dict[str, Any]) -> None:
         if kind == "launch":
-            self.launches.append(Launch())
+            self.launches.append(PytestProcess())
         elif kind == "session":
             self.launches[-1].session_began = True
         elif kind == "finish":
@@ -135,7 +137,7 @@ class Record:
         test, limit = event["test"], event["timed_out"]
         how = f"it ran past the test-timeout of {limit:g}s" if limit else "its process died"
         case = Case(test, Outcome.ERROR, float(limit), f"{DID_NOT_FINISH}: {how}", event["text"])
-        self.reported[test] = _merged(self.reported.get(test), case)
+        self.reported[test] = _merge_cases(self.reported.get(test), case)
         self.running.pop(test, None)
         self.victims += [test] * (not limit)
         self.launches[-1].excused |= bool(limit and event.get("alone"))
@@ -162,21 +164,21 @@ class Record:
         )
         earlier = self.reported.get(test)
         # Each xdist worker reports the same collection error.
-        self.reported[test] = case if phase == "collect" else _merged(earlier, case)
+        self.reported[test] = case if phase == "collect" else _merge_cases(earlier, case)
         if phase == "teardown":
             self.running.pop(test, None)
             if test in self.retried:
-                self.reported[test] = _after_retry(self.retried[test], self.reported[test])
+                self.reported[test] = _resolve_retry(self.retried[test], self.reported[test])
 
 
-def _after_retry(first: Case, last: Case) -> Case:
+def _resolve_retry(first: Case, last: Case) -> Case:
     """Only a pass makes up for a failure."""
     if last.outcome is Outcome.PASSED:
         return replace(last, flaky=first.message or "failed", text=first.text)
-    return last if last.outcome.bad else first
+    return last if last.outcome.failing else first
 
 
-def _merged(earlier: Case | None, later: Case) -> Case:
+def _merge_cases(earlier: Case | None, later: Case) -> Case:
     if earlier is None:
         return later
     worst = max(earlier, later, key=lambda case: (_RANK[case.outcome], bool(case.message)))

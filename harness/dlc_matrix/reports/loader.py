@@ -5,45 +5,44 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dlc_matrix.analysis.merging import merged
+from dlc_matrix.analysis.merging import merge_results
 from dlc_matrix.errors import ExitCode, UsageError
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.reports import stored
-from dlc_matrix.reports.findings import AGAIN
-from dlc_matrix.reports.folder import SAFE_ID, ReportFolder
-from dlc_matrix.reports.foreign import JUNIT, junit_files, lost, read_cell, read_file
-from dlc_matrix.results import kept
-from dlc_matrix.results.foreign import BadReport, parse_report
-from dlc_matrix.results.model import OWN, CellResult
-from dlc_matrix.results.origin import Origin, read_origin
+from dlc_matrix.reports import results_json
+from dlc_matrix.reports.directory import SAFE_ID, ReportDirectory
+from dlc_matrix.reports.external import JUNIT, find_junit_files, judge_unreadable_report, read_cell, read_file
+from dlc_matrix.reports.text import RERUN_DIRECTORY
+from dlc_matrix.results import store
+from dlc_matrix.results.junit_reader import BadReport, parse_report
+from dlc_matrix.results.model import HARNESS_NAME, CellResult, RunMetadata, parse_run_metadata
 
 # A run's cells are read through its results.json. The other folders hold later looks at single cells.
-_PARTS_OF_A_RUN = ("cells", AGAIN, "bisect", "by-hand")
+_PARTS_OF_A_RUN = ("cells", RERUN_DIRECTORY, "bisect", "by-hand")
 
 
 @dataclass(frozen=True)
 class StoredRun:
     path: Path
     cells: tuple[tuple[CellResult, Path], ...]  # each with its folder
-    origin: Origin | None = None
+    metadata: RunMetadata | None = None
     cancelled: bool = False
     foreign: bool = False
 
 
-def read_runs(path: Path, *, but_for: Path | None = None) -> list[StoredRun]:
+def load_runs(path: Path, *, but_for: Path | None = None) -> list[StoredRun]:
     """Return every run and every JUnit file under a folder. An earlier merge in `but_for` is passed over."""
     if not path.is_dir():
         fix = f"name its folder, {path.parent}" if path.exists() else "check the path"
         raise UsageError(f"{path} is not a folder of reports; {fix}")
-    spare = but_for.resolve() if but_for and but_for.is_dir() and _is_spare(but_for) else None
+    spare = but_for.resolve() if but_for and but_for.is_dir() and _is_merge_output(but_for) else None
     try:
         runs, files = _search(path, spare)
-        cells = _foreign_cells(path, runs, files, spare) if runs or files else ()
+        cells = _load_external_cells(path, runs, files, spare) if runs or files else ()
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}; it may hold reports, so fix that") from None
     if not (runs or cells):
         raise UsageError(f"{path} holds no reports; name the --out of a run, or a folder of <cell>/{JUNIT}")
-    return [*map(_own_run, runs), *([StoredRun(path, cells, foreign=True)] if cells else [])]
+    return [*map(_load_run, runs), *([StoredRun(path, cells, foreign=True)] if cells else [])]
 
 
 def _search(top: Path, spare: Path | None) -> tuple[list[Path], dict[Path, list[Path]]]:
@@ -51,7 +50,7 @@ def _search(top: Path, spare: Path | None) -> tuple[list[Path], dict[Path, list[
     runs, files, pending = [], {}, [top]
     while pending:
         folder = pending.pop(0)
-        found, inner = junit_files(folder), [one for one in _folders(folder) if one.resolve() != spare]
+        found, inner = find_junit_files(folder), [one for one in _list_directories(folder) if one.resolve() != spare]
         if _is_run(folder):
             runs.append(folder)
             found = [file for file in found if file.name != JUNIT]
@@ -69,7 +68,7 @@ def _search(top: Path, spare: Path | None) -> tuple[list[Path], dict[Path, list[
 
 def _is_from_this_tool(file: Path) -> bool:
     try:
-        return parse_report(str(file)).get("name") == OWN
+        return parse_report(str(file)).get("name") == HARNESS_NAME
     except BadReport:
         return False
 
@@ -81,12 +80,12 @@ def _repeats_cells(file: Path) -> bool:
     return all((file.parent / "cells" / name / JUNIT).is_file() for name in names)
 
 
-def _foreign_cells(
+def _load_external_cells(
     path: Path, runs: Sequence[Path], files: dict[Path, list[Path]], spare: Path | None
 ) -> tuple[tuple[CellResult, Path], ...]:
     """Each folder with JUnit files is a cell, and is named by its path from the top."""
     files = dict(files)
-    for folder in list(_unfinished(path, runs, files, spare)):
+    for folder in list(_find_unfinished(path, runs, files, spare)):
         files[folder] = [folder / JUNIT, *files.get(folder, ())]
 
     def name_of(folder: Path) -> str:
@@ -96,7 +95,9 @@ def _foreign_cells(
     return tuple((read_cell(name_of(folder), found), folder) for folder, found in sorted(files.items()))
 
 
-def _unfinished(path: Path, runs: Sequence[Path], files: dict[Path, list[Path]], spare: Path | None) -> Iterator[Path]:
+def _find_unfinished(
+    path: Path, runs: Sequence[Path], files: dict[Path, list[Path]], spare: Path | None
+) -> Iterator[Path]:
     """Yield the folders that lack a report although those beside them have one, as a job that died leaves them."""
     top = path / "cells" if (path / "cells").is_dir() else path
     holders = {parent for folder in (*runs, *files) for parent in folder.parents}
@@ -105,77 +106,85 @@ def _unfinished(path: Path, runs: Sequence[Path], files: dict[Path, list[Path]],
     # The folders inside a run or a cell are its own, such as one with coverage data.
     for parent in (lists | {top}) - (files.keys() - (lists & {top})):
         if not any(map(parent.is_relative_to, runs)):
-            for folder in _folders(parent):
+            for folder in _list_directories(parent):
                 has_reports = folder in holders or folder in standard or (folder in files and parent not in lists)
                 if not has_reports and folder.resolve() != spare:
                     yield folder
 
 
-def last_run(folder: ReportFolder) -> StoredRun | None:
+def load_last_run(folder: ReportDirectory) -> StoredRun | None:
     """Whatever is wrong with it, it must not stand in the way of the next."""
     try:
-        return _own_run(folder.path, checked=False) if _is_run(folder.path) else None
+        return _load_run(folder.path, checked=False) if _is_run(folder.path) else None
     except UsageError:
         return None
 
 
-def _folders(path: Path) -> Iterator[Path]:
+def _list_directories(path: Path) -> Iterator[Path]:
     return (one for one in sorted(path.iterdir()) if one.is_dir() and not one.name.startswith((".", "__")))
 
 
 def _is_run(path: Path) -> bool:
-    return any(path.glob(f"cells/*/{kept.NAME}")) or stored.read_results(path / stored.NAME) is not None
+    return (
+        any(path.glob(f"cells/*/{store.FILE_NAME}"))
+        or results_json.load_document(path / results_json.FILE_NAME) is not None
+    )
 
 
-def _is_spare(out: Path) -> bool:
-    if document := stored.read_results(out / stored.NAME):
+def _is_merge_output(out: Path) -> bool:
+    if document := results_json.load_document(out / results_json.FILE_NAME):
         return bool(document.get("merged"))
-    return not (_is_run(out) or any(junit_files(folder) for folder in (out, *out.rglob("*")) if folder.is_dir()))
+    return not (_is_run(out) or any(find_junit_files(folder) for folder in (out, *out.rglob("*")) if folder.is_dir()))
 
 
-def _own_run(path: Path, *, checked: bool = True) -> StoredRun:
-    document = stored.read_results(path / stored.NAME)
+def _load_run(path: Path, *, checked: bool = True) -> StoredRun:
+    document = results_json.load_document(path / results_json.FILE_NAME)
     try:
         if document is None:
             raise ValueError("it is missing or damaged")
-        if document["format"] > stored.FORMAT:
+        if document["format"] > results_json.FORMAT:
             raise UsageError(f"{path} has format {document['format']}, from a newer dlc-matrix; upgrade dlc-matrix")
-        origin = read_origin(document["run"]) if document.get("run") else None
-        if not all(SAFE_ID.fullmatch(name) for name in (*_ids(document["cells"]), *(origin.planned if origin else ()))):
+        origin = parse_run_metadata(document["run"]) if document.get("run") else None
+        if not all(
+            SAFE_ID.fullmatch(name) for name in (*_list_ids(document["cells"]), *(origin.planned if origin else ()))
+        ):
             raise ValueError("it names a cell that no matrix could have")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"cannot read {path / stored.NAME}: {error}; fetch that run again, or repeat it") from None
-    folders = [path / "cells" / name for name in _ids(document["cells"])]
+        file = path / results_json.FILE_NAME
+        raise UsageError(f"cannot read {file}: {error}; fetch that run again, or repeat it") from None
+    folders = [path / "cells" / name for name in _list_ids(document["cells"])]
     if checked and (unlisted := sorted({file.parent for file in path.glob(f"cells/*/{JUNIT}")} - set(folders))):
         raise UsageError(
-            f"{unlisted[0]} is not in {path / stored.NAME}, as when several runs were copied into one folder; "
-            "give each run a folder of its own, or move that away"
+            f"{unlisted[0]} is not in {path / results_json.FILE_NAME}, "
+            "as when several runs were copied into one folder; give each run a folder of its own, or move that away"
         )
-    cells = [_own_cell(*pair, checked=checked) for pair in zip(document["cells"], folders, strict=True)]
+    cells = [_load_cell(*pair, checked=checked) for pair in zip(document["cells"], folders, strict=True)]
     cancelled = document.get("exit_code") == ExitCode.CANCELLED
     return StoredRun(path, tuple(zip(cells, folders, strict=True)), origin, cancelled)
 
 
-def _ids(cells: Sequence[dict[str, Any]]) -> list[str]:
+def _list_ids(cells: Sequence[dict[str, Any]]) -> list[str]:
     return [cell["id"] for cell in cells]
 
 
-def _own_cell(listed: dict[str, Any], folder: Path, *, checked: bool) -> CellResult:
+def _load_cell(listed: dict[str, Any], folder: Path, *, checked: bool) -> CellResult:
     """The cell's own files are the newer: a run that is killed has written those, and not results.json."""
-    result = kept.read_kept(folder / kept.NAME)
+    result = store.load_result(folder / store.FILE_NAME)
     if result is None or result.id != listed["id"]:
-        state = "cannot be read" if (folder / kept.NAME).exists() else "is missing"
+        state = "cannot be read" if (folder / store.FILE_NAME).exists() else "is missing"
         axes = listed["axes"] if isinstance(listed.get("axes"), dict) else {}
-        return CellResult(listed["id"], axes, *lost(folder / kept.NAME, state))
+        return CellResult(listed["id"], axes, *judge_unreadable_report(folder / store.FILE_NAME, state))
     try:
         root = parse_report(str(folder / JUNIT)) if checked else None
-        if root is not None and result.status.green and any(one.tag in ("failure", "error") for one in root.iter()):
-            raise BadReport(f"shows a failure that {kept.NAME} does not")
+        if root is not None and result.status.passing and any(one.tag in ("failure", "error") for one in root.iter()):
+            raise BadReport(f"shows a failure that {store.FILE_NAME} does not")
     except BadReport as error:
-        status, reason = lost(folder / JUNIT, str(error))
+        status, reason = judge_unreadable_report(folder / JUNIT, str(error))
         return replace(result, status=status, reason=reason, allowed=False, diagnosis=None)
-    others = [file for file in junit_files(folder) if file.name != JUNIT] if checked else []
+    others = [file for file in find_junit_files(folder) if file.name != JUNIT] if checked else []
     # Another report may add failures, but its passes must not stand for a cell that did not run.
     found = [read_file(result.id, file) for file in others]
-    red = [one for one in found if one.status.red and one.reason.code != ReasonCode.NO_TEST_PASSED]
-    return merged([result, *(replace(result, status=one.status, reason=one.reason, cases=one.cases) for one in red)])
+    red = [one for one in found if one.status.failing and one.reason.code != ReasonCode.NO_TEST_PASSED]
+    return merge_results(
+        [result, *(replace(result, status=one.status, reason=one.reason, cases=one.cases) for one in red)]
+    )

@@ -7,14 +7,13 @@ from typing import Any
 
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.gates import Gate, Margin
-from dlc_matrix.results.diagnosis import Diagnosis
-from dlc_matrix.results.model import Case, CellResult, Outcome, Reason, Status
+from dlc_matrix.results.model import Case, CellResult, Diagnosis, Outcome, Reason, Status
 
 FORMAT = 1
-NAME = "result.json"
+FILE_NAME = "result.json"
 
 
-def render_kept(result: CellResult, artifacts: list[str] | None = None) -> str:
+def render_result(result: CellResult, artifacts: list[str] | None = None) -> str:
     """`artifacts` names the files that the cell left, so that a later run removes no others."""
     # The cases apart: there may be thousands, and `asdict` copies each of their values.
     document = dataclasses.asdict(dataclasses.replace(result, cases=(), gate_cases=()))
@@ -25,7 +24,7 @@ def render_kept(result: CellResult, artifacts: list[str] | None = None) -> str:
     return json.dumps({"format": FORMAT, **document, "log_metrics": _as_text(result.log_metrics)}) + "\n"
 
 
-def read_kept(path: Path) -> CellResult | None:
+def load_result(path: Path) -> CellResult | None:
     """None if it is absent, damaged or from a later release."""
     try:
         found = json.loads(path.read_bytes())
@@ -46,7 +45,7 @@ def read_kept(path: Path) -> CellResult | None:
         return None
 
 
-def read_artifacts(path: Path) -> list[str] | None:
+def load_artifact_names(path: Path) -> list[str] | None:
     """None if the file does not say which artifacts the cell left."""
     try:
         return list(map(str, json.loads(path.read_bytes())["artifacts"]))
