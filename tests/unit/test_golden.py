@@ -26,7 +26,7 @@ MESSAGE_KEYS = {"message", "text", "output", "sentence", "cause", "fix", "eviden
 # These differ between any two runs or releases.
 UNSTABLE_KEYS = {"seconds", "fingerprint", "dlc_matrix"}
 # With the host runtime, these describe the Python that runs the tests.
-HOST_KEYS = {"versions", "imported", "image", "python"}
+HOST_KEYS = {"versions", "imported", "image", "python", "pins"}
 
 
 def mask(value, hidden_keys=frozenset()):

@@ -13,7 +13,7 @@ from dlc_matrix.analysis.gates import list_baselines
 from dlc_matrix.analysis.rules import Rules
 from dlc_matrix.analysis.traits import collect_traits, make_comparable
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import DID_NOT_FINISH, Case, CellResult, Diagnosis, Outcome, Status
+from dlc_matrix.results.model import Case, CellResult, Diagnosis, Outcome, Status
 from dlc_matrix.util.text import first_line
 
 # Addresses, paths and numbers differ between two instances of one error.
@@ -167,7 +167,7 @@ def _find_test_failures(results: Sequence[CellResult], diagnostician: Diagnostic
     for result in results:
         for case in result.checks:
             # A test that was cut short with its cell is that cell's failure.
-            if case.outcome.failing and (result.explained_by_cases or not case.message.startswith(DID_NOT_FINISH)):
+            if case.outcome.failing and (result.explained_by_cases or not case.unfinished):
                 failed[case.id][grouper.get_key(case, diagnostician.diagnose_case(case))].append((result.id, case))
     passed = _find_passing_cells(results, failed.keys())
     for test, ways in failed.items():
@@ -211,7 +211,7 @@ def _find_cell_failures(results: Sequence[CellResult]) -> Iterator[_Failure]:
             else tuple(past)
         )
         otherwise = sum(r.status is first.status and not r.explained_by_cases for r in results) - len(alike)
-        stacks = [case.text for case in first.cases if case.message.startswith(DID_NOT_FINISH)]
+        stacks = [case.text for case in first.cases if case.unfinished]
         text = "\n".join([first.reason.message, *stacks[:1]]).strip()
         example = Case(first.id, Outcome.ERROR, message=first.reason.message, text=text)
         yield _Failure(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from dlc_matrix.results.model import NOT_REACHED, CellResult, Outcome, Status
+from dlc_matrix.results.model import CellResult, Outcome, Status
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _compare_cell(then: CellResult, now: CellResult, *, same_tests: bool) -> Cel
     # A file that could not be collected is a case of its own, which goes when the file's tests are back.
     files_now = {test.partition("::")[0] for test in new}
     collected = [test for test in old if test in failed_before and test not in new and test in files_now]
-    skipped = (t for t, c in new.items() if c.outcome is Outcome.SKIPPED and not c.message.startswith(NOT_REACHED))
+    skipped = (t for t, c in new.items() if c.outcome is Outcome.SKIPPED and not c.not_reached)
     return CellChange(
         now.id,
         then.status,

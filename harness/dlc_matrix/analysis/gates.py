@@ -7,11 +7,19 @@ from dataclasses import replace
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.gates import Gate, Margin
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import HARNESS_NAME, NOT_REACHED, Case, CellResult, Outcome, Reason, Status
+from dlc_matrix.results.model import (
+    HARNESS_NAME,
+    MISSING_METRIC,
+    NOT_REACHED,
+    Case,
+    CellResult,
+    Outcome,
+    Reason,
+    Status,
+)
 from dlc_matrix.results.verdict import judge_pass
 from dlc_matrix.util.text import find_nearest, pluralize
 
-MISSING = "missing"
 _UNCOMPARED = "gate"
 
 
@@ -93,7 +101,7 @@ def _describe_missing(gate: Gate, result: CellResult) -> str:
                 "no regex found it in the commands' output, and no JUnit report has it "
                 "(for record_metric, run pytest with --junitxml=$DLC_MATRIX_JUNIT)"
             )
-    return f"{MISSING}: the metric {gate.metric}; {hint}"
+    return f"{MISSING_METRIC}: the metric {gate.metric}; {hint}"
 
 
 def _format_label(gate: Gate, test: str | None) -> str:
@@ -118,7 +126,7 @@ def _check_drift(
     for test in dict.fromkeys([*values, *baseline]):
         label = _format_label(gate, test)
         if test not in values or test not in baseline:
-            yield f"{MISSING}: {label}, {'here but not ' * (test in baseline)}in {gate.baseline}"
+            yield f"{MISSING_METRIC}: {label}, {'here but not ' * (test in baseline)}in {gate.baseline}"
         elif not _is_within(values[test], baseline[test], limit):
             yield f"{label} is {values[test]:.12g}, more than {limit} from the {baseline[test]:.12g} of {gate.baseline}"
 

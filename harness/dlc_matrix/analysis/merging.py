@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import DID_NOT_FINISH, Case, CellResult, Outcome, Reason, Status
+from dlc_matrix.results.model import Case, CellResult, Outcome, Reason, Status
 from dlc_matrix.results.verdict import judge_pass
 from dlc_matrix.util.text import pluralize
 
@@ -45,4 +45,4 @@ def merge_results(results: Sequence[CellResult]) -> CellResult:
 
 def _really_failed(case: Case, result: CellResult) -> bool:
     """A test that a cancelled run cut short did not."""
-    return case.outcome.failing and (result.status.failing or not case.message.startswith(DID_NOT_FINISH))
+    return case.outcome.failing and (result.status.failing or not case.unfinished)

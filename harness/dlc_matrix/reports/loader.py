@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from dlc_matrix.analysis.merging import merge_results
 from dlc_matrix.errors import ExitCode, UsageError
 from dlc_matrix.reasons import ReasonCode
@@ -14,7 +16,7 @@ from dlc_matrix.reports.external import JUNIT, find_junit_files, judge_unreadabl
 from dlc_matrix.reports.text import RERUN_DIRECTORY
 from dlc_matrix.results import store
 from dlc_matrix.results.junit_reader import BadReport, parse_report
-from dlc_matrix.results.model import HARNESS_NAME, CellResult, RunMetadata, parse_run_metadata
+from dlc_matrix.results.model import HARNESS_NAME, CellResult, RunMetadata
 
 # A run's cells are read through its results.json. The other folders hold later looks at single cells.
 _PARTS_OF_A_RUN = ("cells", RERUN_DIRECTORY, "bisect", "by-hand")
@@ -144,7 +146,7 @@ def _load_run(path: Path, *, checked: bool = True) -> StoredRun:
             raise ValueError("it is missing or damaged")
         if document["format"] > results_json.FORMAT:
             raise UsageError(f"{path} has format {document['format']}, from a newer dlc-matrix; upgrade dlc-matrix")
-        origin = parse_run_metadata(document["run"]) if document.get("run") else None
+        origin = msgspec.convert(document["run"], RunMetadata) if document.get("run") else None
         if not all(
             SAFE_ID.fullmatch(name) for name in (*_list_ids(document["cells"]), *(origin.planned if origin else ()))
         ):

@@ -10,7 +10,7 @@ from dlc_matrix.analysis.changes import CellChange, Comparison, MetricChange
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import HARNESS_NAME, NOT_REACHED, CellResult, Diagnosis, Outcome, RunMetadata, Status
+from dlc_matrix.results.model import HARNESS_NAME, NOT_REACHED, CellResult, Diagnosis, RunMetadata, Status
 from dlc_matrix.runtimes.registry import uses_lock
 from dlc_matrix.util.text import first_line, join_names, pluralize
 
@@ -37,7 +37,7 @@ def format_status(result: CellResult) -> str:
 
 
 def format_test_counts(result: CellResult) -> str:
-    unreached = sum(case.outcome is Outcome.SKIPPED and case.message.startswith(NOT_REACHED) for case in result.cases)
+    unreached = sum(case.not_reached for case in result.cases)
     # The numbers are those of results.json, where a flaky test has passed and one that was not reached is skipped.
     among = {"passed": (len(result.flaky), "flaky"), "skipped": (unreached, NOT_REACHED)}
     words = []

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
 
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.matrix.cell import Deviation
@@ -26,6 +25,7 @@ class Diagnosis:
 
 NOT_REACHED = "not reached"
 DID_NOT_FINISH = "did not finish"
+MISSING_METRIC = "missing"
 # Starts the ids of the cases that the harness adds.
 HARNESS_NAME = "dlc-matrix"
 _NEEDS_GPUS = re.compile(r"needs (\d+|a) GPU")
@@ -74,6 +74,23 @@ class Case:
     output: str = ""
     metrics: tuple[tuple[str, float], ...] = ()
     flaky: str = ""  # how it failed, before it passed on a retry
+
+    # Stored results have only the message, so these properties are the one place where it is parsed.
+
+    @property
+    def not_reached(self) -> bool:
+        """Whether the cell stopped before this test started."""
+        return self.outcome is Outcome.SKIPPED and self.message.startswith(NOT_REACHED)
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether the test started, but its process or cell ended first."""
+        return self.message.startswith(DID_NOT_FINISH)
+
+    @property
+    def lacks_metric(self) -> bool:
+        """Whether this gate failed because its metric was not recorded."""
+        return self.message.startswith(MISSING_METRIC)
 
 
 @dataclass(frozen=True)
@@ -223,10 +240,3 @@ class RunMetadata:
             return "locks"
         hashes = {"matrix files": (self.matrix, other.matrix), "code": (self.code, other.code)}
         return next((name for name, (one, two) in hashes.items() if one and two and one != two), None)
-
-
-def parse_run_metadata(stored: dict[str, Any]) -> RunMetadata:
-    known = {key: value for key, value in stored.items() if key in RunMetadata.__dataclass_fields__}
-    known.setdefault("replacements", ())
-    lists = {key: tuple(map(str, known[key])) for key in ("pytest_args", "planned", "replacements")}
-    return RunMetadata(**{**known, **lists})

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlc_matrix.analysis.gates import MISSING
 from dlc_matrix.errors import HostError, UsageError
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.directory import ReportDirectory
@@ -116,7 +115,7 @@ class Trials:
             raise UsageError("the code changed during the bisection, so its steps cannot be compared; start it again")
         self._code = code
         # Arguments that choose some tests leave out the others' metrics.
-        gates = [case for case in result.gate_cases if not (options.pytest_args and case.message.startswith(MISSING))]
+        gates = [case for case in result.gate_cases if not (options.pytest_args and case.lacks_metric)]
         return Trial(
             label, result, tuple(case for case in (*result.cases, *gates) if case.outcome.failing), folder, locked
         )
