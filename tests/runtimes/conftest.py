@@ -9,6 +9,7 @@ import pytest
 
 from support import memory_runtime
 from support.cluster import KUBERNETES, REGISTRY
+from support.project import Project
 
 
 @pytest.fixture(params=["docker", "venv", "host", *KUBERNETES])
@@ -17,9 +18,20 @@ def runtime(request):
 
 
 @pytest.fixture(scope="session")
-def own_cache(tmp_path_factory):
+def own_cache(tmp_path_factory, worker_id):
     """A cache directory that keeps the environments of these tests out of the user's cache."""
-    return tmp_path_factory.mktemp("cache")
+    base = tmp_path_factory.getbasetemp()
+    # The xdist workers of one session share it, so that each environment is built once.
+    return (base if worker_id == "master" else base.parent) / "cache"
+
+
+@pytest.fixture(scope="session")
+def default_lock(tmp_path_factory):
+    """The lock of a default cell. A test that starts from it need not ask conda-forge for the newest Python."""
+    project = Project(tmp_path_factory.mktemp("locked") / "project")
+    project.matrix("[[matrix]]")
+    project.cli("lock")
+    return project.root / "matrix.lock"
 
 
 @pytest.fixture
@@ -36,6 +48,8 @@ def repo(project, runtime, request, monkeypatch, own_cache):
         monkeypatch.setenv("DOCKER_HOST", f"unix://{project.root}/none.sock")
         # The host runtime takes the `python` on PATH.
         monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    if runtime == "venv":
+        shutil.copy(request.getfixturevalue("default_lock"), project.root)
     if runtime == "memory":
         request.getfixturevalue("memory")
         defaults = f'python = "{memory_runtime.PYTHON}"'

@@ -95,12 +95,6 @@ def test_the_printed_commands_repeat_a_failure_and_find_its_first_release(repo, 
         assert cell["versions"]["other"] == "1.0.0"
     assert repo.lock_text == lock
 
-    everything = bisect[: bisect.index("--")]
-    assert "the good end, lib 1.0.0, does not pass (test_it.py::test_never" in repo.cli(*everything, exits=1).stderr
-    early = repo.cli(*everything, "--bad", "1.1", "--", "-k", "not never", exits=1)
-    assert "the bad end, lib 1.1.0, passes" in early.stderr
-    assert "the nearest are 1.9.0" in repo.cli(*everything, "--bad", "7.0.0", exits=2).stderr
-
 
 @on_the_host
 def test_a_failure_with_a_random_name_appears_once_in_every_report(repo):

@@ -30,6 +30,16 @@ def test_a_release_on_which_the_test_is_skipped_or_missing_is_not_called_good(pr
     assert "the good end, lib 1.1.0, skips or lacks it" in project.cli(*bisect, "1.1.0", exits=1).stderr
 
 
+def test_the_good_release_must_pass_and_the_bad_one_must_fail(project, memory, index):
+    index.add("lib", "1.0.0", "1.1.0", "1.9.0")
+    write_matrix(project, "lib")
+    bisect = (*BISECT, "--package", "lib", "--good", "1.0.0")
+    assert "the bad end, lib 1.1.0, passes" in project.cli(*bisect, "--bad", "1.1", exits=1).stderr
+    assert "the nearest are 1.9.0" in project.cli(*bisect, "--bad", "7.0.0", exits=2).stderr
+    memory.tests = lambda job: [ScriptedTest("test_never", "failed")]
+    assert "the good end, lib 1.0.0, does not pass (test_it.py::test_never" in project.cli(*bisect, exits=1).stderr
+
+
 def test_no_release_is_blamed_for_a_failure_that_does_not_repeat(project, memory, index):
     index.add("lib", "1.0.0", "1.1.0")
     first_outcomes = {"1.1.0": "failed"}
