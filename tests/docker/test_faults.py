@@ -131,6 +131,8 @@ def test_a_killed_harness_leaves_no_stale_pass_and_its_cell_ends_in_time(repo, w
     repo.tables(f'[[matrix]]\nname = "{unique}"')
     repo.cli("run")
     process = waiting('timeout = "10s"')
+    # Paused, so that the run is still alive for the next checks however slow the machine is.
+    process.send_signal(signal.SIGSTOP)
     assert "another run is writing" in repo.cli("run", exits=2).stderr
     assert f"-{unique}-" not in repo.cli("clean", "--dry-run").stdout
     assert "image " + containers(unique)[0]["Image"] not in repo.cli("clean", "--dry-run").stdout
