@@ -15,18 +15,22 @@ from dlc_matrix.reasons import ReasonCode
 
 TOP = Path(__file__).parents[1]
 PAGES = {
-    "init": "#init",
+    "init": "init.md",
     "doctor": "#doctor",
-    "lock": "../explanation/images.md#the-lock",
-    "run": "results.md",
-    "report": "../explanation/failures.md#merging",
+    "plan": "#plan",
+    "lock": "../explanation/locking.md",
+    "build": "#build",
+    "run": "#run",
+    "report": "#report",
     "explain": "diagnosis.md",
     "bisect": "../how-to/bisect.md",
-    "command": "#by-hand",
-    "manifests": "kubernetes.md",
-    "spec": "dlc.md",
+    "command": "../how-to/reproduce.md#run-the-cell-with-plain-docker",
+    "shell": "../how-to/reproduce.md#open-a-shell-in-the-cell",
+    "manifests": "../how-to/kubernetes.md#3-review-the-jobs",
+    "spec": "../how-to/test-a-dlc.md",
     "verify": "dlc.md#verify",
-    "clean": "faults.md#clean",
+    "clean": "#clean",
+    "completion": "#completion",
 }
 
 
@@ -58,7 +62,7 @@ def options() -> str:
             if action.option_strings and action.dest != "help":
                 takers[action.option_strings[-1], usage(action), action.help].append(f"`{name}`")
     rows = ([f"`{flag}`", ", ".join(names), about] for (_, flag, about), names in sorted(takers.items()))
-    return table(["Flag", "For", "Meaning"], *rows)
+    return table(["Option", "Commands", "Meaning"], *rows)
 
 
 def key_tables() -> dict[str, str]:

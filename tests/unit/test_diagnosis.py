@@ -353,7 +353,7 @@ def test_user_rules_take_precedence_over_built_in_rules(tmp_path):
 
 def test_the_documented_example_loads(tmp_path):
     (own := tmp_path / "matrix.rules.toml").write_text(
-        re.search(r"```toml\n(.*?)```", (DOCS / "reference/diagnosis.md").read_text(), re.S)[1]
+        re.search(r"```toml\n(.*?)```", (DOCS / "how-to/write-a-rule.md").read_text(), re.S)[1]
     )
     assert explain("OSError: shard 7 is missing from /data", load_rules(own)).cause == "Shard 7 is not on this host."
 

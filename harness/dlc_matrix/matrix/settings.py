@@ -86,7 +86,7 @@ class Settings:
         ),
     ] = 0.0
     retries: Annotated[
-        int, ValueKey(values.parse_count, help="How many times a failed test is [retried](faults.md#retries).")
+        int, ValueKey(values.parse_count, help="How many times a failed test is [retried](pytest.md#retries).")
     ] = 0
 
     # What the cell gets from the host.
@@ -96,7 +96,7 @@ class Settings:
         ListKey(
             values.pattern_parser(r"[\w*?\[\]!-]+", 'a variable\'s name or a glob such as "HF_*"'),
             help="The names or globs of environment variables to pass into the cell. Their values are never stored, "
-            "and they are [masked](faults.md#secrets-and-artifacts) in the cell's output.",
+            "and they are [masked](cells.md#secrets) in the cell's output.",
         ),
     ] = ()
     mounts: Annotated[
