@@ -47,7 +47,7 @@ def true_of(terms, axes):
 
 
 def stated(finding):
-    rules = [finding.suspects.rule, *finding.suspects.rivals] if finding.suspects.rule else []
+    rules = [finding.attribution.rule, *finding.attribution.alternatives] if finding.attribution.rule else []
     return [[(term.name, term.sign, term.value) for term in rule] for rule in rules]
 
 
@@ -100,14 +100,15 @@ def test_no_reported_rule_is_contradicted_by_a_cell(cells, data):
         (lambda c: True, "in all 108 cells with a result for it"),
         (
             lambda c: (c["torch"] == "2.2.0") != (c["python"] == "3.9"),
-            "in 48 cells and not in 60: no value, threshold or pair of them separates those from the rest",
+            "in 48 cells and not in 60: "
+            "no value, threshold or pair of them separates the failing cells from the passing ones",
         ),
     ],
 )
 def test_the_sentence_describes_the_failing_cells(fails, words):
     [finding] = findings(*run(EVERY_CELL, fails))
     assert describe_finding(finding) == f"test_it fails {words}"
-    assert not finding.suspects.rivals
+    assert not finding.attribution.alternatives
 
 
 def test_correlated_axes_are_both_named_and_the_suggested_cell_is_feasible():
@@ -115,7 +116,7 @@ def test_correlated_axes_are_both_named_and_the_suggested_cell_is_feasible():
     [finding] = findings(*run(cells, lambda axes: axes["torch"] == "2.8.0"))
     # torch 2.8.0 has no build for CUDA 13.0.
     assert describe_evidence(finding).endswith(
-        'cannot tell that from "cuda is 12.8"; a cell with torch 2.9.0 and cuda 12.8 would decide.'
+        'also fit "cuda is 12.8"; a cell with torch 2.9.0 and cuda 12.8 would decide.'
     )
     untried = cell({"torch": "2.9.0", "cuda": "12.8"}, skipped(TEST), passed())
     [finding] = findings(*run(cells, lambda axes: axes["torch"] == "2.8.0"), untried)
@@ -127,14 +128,14 @@ def test_ties_prefer_the_package_that_the_error_names():
     old, new = {"python": "3.10", "scikit-learn": "1.0.2"}, {"python": "3.12", "scikit-learn": "1.8.0"}
     [cause] = explained(cell(old, error), cell(new, passed(TEST))).causes
     assert describe_finding(cause.findings[0]) == "test_it fails exactly when scikit-learn is 1.0.2"
-    assert 'cannot tell that from "python is 3.10"' in describe_evidence(cause.findings[0])
+    assert 'also fit "python is 3.10"' in describe_evidence(cause.findings[0])
     assert cause.diagnosis.cause == "sklearn can be imported, but it has no module sklearn.utils.metadata_routing."
 
 
 def test_attribution_uses_installed_versions_instead_of_requested_ones():
     substitute = {"deviations": (Deviation("cuda", "11.8", "12.1"),), "installed": {"cuda": "12.1"}}
     [finding] = findings(cell({"cuda": "11.8"}, failed(), **substitute), cell({"cuda": "12.1"}, passed(TEST)))
-    assert "some have the same versions" in describe_finding(finding)
+    assert "cells have the same versions" in describe_finding(finding)
     latest = cell({"transformers": "latest"}, failed(), installed={"transformers": "5.27.1"})
     [finding] = findings(latest, cell({"transformers": "4.57.6"}, passed(TEST)))
     assert describe_finding(finding) == "test_it fails exactly when transformers is 5.27.1"

@@ -171,13 +171,13 @@ def test_a_sample_is_recognised_under_any_prefix(kind, log):
 
 def test_every_built_in_rule_matches_a_sample():
     for rule in RULES.for_logs:
-        own = [log for kind, log in SAMPLES if kind == rule.advice.kind]
+        own = [log for kind, log in SAMPLES if kind == rule.template.kind]
         without = replace(RULES, for_logs=tuple(other for other in RULES.for_logs if other is not rule))
         assert any(explain(log, without) != explain(log) for log in own), rule.match
 
 
 def test_the_docs_list_every_kind():
-    kinds = {rule.advice.kind for rule in RULES.for_logs} | {known.kind for known in RULES.for_reasons.values()}
+    kinds = {rule.template.kind for rule in RULES.for_logs} | {known.kind for known in RULES.for_reasons.values()}
     page = (DOCS / "reference/diagnosis.md").read_text()
     assert [kind for kind in kinds if f"`{kind}`" not in page] == []
 
@@ -372,12 +372,12 @@ def test_the_documented_example_loads(tmp_path):
         ('"test"', '"tests"', 'blame cannot be "tests"; did you mean "test"?'),
         ('"test"', "3", "blame is 3, which is not text"),
         ('"test"', '"test"\nlast = "yes"', "last is 'yes'; write true or false"),
-        ('"test"', '"test"\nafter = [1]', "after holds 1, which is not text"),
+        ('"test"', '"test"\nafter = [1]', "after contains 1, which is not text"),
         ('"test"', '"test"\nafter = "\\bword"', "use single quotes"),
         ('"test"', '"test"\nafter = "\\d"', ":6: \\ is special in double quotes; put the pattern in single quotes"),
         ("GiB)", "GiB", "is not a regular expression: missing )"),
         ("GiB)", "GiB)|", "matches an empty line"),
-        ("GiB)", "GiB)\\nmore", "it sees one line at a time"),
+        ("GiB)", "GiB)\\nmore", "patterns match one line at a time"),
         ("{size}", "{bytes}", "{bytes} is not captured by"),
         ('fix = "Copy it."', "", ':10: reason "timeout": fix is missing'),
     ],

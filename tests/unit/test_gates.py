@@ -81,8 +81,12 @@ def test_a_gate_never_makes_a_failing_cell_pass_and_respects_allow_failure():
         ([passed(loss=1.0)], "passed", ""),
         ([passed(loss=0.9)], "failed", "more than 5% from the 0.9 of x1"),
         ([passed(loss=math.nan)], "failed", "from the nan of x1"),
-        ([passed()], "failed", "missing: loss of t.py::test_ok, in x1"),
-        ([passed(loss=1.0), passed("gone", loss=1.0)], "failed", "missing: loss of gone, here but not in x1"),
+        ([passed()], "failed", "missing: loss of t.py::test_ok, which this cell recorded but x1 did not"),
+        (
+            [passed(loss=1.0), passed("gone", loss=1.0)],
+            "failed",
+            "missing: loss of gone, which x1 recorded but this cell did not",
+        ),
         (None, "partial", "not compared: x1 has not run"),
     ],
 )

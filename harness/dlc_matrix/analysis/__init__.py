@@ -1,1 +1,1 @@
-"""What the results mean: causes, the versions to blame, gates, and what changed."""
+"""Analyses a run's results: causes of failures, the versions responsible, gates, and changes since earlier runs."""

@@ -1,4 +1,4 @@
-"""The simplest rule over the cells' traits that is true of every failing cell and of no passing one."""
+"""Finds the simplest rule over the cells' traits that is true for every failing cell and for no passing cell."""
 
 import itertools
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from dlc_matrix.analysis.traits import ABSENT, Traits, is_version, rank
+from dlc_matrix.analysis.traits import ABSENT, Traits, is_version, parse_ordered_value
 from dlc_matrix.catalog.frameworks import FRAMEWORKS
 from dlc_matrix.catalog.modules import list_modules
 from dlc_matrix.matrix.axes import ENV_PREFIX, is_package
@@ -17,6 +17,8 @@ from dlc_matrix.util.text import first_line, join_names, pluralize
 
 @dataclass(frozen=True)
 class Term:
+    """A condition on one trait, such as `torch >= 2.4`. The field names are keys of results.json."""
+
     name: str
     sign: Literal["==", "!=", ">=", "<="]
     value: str
@@ -25,16 +27,18 @@ class Term:
         found = traits[self.name]
         if self.sign in ("==", "!="):
             return (found == self.value) == (self.sign == "==")
-        mine, limit = rank(self.name, found), rank(self.name, self.value)
-        return mine is not None and limit is not None and (mine >= limit if self.sign == ">=" else mine <= limit)
+        actual, limit = parse_ordered_value(self.name, found), parse_ordered_value(self.name, self.value)
+        return actual is not None and limit is not None and (actual >= limit if self.sign == ">=" else actual <= limit)
 
     def __str__(self) -> str:
         name = self.name.removeprefix(ENV_PREFIX)
         if self.value == ABSENT and is_version(self.name):
-            return f"{name} is {'not ' * (self.sign == '==')}installed"
-        ends = ("more", "fewer") if self.name == "gpus" else ("later", "earlier")
-        more = {">=": f" or {ends[0]}", "<=": f" or {ends[1]}"}.get(self.sign, "")
-        return f"{name} is {'not ' * (self.sign == '!=')}{self.value}{more}"
+            return f"{name} is not installed" if self.sign == "==" else f"{name} is installed"
+        if self.sign == "!=":
+            return f"{name} is not {self.value}"
+        above, below = ("more", "fewer") if self.name == "gpus" else ("later", "earlier")
+        suffix = {">=": f" or {above}", "<=": f" or {below}"}.get(self.sign, "")
+        return f"{name} is {self.value}{suffix}"
 
 
 Rule = tuple[Term, ...]
@@ -44,34 +48,38 @@ def holds(rule: Rule, traits: Traits) -> bool:
     return all(term.holds(traits) for term in rule)
 
 
-def find_rules(failing: Sequence[Traits], passing: Sequence[Traits], named: Sequence[str]) -> list[Rule]:
-    """All that are simplest, each over other traits: the cells cannot tell these apart. The matrix's own go first."""
+def find_rules(failing: Sequence[Traits], passing: Sequence[Traits], primary: Sequence[str]) -> list[Rule]:
+    """Return the simplest rules that separate the failing cells from the passing ones, one for each set of traits.
+
+    The results support all of the returned rules equally. Other traits are tried only if no rule over the `primary`
+    traits fits.
+    """
     if not (failing and passing):
         return []
-    everyone = (1 << len(passing)) - 1
+    all_passing = (1 << len(passing)) - 1
 
-    def separating(names: Sequence[str], most: int) -> list[Rule]:
-        # Each term with the passing cells that it rules out, as bits.
+    def find_separating(names: Sequence[str], max_terms: int) -> list[Rule]:
+        # Map each term to a bit mask of the passing cells that it excludes.
         terms = {
             term: bits
             for name in names
             for term in _list_terms(name, failing, passing)
             if (bits := sum(1 << n for n, traits in enumerate(passing) if not term.holds(traits)))
         }
-        rules: list[Rule] = [(term,) for term, bits in terms.items() if bits == everyone]
-        if not rules and most > 1:
-            rules = [(a, b) for a, b in itertools.combinations(terms, 2) if terms[a] | terms[b] == everyone]
-        first: dict[frozenset[str], Rule] = {}
+        rules: list[Rule] = [(term,) for term, bits in terms.items() if bits == all_passing]
+        if not rules and max_terms > 1:
+            rules = [(a, b) for a, b in itertools.combinations(terms, 2) if terms[a] | terms[b] == all_passing]
+        rule_by_traits: dict[frozenset[str], Rule] = {}
         for rule in sorted(rules, key=lambda rule: len({term.name for term in rule})):
-            first.setdefault(frozenset(term.name for term in rule), rule)
-        return list(first.values())
+            rule_by_traits.setdefault(frozenset(term.name for term in rule), rule)
+        return list(rule_by_traits.values())
 
-    # Among a hundred packages some pair fits by chance, so those get one term.
-    return separating(named, 2) or separating([name for name in failing[0] if name not in named], 1)
+    # Among a hundred dependencies, some pair would fit by chance, so a rule over them may have only one term.
+    return find_separating(primary, 2) or find_separating([name for name in failing[0] if name not in primary], 1)
 
 
 def _list_terms(name: str, failing: Sequence[Traits], passing: Sequence[Traits]) -> Iterator[Term]:
-    """The tightest that are true of every failing cell, from the one that claims least."""
+    """Yield the tightest terms that are true for every failing cell, starting with the weakest claim."""
     if any(traits[name] is None for traits in (*failing, *passing)):
         return
     values = sorted({str(traits[name]) for traits in failing})
@@ -80,20 +88,20 @@ def _list_terms(name: str, failing: Sequence[Traits], passing: Sequence[Traits])
         return
     if is_version(name) and ABSENT not in values:
         yield Term(name, "!=", ABSENT)
-    ranked = [(place, value) for value in values if (place := rank(name, value)) is not None]
+    ranked = [(version, value) for value in values if (version := parse_ordered_value(name, value)) is not None]
     if len(ranked) == len(values):
         yield Term(name, ">=", min(ranked)[1])
         yield Term(name, "<=", max(ranked)[1])
-    if len(spared := {str(traits[name]) for traits in passing}.difference(values)) == 1:
-        yield Term(name, "!=", spared.pop())
+    if len(passing_only := {str(traits[name]) for traits in passing}.difference(values)) == 1:
+        yield Term(name, "!=", passing_only.pop())
 
 
 _MAX_ALTERNATIVES = 3
 
 
 @dataclass(frozen=True)
-class Gap:
-    """Between two releases of a package, where a bisection would look."""
+class BisectRange:
+    """The two releases of a package between which `bisect` should search."""
 
     cell: str
     package: str
@@ -102,43 +110,49 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class Suspects:
-    when: str  # completes "It fails …"
+class Attribution:
+    """The conditions under which a failure occurs."""
+
+    when: str  # completes the sentence "It fails …"
     rule: Rule = ()
-    rivals: tuple[Rule, ...] = ()
-    doubt: str = ""  # about the rivals, with the cell that would decide
-    gap: Gap | None = None
-    why_not: str = ""  # there is no rule, though some cells pass
+    alternatives: tuple[Rule, ...] = ()  # other rules that fit the results equally well
+    caveat: str = ""  # a sentence that names the alternatives, and a cell that would decide between them
+    bisect_range: BisectRange | None = None
+    no_rule_reason: str = ""  # set if some cells pass but no rule fits
 
 
-def find_suspects(
+def attribute_failure(
     failing: Sequence[str],
     passing: Sequence[str],
     traits: Mapping[str, Traits],
-    named: Sequence[str],
+    primary: Sequence[str],
     mentioned: frozenset[str],
-) -> Suspects:
-    """Of the rules that the cells cannot tell apart, one about a package that the error `mentioned` comes first."""
-    red, green = [traits[cell] for cell in failing], [traits[cell] for cell in passing]
-    if not green:
-        return Suspects(f"in {'the only cell' if len(red) == 1 else f'all {len(red)} cells'} with a result for it")
-    rules = find_rules(red, green, named)
+) -> Attribution:
+    """Find the rule that explains which cells fail. If several fit, prefer one about a `mentioned` package."""
+    failing_traits, passing_traits = [traits[cell] for cell in failing], [traits[cell] for cell in passing]
+    if not passing_traits:
+        cells = "the only cell" if len(failing) == 1 else f"all {len(failing)} cells"
+        return Attribution(f"in {cells} with a result for it")
+    rules = find_rules(failing_traits, passing_traits, primary)
     if not rules:
-        why = (
-            "some have the same versions, so look at their settings, or for chance"
-            if any(one in green and None not in one.values() for one in red)
-            else "no value, threshold or pair of them separates those from the rest"
+        reason = (
+            "some passing and failing cells have the same versions, so check their settings or look for flakiness"
+            if any(failed in passing_traits and None not in failed.values() for failed in failing_traits)
+            else "no value, threshold or pair of them separates the failing cells from the passing ones"
         )
-        return Suspects(f"in {pluralize(len(red), 'cell')} and not in {len(green)}: {why}", why_not=why)
-    rule, *rivals = sorted(rules, key=lambda rule: mentioned.isdisjoint(term.name for term in rule))
+        return Attribution(
+            f"in {pluralize(len(failing_traits), 'cell')} and not in {len(passing_traits)}: {reason}",
+            no_rule_reason=reason,
+        )
+    rule, *alternatives = sorted(rules, key=lambda rule: mentioned.isdisjoint(term.name for term in rule))
     untried = {cell: found for cell, found in traits.items() if cell not in failing and cell not in passing}
-    doubt = _describe_alternatives(rule, rivals, red, green, untried) if rivals else ""
-    gap = _find_gap(rule, dict(zip(failing, red, strict=True)), green)
-    return Suspects(f"exactly when {_describe_rule(rule)}", rule, tuple(rivals), doubt, gap)
+    caveat = _describe_alternatives(rule, alternatives, failing_traits, passing_traits, untried) if alternatives else ""
+    bisect_range = _find_bisect_range(rule, dict(zip(failing, failing_traits, strict=True)), passing_traits)
+    return Attribution(f"exactly when {_describe_rule(rule)}", rule, tuple(alternatives), caveat, bisect_range)
 
 
 def find_mentioned_packages(message: str, names: Sequence[str]) -> frozenset[str]:
-    """Return the packages among these whose modules the first line of an error names."""
+    """Return those of the packages `names` whose modules appear in the first line of an error message."""
     words = set(re.findall(r"(?<![\w.])\w+", first_line(message)))
     return frozenset(name for name in names if is_package(name) and words.intersection(list_modules(name)))
 
@@ -150,35 +164,44 @@ def _describe_rule(rule: Rule) -> str:
 
 
 def _describe_alternatives(
-    rule: Rule, rivals: list[Rule], red: list[Traits], green: list[Traits], untried: dict[str, Traits]
+    rule: Rule,
+    alternatives: list[Rule],
+    failing_traits: list[Traits],
+    passing_traits: list[Traits],
+    untried: dict[str, Traits],
 ) -> str:
-    shown = [f'"{_describe_rule(rival)}"' for rival in rivals[:_MAX_ALTERNATIVES]]
-    more = [f"{len(rivals) - _MAX_ALTERNATIVES} more"] * (len(rivals) > _MAX_ALTERNATIVES)
-    deciders = [
+    shown = [f'"{_describe_rule(alternative)}"' for alternative in alternatives[:_MAX_ALTERNATIVES]]
+    if len(alternatives) > _MAX_ALTERNATIVES:
+        shown.append(f"{len(alternatives) - _MAX_ALTERNATIVES} more")
+    deciding_cells = [
         found
-        for rival in rivals[:_MAX_ALTERNATIVES]
-        if (found := _find_deciding_cell(rule, rival, red, green, untried))
+        for alternative in alternatives[:_MAX_ALTERNATIVES]
+        if (found := _find_deciding_cell(rule, alternative, failing_traits, passing_traits, untried))
     ]
-    way_out = (
-        f"{join_names(dict.fromkeys(deciders))} would decide"
-        if deciders
+    advice = (
+        f"{join_names(dict.fromkeys(deciding_cells))} would decide"
+        if deciding_cells
         else "no published build has one without the other"
     )
-    return f"These cells cannot tell that from {join_names([*shown, *more])}; {way_out}."
+    return f"The results also fit {join_names(shown)}; {advice}."
 
 
 def _find_deciding_cell(
-    rule: Rule, rival: Rule, red: list[Traits], green: list[Traits], untried: dict[str, Traits]
+    rule: Rule,
+    alternative: Rule,
+    failing_traits: list[Traits],
+    passing_traits: list[Traits],
+    untried: dict[str, Traits],
 ) -> str | None:
-    """A cell of which just one of the two is true: one that the matrix has, or else one that could exist."""
-    names = list(dict.fromkeys(term.name for term in (*rule, *rival)))
+    """Describe a cell for which only one of the two rules is true. Prefer a cell that the matrix already has."""
+    names = list(dict.fromkeys(term.name for term in (*rule, *alternative)))
     for cell, traits in untried.items():
-        if all(traits[name] for name in names) and holds(rule, traits) != holds(rival, traits):
+        if all(traits[name] for name in names) and holds(rule, traits) != holds(alternative, traits):
             return f"a result from {cell}"
-    for name, start, other in itertools.product(reversed(names), red[:8], green[:8]):
+    for name, start, other in itertools.product(reversed(names), failing_traits[:8], passing_traits[:8]):
         mixed = {**start, name: other[name]}
-        if holds(rule, mixed) != holds(rival, mixed) and _could_exist(mixed):
-            return "a cell with " + " and ".join(_describe_value(one, mixed[one]) for one in names)
+        if holds(rule, mixed) != holds(alternative, mixed) and _could_exist(mixed):
+            return "a cell with " + " and ".join(_describe_value(trait, mixed[trait]) for trait in names)
     return None
 
 
@@ -188,23 +211,27 @@ def _describe_value(name: str, value: str | None) -> str:
 
 def _could_exist(traits: Traits) -> bool:
     names = (*FRAMEWORKS, "cuda", "python", "transformers")
-    axes = {name: str(traits[name]) for name in names if rank(name, traits.get(name))}
+    axes = {name: str(traits[name]) for name in names if parse_ordered_value(name, traits.get(name))}
     axes |= {name: ".".join(axes[name].split(".")[:2]) for name in ("python", "cuda") if name in axes}
     return explain_drop(Cell("", axes)) is None
 
 
-def _find_gap(rule: Rule, red: dict[str, Traits], green: list[Traits]) -> Gap | None:
-    """From the newest release that passes, with all else of the rule true, to the oldest that fails."""
+def _find_bisect_range(
+    rule: Rule, failing_traits: dict[str, Traits], passing_traits: list[Traits]
+) -> BisectRange | None:
+    """Return the range from the newest passing release to the oldest failing one, where the other terms are true."""
     for term in reversed(rule):
-        limit = rank(term.name, term.value)
+        limit = parse_ordered_value(term.name, term.value)
         if is_package(term.name) and term.sign in ("==", ">=") and limit is not None:
             others = tuple(other for other in rule if other is not term)
             older = [
-                (place, str(traits[term.name]))
-                for traits in green
-                if holds(others, traits) and (place := rank(term.name, traits[term.name])) and place < limit
+                (version, str(traits[term.name]))
+                for traits in passing_traits
+                if holds(others, traits)
+                and (version := parse_ordered_value(term.name, traits[term.name]))
+                and version < limit
             ]
             if older:
-                cell = next(cell for cell, traits in red.items() if traits[term.name] == term.value)
-                return Gap(cell, term.name, max(older)[1], term.value)
+                cell = next(cell for cell, traits in failing_traits.items() if traits[term.name] == term.value)
+                return BisectRange(cell, term.name, max(older)[1], term.value)
     return None

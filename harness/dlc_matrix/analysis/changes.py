@@ -1,4 +1,4 @@
-"""What changed in each cell since an earlier run."""
+"""Compares each cell's result with its result in an earlier run."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ class MetricChange:
 
     @property
     def size(self) -> float:
-        """Relative to what it was. Coming, going and turning NaN are the largest."""
+        """The relative change. It is infinite if the metric appeared, disappeared, started from zero or became NaN."""
         if self.before is None or self.after is None or not self.before:
             return math.inf
         change = abs((self.after - self.before) / self.before)
@@ -45,56 +45,69 @@ class CellChange:
 
 @dataclass(frozen=True)
 class Comparison:
-    baseline: str  # in words
+    """The differences between two runs. The field names, also of the nested classes, are keys of results.json."""
+
+    baseline: str  # a description of the earlier run
     compared: int
-    cells: tuple[CellChange, ...]  # those that changed
+    cells: tuple[CellChange, ...]  # only the cells that changed
     new_cells: tuple[str, ...]
-    same_tests: bool  # whether pytest had the same arguments, without which a test may be absent on purpose
+    same_tests: bool  # whether pytest had the same arguments; if not, a missing test may have been deselected
 
 
 def compare(results: Sequence[CellResult], earlier: Sequence[CellResult], name: str, *, same_tests: bool) -> Comparison:
     before = {result.id: result for result in earlier}
-    changes = [_compare_cell(before[now.id], now, same_tests=same_tests) for now in results if now.id in before]
+    changes = [
+        _compare_cell(before[current.id], current, same_tests=same_tests) for current in results if current.id in before
+    ]
     changed = tuple(change for change in changes if change != CellChange(change.cell, change.before, change.before))
     return Comparison(name, len(changes), changed, tuple(r.id for r in results if r.id not in before), same_tests)
 
 
-def _compare_cell(then: CellResult, now: CellResult, *, same_tests: bool) -> CellChange:
-    old, new = ({case.id: case for case in result.checks} for result in (then, now))
-    # A cell that stopped early says so itself, and has lost no test for good.
-    whole = same_tests and bool(now.cases) and (now.status.passing or now.reason.code.endswith(("-failed", "-passed")))
+def _compare_cell(earlier: CellResult, current: CellResult, *, same_tests: bool) -> CellChange:
+    old, new = ({case.id: case for case in result.checks} for result in (earlier, current))
+    # The tests that are missing from a cell that stopped early have not been removed.
+    complete = (
+        same_tests
+        and bool(current.cases)
+        and (current.status.passing or current.reason.code.endswith(("-failed", "-passed")))
+    )
     failed_before = {test for test, case in old.items() if case.outcome.failing}
     ran_before = {test for test, case in old.items() if case.outcome is not Outcome.SKIPPED}
-    # A file that could not be collected is a case of its own, which goes when the file's tests are back.
-    files_now = {test.partition("::")[0] for test in new}
-    collected = [test for test in old if test in failed_before and test not in new and test in files_now]
-    skipped = (t for t, c in new.items() if c.outcome is Outcome.SKIPPED and not c.not_reached)
+    # A collection error is a case named after its file. That case disappears once the file's tests are collected.
+    current_files = {test.partition("::")[0] for test in new}
+    collectable_again = [test for test in old if test in failed_before and test not in new and test in current_files]
+    skipped = (test for test, case in new.items() if case.outcome is Outcome.SKIPPED and not case.not_reached)
     return CellChange(
-        now.id,
-        then.status,
-        now.status,
-        tuple(test for test, case in new.items() if then.cases and case.outcome.failing and test not in failed_before),
-        (*collected, *(test for test, case in new.items() if case.outcome is Outcome.PASSED and test in failed_before)),
-        tuple(test for test in old if whole and test not in new and test not in collected),
+        current.id,
+        earlier.status,
+        current.status,
+        tuple(
+            test for test, case in new.items() if earlier.cases and case.outcome.failing and test not in failed_before
+        ),
+        (
+            *collectable_again,
+            *(test for test, case in new.items() if case.outcome is Outcome.PASSED and test in failed_before),
+        ),
+        tuple(test for test in old if complete and test not in new and test not in collectable_again),
         tuple(test for test in skipped if test in ran_before),
-        _compare_metrics(then, now, whole=whole),
-        _compare_packages(then, now),
+        _compare_metrics(earlier, current, complete=complete),
+        _compare_packages(earlier, current),
     )
 
 
-def _compare_metrics(then: CellResult, now: CellResult, *, whole: bool) -> tuple[MetricChange, ...]:
-    old, new = then.final_metrics, now.final_metrics
+def _compare_metrics(earlier: CellResult, current: CellResult, *, complete: bool) -> tuple[MetricChange, ...]:
+    old, new = earlier.final_metrics, current.final_metrics
     changes = [
         MetricChange(*key, value, new.get(key))
         for key, value in old.items()
-        if (whole or key in new) and str(value) != str(new.get(key))  # as text, NaN equals itself
+        if (complete or key in new) and str(value) != str(new.get(key))  # compared as text, so NaN equals NaN
     ]
     return tuple(sorted(changes, key=lambda change: -change.size))
 
 
-def _compare_packages(then: CellResult, now: CellResult) -> tuple[PackageChange, ...]:
+def _compare_packages(earlier: CellResult, current: CellResult) -> tuple[PackageChange, ...]:
     old: Mapping[str, str]
     new: Mapping[str, str]
-    old, new = (then.pins, now.pins) if then.pins and now.pins else (then.versions, now.versions)
-    names = sorted({*old, *new}, key=lambda name: (name not in now.axes, name)) if old and new else []
+    old, new = (earlier.pins, current.pins) if earlier.pins and current.pins else (earlier.versions, current.versions)
+    names = sorted({*old, *new}, key=lambda name: (name not in current.axes, name)) if old and new else []
     return tuple(PackageChange(name, old.get(name), new.get(name)) for name in names if old.get(name) != new.get(name))

@@ -1,4 +1,4 @@
-"""Names the cause of a failure from its log."""
+"""Finds the cause of a failure by applying the diagnosis rules to its log."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -14,90 +14,93 @@ _EVIDENCE_LINES, _EVIDENCE_WIDTH = 3, 300
 _NEARBY_LINES = 40
 _PASSING_SUMMARY = Pattern(r"^(?:=+ )?\d+ passed(?:, \d+ (?!error)\w+)* in \d")
 _FAILING_SUMMARY = Pattern(r"^(?:=+ )?(?:\d+ \w+, )*\d+ (?:failed|errors?)(?:, \d+ \w+)* in \d")
-# NumPy and pip each have a notice that is worded as an error and stops nothing.
+# NumPy and pip each print a harmless notice that looks like an error.
 _ERROR = Pattern(r"^(?:\S+:\d+: )?[\w.]*Error(?:$|: (?!_ARRAY_API|pip's dependency resolver))")
 
 
 def diagnose(lines: Iterable[str], rules: Rules) -> Diagnosis | None:
-    """The first rule that the log shows wins, wherever in the log it shows: causes come before their consequences."""
+    """Return the diagnosis of the first rule that matches anywhere in the log.
+
+    The order of the rules decides, not the order of the lines. The rules list causes before their consequences.
+    """
     found: dict[int, Diagnosis] = {}
     seen: set[Pattern] = set()
-    passage = None
-    for passage in read_chunks(lines):
+    chunk = None
+    for chunk in read_chunks(lines):
         for rank, rule in enumerate(rules.for_logs):
-            if rank not in found and not rule.last and (diagnosis := _apply(rule, passage)):
+            if rank not in found and not rule.last and (diagnosis := _apply_rule(rule, chunk)):
                 found[rank] = diagnosis
         seen |= {
-            sign
-            for sign in {_PASSING_SUMMARY, _FAILING_SUMMARY, _ERROR} - seen
-            if any(passage.find(sign, warnings=False))
+            marker
+            for marker in {_PASSING_SUMMARY, _FAILING_SUMMARY, _ERROR} - seen
+            if any(chunk.find(marker, warnings=False))
         }
     for rank, rule in enumerate(rules.for_logs):
         if (rule.alone and seen) or (rule.warning and _PASSING_SUMMARY in seen and _FAILING_SUMMARY not in seen):
             continue
-        if diagnosis := _apply(rule, passage) if rule.last and passage else found.get(rank):
+        if diagnosis := _apply_rule(rule, chunk) if rule.last and chunk else found.get(rank):
             return diagnosis
     return None
 
 
 def diagnose_reason(code: str, message: str, rules: Rules) -> Diagnosis | None:
-    """For a cell's `reason`. Codes that only say that something failed have no diagnosis of their own."""
+    """Diagnose a cell's `reason` by its message, or else by its code. Generic codes have no diagnosis."""
     if recognised := diagnose([message], rules):
         return recognised
     if known := rules.for_reasons.get(code):
-        return replace(known, evidence=(_clip(first_line(message)),) if message.strip() else ())
+        return replace(known, evidence=(_shorten(first_line(message)),) if message.strip() else ())
     return None
 
 
-def _apply(rule: Rule, passage: LogChunk) -> Diagnosis | None:
-    shown: dict[int, str] = {}
+def _apply_rule(rule: Rule, chunk: LogChunk) -> Diagnosis | None:
+    lines: dict[int, str] = {}
     captured: dict[str, str] = {}
     for pattern in rule.match:
-        for evidence, groups in islice(_find_matches(rule, pattern, passage), _EVIDENCE_LINES):
-            shown |= evidence
+        for evidence, groups in islice(_find_matches(rule, pattern, chunk), _EVIDENCE_LINES):
+            lines |= evidence
             captured = groups | captured
-    if not shown:
+    if not lines:
         return None
-    distinct = dict.fromkeys(shown[number] for number in sorted(shown))
+    distinct = dict.fromkeys(lines[number] for number in sorted(lines))
     return replace(
-        rule.advice,
-        cause=PLACEHOLDER.sub(lambda name: captured[name[1]], rule.advice.cause),
-        fix=PLACEHOLDER.sub(lambda name: captured[name[1]], rule.advice.fix),
+        rule.template,
+        cause=PLACEHOLDER.sub(lambda name: captured[name[1]], rule.template.cause),
+        fix=PLACEHOLDER.sub(lambda name: captured[name[1]], rule.template.fix),
         evidence=tuple(distinct)[:_EVIDENCE_LINES],
     )
 
 
-def _find_matches(rule: Rule, pattern: Pattern, passage: LogChunk) -> Iterator[tuple[dict[int, str], dict[str, str]]]:
-    """For each line that meets the whole rule: the evidence by line number, and what was captured."""
-    for number, match in passage.find(pattern, warnings=rule.warning):
+def _find_matches(rule: Rule, pattern: Pattern, chunk: LogChunk) -> Iterator[tuple[dict[int, str], dict[str, str]]]:
+    """For each line that satisfies the whole rule, yield the evidence by line number and the captured groups."""
+    for number, match in chunk.find(pattern, warnings=rule.warning):
         if any(exception.regex.search(match.string) for exception in rule.unless):
             continue
-        if rule.last and number != passage.last:
+        if rule.last and number != chunk.last_line_number:
             continue
         evidence: dict[int, str] = {}
         groups = match.groupdict("")
-        if rule.after and not (evidence := _find_earlier_line(rule.after, passage, number)):
+        if rule.after and not (evidence := _find_earlier_line(rule.after, chunk, number)):
             continue
         if rule.raised_in:
-            file = passage.raised_in(number)
-            if not (place := next(filter(None, (path.regex.search(file) for path in rule.raised_in)), None)):
+            file = chunk.find_raising_file(number)
+            if not (path_match := next(filter(None, (path.regex.search(file) for path in rule.raised_in)), None)):
                 continue
-            groups |= place.groupdict("")
-        evidence[number] = _clip(match.string, match.start())
-        yield evidence, {name: _clip(text) for name, text in groups.items()}
+            groups |= path_match.groupdict("")
+        evidence[number] = _shorten(match.string, match.start())
+        yield evidence, {name: _shorten(text) for name, text in groups.items()}
 
 
-def _find_earlier_line(patterns: tuple[Pattern, ...], passage: LogChunk, number: int) -> dict[int, str]:
+def _find_earlier_line(patterns: tuple[Pattern, ...], chunk: LogChunk, number: int) -> dict[int, str]:
     for pattern in patterns:
-        mentions = passage.mentions(pattern)
-        nearest = bisect_right(mentions, number) - 1
-        if nearest >= 0 and number - mentions[nearest] <= _NEARBY_LINES:
-            return {mentions[nearest]: _clip(passage.text(mentions[nearest]))}
+        numbers = chunk.find_line_numbers(pattern)
+        nearest = bisect_right(numbers, number) - 1
+        if nearest >= 0 and number - numbers[nearest] <= _NEARBY_LINES:
+            return {numbers[nearest]: _shorten(chunk.get_text(numbers[nearest]))}
     return {}
 
 
-def _clip(text: str, start: int = 0) -> str:
-    """`start` is where the part that matters begins."""
+def _shorten(text: str, start: int = 0) -> str:
+    """Shorten a line of evidence so that the text at `start` stays visible, and blank out control characters."""
     if len(text) > _EVIDENCE_WIDTH and start > _EVIDENCE_WIDTH // 3:
         text = "..." + text[start - _EVIDENCE_WIDTH // 6 :]
     if len(text) > _EVIDENCE_WIDTH:

@@ -1,4 +1,4 @@
-"""Holds a cell's metrics against its gates."""
+"""Checks a cell's metrics against its gates."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -20,25 +20,30 @@ from dlc_matrix.results.model import (
 from dlc_matrix.results.verdict import judge_pass
 from dlc_matrix.util.text import find_nearest, pluralize
 
-_UNCOMPARED = "gate"
+_GATE_DEVIATION = "gate"
 
 
 def apply_gates(result: CellResult, cells: Mapping[str, CellResult]) -> CellResult:
-    """With its gates' cases, and the status that they leave. It may be judged again when more cells are known."""
+    """Return the result with a case for each gate, and with the status that follows from them.
+
+    It can be called again on its own output when more baseline cells have finished.
+    """
     if not result.gates:
         return result
     if not (result.status.passing or result.explained_by_cases):
         message = f"{NOT_REACHED}: the cell did not finish"
         return replace(
-            result, gate_cases=tuple(Case(_format_case_id(g), Outcome.SKIPPED, message=message) for g in result.gates)
+            result,
+            gate_cases=tuple(Case(_format_case_id(gate), Outcome.SKIPPED, message=message) for gate in result.gates),
         )
-    cases = {gate: _judge(gate, result, cells) for gate in result.gates}
-    waiting = dict.fromkeys(str(gate.baseline) for gate, case in cases.items() if case.outcome is Outcome.SKIPPED)
-    deviations = (
-        *(deviation for deviation in result.deviations if deviation.kind != _UNCOMPARED),
-        *[Deviation(_UNCOMPARED, f"a comparison with {', '.join(waiting)}", "none")] * bool(waiting),
+    cases = {gate: _evaluate_gate(gate, result, cells) for gate in result.gates}
+    missing_baselines = dict.fromkeys(
+        str(gate.baseline) for gate, case in cases.items() if case.outcome is Outcome.SKIPPED
     )
-    result = replace(result, gate_cases=tuple(cases.values()), deviations=deviations)
+    deviations = [deviation for deviation in result.deviations if deviation.kind != _GATE_DEVIATION]
+    if missing_baselines:
+        deviations.append(Deviation(_GATE_DEVIATION, f"a comparison with {', '.join(missing_baselines)}", "none"))
+    result = replace(result, gate_cases=tuple(cases.values()), deviations=tuple(deviations))
     if result.reason.code == ReasonCode.TESTS_FAILED:
         return result
     if failed := sum(case.outcome.failing for case in cases.values()):
@@ -49,6 +54,7 @@ def apply_gates(result: CellResult, cells: Mapping[str, CellResult]) -> CellResu
 
 
 def list_baselines(result: CellResult, case_id: str | None) -> tuple[str, ...]:
+    """Return the other cells that the gate with this case id is compared with."""
     gates = (gate for gate in result.gates if gate.drift and _format_case_id(gate) == case_id)
     return tuple(dict.fromkeys(str(gate.baseline) for gate in gates if gate.baseline != result.id))
 
@@ -62,7 +68,7 @@ def applies_to(gate: Gate, result: CellResult, test: str | None, name: str) -> b
 
 
 def _format_case_id(gate: Gate) -> str:
-    # Without the baseline, so that it is one case in all the cells that have the gate.
+    # The id omits the baseline's name, so that the gate has the same id in every cell.
     return f"{HARNESS_NAME}::gate[{replace(gate, baseline='the baseline')}]"
 
 
@@ -70,19 +76,21 @@ def _select_values(gate: Gate, result: CellResult) -> dict[str | None, float]:
     return {test: value for (test, name), value in result.final_metrics.items() if applies_to(gate, result, test, name)}
 
 
-def _judge(gate: Gate, result: CellResult, cells: Mapping[str, CellResult]) -> Case:
+def _evaluate_gate(gate: Gate, result: CellResult, cells: Mapping[str, CellResult]) -> Case:
     values = _select_values(gate, result)
     if not values:
         return Case(_format_case_id(gate), Outcome.FAILED, message=_describe_missing(gate, result))
     baseline = result if gate.baseline == result.id else cells.get(str(gate.baseline))
     compared = baseline is not None and baseline.status is not Status.NOT_RUN
-    faults = [
-        fault for test, value in values.items() for fault in _check_limits(gate, _format_label(gate, test), value)
+    violations = [
+        violation
+        for test, value in values.items()
+        for violation in _check_limits(gate, _format_label(gate, test), value)
     ]
     if gate.drift and baseline and compared:
-        faults += _check_drift(gate, gate.drift, values, _select_values(gate, baseline))
-    if faults:
-        return Case(_format_case_id(gate), Outcome.FAILED, message=faults[0], text="\n".join(faults))
+        violations += _check_drift(gate, gate.drift, values, _select_values(gate, baseline))
+    if violations:
+        return Case(_format_case_id(gate), Outcome.FAILED, message=violations[0], text="\n".join(violations))
     if gate.drift and not compared:
         return Case(_format_case_id(gate), Outcome.SKIPPED, message=f"not compared: {gate.baseline} has not run")
     return Case(_format_case_id(gate), Outcome.PASSED)
@@ -92,8 +100,8 @@ def _describe_missing(gate: Gate, result: CellResult) -> str:
     names = {name for _, name in result.final_metrics}
     if gate.metric in names:
         hint = f'only tests other than "{gate.test}" recorded it'
-    elif near := find_nearest(gate.metric, names):
-        hint = f'did you mean "{near}"?'
+    elif nearest := find_nearest(gate.metric, names):
+        hint = f'did you mean "{nearest}"?'
     else:
         hint = "no test that ran recorded it, and no regex found it in the tests' output (pytest shows that under -s)"
         if any(case.id.startswith("command::") for case in result.cases):
@@ -125,13 +133,15 @@ def _check_drift(
 ) -> Iterator[str]:
     for test in dict.fromkeys([*values, *baseline]):
         label = _format_label(gate, test)
-        if test not in values or test not in baseline:
-            yield f"{MISSING_METRIC}: {label}, {'here but not ' * (test in baseline)}in {gate.baseline}"
+        if test not in values:
+            yield f"{MISSING_METRIC}: {label}, which {gate.baseline} recorded but this cell did not"
+        elif test not in baseline:
+            yield f"{MISSING_METRIC}: {label}, which this cell recorded but {gate.baseline} did not"
         elif not _is_within(values[test], baseline[test], limit):
             yield f"{label} is {values[test]:.12g}, more than {limit} from the {baseline[test]:.12g} of {gate.baseline}"
 
 
 def _is_within(value: float, centre: float, margin: Margin) -> bool:
-    # In binary, 0.4 - 0.3 is a little over 0.1.
+    # Allow for rounding: in floating point, 0.4 - 0.3 is slightly more than 0.1.
     distance, limit = abs(value - centre), margin.around(centre)
     return math.isfinite(distance) and (distance <= limit or math.isclose(distance, limit, rel_tol=1e-12))

@@ -1,4 +1,4 @@
-"""Reads a log in passages, and tells what a program said from what it only quoted or warned of."""
+"""Reads a log in chunks, and separates a program's own output from warnings and from quoted source code."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -24,18 +24,18 @@ _PREFIXES = re.compile(
     )*""",
     re.X,
 )
-_RAISED = re.compile(r"\s*E(?: {3}|$)")
+_EXCEPTION_PREFIX = re.compile(r"\s*E(?: {3}|$)")
 _TEST_ID = re.compile(
     r"(?:\[gw\d+\] (?:\[ *\d+%\] )?)?(?:(?:FAILED|ERROR|RERUN) |[\d.]+s \w+ +)?"
     r"[^\s:]+\.py::[^\s\[]+(?:\[.*?\](?= - | [A-Z]| *$))?(?: - | |$)"
 )
 # The indented lines below one of these are source code.
-_OPENS_SOURCE = re.compile(
+_SOURCE_HEADER = re.compile(
     r'File ".*", line \d+(?:, in |$)|\S+:\d+:(?: in \S+| ?)$|_+ .* _+$|(?:_ ){5}|> {3}'
     r"|(?:async )?def \w+\(|@\w|\w+ += |During handling of the above|The above exception was"
 )
 _FRAME = re.compile(r'File "(.*)", line \d+|(\S+):\d+: in \S+$')
-_PYTEST_PLACE = re.compile(r"(\S+):\d+: \w+$")
+_PYTEST_LOCATION = re.compile(r"(\S+):\d+: \w+$")
 _QUOTATION = re.compile(
     r"raise \w|(?:AssertionError: )?assert |except\b|(?:el)?if .*:$|with .*:$|# |[rf]{0,2}[\"'].*[\"'],?\)*$"
     r"|[\w.]+\(.*\)$|\+ |\d+ \| |\u2502 [\u2771 ]+\d+ |-+> \d+ |\d+ {4}"
@@ -48,67 +48,67 @@ _SECTION = re.compile(r"=+ (.*) =+$")
 
 
 class LineKind(Enum):
-    SAID = auto()
-    WARNED = auto()
-    QUOTED = auto()
+    OUTPUT = auto()
+    WARNING = auto()
+    QUOTED = auto()  # source code, a shell trace or a test id, which may contain an error's text without being one
 
 
 class LogChunk:
-    """Some thousands of lines, of which the first few repeat the end of the passage before, as context."""
+    """A few thousand lines of a log. The first `context` lines repeat the end of the previous chunk."""
 
     def __init__(self, raw: list[str], context: int) -> None:
         self.raw = raw
         self._context = context
         self._lowered = "\n".join(raw).lower()
         self._vocabulary = build_vocabulary(self._lowered)
-        self._mentions: dict[Pattern, list[int]] = {}
+        self._line_numbers: dict[Pattern, list[int]] = {}
 
     def find(self, pattern: Pattern, *, warnings: bool) -> Iterator[tuple[int, re.Match[str]]]:
-        """The matches in what programs said, by line number."""
-        heard = (LineKind.SAID, LineKind.WARNED) if warnings else (LineKind.SAID,)
-        for number, match in self._matches(pattern):
-            if number >= self._context and self._voices[number] in heard:
+        """Yield the line number and match for each matching line of output, and of warnings if `warnings` is set."""
+        kinds = (LineKind.OUTPUT, LineKind.WARNING) if warnings else (LineKind.OUTPUT,)
+        for number, match in self._find_all(pattern):
+            if number >= self._context and self._line_kinds[number] in kinds:
                 yield number, match
 
-    def mentions(self, pattern: Pattern) -> list[int]:
-        """The numbers of the lines that match, in any voice."""
-        if pattern not in self._mentions:
-            self._mentions[pattern] = [number for number, _ in self._matches(pattern)]
-        return self._mentions[pattern]
+    def find_line_numbers(self, pattern: Pattern) -> list[int]:
+        """Return the numbers of all matching lines, whatever their kind."""
+        if pattern not in self._line_numbers:
+            self._line_numbers[pattern] = [number for number, _ in self._find_all(pattern)]
+        return self._line_numbers[pattern]
 
-    def text(self, number: int) -> str:
-        """A line without its prefixes and indentation."""
+    def get_text(self, number: int) -> str:
+        """Return a line without its prefixes and indentation."""
         return _parse_line(self.raw[number])[0].lstrip()
 
     @cached_property
-    def last(self) -> int | None:
-        return next((number for number in reversed(range(len(self.raw))) if self.text(number)), None)
+    def last_line_number(self) -> int | None:
+        return next((number for number in reversed(range(len(self.raw))) if self.get_text(number)), None)
 
-    def raised_in(self, number: int) -> str:
-        """The file that raised the error on this line. pytest names it below the error, and Python above."""
+    def find_raising_file(self, number: int) -> str:
+        """Return the file that raised the error on this line. Python prints it above the error, and pytest below."""
         for above in reversed(range(max(0, number - _FRAME_LINES), number)):
-            if frame := _FRAME.match(self.text(above)):
+            if frame := _FRAME.match(self.get_text(above)):
                 return frame[1] or frame[2]
             if _strip_prefixes(self.raw[above]).startswith(">"):
                 break
         for text, raised in map(_parse_line, self.raw[number + 1 : number + _FRAME_LINES]):
             if text and not raised:
-                return place[1] if (place := _PYTEST_PLACE.match(text)) else ""
+                return location[1] if (location := _PYTEST_LOCATION.match(text)) else ""
         return ""
 
     @cached_property
-    def _voices(self) -> list[LineKind]:
-        # This costs a pass over the whole passage, so it waits until a line matches.
+    def _line_kinds(self) -> list[LineKind]:
+        # Classifying takes a pass over the whole chunk, so it is deferred until a line matches.
         return list(_classify_lines(self.raw))
 
-    def _matches(self, pattern: Pattern) -> Iterator[tuple[int, re.Match[str]]]:
+    def _find_all(self, pattern: Pattern) -> Iterator[tuple[int, re.Match[str]]]:
         for word in pattern.words:
             if word not in self._vocabulary:
                 return
         number = start = 0
         while (at := self._lowered.find(pattern.literals[0], start)) >= 0:
             number += self._lowered.count("\n", start, at)
-            if match := pattern.regex.search(self.text(number)):
+            if match := pattern.regex.search(self.get_text(number)):
                 yield number, match
             if not (start := self._lowered.find("\n", at) + 1):
                 return
@@ -122,22 +122,22 @@ def read_chunks(lines: Iterable[str]) -> Iterator[LogChunk]:
         if max(map(len, raw), default=0) > _MAX_LINE_LENGTH:
             raw = [piece for line in raw for piece in _split_long_line(line)]
         # The last lines are searched again, since what follows them may complete a rule.
-        passage = LogChunk(carried + raw, max(0, len(carried) - _FRAME_LINES))
-        yield passage
-        carried = passage.raw[-_CARRIED_LINES:]
+        chunk = LogChunk(carried + raw, max(0, len(carried) - _FRAME_LINES))
+        yield chunk
+        carried = chunk.raw[-_CARRIED_LINES:]
 
 
 def _join_lines(lines: Iterable[str]) -> Iterator[str]:
-    held: list[str] = []
+    pending: list[str] = []
     size = 0
     for line in lines:
-        held.append(line.rstrip("\r\n"))
+        pending.append(line.rstrip("\r\n"))
         size += len(line) + 1
         if size >= _CHUNK_CHARACTERS:
-            yield "\n".join(held)
-            held, size = [], 0
-    if held:
-        yield "\n".join(held)
+            yield "\n".join(pending)
+            pending, size = [], 0
+    if pending:
+        yield "\n".join(pending)
 
 
 def _split_long_line(line: str) -> list[str]:
@@ -151,11 +151,11 @@ def _strip_prefixes(raw: str) -> str:
 
 
 def _parse_line(raw: str) -> tuple[str, bool]:
-    """A line without its prefixes, and whether pytest gave it as part of an exception."""
+    """Return a line without its prefixes, and whether pytest marked it with "E" as part of an exception."""
     line = _strip_prefixes(raw)
-    if raised := _RAISED.match(line):
+    if raised := _EXCEPTION_PREFIX.match(line):
         line = line[raised.end() :]
-        # A child's output, quoted in the exception, has prefixes of its own.
+        # A subprocess's output, quoted in the exception, has prefixes of its own.
         return (inner if (inner := _strip_prefixes(line.lstrip())) != line.lstrip() else line), True
     if ".py::" in line and (test := _TEST_ID.match(line.lstrip())):
         return line.lstrip()[test.end() :], False
@@ -163,27 +163,27 @@ def _parse_line(raw: str) -> tuple[str, bool]:
 
 
 def _classify_lines(raw: list[str]) -> Iterator[LineKind]:
-    # What is indented deeper than `depth` takes the voice of the line that opened it.
-    inherited, depth = LineKind.SAID, 0
-    among_warnings = was_raised = False
+    # A line that is indented deeper than `depth` inherits the kind of the line that opened the block.
+    inherited, depth = LineKind.OUTPUT, 0
+    in_warnings_summary = was_raised = False
     for line, raised in map(_parse_line, raw):
         text = line.lstrip()
         indent = len(line) - len(text)
-        if not text or (inherited is not LineKind.SAID and indent > depth and raised == was_raised):
+        if not text or (inherited is not LineKind.OUTPUT and indent > depth and raised == was_raised):
             yield inherited
             continue
-        inherited, depth, was_raised = LineKind.SAID, indent, raised
+        inherited, depth, was_raised = LineKind.OUTPUT, indent, raised
         if section := _SECTION.match(text):
-            among_warnings = section[1].startswith("warnings summary")
-        if _OPENS_SOURCE.match(text):
+            in_warnings_summary = section[1].startswith("warnings summary")
+        if _SOURCE_HEADER.match(text):
             inherited = LineKind.QUOTED
-        elif (among_warnings and indent) or _PYTHON_WARNING.search(text):
-            inherited = LineKind.WARNED
-        yield inherited if inherited is not LineKind.SAID else _classify_line(text, raised=raised)
+        elif (in_warnings_summary and indent) or _PYTHON_WARNING.search(text):
+            inherited = LineKind.WARNING
+        yield inherited if inherited is not LineKind.OUTPUT else _classify_line(text, raised=raised)
 
 
 def _classify_line(text: str, *, raised: bool) -> LineKind:
     if _QUOTATION.match(text):
         return LineKind.QUOTED
     raised_as_error = raised and text.partition(":")[0].endswith("Warning")
-    return LineKind.WARNED if _LOGGED_WARNING.search(text) and not raised_as_error else LineKind.SAID
+    return LineKind.WARNING if _LOGGED_WARNING.search(text) and not raised_as_error else LineKind.OUTPUT

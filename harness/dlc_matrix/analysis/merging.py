@@ -1,4 +1,4 @@
-"""Several results of one cell, as one. A red never hides behind a green."""
+"""Merges several results of one cell. A passing result never hides a failing one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,25 +12,28 @@ _RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 
 
 def rank_result(result: CellResult) -> tuple[bool, ...]:
-    """The heaviest stands for the cell. One that did not run says least, and a full pass more than a partial one."""
+    """Return a sort key. The result with the highest key represents the cell.
+
+    Failures rank highest, then full passes, then partial passes, and then cells that did not run.
+    """
     status = result.status
-    red = (
+    failure_rank = (
         status.failing and not result.allowed,
         status.failing,
         status.failing and result.reason.code != ReasonCode.GATES_FAILED,
     )
-    return (*red, status is Status.PASSED, status.passing, not result.allowed, bool(result.cases))
+    return (*failure_rank, status is Status.PASSED, status.passing, not result.allowed, bool(result.cases))
 
 
 def merge_results(results: Sequence[CellResult]) -> CellResult:
     main = max(results, key=rank_result)
     cases = {case.id: case for case in main.cases}
     for other in results:
-        alike = other.status is main.status and other.deviations == main.deviations
+        same_verdict = other.status is main.status and other.deviations == main.deviations
         for case in other.cases if other is not main else ():
             known = cases.get(case.id)
             worse = known is None or _RANK[case.outcome] > _RANK[known.outcome]
-            if worse and (alike or _really_failed(case, other)):
+            if worse and (same_verdict or _is_real_failure(case, other)):
                 cases[case.id] = case
     matches = {test: patterns for other in results for test, patterns in other.masked_matches.items()}
     result = replace(main, cases=tuple(cases.values()), masked_matches=matches) if len(results) > 1 else main
@@ -43,6 +46,6 @@ def merge_results(results: Sequence[CellResult]) -> CellResult:
     return result
 
 
-def _really_failed(case: Case, result: CellResult) -> bool:
-    """A test that a cancelled run cut short did not."""
+def _is_real_failure(case: Case, result: CellResult) -> bool:
+    """A test that was interrupted because the run was cancelled does not count as a failure."""
     return case.outcome.failing and (result.status.failing or not case.unfinished)

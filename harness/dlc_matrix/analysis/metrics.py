@@ -1,4 +1,4 @@
-"""Reads the matrix's `metrics` from what the tests printed."""
+"""Extracts the matrix's `metrics` from the output of the tests."""
 
 import io
 import math
@@ -10,12 +10,12 @@ from dlc_matrix.matrix.gates import Metric
 
 _NOT_FINITE = r"(?:tensor\(\[?|['\"])?[-+]?\b(?i:nan|inf(?:inity)?)\b"
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-# An escape, a class, or the start of a group: what must be told apart to find the first group that captures.
+# Matches an escape, a character class or the start of a capturing group in a regular expression.
 _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|(?P<group>\((?:\?P<\w+>|(?!\?)))", re.S)
 
 
 class PrintedMetrics:
-    """The last value of each metric, where a test that ran again keeps the place of its first try."""
+    """Tracks the last value of each metric. The output of a retried test replaces that of its first attempt."""
 
     def __init__(self, metrics: Sequence[Metric]) -> None:
         self._metrics = metrics
@@ -31,7 +31,7 @@ class PrintedMetrics:
 
 
 def read_metrics(lines: Iterable[str], metrics: Sequence[Metric]) -> tuple[tuple[str, float], ...]:
-    """The last value of each. Text that is no number is NaN."""
+    """Return the last value of each metric. A match that is not a number becomes NaN."""
     patterns = [(metric.name, re.compile(_widen_to_nan(metric.regex))) for metric in metrics]
     last = {}
     for line in lines:
@@ -45,7 +45,10 @@ def read_metrics(lines: Iterable[str], metrics: Sequence[Metric]) -> tuple[tuple
 
 @cache
 def _widen_to_nan(regex: str) -> str:
-    """A pattern for digits would pass over a loss that became NaN, and the last good value would stand for it."""
+    """Make the first group also match NaN and infinity.
+
+    Otherwise a pattern for digits would skip a loss that became NaN, and report the last finite value.
+    """
     group = next((token for token in _TOKEN.finditer(regex) if token["group"]), None)
     widened = f"{regex[: group.end()]}{_NOT_FINITE}|{regex[group.end() :]}" if group else regex
     try:

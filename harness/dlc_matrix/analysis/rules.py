@@ -1,4 +1,4 @@
-"""Reads the rules of diagnosis: the user's own, then the shipped ones."""
+"""Loads the diagnosis rules. The user's rules take precedence over the built-in ones."""
 
 import re
 import string
@@ -13,17 +13,19 @@ from dlc_matrix.matrix.document import MAX_FILE_SIZE, Document, InvalidValueErro
 from dlc_matrix.results.model import BLAMES, Diagnosis
 from dlc_matrix.util.text import suggest_choice
 
-# One element of an expression, and the quantifier after it.
+# One element of a regular expression, and the quantifier after it.
 _ELEMENT = re.compile(
     r"(\\(?:x..|u.{4}|U.{8}|N\{.*?\}|\d+|.)|\[\^?\]?(?:\\.|[^\]\\])*\]|.)((?:[*+?]|\{\d*,?\d*\})[?+]?)?", re.S
 )
-# Under these, brackets and spaces need not mean what they seem to.
+# Comments and verbose mode change the meaning of brackets and spaces.
 _COMMENTED = re.compile(r"\(\?(?:#|[a-zA-Z]*x)")
 _ONLY_LETTERS = bytes(byte if chr(byte) in string.ascii_lowercase else ord(" ") for byte in range(256))
 
 
 @dataclass(frozen=True)
 class Pattern:
+    """A case-insensitive regular expression, with the literal text that lets a search skip most lines."""
+
     source: str
 
     @cached_property
@@ -32,7 +34,7 @@ class Pattern:
 
     @cached_property
     def literals(self) -> tuple[str, ...]:
-        """Lower-case pieces of text that every match holds, the longest first. There is always one, if only ""."""
+        """The lower-case substrings that every match contains, longest first, or `("",)` if none is known."""
         if _COMMENTED.search(self.source):
             return ("",)
         runs, depth = [""], 0
@@ -52,7 +54,7 @@ class Pattern:
 
 
 def build_vocabulary(lowered: str) -> bytes:
-    """Each word of a text once. Logs repeat themselves, so this is far shorter to search than the text."""
+    """Return the distinct words of a text. Logs are repetitive, so this is much quicker to search than the text."""
     return b" ".join(_extract_words(lowered))
 
 
@@ -70,14 +72,16 @@ FORMAT = 1
 BUILTIN_RULES = Path(__file__).with_name("data") / "rules.toml"
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 
-_TEXTS = ("kind", "blame", "cause", "fix")
-_PATTERNS = ("match", "unless", "after", "raised-in")
-_SWITCHES = ("warning", "alone", "last")
+_TEXT_KEYS = ("kind", "blame", "cause", "fix")
+_PATTERN_KEYS = ("match", "unless", "after", "raised-in")
+_BOOLEAN_KEYS = ("warning", "alone", "last")
 
 
 @dataclass(frozen=True)
 class Rule:
-    advice: Diagnosis  # with placeholders, and without evidence
+    """A `[[rule]]` table. docs/reference/diagnosis.md describes the keys."""
+
+    template: Diagnosis  # has placeholders and no evidence
     match: tuple[Pattern, ...]
     unless: tuple[Pattern, ...] = ()
     after: tuple[Pattern, ...] = ()
@@ -89,16 +93,16 @@ class Rule:
 
 @dataclass(frozen=True)
 class Rules:
-    for_logs: tuple[Rule, ...]  # the first that a log shows wins
+    for_logs: tuple[Rule, ...]  # in order of precedence
     for_reasons: Mapping[str, Diagnosis]  # by `reason.code`
 
 
-def load_rules(own: Path | None = None) -> Rules:
-    shipped = _load_builtin_rules()
-    if own is None:
-        return shipped
-    theirs = _load_file(own)
-    return Rules(theirs.for_logs + shipped.for_logs, {**shipped.for_reasons, **theirs.for_reasons})
+def load_rules(user_file: Path | None = None) -> Rules:
+    builtin = _load_builtin_rules()
+    if user_file is None:
+        return builtin
+    user = _load_file(user_file)
+    return Rules(user.for_logs + builtin.for_logs, {**builtin.for_reasons, **user.for_reasons})
 
 
 @cache
@@ -110,17 +114,17 @@ def _load_file(path: Path) -> Rules:
     document = _load_document(path)
     _check_top_level(document)
     for_logs, for_reasons = [], {}
-    for place, table in _list_tables(document, "rule"):
+    for location, table in _list_tables(document, "rule"):
         try:
             for_logs.append(_parse_rule(table))
         except InvalidValueError as error:
-            raise _make_error(document, place, table.get("kind"), error) from None
-    for place, table in _list_tables(document, "reason"):
+            raise _make_error(document, location, table.get("kind"), error) from None
+    for location, table in _list_tables(document, "reason"):
         try:
-            _check_keys(table, ("code", *_TEXTS))
-            for_reasons[_parse_text(table, "code")] = _parse_advice(table)
+            _check_keys(table, ("code", *_TEXT_KEYS))
+            for_reasons[_parse_text(table, "code")] = _parse_diagnosis(table)
         except InvalidValueError as error:
-            raise _make_error(document, place, table.get("code"), error) from None
+            raise _make_error(document, location, table.get("code"), error) from None
     document.raise_errors()
     return Rules(tuple(for_logs), for_reasons)
 
@@ -138,8 +142,8 @@ def _load_document(path: Path) -> Document:
     except MatrixError as error:
         if "Unescaped '\\'" not in str(error):
             raise
-        place = str(error).partition(": not valid TOML")[0]
-        raise UsageError(f"{place}: \\ is special in double quotes; put the pattern in single quotes") from None
+        location = str(error).partition(": not valid TOML")[0]
+        raise UsageError(f"{location}: \\ is special in double quotes; put the pattern in single quotes") from None
 
 
 def _check_top_level(document: Document) -> None:
@@ -162,24 +166,24 @@ def _list_tables(document: Document, key: str) -> list[tuple[KeyPath, dict[str, 
     return [((key, number), table) for number, table in enumerate(tables)]
 
 
-def _make_error(document: Document, place: KeyPath, name: object, error: InvalidValueError) -> UsageError:
-    which = f'"{name}"' if name and isinstance(name, str) else int(place[1]) + 1
-    return UsageError(f"{document.place(place)}: {place[0]} {which}: {error}")
+def _make_error(document: Document, location: KeyPath, name: object, error: InvalidValueError) -> UsageError:
+    label = f'"{name}"' if name and isinstance(name, str) else int(location[1]) + 1
+    return UsageError(f"{document.place(location)}: {location[0]} {label}: {error}")
 
 
 def _parse_rule(table: dict[str, Any]) -> Rule:
-    _check_keys(table, (*_TEXTS, *_PATTERNS, *_SWITCHES))
-    advice = _parse_advice(table)
-    match, unless, after, raised_in = (_parse_patterns(table, key) for key in _PATTERNS)
-    warning, alone, last = (_parse_switch(table, key) for key in _SWITCHES)
+    _check_keys(table, (*_TEXT_KEYS, *_PATTERN_KEYS, *_BOOLEAN_KEYS))
+    template = _parse_diagnosis(table)
+    match, unless, after, raised_in = (_parse_patterns(table, key) for key in _PATTERN_KEYS)
+    warning, alone, last = (_parse_boolean(table, key) for key in _BOOLEAN_KEYS)
     if not match:
         raise InvalidValueError("match is missing; give a regular expression for a line of the log")
-    for name in PLACEHOLDER.findall(advice.cause + advice.fix):
+    for name in PLACEHOLDER.findall(template.cause + template.fix):
         if (lacking := _find_without_group(name, match)) and (not raised_in or _find_without_group(name, raised_in)):
             raise InvalidValueError(
                 f"{{{name}}} is not captured by '{lacking[0].source}'; add a group (?P<{name}>...) to it"
             )
-    return Rule(advice, match, unless, after, raised_in, warning, alone, last)
+    return Rule(template, match, unless, after, raised_in, warning, alone, last)
 
 
 def _find_without_group(name: str, patterns: tuple[Pattern, ...]) -> list[Pattern]:
@@ -192,8 +196,8 @@ def _check_keys(table: dict[str, Any], known: tuple[str, ...]) -> None:
             raise InvalidValueError(f'unknown key "{key}"; {suggest_choice(key, known)}')
 
 
-def _parse_advice(table: dict[str, Any]) -> Diagnosis:
-    kind, blame, cause, fix = (_parse_text(table, key) for key in _TEXTS)
+def _parse_diagnosis(table: dict[str, Any]) -> Diagnosis:
+    kind, blame, cause, fix = (_parse_text(table, key) for key in _TEXT_KEYS)
     if blame.lower() not in BLAMES:
         raise InvalidValueError(f'blame cannot be "{blame}"; {suggest_choice(blame, BLAMES)}')
     return Diagnosis(kind, blame.lower(), cause, fix)
@@ -208,7 +212,7 @@ def _parse_text(table: dict[str, Any], key: str) -> str:
     return " ".join(value.split())
 
 
-def _parse_switch(table: dict[str, Any], key: str) -> bool:
+def _parse_boolean(table: dict[str, Any], key: str) -> bool:
     value = table.get(key, False)
     if not isinstance(value, bool):
         raise InvalidValueError(f"{key} is {value!r}; write true or false, without quotes")
@@ -222,19 +226,19 @@ def _parse_patterns(table: dict[str, Any], key: str) -> tuple[Pattern, ...]:
 
 def _parse_pattern(key: str, source: object) -> Pattern:
     if not isinstance(source, str):
-        raise InvalidValueError(f"{key} holds {source!r}, which is not text; put it in single quotes")
+        raise InvalidValueError(f"{key} contains {source!r}, which is not text; put it in single quotes")
     if "\b" in source:
         raise InvalidValueError(f"{key} has \\b in double quotes, where it is a backspace; use single quotes")
     if "\n" in source or re.search(r"(?<!\\)(?:\\\\)*\\n", re.sub(r"\[\^.*?\]", "", source)):
         raise InvalidValueError(
-            f"{key} has a line break, but it sees one line at a time; put the earlier line in after"
+            f"{key} has a line break, but patterns match one line at a time; use `after` for the earlier line"
         )
     pattern = Pattern(source)
     try:
         matches_anything = pattern.regex.search("")
     except (re.error, OverflowError, RecursionError) as error:
-        fix = "put \\ before a sign that is meant as it stands"
+        fix = "escape special characters with \\ to match them literally"
         raise InvalidValueError(f"{key} '{source}' is not a regular expression: {error}; {fix}") from None
     if matches_anything:
-        raise InvalidValueError(f"{key} '{source}' matches an empty line; give text that the line must hold")
+        raise InvalidValueError(f"{key} '{source}' matches an empty line; give text that the line must contain")
     return pattern

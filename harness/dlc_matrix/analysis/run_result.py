@@ -1,4 +1,4 @@
-"""All that is known of a run, for the reports to show."""
+"""The analysed run from which all reports are made."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,5 +16,5 @@ class RunResult:
     metadata: RunMetadata | None = None  # None for the reports of other tools
     causes: Sequence[Cause] = ()
     comparison: Comparison | None = None
-    merged: bool = False  # made by `report`, from runs that are kept elsewhere
-    log_ends: dict[str, str] = field(default_factory=dict)  # of the cells that stopped as a whole
+    merged: bool = False  # whether `report` made it from runs that are stored elsewhere
+    log_ends: dict[str, str] = field(default_factory=dict)  # the last log lines of cells that failed as a whole

@@ -1,4 +1,4 @@
-"""The two searches of a bisection. They know nothing of packages, and ask for each trial."""
+"""The two search algorithms behind `bisect`. They run each trial through a callback."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,26 +11,30 @@ T = TypeVar("T")
 class Boundary(Generic[T]):
     last_good: T
     first_bad: T
-    untested: tuple[T, ...]  # between the two
+    untested: tuple[T, ...]  # the steps in between that could not be tested
 
 
 def find_boundary(steps: Sequence[T], passes: Callable[[T], bool | None]) -> Boundary[T]:
-    """The first step is known to pass and the last to fail. `passes` is None for one that cannot be tried."""
+    """Find the first failing step, given that the first step passes and the last one fails.
+
+    `passes` returns None for a step that cannot be tested.
+    """
     good, bad = 0, len(steps) - 1
     untried = list(range(1, bad))
-    while untried := [place for place in untried if good < place < bad]:
-        # Steps that cannot be tried come in runs, so the middle of the rest is further from one each time.
-        place = untried.pop(len(untried) // 2)
-        verdict = passes(steps[place])
+    while untried := [index for index in untried if good < index < bad]:
+        # Untestable steps tend to be adjacent. Taking the middle of the remaining steps moves away from them.
+        index = untried.pop(len(untried) // 2)
+        verdict = passes(steps[index])
         if verdict is not None:
-            good, bad = (place, bad) if verdict else (good, place)
+            good, bad = (index, bad) if verdict else (good, index)
     return Boundary(steps[good], steps[bad], tuple(steps[good + 1 : bad]))
 
 
 def find_minimal_subset(candidates: Sequence[T], suffices: Callable[[frozenset[T]], bool]) -> list[T]:
-    """A set that suffices, and no longer does without any one member. All are known to suffice, and none not to.
+    """Return a subset that suffices and from which no member can be removed.
 
-    It is quickest when the likeliest candidates come first.
+    The caller guarantees that the full set suffices and the empty set does not. The search is fastest when the most
+    likely candidates come first.
     """
     needed: list[T] = []
     while candidates and not (needed and suffices(frozenset(needed))):
@@ -42,7 +46,7 @@ def find_minimal_subset(candidates: Sequence[T], suffices: Callable[[frozenset[T
             )
         needed.append(candidates[enough - 1])
         candidates = candidates[: enough - 1]
-    # More is not always better, so each member is shown to be needed.
-    while spare := [one for one in needed if len(needed) > 1 and suffices(frozenset(needed) - {one})][:1]:
-        needed.remove(spare[0])
+    # `suffices` may not be monotonic, so check that each member is really needed.
+    while redundant := [member for member in needed if len(needed) > 1 and suffices(frozenset(needed) - {member})][:1]:
+        needed.remove(redundant[0])
     return needed[::-1]

@@ -41,7 +41,7 @@ def show_verdict(explanation: RunResult, arguments: Namespace) -> ExitCode:
     if explanation.comparison and explanation.comparison.compared:
         print("", *map(make_printable, _change_lines(explanation.comparison)), sep="\n")
     # The reason why a cell did not run is under the cell already.
-    causes = [cause for cause in explanation.causes if cause.findings[0].suspects]
+    causes = [cause for cause in explanation.causes if cause.findings[0].attribution]
     for cause in causes[:_MOST_CAUSES]:
         _print_cause(cause, explanation)
     if len(causes) > _MOST_CAUSES:

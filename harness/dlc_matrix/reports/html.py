@@ -13,7 +13,7 @@ from dlc_matrix.analysis.causes import Cause
 from dlc_matrix.analysis.gates import applies_to
 from dlc_matrix.analysis.grids import build_grids
 from dlc_matrix.analysis.run_result import RunResult
-from dlc_matrix.analysis.traits import collect_traits, rank
+from dlc_matrix.analysis.traits import collect_traits, parse_ordered_value
 from dlc_matrix.reports.results_json import encode_number
 from dlc_matrix.reports.text import (
     STATUS_SYMBOLS,
@@ -150,7 +150,7 @@ def _encode_axes(results: Sequence[CellResult]) -> list[dict[str, object]]:
     for name in named:
         values = [traits[result.id][name] or "unknown" if result.metrics else None for result in results]
         distinct = sorted({value for value in values if value})
-        ranked = sorted((place, value) for value in distinct if (place := rank(name, value)) is not None)
+        ranked = sorted((place, value) for value in distinct if (place := parse_ordered_value(name, value)) is not None)
         if len(distinct) > 1:
             order = list(dict.fromkeys([*(value for _, value in ranked), *distinct]))
             axes.append({"name": name, "values": values, "order": order})

@@ -82,8 +82,8 @@ def _encode_cell(result: CellResult) -> dict[str, object]:
 
 
 def _encode_failure(cause: Cause, finding: Finding, explanation: RunResult) -> dict[str, object]:
-    suspects = finding.suspects
-    rules = (suspects.rule, *suspects.rivals) if suspects and suspects.rule else ()
+    attribution = finding.attribution
+    rules = (attribution.rule, *attribution.alternatives) if attribution and attribution.rule else ()
     return {
         "sentence": describe_finding(finding),
         "tests": finding.tests,

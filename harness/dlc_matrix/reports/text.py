@@ -88,29 +88,31 @@ _STATUS_VERBS = {
 
 def describe_finding(finding: Finding) -> str:
     several = len(finding.tests or finding.cells) > 1
-    verb = _STATUS_VERBS.get(finding.status, ("fails", "fail"))[several] + " in this way" * bool(finding.otherwise)
+    verb = _STATUS_VERBS.get(finding.status, ("fails", "fail"))[several] + " in this way" * bool(finding.other_failures)
     if finding.tests:
         names = list(dict.fromkeys(map(shorten_test_id, finding.tests)))
         rest = len(finding.tests) - len(names[:_MAX_NAMES])
         subject = join_names([*names[:_MAX_NAMES], *[f"{rest} more"] * bool(rest)])
     else:
         subject = pluralize(len(finding.cells), "cell")
-    suspects = finding.suspects
-    if finding.tests and finding.otherwise and not finding.passing:
-        total = len(finding.cells) + finding.otherwise
+    attribution = finding.attribution
+    if finding.tests and finding.other_failures and not finding.passing:
+        total = len(finding.cells) + finding.other_failures
         return f"{subject} {verb} in {len(finding.cells)} of {total} cells, and in another way in the rest"
-    if suspects and (finding.tests or suspects.rule):
-        return f"{subject} {verb} {suspects.when}"
-    return f"{subject} {verb}" + (f": {suspects.why_not}" if suspects and suspects.why_not else "")
+    if attribution and (finding.tests or attribution.rule):
+        return f"{subject} {verb} {attribution.when}"
+    return f"{subject} {verb}" + (
+        f": {attribution.no_rule_reason}" if attribution and attribution.no_rule_reason else ""
+    )
 
 
 def describe_evidence(finding: Finding) -> str:
     """How much the sentence stands on."""
-    if not (finding.suspects and finding.suspects.rule):
+    if not (finding.attribution and finding.attribution.rule):
         return ""
-    otherwise = f"; another cause hides it in {finding.otherwise}" * bool(finding.otherwise)
+    otherwise = f"; another cause hides it in {finding.other_failures}" * bool(finding.other_failures)
     tally = f"Seen in {pluralize(len(finding.cells), 'cell')}, and absent from {finding.passing}{otherwise}."
-    return f"{tally} {finding.suspects.doubt}".strip()
+    return f"{tally} {finding.attribution.caveat}".strip()
 
 
 def shorten_test_id(test: str) -> str:
@@ -135,21 +137,25 @@ def describe_main_finding(explanation: RunResult) -> str | None:
 
 def suggest_commands(finding: Finding, origin: RunMetadata | None) -> dict[str, str]:
     """By what each is for. Nothing is known of how another tool's reports came to be."""
-    if origin is None or finding.suspects is None or finding.cells[0] not in origin.planned:
+    if origin is None or finding.attribution is None or finding.cells[0] not in origin.planned:
         return {}
     options = ["-f", origin.file] * (origin.file != "matrix.toml") + ["--strict"] * origin.strict
     options += ["--runtime", origin.runtime] if origin.runtime else []
     options += [word for replacement in origin.replacements for word in ("--with", replacement)]
     narrowed = _build_pytest_args(origin, _select_failed_test(finding))
     # A gate fails without its metric, so `run` keeps the tests that record it. `bisect` allows for that itself.
-    tail = _build_pytest_args(origin, []) if finding.gated else narrowed
+    tail = _build_pytest_args(origin, []) if finding.has_gates else narrowed
     if not uses_lock(origin.runtime):  # whose cell is made on the spot, and has no id to be named by
         return {"repeat": shlex.join(["dlc-matrix", "run", *options, "--out", f"reports/{RERUN_DIRECTORY}", *tail])}
     commands = {
         "repeat": ["run", finding.cells[0], *finding.baselines, *options, "--out", f"reports/{RERUN_DIRECTORY}", *tail]
     }
     # A bisection runs one cell, which has nothing to drift from.
-    if (gap := finding.suspects.gap) and finding.status is not Status.BUILD_FAILED and not finding.baselines:
+    if (
+        (gap := finding.attribution.bisect_range)
+        and finding.status is not Status.BUILD_FAILED
+        and not finding.baselines
+    ):
         ends = ["--package", gap.package, "--good", gap.good, "--bad", gap.bad]
         commands["bisect"] = ["bisect", gap.cell, *ends, *options, *narrowed]
     return {purpose: shlex.join(["dlc-matrix", *words]) for purpose, words in commands.items()}
