@@ -14,6 +14,34 @@ from dlc_matrix.reasons import ReasonCode
 BLAMES = ("host", "image", "test", "versions")
 
 
+class Confidence(StrEnum):
+    CERTAIN = "certain"  # The log states the cause.
+    LIKELY = "likely"  # The cause is inferred, or the log shows other failures too.
+
+
+class NameKind(StrEnum):
+    MODULE = "module"
+    NAME = "name"  # A name in a module, or an attribute of a class or object.
+    KEYWORD = "keyword"
+    SYMBOL = "symbol"  # A symbol or symbol version of compiled code.
+    LIBRARY = "library"
+    HEADER = "header"
+    REQUIREMENT = "requirement"
+
+
+@dataclass(frozen=True)
+class MissingName:
+    """Something that the failing code asked for and did not find."""
+
+    kind: NameKind
+    name: str  # As the error gives it, such as "AdamW" or "tokenizer".
+    # The package that should have had it, by its name on PyPI. It is None if the log does not show one.
+    package: str | None = None
+    # For a module, name or keyword: "transformers.AdamW" or "transformers.Trainer(tokenizer=)". If the log does not
+    # show where a class or function was imported from, the path starts with that class or function.
+    path: str | None = None
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     kind: str
@@ -21,6 +49,13 @@ class Diagnosis:
     cause: str
     fix: str
     evidence: tuple[str, ...] = ()  # the lines that show it
+    confidence: Confidence = Confidence.LIKELY
+    exception: str | None = None  # The type of the root exception.
+    raised_in: str | None = None  # The installed package that raised it.
+    called_from: str | None = None  # The installed package that called that one.
+    location: str | None = None  # The innermost frame in the user's own code, such as "train.py:12".
+    missing: MissingName | None = None
+    packages: tuple[str, ...] = ()  # The packages that are involved, the most relevant first.
 
 
 NOT_REACHED = "not reached"
