@@ -78,6 +78,16 @@ def test_three_workers_share_two_gpus_of_the_model_and_the_install_step_gets_non
     assert [path.name for path in repo.root.glob("reports/cells/*/artifacts/*")] == [f"{uuids[0]},{uuids[2]}"]
 
 
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("runtime", ["host"])
+def test_the_install_and_the_tests_of_a_gpu_cell_share_one_timeout(repo, gpus, tmp_path):
+    gpus(1)
+    # Each step fits in the timeout by itself, and the two together do not.
+    tables = '[[matrix]]\ngpus = 1\ntimeout = "5s"\ninstall = "sleep 3"\ncommand = "sleep 3"'
+    repo.run(tables, exits=1, LD_LIBRARY_PATH=fake_driver(tmp_path))
+    assert [*repo.verdicts.values()] == [("timed-out", "timeout")]
+
+
 @venv
 def test_a_retry_adds_to_the_coverage_of_the_first_try(repo):
     repo.write("lib.py", "def steady():\n    return 1\ndef shaky():\n    return 2")

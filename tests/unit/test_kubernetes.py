@@ -119,6 +119,33 @@ def test_a_cell_that_no_node_can_run_is_rejected(text, look, code):
     assert raised.value.code == code
 
 
+def tainted(effect, key="team", value="vision"):
+    return {"spec": {"taints": [{"key": key, "value": value, "effect": effect}]}}
+
+
+@pytest.mark.parametrize(
+    ("large_node", "tolerations", "gpus"),
+    [
+        ({"spec": {"unschedulable": True}}, [], 2),
+        ({"conditions": [{"type": "Ready", "status": "Unknown"}]}, [], 2),
+        ({"conditions": [{"type": "Ready", "status": "True"}, {"type": "DiskPressure", "status": "False"}]}, [], 8),
+        (tainted("NoSchedule"), [], 2),
+        (tainted("NoSchedule"), ["team=speech"], 2),
+        (tainted("NoExecute"), ["team=vision:NoSchedule"], 2),
+        (tainted("NoExecute"), ["team"], 8),
+        (tainted("NoSchedule"), ["team=vision:NoSchedule"], 8),
+        (tainted("PreferNoSchedule"), [], 8),
+        (tainted("NoSchedule", "nvidia.com/gpu", "present"), [], 8),
+    ],
+)
+def test_all_gpus_counts_only_nodes_that_would_take_the_pod(large_node, tolerations, gpus):
+    _, large, small = nodes()
+    large["spec"] = large_node.get("spec", {})
+    large["status"]["conditions"] = large_node.get("conditions", [])
+    cell = only_cell(f'platform = "x86_64"\ngpus = "all"\nkubernetes.tolerations = {tolerations}')
+    assert choose_placement(cell, lambda: [large, small])[0].gpus == gpus
+
+
 def sight_of(state, **status):
     statuses = [{"name": "cell", "state": state}, {"name": "courier", "state": {"running": {}}}]
     pod = {"metadata": {}, "spec": {"nodeName": "node"}, "status": {"containerStatuses": statuses, **status}}

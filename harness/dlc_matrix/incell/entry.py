@@ -57,6 +57,7 @@ class _Cell:
         try:
             preparation.install(job, self._supervisor)
             if job["stage"] == "install":
+                self._supervisor.save_install_seconds()
                 return 0  # with no event: the cell is not at its end
             plugins.compile_plugins(job)
             preparation.before(job, self._supervisor)

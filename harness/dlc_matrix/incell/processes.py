@@ -16,6 +16,8 @@ from .job import Events, Job, events_path, scratch_path
 from .output import Printed, Reader
 from .plugins import PACKAGE, compiled_path, source_path
 
+_INSTALL_SECONDS = "install-seconds"
+
 
 class Stop(Exception):
     def __init__(self, code: str, message: str) -> None:
@@ -23,14 +25,29 @@ class Stop(Exception):
         self.code = code
 
 
+def _read_install_seconds(job: Job) -> float:
+    """Return how long the install took, if it ran as a stage of its own."""
+    try:
+        with open(scratch_path(job, _INSTALL_SECONDS), encoding="utf-8") as file:
+            return float(file.read())
+    except FileNotFoundError:
+        return 0.0
+
+
 class Supervisor:
     def __init__(self, job: Job, events: Events) -> None:
         self._job = job
         self._events = events
-        self._deadline = time.monotonic() + job["timeout"]
+        self._started = time.monotonic()
+        self._deadline = self._started + job["timeout"] - _read_install_seconds(job)
         self._gpu_check: Optional["subprocess.Popen[bytes]"] = None
         self._relayed = 0
         self._printed = Printed(events) if job.get("metrics") else None
+
+    def save_install_seconds(self) -> None:
+        """Leave the install stage's duration for the test stage, because the two share one timeout."""
+        with open(scratch_path(self._job, _INSTALL_SECONDS), "w", encoding="utf-8") as file:
+            file.write(str(time.monotonic() - self._started))
 
     def python(self, arguments: List[str], folder: str) -> Tuple[int, str]:
         """The exit code, and the end of what it printed."""

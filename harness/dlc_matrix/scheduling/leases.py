@@ -1,4 +1,4 @@
-"""Shares the machine's GPUs between the cells of every run on it."""
+"""Shares the machine's GPUs between the cells of every run on it, by means of lock files."""
 
 import contextlib
 import os
@@ -11,14 +11,19 @@ from dlc_matrix.host.locks import lock_directory, try_lock
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.scheduling.gpus import Gpu
+from dlc_matrix.scheduling.tasks import Deadline
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import pluralize
 
+# The reason code of a cell that without-gpu = "skip" leaves out.
+SKIPPED = "skipped-without-gpu"
 _POLL_SECONDS, _ENGINE_POLL_SECONDS = 0.02, 0.5
+# A shorter wait is not reported, because cells that start together always wait briefly for each other.
+_QUIET_SECONDS = 1
 
 
 def decide_gpu_count(cell: Cell, available: int, where: str = "this host") -> tuple[int, tuple[Deviation, ...]]:
-    """How many GPUs the cell gets on a host with this many."""
+    """Return how many of the available GPUs the cell gets, and the deviation if that is fewer than it asks for."""
     wanted = max(available, 1) if cell.gpus == "all" else int(cell.gpus)
     if wanted <= available:
         return wanted, ()
@@ -34,43 +39,58 @@ def decide_gpu_count(cell: Cell, available: int, where: str = "this host") -> tu
 @dataclass(frozen=True)
 class Lease:
     gpus: tuple[Gpu, ...] = ()
-    # A process that inherits these descriptors keeps the cards, even if the harness is killed.
+    # A process that inherits these file descriptors keeps the GPUs, even if dlc-matrix is killed.
     locks: tuple[int, ...] = ()
 
 
 class GpuPool:
-    """Whoever is next in line for a card keeps others from it, so a cell that needs many is not starved."""
+    """Leases GPUs in order of arrival, so that a cell that needs many is not starved by cells that need few."""
 
     def __init__(self, cancellation: Cancellation, held_elsewhere: Callable[[], Collection[str]] = frozenset) -> None:
-        """`held_elsewhere` gives the UUIDs that are in use although their lease is free."""
+        """`held_elsewhere` returns the UUIDs of GPUs that are in use without a lease, such as by a container."""
         self._cancellation = cancellation
         self._held_elsewhere = held_elsewhere
-        self._changed = threading.Condition()
+        self._queue_changed = threading.Condition()
         self._queue: list[tuple[object, frozenset[Gpu]]] = []
 
     @contextlib.contextmanager
-    def lease(self, count: int, eligible: Sequence[Gpu]) -> Iterator[Lease]:
-        with contextlib.ExitStack() as held:
-            yield self._take(count, eligible, held) if count else Lease()
+    def lease(
+        self,
+        count: int,
+        eligible: Sequence[Gpu],
+        deadline: Deadline | None = None,
+        on_wait: Callable[[], None] = lambda: None,
+    ) -> Iterator[Lease]:
+        """Hold `count` of the eligible GPUs during the block.
 
-    def _take(self, count: int, eligible: Sequence[Gpu], held: contextlib.ExitStack) -> Lease:
-        with self._first_in_this_run(eligible), contextlib.ExitStack() as line:
-            for uuid in sorted(gpu.uuid for gpu in eligible):  # in one order everywhere, so that none deadlock
-                while (place := try_lock(lock_directory() / f"next-{uuid}")) is None:
-                    self._cancellation.sleep(_POLL_SECONDS)
-                line.callback(os.close, place)
-            while (lease := self._try(count, eligible)) is None:
-                self._cancellation.sleep(_POLL_SECONDS)
-        for lock in lease.locks:
-            held.callback(os.close, lock)
+        `on_wait` is called once if the GPUs are busy. Raises HostError if they are still busy at the deadline.
+        """
+        lease = Lease()
+        if count:
+            lease = self._acquire(count, eligible, _Wait(self._cancellation, deadline or Deadline(), on_wait))
+        try:
+            yield lease
+        finally:
+            for lock in lease.locks:
+                os.close(lock)
+
+    def _acquire(self, count: int, eligible: Sequence[Gpu], wait: "_Wait") -> Lease:
+        with self._first_in_this_run(eligible, wait), contextlib.ExitStack() as first_in_line:
+            # Every run takes these locks in the same order, which prevents deadlocks.
+            for uuid in sorted(gpu.uuid for gpu in eligible):
+                while (lock := try_lock(lock_directory() / f"next-{uuid}")) is None:
+                    wait.sleep(_POLL_SECONDS)
+                first_in_line.callback(os.close, lock)
+            while (lease := self._try_to_acquire(count, eligible)) is None:
+                wait.sleep(_POLL_SECONDS)
         return lease
 
-    def _try(self, count: int, eligible: Sequence[Gpu]) -> Lease | None:
-        with contextlib.ExitStack() as looking:
+    def _try_to_acquire(self, count: int, eligible: Sequence[Gpu]) -> Lease | None:
+        with contextlib.ExitStack() as held:
             free = {}
             for gpu in eligible:
                 if (lock := try_lock(lock_directory() / f"lease-{gpu.uuid}")) is not None:
-                    looking.callback(os.close, lock)
+                    held.callback(os.close, lock)
                     free[gpu] = lock
             if len(free) < count:
                 return None
@@ -78,21 +98,50 @@ class GpuPool:
             chosen = tuple(gpu for gpu in free if gpu.uuid not in busy)[:count]
             if len(chosen) == count:
                 return Lease(chosen, tuple(os.dup(free[gpu]) for gpu in chosen))
-        self._cancellation.sleep(_ENGINE_POLL_SECONDS)
+        self._cancellation.sleep(_ENGINE_POLL_SECONDS)  # asking the engine costs more than trying a lock
         return None
 
     @contextlib.contextmanager
-    def _first_in_this_run(self, eligible: Sequence[Gpu]) -> Iterator[None]:
+    def _first_in_this_run(self, eligible: Sequence[Gpu], wait: "_Wait") -> Iterator[None]:
+        """Wait until no earlier cell of this run is waiting for any of the same GPUs."""
         ticket = (object(), frozenset(eligible))
-        with self._changed:
+
+        def is_first() -> bool:
+            return not any(gpus & ticket[1] for _, gpus in self._queue[: self._queue.index(ticket)])
+
+        with self._queue_changed:
             self._queue.append(ticket)
         try:
-            with self._changed:
-                while any(cards & ticket[1] for _, cards in self._queue[: self._queue.index(ticket)]):
-                    self._changed.wait(0.2)
-                    self._cancellation.check()
+            while True:
+                with self._queue_changed:
+                    if self._queue_changed.wait_for(is_first, 0.2):
+                        break
+                wait.check()
             yield
         finally:
-            with self._changed:
+            with self._queue_changed:
                 self._queue.remove(ticket)
-                self._changed.notify_all()
+                self._queue_changed.notify_all()
+
+
+class _Wait:
+    """One cell's wait for GPUs. It ends with an error on cancellation or at the deadline."""
+
+    def __init__(self, cancellation: Cancellation, deadline: Deadline, on_wait: Callable[[], None]) -> None:
+        self._cancellation = cancellation
+        self._deadline = deadline
+        self._on_wait = on_wait
+        self._quiet_until = Deadline(_QUIET_SECONDS)
+        self._reported = False
+
+    def sleep(self, seconds: float) -> None:
+        self._cancellation.sleep(seconds)
+        self.check()
+
+    def check(self) -> None:
+        self._cancellation.check()
+        if self._deadline.expired:
+            raise HostError("no-gpu", "the GPUs were still busy when the run's time was up; run the cell again")
+        if self._quiet_until.expired and not self._reported:
+            self._reported = True
+            self._on_wait()

@@ -137,8 +137,16 @@ class _Execution:
     @contextlib.contextmanager
     def _lease_gpus(self, output: "_Output") -> Iterator[Lease]:
         preflight = self._inputs.preflight
-        with self._context.gpu_pool.lease(preflight.gpus, preflight.eligible) as lease:
-            yield lease
+        waiting = f"waiting for {pluralize(preflight.gpus, 'GPU')}"
+        with contextlib.ExitStack() as display:
+
+            def report_wait() -> None:
+                output.log(f"dlc-matrix: {waiting} to be released by another cell or container\n".encode())
+                display.enter_context(self._progress.task(f"{waiting} for {self._cell_id}"))
+
+            with self._context.gpu_pool.lease(preflight.gpus, preflight.eligible, self._deadline, report_wait) as lease:
+                display.close()
+                yield lease
 
     def _start_on(self, gpus: tuple[Gpu, ...]) -> None:
         """Record the task's GPUs and restart its clock, so that a wait in a queue does not count as its time."""

@@ -16,6 +16,7 @@ from dlc_matrix.scheduling.gpus import Gpu
 
 RUN_LABEL, JOB_LABEL, CELL_ANNOTATION = (f"{RESERVED_PREFIX}{name}" for name in ("run", "job", "cell"))
 GPU, ARCHITECTURE = "nvidia.com/gpu", "kubernetes.io/arch"
+GPU_TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 CELL, SIDECAR = "cell", "courier"
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
@@ -92,7 +93,7 @@ def _pod(job: Job, name: str) -> Object:
     settings, table, placement = job.cell.settings, job.cell.settings.kubernetes, job.placement
     one_of = [{"key": key, "operator": "In", "values": list(values)} for key, values in placement.labels.items()]
     affinity = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": one_of}]}}
-    gpu_taint = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}] * bool(placement.gpus)
+    gpu_taint = [GPU_TOLERATION] if placement.gpus else []
     claims = dict.fromkeys([*filter(None, [table.cache]), *(volume.claim for volume in table.volumes)])
     volume_of = {claim: f"claim-{number}" for number, claim in enumerate(claims)}
     mounts: dict[str, Object] = {

@@ -1,6 +1,6 @@
 """Which nodes a cell may go to, and how many GPUs it asks for. The nodes are looked at only where that takes them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.architecture import host_architecture
@@ -9,7 +9,7 @@ from dlc_matrix.matrix.kubernetes import normalize_gpu_model
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.base import Placement
 from dlc_matrix.runtimes.kubernetes.kubectl import Object
-from dlc_matrix.runtimes.kubernetes.manifests import ARCHITECTURE, ARCHITECTURES, GPU
+from dlc_matrix.runtimes.kubernetes.manifests import ARCHITECTURE, ARCHITECTURES, GPU, GPU_TOLERATION
 from dlc_matrix.scheduling.gpus import matches_model
 from dlc_matrix.scheduling.leases import decide_gpu_count
 
@@ -29,7 +29,7 @@ def choose_placement(cell: Cell, nodes: Callable[[], list[Object]]) -> tuple[Pla
     if as_typed and cell.settings.without_gpu == "require":
         return as_typed
     try:
-        fitting = [node for node in nodes() if _fits(cell, node, named)]
+        fitting = [node for node in nodes() if _fits(cell, node, named) and _is_schedulable(cell, node)]
     except HostError as problem:
         if problem.code != ReasonCode.CLUSTER_REFUSED:
             raise
@@ -48,6 +48,24 @@ def _fits(cell: Cell, node: Object, named: tuple[str, str] | None) -> bool:
     wanted |= {**cell.settings.kubernetes.node_selector, **dict([named] if named else [])}
     by_name = named or "gpu-model" not in cell.axes or (PRODUCT in labels and matches_model(cell, labels[PRODUCT]))
     return bool(by_name) and wanted.items() <= labels.items()
+
+
+def _is_schedulable(cell: Cell, node: Object) -> bool:
+    """Tell whether the Kubernetes scheduler would put the cell's pod on this node."""
+    spec, conditions = node.get("spec", {}), node["status"].get("conditions", [])
+    taints = [taint for taint in spec.get("taints", []) if taint["effect"] != "PreferNoSchedule"]
+    # Kubernetes adds these two taints itself, but only after a delay.
+    if spec.get("unschedulable"):
+        taints.append({"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"})
+    if any(condition["type"] == "Ready" and condition["status"] != "True" for condition in conditions):
+        taints.append({"key": "node.kubernetes.io/not-ready", "effect": "NoSchedule"})
+    tolerations = [GPU_TOLERATION, *cell.settings.kubernetes.tolerations]
+    return all(any(_tolerates(toleration, taint) for toleration in tolerations) for taint in taints)
+
+
+def _tolerates(toleration: Mapping[str, str], taint: Mapping[str, str]) -> bool:
+    """A toleration with no value matches every value, and one with no effect matches every effect."""
+    return all(toleration[field] == taint.get(field) for field in ("key", "value", "effect") if field in toleration)
 
 
 def _cards_of(node: Object) -> int:
