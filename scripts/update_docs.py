@@ -6,7 +6,8 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from dlc_matrix.cli.arguments import COMMANDS, TAKE_PYTEST_ARGS, command_parser
+from dlc_matrix.cli.arguments import build_parser
+from dlc_matrix.cli.commands import COMMANDS
 from dlc_matrix.matrix.axes import AXES, AXIS_GROUPS
 from dlc_matrix.matrix.keys import TableKey
 from dlc_matrix.matrix.schema import build_schema
@@ -42,23 +43,26 @@ def table(*rows: list[str]) -> str:
 def usage(action: argparse.Action) -> str:
     value = "|".join(action.choices) if action.choices else action.metavar or action.dest.upper()
     if action.option_strings:
-        return ", ".join(action.option_strings) + f" {value}" * (action.nargs != 0)
+        flags = ", ".join(action.option_strings)
+        return flags if action.nargs == 0 else f"{flags} {value}"
     return {"*": f"[{value}…]", "+": f"{value}…"}.get(action.nargs, value)
 
 
 def commands() -> str:
     rows = []
-    for name, about in COMMANDS.items():
-        needed = [usage(one) for one in command_parser(name)._actions if one.required or not one.option_strings]
-        line = "`" + " ".join([name, *needed, *["[-- PYTEST-ARGS]"] * (name in TAKE_PYTEST_ARGS)]) + "`"
-        rows.append([f"[{line}]({PAGES[name]})" if name in PAGES else line, about])
+    for name, info in COMMANDS.items():
+        needed = [usage(one) for one in build_parser(name)._actions if one.required or not one.option_strings]
+        if info.takes_pytest_args:
+            needed.append("[-- PYTEST-ARGS]")
+        line = "`" + " ".join([name, *needed]) + "`"
+        rows.append([f"[{line}]({PAGES[name]})" if name in PAGES else line, info.summary])
     return table(["Command", "Use it to"], *rows)
 
 
 def options() -> str:
     takers = defaultdict(list)
     for name in COMMANDS:
-        for action in command_parser(name)._actions:
+        for action in build_parser(name)._actions:
             if action.option_strings and action.dest != "help":
                 takers[action.option_strings[-1], usage(action), action.help].append(f"`{name}`")
     rows = ([f"`{flag}`", ", ".join(names), about] for (_, flag, about), names in sorted(takers.items()))

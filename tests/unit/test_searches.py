@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlc_matrix.analysis.searches import find_boundary, find_minimal_subset
-from dlc_matrix.cli.bisections import matrix_lines
+from dlc_matrix.cli.commands.bisect import format_matrix_entries
 from dlc_matrix.workflows.bisect import Culprit
 from support.matrices import only_cell
 
@@ -43,7 +43,7 @@ def test_the_result_is_minimal_even_if_failures_are_not_monotonic(sufficient):
 
 def test_the_advice_can_be_pasted_into_a_table():
     culprits = [Culprit("transformers", "4.49.0", "4.50.0"), Culprit("numpy", "1.26.4", "2.0.0")]
-    lines = matrix_lines(culprits)
+    lines = format_matrix_entries(culprits)
     assert lines == ['transformers = "<4.50.0"', 'packages = { numpy = "<2.0.0" }']
     packages = only_cell("\n".join(lines)).packages
     assert [packages[one.package].specifier for one in culprits] == ["<4.50.0", "<2.0.0"]

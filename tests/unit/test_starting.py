@@ -10,7 +10,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from dlc_matrix.cli.completion import completions
+from dlc_matrix.cli.completion import list_completions
 from dlc_matrix.matrix.schema import build_schema
 from support.project import CHECKOUT
 
@@ -66,7 +66,7 @@ def test_the_shipped_schema_is_current(project):
     ],
 )
 def test_completion_suggests_the_next_argument(typed, offered):
-    assert completions(typed.split(" ")) == offered
+    assert list_completions(typed.split(" ")) == offered
 
 
 def test_bash_completes_a_cell(project):

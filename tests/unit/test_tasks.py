@@ -10,7 +10,7 @@ import pytest
 
 from dlc_matrix.analysis.metrics import PrintedMetrics
 from dlc_matrix.errors import HostError
-from dlc_matrix.results.record import Record
+from dlc_matrix.results import events as cell_events
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus
 from dlc_matrix.scheduling.leases import GpuPool
 from dlc_matrix.scheduling.scheduler import Scheduler
@@ -26,7 +26,7 @@ CELL = only_cell("")
 
 def run_part(index, count, outcome, name=None):
     """Return the outcome of a part with one test."""
-    events = Record()
+    events = cell_events.TestRunState()
     script = Script(lambda job: [ScriptedTest(name or f"test_{index}", outcome)])
     output = SimpleNamespace(event=events.read, log=lambda data: None)
     locked = SimpleNamespace(versions={}, target=SimpleNamespace(python=PYTHON))
@@ -70,7 +70,7 @@ def test_a_part_that_has_not_ended_is_not_a_pass():
 
 def test_a_part_that_sent_no_events_is_not_a_pass():
     second = run_part(2, 2, "passed")
-    silent = TaskOutcome(second.task, Record(), second.metrics, second.exit_status)
+    silent = TaskOutcome(second.task, cell_events.TestRunState(), second.metrics, second.exit_status)
     assert combined(run_part(1, 2, "passed"), silent).status == "crashed"
 
 

@@ -1,11 +1,13 @@
-"""Shell completion. Each shell's script hands the words so far back to the command."""
+"""Shell completion. Each shell's script passes the words typed so far to the hidden command `__complete`."""
 
 import contextlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from dlc_matrix.cli.arguments import COMMANDS, WITHOUT_CELLS, command_parser
+from dlc_matrix.cli.arguments import build_parser
+from dlc_matrix.cli.commands import COMMANDS
+from dlc_matrix.cli.options import DEFAULT_MATRIX
 from dlc_matrix.errors import UsageError
 
 SCRIPTS = {
@@ -31,29 +33,34 @@ complete -c dlc-matrix -a '(__dlc_matrix)'
 }
 
 
-def completions(words: Sequence[str]) -> list[str]:
-    """The last word is the one being typed. None leaves it to the shell's file names."""
-    *before, current = words or [""]
-    return [word for word in _candidates(before, current) if word.startswith(current)]
+def list_completions(argv: Sequence[str]) -> list[str]:
+    """Complete the last word. If the list is empty, the shell completes file names."""
+    *before, current = argv or [""]
+    return [word for word in _list_candidates(before, current) if word.startswith(current)]
 
 
-def _candidates(before: list[str], current: str) -> list[str]:
+def _list_candidates(before: list[str], current: str) -> list[str]:
     if not before:
         return list(COMMANDS)
-    if before[0] not in COMMANDS or "--" in before:
+    command, previous = before[0], before[-1]
+    if command not in COMMANDS or "--" in before:
         return []
-    usage = " ".join(command_parser(before[0]).format_help().split())
+    parser = build_parser(command)
+    usage = " ".join(parser.format_help().split())
     if current.startswith("-"):
         return sorted(set(re.findall(r"(?<= )--[a-z][a-z-]+", usage)))
-    if takes := before[-1].startswith("-") and re.search(rf" {re.escape(before[-1])} (?:{{(\S+)}}|[A-Z]+\b)", usage):
-        return takes[1].split(",") if takes[1] else []
-    if before[0] == "completion":
+    # The help shows an option's value as {its,choices} or as a placeholder in capitals.
+    if previous.startswith("-") and (value := re.search(rf" {re.escape(previous)} (?:{{(\S+)}}|[A-Z]+\b)", usage)):
+        return value[1].split(",") if value[1] else []
+    if command == "completion":
         return list(SCRIPTS)
-    named = [before[n + 1] for n, word in enumerate(before[:-1]) if word in ("-f", "--file")]
-    return [] if before[0] in WITHOUT_CELLS else _cells(Path(named[-1] if named else "matrix.toml"))
+    if parser.get_default("cells") is None:
+        return []
+    files = [before[index + 1] for index, word in enumerate(before[:-1]) if word in ("-f", "--file")]
+    return _list_cells(Path(files[-1]) if files else DEFAULT_MATRIX)
 
 
-def _cells(file: Path) -> list[str]:
+def _list_cells(file: Path) -> list[str]:
     from dlc_matrix.locking.resolver import UpdatePolicy
     from dlc_matrix.matrix.selection import Selection
     from dlc_matrix.util.concurrency import Cancellation

@@ -1,28 +1,18 @@
-"""What the commands give GitHub Actions."""
+"""Output for GitHub Actions: the step summary and workflow commands.
 
-import json
+GitHub's runner looks for workflow commands in every line that a step prints, so other output must be escaped.
+"""
+
+import contextlib
 import os
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, TextIO, cast
 
-from dlc_matrix.errors import UsageError
-from dlc_matrix.scheduling.shards import RunnerJob
-
-# A job's outputs may take 1 MB as UTF-16. A job's cells reach it in one variable, of which Linux takes 128 KiB.
-_LONGEST_OUTPUT, _LONGEST_VARIABLE = 490_000, 130_000
-
-
-def print_jobs(jobs: Sequence[RunnerJob]) -> None:
-    """On one line, as $GITHUB_OUTPUT takes it."""
-    include = [{"name": job.name, "cells": job.cells, "runs-on": job.runners.for_workflow()} for job in jobs]
-    text = json.dumps({"include": include}, separators=(",", ":"))
-    if len(text) > _LONGEST_OUTPUT:
-        raise UsageError(
-            "the cells' ids are more than GitHub passes between jobs; plan each table in a workflow of its own"
-        )
-    if any(len(" ".join(job.cells)) > _LONGEST_VARIABLE for job in jobs):
-        raise UsageError("one job would get more cells than a step can be given; ask for more with --jobs")
-    print(text)
+# The runner obeys `::name::` after any leading whitespace, and `##[name]` anywhere in a line.
+_WORKFLOW_COMMAND = re.compile(r"(?:^|(?<=[\r\n]))[^\S\r\n]*:(?=:)|##(?=\[)")
 
 
 def add_to_summary(markdown: str) -> None:
@@ -31,5 +21,35 @@ def add_to_summary(markdown: str) -> None:
             file.write(markdown)
 
 
-def workspace() -> Path:
+def find_workspace() -> Path:
     return Path(os.environ.get("GITHUB_WORKSPACE") or Path.cwd()).resolve()
+
+
+@contextlib.contextmanager
+def escape_workflow_commands() -> Iterator[None]:
+    """On GitHub Actions, keep printed text, such as a test's output, from acting as a workflow command.
+
+    Each line is escaped as it is written, because `stop-commands` would race between stdout and stderr.
+    """
+    with contextlib.ExitStack() as stack:
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            stack.enter_context(contextlib.redirect_stdout(cast(TextIO, _EscapingStream(sys.stdout))))
+            stack.enter_context(contextlib.redirect_stderr(cast(TextIO, _EscapingStream(sys.stderr))))
+        yield
+
+
+def print_workflow_command(line: str) -> None:
+    """Print a line that the runner should obey, without escaping it."""
+    print(line, file=sys.stdout.stream if isinstance(sys.stdout, _EscapingStream) else sys.stdout)
+
+
+class _EscapingStream:
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        self.stream.write(_WORKFLOW_COMMAND.sub(r"\g<0> ", text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)

@@ -1,4 +1,4 @@
-"""The entry point: signals, and the one place where errors become messages and exit codes."""
+"""The entry point. It handles signals, and is the one place where errors become messages and exit codes."""
 
 import contextlib
 import gc
@@ -9,62 +9,61 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
-from dlc_matrix.cli.arguments import out_of_refused_run, parse
-from dlc_matrix.cli.inert import inert_output
+from dlc_matrix.cli.arguments import find_out_of_refused_run, parse
+from dlc_matrix.cli.commands import load_command
+from dlc_matrix.cli.github import escape_workflow_commands
 from dlc_matrix.errors import CellError, ExitCode, MatrixError, UsageError
 from dlc_matrix.util.concurrency import Cancellation
 
 
-def main(words: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    # Start-up makes many objects and frees none, so searching them for garbage would be a sixth of its time.
+    # Start-up creates many objects and frees none. With the default threshold, garbage collection takes a sixth of it.
     gc.set_threshold(100_000)
     cancellation = Cancellation()
-    with _cancelled_by_signals(cancellation), inert_output():
-        code = _dispatch(sys.argv[1:] if words is None else words, cancellation)
+    with _cancel_on_signals(cancellation), escape_workflow_commands():
+        code = _dispatch(sys.argv[1:] if argv is None else argv, cancellation)
     if cancellation.requested:
-        # A thread may be stuck in a call to the engine, and Python would wait for it.
+        # Exit at once, because a normal exit would wait for any thread that is stuck in a call to the engine.
         with contextlib.suppress(OSError):
             sys.stdout.flush()
         os._exit(ExitCode.CANCELLED)
     return code
 
 
-def _dispatch(words: Sequence[str], cancellation: Cancellation) -> int:
-    if list(words[:1]) == ["__complete"]:
-        from dlc_matrix.cli.completion import completions
+def _dispatch(argv: Sequence[str], cancellation: Cancellation) -> int:
+    if list(argv[:1]) == ["__complete"]:
+        from dlc_matrix.cli.completion import list_completions
 
-        print("".join(f"{word}\n" for word in completions(words[1:])), end="")
+        print("".join(f"{word}\n" for word in list_completions(argv[1:])), end="")
         return ExitCode.OK
     try:
-        arguments = _parse(words)
-        from dlc_matrix.cli.commands import execute
-
-        code = execute(arguments, cancellation)
+        arguments = _parse(argv)
+        code = load_command(arguments.command).execute(arguments, cancellation)
         sys.stdout.flush()
     except UsageError as error:
         return _fail(error.mistakes if isinstance(error, MatrixError) else [str(error)], ExitCode.USAGE)
-    except CellError as problem:
-        return _fail([problem.message], problem.exit_code)
+    except CellError as error:
+        return _fail([error.message], error.exit_code)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # otherwise the flush at exit fails too
         return 128 + signal.SIGPIPE
     except OSError as error:
-        return _fail([f"this machine refused: {error}"], ExitCode.NOT_RUN)
+        return _fail([f"operating system error: {error}"], ExitCode.NOT_RUN)
     return code
 
 
-def _parse(words: Sequence[str]) -> Namespace:
+def _parse(argv: Sequence[str]) -> Namespace:
     try:
-        return parse(words)
+        return parse(argv)
     except UsageError:
-        if out := out_of_refused_run(words):
+        if out := find_out_of_refused_run(argv):
             from dlc_matrix.reports.directory import ReportDirectory
             from dlc_matrix.workflows.stale_reports import record_refusal
 
-            # Without the message, which may quote a secret from the command line.
+            # The real message is not stored, because it may quote a secret from the command line.
             record_refusal(ReportDirectory(out), UsageError("its arguments are wrong"))
         raise
 
@@ -76,12 +75,12 @@ def _fail(messages: Sequence[str], code: ExitCode) -> int:
 
 
 @contextlib.contextmanager
-def _cancelled_by_signals(cancellation: Cancellation) -> Iterator[None]:
-    # A second signal changes nothing: under tox, one Ctrl-C arrives twice.
+def _cancel_on_signals(cancellation: Cancellation) -> Iterator[None]:
+    # A second signal does not force an exit, because under tox one Ctrl-C arrives twice.
     wanted = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is not signal.SIG_IGN]
-    earlier = {number: signal.signal(number, lambda *_: cancellation.request()) for number in wanted}
+    previous = {number: signal.signal(number, lambda *_: cancellation.request()) for number in wanted}
     try:
         yield
     finally:
-        for number, handler in earlier.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)

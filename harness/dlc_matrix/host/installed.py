@@ -39,6 +39,11 @@ def find_installed_python(framework: str | None) -> InstalledPython:
     )
 
 
+def forget_installed_pythons() -> None:
+    """Make the next search inspect each Python again, because packages may have changed since the last run."""
+    _probe_python.cache_clear()
+
+
 @cache
 def _probe_python(executable: str) -> InstalledPython | None:
     command = [executable, "-c", _PROBE.read_text(encoding="utf-8"), "installed"]

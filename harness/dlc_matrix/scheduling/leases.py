@@ -15,8 +15,6 @@ from dlc_matrix.scheduling.tasks import Deadline
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import pluralize
 
-# The reason code of a cell that without-gpu = "skip" leaves out.
-SKIPPED = "skipped-without-gpu"
 _POLL_SECONDS, _ENGINE_POLL_SECONDS = 0.02, 0.5
 # A shorter wait is not reported, because cells that start together always wait briefly for each other.
 _QUIET_SECONDS = 1
@@ -141,7 +139,9 @@ class _Wait:
     def check(self) -> None:
         self._cancellation.check()
         if self._deadline.expired:
-            raise HostError("no-gpu", "the GPUs were still busy when the run's time was up; run the cell again")
+            raise HostError(
+                ReasonCode.NO_GPU, "the GPUs were still busy when the run's time was up; run the cell again"
+            )
         if self._quiet_until.expired and not self._reported:
             self._reported = True
             self._on_wait()

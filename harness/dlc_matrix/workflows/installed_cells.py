@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from dlc_matrix.catalog.frameworks import CPU
 from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.architecture import host_architecture
-from dlc_matrix.host.installed import InstalledPython, find_installed_python
+from dlc_matrix.host.installed import InstalledPython, find_installed_python, forget_installed_pythons
 from dlc_matrix.locking.model import LockedCell, Pin, Target
 from dlc_matrix.matrix.axes import ENV_PREFIX, sort_axes
 from dlc_matrix.matrix.cell import Cell, add_id_suffix, make_cell_id
@@ -28,6 +28,7 @@ _IMAGE_SETTINGS = frozenset({"as-of", "base", "toolkit", "apt", "setup", "regist
 
 def plan_installed_cells(project: Project, selection: Selection, *, strict: bool) -> Plan:
     """Cells that differ only in their versions become one."""
+    forget_installed_pythons()
     found: dict[str, LockedCell | CellError] = {}
     cells: list[Cell] = []
     for original in _fitting_first(project.combinations(selection)):

@@ -21,6 +21,7 @@ from dlc_matrix.scheduling.order import order_for_testing
 from dlc_matrix.scheduling.scheduler import Scheduler
 from dlc_matrix.scheduling.shards import Shard
 from dlc_matrix.scheduling.tasks import Deadline, Task
+from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import BUILD_LOGS, cache_directory
 from dlc_matrix.util.text import digest
 from dlc_matrix.workflows.build import count_builders, make_step_reporter
@@ -29,14 +30,31 @@ from dlc_matrix.workflows.executor import TaskInputs, execute
 from dlc_matrix.workflows.explain import Baseline, Explainer, make_rules_loader
 from dlc_matrix.workflows.lock import lock_missing
 from dlc_matrix.workflows.outcomes import UNFINISHED, CellSetup, combine
+from dlc_matrix.workflows.planning import PlanRequest, choose_shard, plan_to_build
 from dlc_matrix.workflows.preflight import RuntimeSelector, collect_secrets
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 from dlc_matrix.workflows.sources import Snapshots, describe_missing_files
+from dlc_matrix.workflows.stale_reports import replacing_last_run
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """A run as the command line and the Python API ask for it."""
+
+    file: Path
+    cells: PlanRequest
+    out: Path
+    jobs: int | None = None
+    pytest_args: tuple[str, ...] = ()
+    resume: bool = False
+    baseline: Path | None = None
 
 
 @dataclass(frozen=True)
 class RunOptions:
+    """How to run the cells of a plan."""
+
     folder: ReportDirectory
     jobs: int | None
     pytest_args: tuple[str, ...]
@@ -49,7 +67,20 @@ class RunOptions:
     trial: bool = False
 
 
-def run(project: Project, plan: Plan, options: RunOptions, progress: Progress) -> RunResult:
+def run_matrix(request: RunRequest, progress: Progress, cancellation: Cancellation) -> RunResult:
+    """Read the matrix, plan its cells and run them."""
+    reports, cells = ReportDirectory(request.out), request.cells
+    with replacing_last_run(reports, request.baseline) as baseline:
+        project = Project(request.file, cancellation)
+        plan = plan_to_build(project, cells, progress)
+        shard = choose_shard(project, plan, cells)
+        options = RunOptions(
+            reports, request.jobs, request.pytest_args, cells.runtime, request.resume, cells.strict, baseline, shard
+        )
+        return run_plan(project, plan, options, progress)
+
+
+def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progress) -> RunResult:
     folder, cells = options.folder, options.shard.cells if options.shard else plan.cells
     rules = make_rules_loader(project.file)
     for warning in describe_missing_files(project.root, cells):

@@ -1,9 +1,7 @@
 """The steps of a bisection: one cell, run on other pins."""
 
-import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +9,9 @@ from dlc_matrix.errors import HostError, UsageError
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.results.model import Case, CellResult, Outcome, Status
-from dlc_matrix.workflows.progress import Progress
+from dlc_matrix.workflows.progress import Progress, QuietProgress
 from dlc_matrix.workflows.project import Project
-from dlc_matrix.workflows.run import RunOptions, run
+from dlc_matrix.workflows.run import RunOptions, run_plan
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,7 @@ class Trials:
         plan = dataclasses.replace(plan, replacements=options.replacements)
         asked = RunOptions(ReportDirectory(folder), 1, options.pytest_args, options.runtime, trial=True)
         with self._progress.task(f"trying {label}"):
-            explanation = run(self._project, plan, asked, _Quiet(self._progress))
+            explanation = run_plan(self._project, plan, asked, QuietProgress(self._progress.warn))
         self._project.cancellation.check()
         [result] = explanation.results
         if result.status is Status.NOT_RUN:
@@ -119,23 +117,3 @@ class Trials:
         return Trial(
             label, result, tuple(case for case in (*result.cases, *gates) if case.outcome.failing), folder, locked
         )
-
-
-@dataclasses.dataclass
-class _Quiet:
-    """Leaves a line for each step, and the warnings."""
-
-    progress: Progress
-
-    @contextlib.contextmanager
-    def task(self, title: str, *, done: str | None = None) -> Iterator[Callable[[str], None]]:
-        yield lambda detail: None
-
-    def note(self, text: str) -> None:
-        pass
-
-    def warn(self, text: str) -> None:
-        self.progress.warn(text)
-
-    def finished(self, result: CellResult) -> None:
-        pass

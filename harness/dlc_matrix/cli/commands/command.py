@@ -1,0 +1,28 @@
+"""`dlc-matrix command` prints the `docker run` line that repeats one cell."""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+
+from dlc_matrix.cli import options
+from dlc_matrix.cli.progress import show_progress
+from dlc_matrix.errors import ExitCode
+from dlc_matrix.reports.directory import ReportDirectory
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.workflows.planning import plan_to_build
+from dlc_matrix.workflows.project import Project
+from dlc_matrix.workflows.reproduce import build_docker_command
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_cells_to_build(parser)
+    options.add_out(parser)
+
+
+def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
+    project = Project(arguments.file, cancellation)
+    with show_progress() as progress:
+        plan = plan_to_build(project, options.read_plan_request(arguments), progress)
+        reports = ReportDirectory(arguments.out)
+        argv = build_docker_command(project, plan, reports, arguments.pytest_args, progress, shell=False)
+    print(shlex.join(argv))
+    return ExitCode.OK

@@ -1,0 +1,86 @@
+"""Turns a command's choice of cells into a plan."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+from dlc_matrix.errors import UsageError
+from dlc_matrix.locking.resolver import UpdatePolicy
+from dlc_matrix.matrix.replacements import Replacement, parse_replacements
+from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.runtimes.registry import uses_lock
+from dlc_matrix.scheduling.durations import load_shared_durations
+from dlc_matrix.scheduling.shards import Shard, select_shard
+from dlc_matrix.util.text import pluralize
+from dlc_matrix.workflows.progress import Progress
+from dlc_matrix.workflows.project import Plan, Project
+from dlc_matrix.workflows.replacements import snapshot_local_sources
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    """The cells that a command is about. Apart from the first two, each field is the option of the same name."""
+
+    selection: Selection
+    replacements: tuple[str, ...] = ()  # the arguments of --with
+    shard: tuple[int, int] | None = None
+    durations: Path | None = None
+    runtime: str | None = None
+    strict: bool = False
+    locked: bool = False
+
+
+def plan_to_list(project: Project, request: PlanRequest) -> Plan:
+    """Return the cells that `plan` shows."""
+    plan = project.plan(request.selection, UpdatePolicy.MISSING, replacements=_read_replacements(request))
+    return restrict_to_shard(project, plan, request)
+
+
+def plan_to_build(project: Project, request: PlanRequest, progress: Progress) -> Plan:
+    """Return the cells of all shards, after checking that the code has the files and extras that they name."""
+    # These are imported here because they are slow to import, and `plan` does not need them.
+    from dlc_matrix.workflows.installed_cells import plan_installed_cells
+    from dlc_matrix.workflows.lock import require_fresh
+
+    if not uses_lock(request.runtime):
+        if request.replacements:
+            raise UsageError(
+                f"--runtime {request.runtime} tests what is installed, so it takes no --with; use --runtime venv"
+            )
+        return plan_installed_cells(project, request.selection, strict=request.strict)
+    replacements = _read_replacements(request)
+    if request.locked:
+        plan = project.plan(request.selection, UpdatePolicy.NOTHING, strict=request.strict)
+        project.check_code(plan.cells)
+        require_fresh(project, plan)
+    # --locked applies only to the matrix. The versions of --with are never in the lock, so they must be resolved.
+    if replacements or not request.locked:
+        plan = project.plan(request.selection, UpdatePolicy.MISSING, strict=request.strict, replacements=replacements)
+        project.check_code(plan.cells)
+    report_plan_warnings(plan, progress)
+    return plan
+
+
+def report_plan_warnings(plan: Plan, progress: Progress) -> None:
+    for warning in plan.warnings:
+        progress.warn(warning)
+    if plan.dropped:
+        progress.note(f"dropped {pluralize(len(plan.dropped), 'combination')}; `dlc-matrix plan` says why")
+
+
+def choose_shard(project: Project, plan: Plan, request: PlanRequest) -> Shard | None:
+    if request.shard is None:
+        if request.durations:
+            raise UsageError("--durations balances shards; add --shard K/N, or leave it out")
+        return None
+    number, count = request.shard
+    return select_shard(plan.cells, number, count, load_shared_durations(project.file, request.durations))
+
+
+def restrict_to_shard(project: Project, plan: Plan, request: PlanRequest) -> Plan:
+    shard = choose_shard(project, plan, request)
+    return dataclasses.replace(plan, cells=shard.cells) if shard else plan
+
+
+def _read_replacements(request: PlanRequest) -> tuple[Replacement, ...]:
+    return snapshot_local_sources(parse_replacements(request.replacements))
