@@ -50,6 +50,7 @@ nav:
       - reference/substitutes.md
       - reference/cells.md
       - reference/plugin.md
+      - reference/api.md
       - reference/pytest.md
       - reference/metrics.md
       - reference/results.md

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dlc_matrix.analysis.gates import apply_gates
 from dlc_matrix.analysis.merging import merge_results
-from dlc_matrix.errors import UsageError
+from dlc_matrix.errors import ExitCode, UsageError
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.reports.loader import StoredRun
-from dlc_matrix.results.model import CellResult, Reason, RunMetadata, Status
+from dlc_matrix.reports.loader import StoredRun, load_runs
+from dlc_matrix.results.model import CellResult, Reason, RunMetadata, Status, exit_code
 from dlc_matrix.runtimes.registry import uses_lock
 
 MISSING = Reason(ReasonCode.MISSING, "it was planned, and no report has it; look for the shard that did not finish")
@@ -50,6 +51,21 @@ def merge_runs(runs: Sequence[StoredRun], planned: Mapping[str, Mapping[str, str
             results[cell_id] = CellResult(cell_id, planned.get(cell_id, {}), Status.NOT_RUN, MISSING)
     has_cancelled_cell = any(result.reason.code == ReasonCode.CANCELLED for result in results.values())
     return MergedRuns(results, sources, metadata, has_cancelled_cell and any(run.cancelled for run in runs))
+
+
+def load_verdict(path: Path) -> tuple[list[CellResult], ExitCode]:
+    """Return the results under a directory and their exit code, without writing anything.
+
+    The directory of one run gives that run's own cells, even if it was a shard. Anything else is merged.
+    """
+    runs = load_runs(path)
+    if len(runs) == 1 and runs[0].path == path and runs[0].metadata:
+        results, cancelled = {result.id: result for result, _ in runs[0].cells}, runs[0].cancelled
+    else:
+        merged = merge_runs(runs, {})
+        results, cancelled = merged.results, merged.cancelled
+    gated = [apply_gates(result, results) for result in results.values()]
+    return gated, exit_code(gated, cancelled=cancelled)
 
 
 def _merge_metadata(runs: Sequence[StoredRun]) -> RunMetadata | None:
