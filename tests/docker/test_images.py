@@ -91,8 +91,11 @@ TORCH = {"torch/version.py": "cuda = '12.6'\n"}
 
 
 def test_cells_share_a_framework_from_its_own_cuda_index(repo, index, engine):
-    index.add("torch", "2.8.0+cu126", at="whl/cu126", files=TORCH)
-    repo.write("test_it.py", "def test_it(): import torch")
+    index.add("torch", "2.8.0+cu126", at="whl/cu126", files=TORCH, requires=["triton"])
+    # PyTorch's index has its own triton, under the same file name as the one that the lock takes from PyPI.
+    index.add("triton", "3.4.0")
+    index.add("triton", "3.4.0", at="whl/cu126", files={"triton/__init__.py": "raise ImportError"})
+    repo.write("test_it.py", "def test_it(): import torch, triton")
     repo.tables(f"""
         [[matrix]]
         torch = "2.8.0"

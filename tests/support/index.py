@@ -12,6 +12,7 @@ import tarfile
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote
 
 
 def closed_port():
@@ -46,6 +47,7 @@ class Index:
         self.pages = {}
         self.files = {}
         self.requests = []
+        self.missing_status = 404
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.index = self
         if certificate:
@@ -90,6 +92,30 @@ class Index:
             }
         )
 
+    def render_page(self, path):
+        page = {"meta": {"api-version": "1.0"}, "name": path.split("/")[-2], "files": self.pages[path]}
+        return json.dumps(page).encode(), "application/vnd.pypi.simple.v1+json"
+
+
+class PyTorchIndex(Index):
+    """Behaves like download.pytorch.org/whl, which is a bucket of static files.
+
+    Its pages are HTML without upload times, some links have no hash, and a missing page is 403 instead of 404.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.url = f"{self.root}/whl"
+        self.missing_status = 403
+        self.unhashed = set()  # The packages whose links have no hash.
+
+    def render_page(self, path):
+        def link(file):
+            fragment = "" if path.split("/")[-2] in self.unhashed else f"#sha256={file['hashes']['sha256']}"
+            return f'<a href="{quote(file["url"])}{fragment}">{file["filename"]}</a><br/>'
+
+        return f"<html><body>{''.join(map(link, self.pages[path]))}</body></html>".encode(), "text/html"
+
 
 class _Handler(BaseHTTPRequestHandler):
     def handle(self):
@@ -103,10 +129,9 @@ class _Handler(BaseHTTPRequestHandler):
         if index.login and self.headers["Authorization"] != f"Basic {base64.b64encode(index.login.encode()).decode()}":
             self._send(401, b"")
         elif path in index.pages:
-            page = {"meta": {"api-version": "1.0"}, "name": path.split("/")[-2], "files": index.pages[path]}
-            self._send(200, json.dumps(page).encode(), "application/vnd.pypi.simple.v1+json")
+            self._send(200, *index.render_page(path))
         else:
-            self._send(200 if path in index.files else 404, index.files.get(path, b""))
+            self._send(200 if path in index.files else index.missing_status, index.files.get(path, b""))
 
     def do_HEAD(self):
         self.do_GET()

@@ -113,3 +113,4 @@ def test_the_shipped_lock_is_fresh_and_strict_needs_gpus(shipped):
     shipped.cli("run", "--strict", "--locked", exits=3)
     assert list(shipped.verdicts.values()) == [("not-run", "no-gpu")] * 4
     assert "://" not in shipped.lock_text
+    assert "fallback" not in shipped.lock_text

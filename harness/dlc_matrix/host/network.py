@@ -11,7 +11,7 @@ from enum import Enum
 from pathlib import Path
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.indexes import Indexes, find_conda_forge, load_pip_options, load_user_indexes
+from dlc_matrix.host.indexes import Indexes, find_conda_forge, is_pytorch_index, load_pip_options, load_user_indexes
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.files import cache_directory, write_atomically
 from dlc_matrix.util.text import digest
@@ -29,6 +29,7 @@ CERTIFICATE_VARIABLES = (
 # AWS's images send telemetry from sitecustomize.py and .bashrc unless this is set.
 NO_TELEMETRY = {"OPT_OUT_TRACKING": "true"}
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_TORCH_BUILD = re.compile(r"/((?:nightly/|test/)?(?:cpu|cu\d+))/?$")
 _UV_TUNING = ("UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES", "UV_CONCURRENT_DOWNLOADS")
 _APT_OPTIONS = re.compile(r"^Acquire::(?:https?::Proxy\S*|Check-Valid-Until|Check-Date|Retries) .*;$", re.M | re.I)
 
@@ -119,6 +120,19 @@ class Network:
             return self.named.get(name) or _pypi_url()
         return self.named.get(name, PYTORCH_INDEX) + slash + subpath
 
+    def is_on_torch_index(self, url: str) -> bool:
+        """Return whether a page or file is on PyTorch's index, or on this machine's mirror of it."""
+        return is_pytorch_index(url) or _strip_login(url).startswith(_strip_login(self.index_url("pytorch/")))
+
+    def list_extra_torch_indexes(self) -> list[str]:
+        """Return the user's extra indexes that are PyTorch's, by the names that the lock uses for them."""
+        found = (_TORCH_BUILD.search(url) for url in self.indexes.extra if self.is_on_torch_index(url))
+        return [f"pytorch/{build[1]}" for build in found if build]
+
+    def without_extra_torch_indexes(self) -> "Network":
+        extra = tuple(url for url in self.indexes.extra if not self.is_on_torch_index(url))
+        return dataclasses.replace(self, indexes=dataclasses.replace(self.indexes, extra=extra))
+
     @property
     def default_index(self) -> str:
         return self.indexes.default or _pypi_url()
@@ -171,6 +185,10 @@ def make_upload_times_error(package: str) -> HostError:
 
 def mask_logins(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]+@", "****@", text)
+
+
+def _strip_login(url: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]+@", "", url)
 
 
 def _bundle_certificates(environ: Mapping[str, str]) -> Path | None:

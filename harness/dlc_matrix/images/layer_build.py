@@ -107,10 +107,11 @@ def write_context(layer: Layer, directory: Path, network: Network, cancellation:
 
 def index_variables(layer: Layer, network: Network) -> dict[str, str]:
     """Return the environment variables that point uv and pip at the indexes that the layer needs."""
-    variables = network.installer_variables()
-    if layer.indexes:
-        variables["UV_INDEX"] = " ".join([*map(network.index_url, layer.indexes), *network.indexes.extra])
-    return variables
+    if layer.ignores_extra_torch_indexes:
+        network = network.without_extra_torch_indexes()
+    extra = " ".join([*map(network.index_url, layer.indexes), *network.indexes.extra])
+    # UV_INDEX is set even if it is empty, to replace the value in the host's environment.
+    return {**network.installer_variables(), "UV_INDEX": extra}
 
 
 def _clone(source: GitSource, directory: Path, network: Network, cancellation: Cancellation, log: Log) -> None:
@@ -192,6 +193,11 @@ def make_build_error(
 def _summarize_failure(layer: Layer, lines: list[str], on_host: bool) -> str:
     """Describe the failure in one line. The layer's title is used only if the output names no package."""
     text = "\n".join(lines)
+    if mismatch := re.search(r"Hash mismatch for `([\w.-]+)==([^`]+)`", text):
+        return (
+            f"the index's file for {mismatch[1]} {mismatch[2]} does not have the hash in the lock; "
+            "use the indexes that the lock was made with, or run `dlc-matrix lock --upgrade` if you trust this file"
+        )
     if summary := summarize_build_failure(text, on_host=on_host, package=layer.title.removesuffix(" from source")):
         return summary
     if named := re.search(r"Failed to (?:download `|install: \S+ \()([\w.-]+)==([^`)]+)", text):

@@ -74,6 +74,8 @@ class Layer:
     # ENV and LABEL lines to append to the Dockerfile, because build arguments cannot supply their names.
     appended: tuple[str, ...] = ()
     indexes: tuple[str, ...] = ()  # package indexes that are needed in addition to the user's
+    # Set if the lock says which pins come from PyTorch's index, so that the user's settings must not add that index.
+    ignores_extra_torch_indexes: bool = False
     wheels_for: Target | None = None  # set if the layer contains only wheels from an index
 
     def compute_tag(self, parent: str) -> str:
@@ -129,24 +131,13 @@ def plan_layers(locked: LockedCell) -> list[Layer]:
         layers.append(_make_system_layer("tools", "compiler", TOOLCHAIN))
     layers.append(Layer("python", f"Python {target.python}", "python", python=target))
     if groups["nvidia"]:
-        layers.append(
-            _make_package_layer("nvidia", f"NVIDIA's wheels for CUDA {locked.cuda}", groups["nvidia"], target)
-        )
+        layers += _make_package_layers("nvidia", groups["nvidia"], locked)
     if cell.framework:
-        layers.append(
-            _make_package_layer(
-                "framework", f"{cell.framework} {locked.versions[cell.framework]}", groups["framework"], target
-            )
-        )
+        layers += _make_package_layers("framework", groups["framework"], locked)
     if groups["common"]:
-        layers.append(
-            _make_package_layer("common", pluralize(len(groups["common"]), "common package"), groups["common"], target)
-        )
+        layers += _make_package_layers("common", groups["common"], locked)
     layers += plan_apt_layers(locked)
-    names_in_layer = {pin.name for pin in groups["packages"]}
-    named = [f"{name} {locked.versions[name]}" for name in cell.packages if name in names_in_layer][:1]
-    rest = pluralize(len(groups["packages"]) - len(named), "package")
-    layers.append(_make_package_layer("packages", " and ".join([*named, rest]), groups["packages"], target))
+    layers += _make_package_layers("packages", groups["packages"], locked)
     layers += [_make_source_layer(pin, isolated=cell.get_options(pin.name).isolated) for pin in groups["source"]]
     if cell.spec:
         layers.append(_make_dlc_layer(cell.spec))
@@ -218,12 +209,48 @@ def _make_system_layer(kind: str, title: str, packages: tuple[str, ...]) -> Laye
     return Layer(kind, title, "system", arguments={"PACKAGES": " ".join(sorted(set(packages)))})
 
 
-def _make_package_layer(kind: str, title: str, pins: list[Pin], target: Target) -> Layer:
-    requirements = "".join(f"{pin.requirement}\n" for pin in sorted(pins, key=lambda pin: pin.name))
-    indexes = tuple(sorted({pin.index for pin in pins if pin.index}))
-    wheels_for = None if any(pin.url or SOURCE in pin.files for pin in pins) else target
-    files = {"requirements.txt": requirements}
-    return Layer(kind, title, "packages", files=files, indexes=indexes, wheels_for=wheels_for)
+def _make_package_layers(kind: str, pins: list[Pin], locked: LockedCell) -> list[Layer]:
+    """Return one layer for each index that these pins come from.
+
+    Two indexes can have different files with the same name, as PyPI and PyTorch's index do for triton. One uv command
+    would take every file from the same one of them, and some would not match their hashes.
+    """
+    by_index: dict[str | None, list[Pin]] = {}
+    for pin in sorted(pins, key=lambda pin: pin.name):
+        by_index.setdefault(pin.index, []).append(pin)
+    main = next((pin.index for pin in pins if pin.name == locked.cell.framework), None)
+    if main not in by_index:
+        main = next(iter(by_index), None)
+    others = [_make_package_layer("packages", group, locked) for index, group in by_index.items() if index != main]
+    return [*others, _make_package_layer(kind, by_index.get(main, []), locked)]
+
+
+def _make_package_layer(kind: str, pins: list[Pin], locked: LockedCell) -> Layer:
+    # Release 0.1.0 did not record the index of a torch build that came from one of the user's extra indexes.
+    unattributed = any(pin.name == "torch" and "+" in pin.version and not pin.index for pin in locked.pins)
+    return Layer(
+        kind,
+        _describe_packages(kind, pins, locked),
+        "packages",
+        files={"requirements.txt": "".join(f"{pin.requirement}\n" for pin in pins)},
+        indexes=tuple({pin.index for pin in pins if pin.index}),
+        ignores_extra_torch_indexes=not unattributed,
+        wheels_for=None if any(pin.url or SOURCE in pin.files for pin in pins) else locked.target,
+    )
+
+
+def _describe_packages(kind: str, pins: list[Pin], locked: LockedCell) -> str:
+    cell, versions = locked.cell, {pin.name: pin.version for pin in pins}
+    if kind == "nvidia":
+        return f"NVIDIA's wheels for CUDA {locked.cuda}"
+    if kind == "framework":
+        return f"{cell.framework} {locked.versions[str(cell.framework)]}"
+    if kind == "common":
+        return pluralize(len(pins), "common package")
+    if len(pins) == 1:
+        return f"{pins[0].name} {pins[0].version}"
+    named = [f"{name} {versions[name]}" for name in cell.packages if name in versions][:1]
+    return " and ".join([*named, pluralize(len(pins) - len(named), "package")])
 
 
 @cache

@@ -21,12 +21,30 @@ from dlc_matrix.host.network import Network, make_upload_times_error, mask_login
 from dlc_matrix.reasons import ReasonCode
 
 _TIMEOUT = 60
+_PROBE_TIMEOUT = 5
 
 
 class _Session(requests.Session):
     def merge_environment_settings(self, *args: Any, **kwargs: Any) -> Any:
         # Keep REQUESTS_CA_BUNDLE from replacing the session's bundle, which already includes those certificates.
         return {**super().merge_environment_settings(*args, **kwargs), "verify": self.verify}
+
+    def choose_certificates(self, address: str, network: Network) -> None:
+        parts = urlsplit(address)
+        trusted = {parts.hostname, parts.netloc.rpartition("@")[2]} & set(network.indexes.trusted_hosts)
+        if trusted:
+            self.verify = False
+        else:
+            self.verify = str(network.certificates) if network.certificates else True
+
+
+def is_torch_index_reachable(index: str, network: Network) -> bool:
+    """Ask once for torch's page, which takes much less time than uv's retries if the index does not answer."""
+    address = f"{network.index_url(index)}/torch/"
+    with _Session() as session, contextlib.suppress(requests.RequestException):
+        session.choose_certificates(address, network)
+        return session.get(address, timeout=_PROBE_TIMEOUT, stream=True).ok
+    return False
 
 
 class IndexListing:
@@ -88,23 +106,21 @@ class IndexListing:
         return stated or list(_parse_egg_requirements(found.get("requires.txt", b"").decode(errors="replace")))
 
     def _read(self, address: str, network: Network) -> None:
-        self._choose_certificates(address, network)
-        self._add(PyPISimple(address, session=self._session).get_project_page(self._name, _TIMEOUT).packages)
+        self._session.choose_certificates(address, network)
+        try:
+            self._add(PyPISimple(address, session=self._session).get_project_page(self._name, _TIMEOUT).packages)
+        except requests.HTTPError as error:
+            # PyTorch's index answers 403 for a package that it lacks.
+            if error.response is not None and error.response.status_code == 403 and network.is_on_torch_index(address):
+                raise NoSuchProjectError(self._name, address) from None
+            raise
 
     def _read_links(self, address: str, network: Network) -> None:
-        self._choose_certificates(address, network)
+        self._session.choose_certificates(address, network)
         response = self._session.get(address, timeout=_TIMEOUT)
         response.raise_for_status()
         files = ProjectPage.from_html(self._name, response.content, response.url).packages
         self._add(file for file in files if canonicalize_name(file.project or "") == self._name)
-
-    def _choose_certificates(self, address: str, network: Network) -> None:
-        parts = urlsplit(address)
-        trusted = {parts.hostname, parts.netloc.rpartition("@")[2]} & set(network.indexes.trusted_hosts)
-        if trusted:
-            self._session.verify = False
-        else:
-            self._session.verify = str(network.certificates) if network.certificates else True
 
     def _add(self, files: Iterable[DistributionPackage]) -> None:
         for file in files:

@@ -5,7 +5,8 @@ conflicts with it.
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
 from dlc_matrix.catalog.frameworks import CPU, find_release
 from dlc_matrix.catalog.specs import derive_axes
@@ -13,7 +14,6 @@ from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError, CellError, HostErro
 from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.host.network import mask_logins
 from dlc_matrix.locking.chooser import CellChooser, Chooser
-from dlc_matrix.locking.lockfile import Resolution
 from dlc_matrix.locking.model import Conflict, LockedCell, ResolveRequest, Target
 from dlc_matrix.locking.notes import list_notes, list_unmet_declarations, list_warnings
 from dlc_matrix.locking.request import build_request, choose_torch_index, detect_cuda, get_project_versions
@@ -24,6 +24,8 @@ from dlc_matrix.matrix.versions import LATEST, parse_version_spec, satisfies
 from dlc_matrix.projects.declarations import Declarations
 from dlc_matrix.projects.model import DeclaredDependencies
 from dlc_matrix.reasons import ReasonCode
+
+T = TypeVar("T")
 
 
 class Locker:
@@ -56,6 +58,33 @@ class Locker:
         return self._resolve(
             cell, declared, chooser, request, {**get_project_versions(declared, request.target), **trusted}
         )
+
+    def install_or_substitute(self, locked: LockedCell, install: Callable[[LockedCell], T]) -> T:
+        """Call `install`. If it fails because PyTorch's index is unreachable, call it again with a substitute.
+
+        The locked build is always tried first, because its image may already exist.
+        """
+        try:
+            return install(locked)
+        except HostError as error:
+            if error.code != ReasonCode.NO_INDEX or not (substitute := self._find_substitute(locked)):
+                raise
+        return install(substitute)
+
+    def _find_substitute(self, locked: LockedCell) -> LockedCell | None:
+        """Return the cell with the default index's build of torch, if that is allowed and its own is unreachable."""
+        cell, request = locked.cell, locked.request
+        if not (request and cell.settings.substitutes):
+            return None
+        pins = self._resolver.find_substitute(request, cell, locked.pins)
+        if pins is None:
+            return None
+        cuda = detect_cuda(cell, pins, locked.target.platform)
+        if cuda == locked.cuda:
+            deviation = Deviation("index", str(request.index), "the default index")
+        else:
+            deviation = Deviation("cuda", locked.cuda, cuda)
+        return dataclasses.replace(locked, cuda=cuda, pins=pins, deviations=(deviation,))
 
     def _reuse_first_rules_lock(self, cell: Cell, declared: DeclaredDependencies) -> LockedCell | None:
         """Release 0.1.0 ignored some project settings. Its lock entries stay valid until `lock --upgrade` is run."""
@@ -91,13 +120,7 @@ class Locker:
         trusted: Mapping[str, str],
     ) -> LockedCell:
         target = request.target
-
-        def accept(resolution: Resolution) -> bool:
-            if isinstance(resolution.result, Conflict) or not resolution.fallback or cell.settings.substitutes:
-                return True
-            return detect_cuda(cell, resolution.result, target.platform) == cell.cuda
-
-        resolution = self._resolver.get_resolution(request, cell, accept=accept, trusted=trusted)
+        resolution = self._resolver.get_resolution(request, cell, trusted=trusted)
         if isinstance(resolution.result, Conflict):
             raise make_conflict_error(resolution.result, cell, target, declared.origins)
         cuda = detect_cuda(cell, resolution.result, target.platform)
@@ -105,7 +128,7 @@ class Locker:
         if deviations and not cell.settings.substitutes:
             raise self._wrong_build_error(cell, request, cuda)
         os = choose_os(cell, chooser.choose_version(cell.framework) if cell.framework in chooser.choices else None)
-        locked = LockedCell(cell, target, os, cuda, resolution.result, deviations, declared)
+        locked = LockedCell(cell, target, os, cuda, resolution.result, deviations, declared, request=request)
         return dataclasses.replace(locked, notes=list_notes(locked, chooser.choices), warnings=list_warnings(locked))
 
     def _wrong_build_error(self, cell: Cell, request: ResolveRequest, actual_cuda: str) -> CellError:

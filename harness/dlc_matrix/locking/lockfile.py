@@ -32,7 +32,8 @@ _PIN = re.compile(r"([a-z0-9][a-z0-9-]*)==([\w.+!]+)(?: from (\w[\w/-]*)| @ ((?:
 class Resolution:
     cells: tuple[str, ...]
     result: Pins | Conflict
-    # Whether the framework came from the default index because its own index was unreachable.
+    # Whether the framework came from the default index because its own index was unreachable. Only release
+    # 0.1.0 wrote such entries to matrix.lock.
     fallback: bool = False
     rules: int = RULES
     # The reason why the stored pins cannot be trusted, if any. They are then only preferences for the next resolution.

@@ -106,6 +106,14 @@ class LockedCell:
     notes: tuple[str, ...] = ()
     # Sentences about versions that are known not to work, or that are not what the project asks for.
     warnings: tuple[str, ...] = ()
+    # What the pins were resolved from, if they came from the resolver.
+    request: ResolveRequest | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def is_substitute(self) -> bool:
+        """Whether the cell has another build of its framework because the framework's own index was unreachable."""
+        index = self.request and self.request.index
+        return bool(self.deviations and index and all(pin.index != index for pin in self.pins))
 
     @property
     def versions(self) -> dict[str, str]:

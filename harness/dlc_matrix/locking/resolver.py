@@ -18,6 +18,7 @@ from dlc_matrix.locking import uv
 from dlc_matrix.locking.limits import resolve_within_limits
 from dlc_matrix.locking.lockfile import FIRST_RULES, Lock, Resolution
 from dlc_matrix.locking.model import Conflict, Pins, ResolveRequest, Target
+from dlc_matrix.locking.substitutes import SubstituteStore, is_substitute
 from dlc_matrix.locking.uv import UnsatisfiableError
 from dlc_matrix.matrix.axes import AXES
 from dlc_matrix.matrix.cell import Cell
@@ -55,7 +56,12 @@ class Resolver:
     """Resolves each request at most once. It is safe to share between threads."""
 
     def __init__(
-        self, lock: Lock, policy: UpdatePolicy, network: Callable[[], Network], cancellation: Cancellation
+        self,
+        lock: Lock,
+        policy: UpdatePolicy,
+        network: Callable[[], Network],
+        cancellation: Cancellation,
+        substitutes: SubstituteStore | None = None,
     ) -> None:
         self.lock = lock
         self.cancellation = cancellation
@@ -64,6 +70,8 @@ class Resolver:
         self.used_requests: dict[ResolveRequest, set[str]] = {}
         self._policy = policy
         self._network = network
+        self._substitutes = substitutes
+        self._reachable: Once[bool] = Once()
         self._initial_resolutions = dict(lock.resolutions)
         self._choices: Once[str | Conflict] = Once()
         self._resolutions: Once[Resolution] = Once()
@@ -102,6 +110,7 @@ class Resolver:
             and (cell.id, request.target.platform) not in self.lock.renewed
             and self._is_reusable(resolution.result)
             and self.lock.resolutions.get(request) is resolution
+            and not (is_substitute(resolution, request, cell) and self._can_replace_substitute(request, cell))
         ]
 
     def get_choice(
@@ -125,13 +134,10 @@ class Resolver:
         self.lock.choices[lock_key] = stored if stored and self._both_conflict(stored, fresh) else fresh
         return fresh
 
-    def get_resolution(
-        self, request: ResolveRequest, cell: Cell, *, accept: Callable[[Resolution], bool], trusted: Mapping[str, str]
-    ) -> Resolution:
+    def get_resolution(self, request: ResolveRequest, cell: Cell, *, trusted: Mapping[str, str]) -> Resolution:
         """Return the stored resolution, or resolve the request and store the result.
 
-        `accept` may reject a resolution that fell back to the default index, so that the framework's own index is tried
-        again. The `trusted` versions are kept where possible, and known limits do not apply between two of them.
+        The `trusted` versions are kept where possible, and known limits do not apply between two of them.
         """
         self.used_requests.setdefault(request, set()).add(cell.id)
         stored = self.lock.resolutions.get(request)
@@ -139,37 +145,48 @@ class Resolver:
             if self._policy is UpdatePolicy.NOTHING:
                 raise InconsistentLockError(stored.damage)
             stored = None
-        if stored and self._is_reusable(stored.result) and accept(stored):
+        # Release 0.1.0 stored substitutes in the lock.
+        old_substitute = stored if stored and is_substitute(stored, request, cell) else None
+        if stored and not old_substitute and self._is_reusable(stored.result):
             return stored
+        substitute = old_substitute or self._load_substitute(request, stored)
+        may_reuse = cell.settings.substitutes and self._policy is not UpdatePolicy.EVERYTHING
+        if substitute and may_reuse and not self._can_replace_substitute(request, cell):
+            return substitute
         if self._policy is UpdatePolicy.NOTHING:
             requirements = ", ".join(request.requires)
             raise NotLockedError(
-                f"build from {request.index}, only a substitute" if stored else f"resolution of {requirements}"
+                f"build from {request.index}, only a substitute" if substitute else f"resolution of {requirements}"
             )
-
-        def resolve_or_conflict(attempt: ResolveRequest) -> Pins | Conflict:
-            preferred = {**self._find_preferred_versions(request, cell), **trusted}
-            try:
-                return resolve_within_limits(attempt, lambda variant: self._solve(variant, cell, preferred), trusted)
-            except uv.UnsatisfiableError as error:
-                return minimize_conflict(attempt, str(error), lambda variant: self._solve(variant, cell, preferred))
-
-        def compute() -> Resolution:
-            try:
-                return Resolution((cell.id,), resolve_or_conflict(request))
-            except HostError:
-                if not request.may_fall_back:
-                    raise
-                result = resolve_or_conflict(dataclasses.replace(request, index=None))
-                if isinstance(result, Conflict):
-                    raise  # Report the unreachable index, because the right build may not have this conflict.
-                return Resolution((cell.id,), result, fallback=True)
-
-        fresh = self._resolutions.get((request, *cell.indexes.items()), compute)
-        if accept(fresh) and not (stored and self._both_conflict(stored.result, fresh.result)):
-            self.lock.resolutions[request] = fresh
-            self.lock.renewed.add((cell.id, request.target.platform))
+        fresh = self._resolutions.get(
+            (request, *cell.indexes.items()), lambda: self._resolve_or_fall_back(request, cell, substitute, trusted)
+        )
+        if not is_substitute(fresh, request, cell):
+            if not (stored and self._both_conflict(stored.result, fresh.result)):
+                self.lock.resolutions[request] = dataclasses.replace(fresh, fallback=False)
+                self.lock.renewed.add((cell.id, request.target.platform))
+        elif substitute and may_reuse:
+            return substitute
+        elif cell.settings.substitutes:
+            if old_substitute:
+                self.lock.resolutions.pop(request, None)
+            self._save_substitute(request, None if old_substitute else stored, fresh)
         return fresh
+
+    def find_substitute(self, request: ResolveRequest, cell: Cell, pins: Pins) -> Pins | None:
+        """Return the closest pins from the default index, if some of the locked `pins` are on an unreachable index."""
+        needs_index = request.may_fall_back and any(pin.index == request.index for pin in pins)
+        if not needs_index or self._is_reachable(request, cell):
+            return None
+        locked = Resolution((cell.id,), pins)
+        substitute = self._load_substitute(request, locked)
+        if substitute is None:
+            result = self._resolve_within_limits(dataclasses.replace(request, index=None), cell, _unpin(pins), {})
+            if isinstance(result, Conflict):
+                return None
+            substitute = Resolution((cell.id,), result, fallback=True)
+            self._save_substitute(request, locked, substitute)
+        return None if isinstance(substitute.result, Conflict) else substitute.result
 
     def resolve(self, request: ResolveRequest, cell: Cell) -> Pins | Conflict:
         """Resolve against the index, without the known limits and without storing the result."""
@@ -190,6 +207,49 @@ class Resolver:
                 return self._solve(dataclasses.replace(attempt, index=None), cell, {}, wheels_only)
 
         return resolve_within_limits(request, solve, {})
+
+    def _resolve_or_fall_back(
+        self, request: ResolveRequest, cell: Cell, substitute: Resolution | None, trusted: Mapping[str, str]
+    ) -> Resolution:
+        preferred = self._find_preferred_versions(request, cell)
+        if substitute and not isinstance(substitute.result, Conflict) and self._policy is UpdatePolicy.MISSING:
+            preferred |= _unpin(substitute.result)
+        try:
+            return Resolution((cell.id,), self._resolve_within_limits(request, cell, preferred, trusted))
+        except HostError:
+            if not request.may_fall_back:
+                raise
+            result = self._resolve_within_limits(dataclasses.replace(request, index=None), cell, preferred, trusted)
+            if isinstance(result, Conflict):
+                raise  # Report the unreachable index, because the right build may not have this conflict.
+            return Resolution((cell.id,), result, fallback=True)
+
+    def _resolve_within_limits(
+        self, request: ResolveRequest, cell: Cell, preferred: Mapping[str, str], trusted: Mapping[str, str]
+    ) -> Pins | Conflict:
+        def solve(variant: ResolveRequest) -> Pins:
+            return self._solve(variant, cell, {**preferred, **trusted})
+
+        try:
+            return resolve_within_limits(request, solve, trusted)
+        except uv.UnsatisfiableError as error:
+            return minimize_conflict(request, str(error), solve)
+
+    def _load_substitute(self, request: ResolveRequest, replaced: Resolution | None) -> Resolution | None:
+        return self._substitutes.load(request, replaced) if self._substitutes and request.may_fall_back else None
+
+    def _save_substitute(self, request: ResolveRequest, replaced: Resolution | None, substitute: Resolution) -> None:
+        if self._substitutes:
+            self._substitutes.save(request, replaced, substitute)
+
+    def _can_replace_substitute(self, request: ResolveRequest, cell: Cell) -> bool:
+        return self._policy is not UpdatePolicy.NOTHING and self._is_reachable(request, cell)
+
+    def _is_reachable(self, request: ResolveRequest, cell: Cell) -> bool:
+        from dlc_matrix.locking.index import is_torch_index_reachable  # It is slow to import.
+
+        index, network = str(request.index), self.get_network(cell)
+        return self._reachable.get(network.index_url(index), lambda: is_torch_index_reachable(index, network))
 
     def _solve(
         self, request: ResolveRequest, cell: Cell, preferred: Mapping[str, str], wheels_only: Sequence[str] = ()
@@ -240,6 +300,11 @@ class Resolver:
             if comparable and similarity > best and not isinstance(resolution.result, Conflict):
                 best, preferred = similarity, {pin.name: pin.version for pin in resolution.result}
         return preferred
+
+
+def _unpin(pins: Pins) -> dict[str, str]:
+    """Return the versions without their local parts, so that any build of the same release matches."""
+    return {pin.name: pin.version.partition("+")[0] for pin in pins if not pin.url}
 
 
 def minimize_conflict(request: ResolveRequest, detail: str, resolve: Callable[[ResolveRequest], object]) -> Conflict:

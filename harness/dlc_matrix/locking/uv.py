@@ -1,6 +1,5 @@
 """Runs uv's resolver, and selects the files of each release that the target can install."""
 
-import contextlib
 import dataclasses
 import re
 import sys
@@ -74,8 +73,14 @@ def resolve(
             request, requires=(*request.requires, name), sources=(*request.sources, (name, str(request.index)))
         )
         # If the index lacks the package, a warning later says that it was not built for the cell's CUDA version.
-        with contextlib.suppress(UnsatisfiableError):
+        try:
             pins, request = compiler.compile(moved, preferred, options), moved
+        except UnsatisfiableError:
+            continue
+        except HostError as error:
+            # PyTorch's index answers 403 for a package that it lacks. The login is good, because torch came from there.
+            if "403 Forbidden" not in error.message:
+                raise
     return pins
 
 
@@ -154,7 +159,21 @@ class _Compiler:
             if finished.code:
                 raise _classify_failure(make_build_masker(self.network).text(finished.output.replace(scratch, ".")))
             packages = tomllib.loads((directory / "pylock.toml").read_text(encoding="utf-8")).get("packages", ())
-        return tuple(_parse_pin(entry, request, sources.get(entry["name"])) for entry in packages)
+        return tuple(
+            _parse_pin(entry, request.target, sources.get(entry["name"]) or self._find_torch_index(entry, request))
+            for entry in packages
+        )
+
+    def _find_torch_index(self, entry: dict[str, Any], request: ResolveRequest) -> str | None:
+        """Return PyTorch's index if uv found a package there while it searched several indexes.
+
+        That index has files with the same names as PyPI's but other contents, so the pin must say where it came from.
+        """
+        if request.nightly and re.search(r"\+|dev", entry.get("version", "")):
+            return request.index
+        searched = {*self.network.list_extra_torch_indexes(), *([str(request.index)] if request.nightly else [])}
+        urls = [wheel.get("url", "") for wheel in entry.get("wheels", ())]
+        return searched.pop() if len(searched) == 1 and any(map(self.network.is_on_torch_index, urls)) else None
 
     def _build_pyproject(self, request: ResolveRequest, sources: Mapping[str, str]) -> dict[str, object]:
         names = {index: index.replace("/", "-") for index in sources.values()}
@@ -219,19 +238,17 @@ def build_as_of_options(day: str | None, requirements: Iterable[str], exempt: It
     return ["--exclude-newer", f"{day}T23:59:59Z", *exemptions]
 
 
-def _parse_pin(entry: dict[str, Any], request: ResolveRequest, index: str | None) -> Pin:
+def _parse_pin(entry: dict[str, Any], target: Target, index: str | None) -> Pin:
     name, version = entry["name"], entry.get("version", "0")
     if vcs := entry.get("vcs"):
         return Pin(name, version, url=str(GitSource(vcs["url"], vcs["commit-id"], vcs.get("subdirectory"))))
-    if request.nightly and re.search(r"\+|dev", version):
-        index = index or request.index
     files = {get_wheel_label(_get_filename(wheel)): wheel["hashes"].get("sha256") for wheel in entry.get("wheels", ())}
     if "sdist" in entry:
         files[SOURCE] = entry["sdist"]["hashes"].get("sha256")
     if archive := entry.get("archive"):
         label = get_wheel_label(_get_filename(archive)) if _get_filename(archive).endswith(".whl") else SOURCE
         files[label] = archive.get("hashes", {}).get("sha256")
-    usable = select_usable_files({label: sha for label, sha in files.items() if sha}, request.target)
+    usable = select_usable_files({label: sha for label, sha in files.items() if sha}, target)
     if not usable:
         raise BuildError(
             ReasonCode.NO_HASH,

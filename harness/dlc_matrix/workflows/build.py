@@ -52,9 +52,11 @@ def build(
         try:
             admission, log = admitted[found.cell.id], cache_directory(BUILD_LOGS) / f"{found.cell.id}.txt"
             log.write_bytes(b"")
+            prepare = admission.runtime.verify if verify else admission.runtime.prepare
+            step = make_step_reporter(found.cell, log, progress)
+            image = plan.locker.install_or_substitute(found, lambda variant: prepare(variant, step))
             if verify:  # which shows the differences itself
-                return admission.runtime.verify(found, make_step_reporter(found.cell, log, progress))
-            image = admission.runtime.prepare(found, make_step_reporter(found.cell, log, progress))
+                return image
             image.require_spec()
             if push:
                 admission.runtime.publish(image, make_step_reporter(found.cell, log, progress))

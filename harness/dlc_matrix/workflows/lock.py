@@ -44,6 +44,11 @@ def lock(
     except OSError as error:
         raise UsageError(f"cannot write {project.lock_path}: {error.strerror}; make its folder writable") from None
     _explain(locked, progress)
+    if count := sum(isinstance(found, LockedCell) and found.is_substitute for found in locked.values()):
+        progress.warn(
+            f"PyTorch's index is unreachable, so this machine uses a substitute for {pluralize(count, 'cell')}; "
+            f"to put the right builds in {project.lock_path}, run `dlc-matrix lock` where that index is reachable"
+        )
     progress.note(f"wrote {project.lock_path}" if changed else f"{project.lock_path} is unchanged")
     return plan, locked
 
@@ -62,7 +67,8 @@ def lock_missing(project: Project, plan: Plan, cells: Sequence[Cell], progress: 
         return {cell.id: plan.settled[cell.id] for cell in cells}
     stored = project.stored_locker()
     locked: Locked = {cell.id: _attempt(stored, cell) for cell in cells}
-    if any(isinstance(found, CellError) for found in locked.values()):
+    # A substitute is kept only if the index that it stands in for is still unreachable.
+    if any(isinstance(found, CellError) or found.is_substitute for found in locked.values()):
         locked = _attempt_shown(plan, cells, progress)
     _warn(locked, progress)
     if plan.replacements:
@@ -120,7 +126,7 @@ def _attempt_shown(plan: Plan, cells: Sequence[Cell], progress: Progress) -> Loc
 
 def _save(project: Project) -> bool:
     pruned = _pruned(project)
-    if pruned == read_lock(project.lock_path):
+    if project.lock_path.exists() and pruned == read_lock(project.lock_path):
         return False
     write_atomically(project.lock_path.resolve(), render_lock(pruned))
     return True

@@ -13,6 +13,7 @@ from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import read_lock
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.resolver import NotLockedError, Resolver, UpdatePolicy
+from dlc_matrix.locking.substitutes import SubstituteStore
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.document import MAX_FILE_SIZE
 from dlc_matrix.matrix.expansion import DroppedCell, Expansion, apply_overrides, expand
@@ -135,7 +136,7 @@ class Project:
             raise MatrixError(list(dict.fromkeys(mistakes)))
 
     def _resolver(self, policy: UpdatePolicy) -> Resolver:
-        return Resolver(self.lock, policy, self.network, self.cancellation)
+        return Resolver(self.lock, policy, self.network, self.cancellation, SubstituteStore(self.lock_path))
 
 
 def _not_yet(cell: Cell, name: str) -> list[str]:

@@ -192,8 +192,9 @@ class _Stages:
             preflight = self._runtimes.check(locked.cell, locked)
             setup = collector.update(replace(setup, preflight=preflight))
             step = make_step_reporter(locked.cell, self._options.folder.log(cell.id), self._progress)
-            image = preflight.runtime.prepare(locked, step)
-            setup = collector.update(replace(setup, image=image))
+            image = self._plan.locker.install_or_substitute(locked, partial(preflight.runtime.prepare, step=step))
+            pins = image.locked.identities if image.locked.is_substitute else setup.pins
+            setup = collector.update(replace(setup, image=image, pins=pins))
             image.require_spec()
             # Check again, because the versions in an existing image are known only now.
             preflight = self._runtimes.check(image.locked.cell, image.locked)
