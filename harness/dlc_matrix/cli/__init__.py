@@ -1,1 +1,1 @@
-"""The only place that prints or exits."""
+"""The command line. No other package prints or exits."""

@@ -1,1 +1,1 @@
-"""Ways to run one cell: source in, results out."""
+"""The runtimes, each of which takes the code under test, runs one cell and returns its results."""

@@ -39,7 +39,7 @@ class DockerRuntime(Runtime):
         self._network = context.network
         self._cancellation = context.cancellation
         self._builder: Once[ImageBuilder] = Once()
-        self._sharer: Once[ImagePublisher] = Once()
+        self._publisher: Once[ImagePublisher] = Once()
 
     @property
     def engine(self) -> ContainerEngine:
@@ -58,22 +58,22 @@ class DockerRuntime(Runtime):
         return preflight
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
-        return self._the_builder().prepare_image(locked, step, verify=False)
+        return self._get_builder().prepare_image(locked, step, verify=False)
 
     def verify(self, locked: LockedCell, step: Step) -> Image:
-        return self._the_builder().prepare_image(locked, step, verify=True)
+        return self._get_builder().prepare_image(locked, step, verify=True)
 
     def publish(self, image: Image, step: Step) -> None:
-        self._the_sharer().publish(image, step)
+        self._get_publisher().publish(image, step)
 
     def publish_metadata(self, image: Image) -> None:
-        self._the_sharer().publish_metadata(image)
+        self._get_publisher().publish_metadata(image)
 
-    def _the_builder(self) -> ImageBuilder:
+    def _get_builder(self) -> ImageBuilder:
         return self._builder.get(None, lambda: ImageBuilder(self.engine, self._network(), self._cancellation))
 
-    def _the_sharer(self) -> ImagePublisher:
-        return self._sharer.get(None, lambda: ImagePublisher(self.engine, self._network(), self._cancellation))
+    def _get_publisher(self) -> ImagePublisher:
+        return self._publisher.get(None, lambda: ImagePublisher(self.engine, self._network(), self._cancellation))
 
     @contextlib.contextmanager
     def session(self, source: Path, output: Output, artifacts: Path) -> Iterator[Session]:
@@ -88,12 +88,12 @@ class DockerRuntime(Runtime):
 
 @contextlib.contextmanager
 def created(engine: ContainerEngine, container: CellContainer, cell_id: str) -> Iterator[str]:
-    """The container's name. It is removed on every way out."""
+    """Create a container and yield its name. The container is removed however the block ends."""
     name = f"{LABEL}-{cell_id}-{uuid.uuid4().hex[:8]}"
     labels = make_labels(cell_id, container.gpus, container.timeout)
-    environment = {**container.variables.values, **container.variables.of_the_caller}
+    environment = {**container.variables.values, **container.variables.passed_values}
     with temporary_container(engine, name, container.to_request(labels, environment)):
-        # Looked for after the create, so that of two runs that take a card at once, at least one sees the other.
+        # Check after creating the container. If two runs take a GPU at once, at least one then sees the other.
         if container.gpus and find_busy_gpus(engine, excluding=name).intersection(container.gpus):
             raise GpuTaken
         yield name
@@ -106,24 +106,24 @@ class _Session:
     source: Path
     output: Output
     artifacts: Path
-    # The image that `install` left. A container cannot be given its GPUs later, so the tests get a new one.
+    # The image that `install` committed. GPUs cannot be added to a container, so the tests run in a new one.
     installed: str | None = None
 
     def install(self, job: Job) -> ExitStatus:
         container = describe_container(job)
-        # In a file that the cell deletes: a container's own variables would be part of the image.
-        files = build_payload(job, CONTAINER_PATHS, "install", more=container.variables.of_the_caller)
-        bare = dataclasses.replace(container, variables=Variables(container.variables.values, ()))
-        with created(self.engine, bare, job.cell.id) as name:
-            ending = self._run(name, job, files)
-            if not ending.exit_code:
+        # A container's variables would be committed to the image, so pass them in a file that the cell deletes.
+        files = build_payload(job, CONTAINER_PATHS, "install", more=container.variables.passed_values)
+        without_secrets = dataclasses.replace(container, variables=Variables(container.variables.values, ()))
+        with created(self.engine, without_secrets, job.cell.id) as name:
+            status = self._run(name, job, files)
+            if not status.exit_code:
                 self.installed = self.engine.commit(name)
-            return ending
+            return status
 
     def test(self, job: Job) -> ExitStatus:
         container = describe_container(job)
         if self.installed:
-            # That image says "void".
+            # The committed image has NVIDIA_VISIBLE_DEVICES=void, because the install ran without GPUs.
             values = {"NVIDIA_VISIBLE_DEVICES": ",".join(container.gpus), **container.variables.values}
             variables = Variables(values, container.variables.passed)
             container = dataclasses.replace(container, image=self.installed, variables=variables)
@@ -137,17 +137,17 @@ class _Session:
             with self.source.open("rb") as archive:
                 engine.copy_in(name, CONTAINER_PATHS.top, archive)
         self.cancellation.check()
-        # Attached before the start, so that nothing is missed although the engine keeps no log.
+        # Attach before starting, because the engine keeps no log and early output would be lost.
         with engine.attach(name) as frames:
             self._start(name, job)
-            with self._killed_when_due(name, job.cell.settings.timeout) as overdue:
+            with self._kill_on_timeout(name, job.cell.settings.timeout) as overdue:
                 for frame in frames:
                     relay.feed(*frame)
                 exited = engine.wait(name)
         # A cancelled run has no time for artifacts, but keeps the tests that finished.
-        wanted = f"{CONTAINER_PATHS.results}/{EVENTS}" if self.cancellation.requested else CONTAINER_PATHS.results
-        if archive_chunks := engine.copy_out(name, wanted):  # None if it died before it made the directory
-            unpack_results(archive_chunks, relay.given, self.output, self.artifacts)
+        path = f"{CONTAINER_PATHS.results}/{EVENTS}" if self.cancellation.requested else CONTAINER_PATHS.results
+        if archive_chunks := engine.copy_out(name, path):  # None if the cell died before creating it
+            unpack_results(archive_chunks, relay.relayed_bytes, self.output, self.artifacts)
         self.cancellation.check()
         return ExitStatus(exited.code, exited.out_of_memory, overdue.is_set())
 
@@ -165,7 +165,7 @@ class _Session:
             ) from None
 
     @contextlib.contextmanager
-    def _killed_when_due(self, name: str, timeout: float) -> Iterator[threading.Event]:
+    def _kill_on_timeout(self, name: str, timeout: float) -> Iterator[threading.Event]:
         overdue = threading.Event()
 
         def expire() -> None:

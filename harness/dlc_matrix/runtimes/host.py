@@ -1,4 +1,4 @@
-"""Runs a cell in the Python that is already there. It builds nothing, and changes nothing in that Python."""
+"""Runs a cell in a Python that is already installed. It builds nothing, and changes nothing in that Python."""
 
 import os
 import shlex
@@ -31,27 +31,31 @@ class HostRuntime(Runtime):
         return Image(locked, python, THIS_MACHINE, python, python=python)
 
     def session(self, source: Path, output: Output, artifacts: Path) -> AbstractContextManager[Session]:
-        ground = LocalSetup(None, lambda job: {**os.environ, "PYTHONUNBUFFERED": "1"}, self._environment)
-        return open_local_session(ground, source, output, artifacts, self.context.cancellation)
+        setup = LocalSetup(None, lambda job: {**os.environ, "PYTHONUNBUFFERED": "1"}, self._open_environment)
+        return open_local_session(setup, source, output, artifacts, self.context.cancellation)
 
     @contextmanager
-    def _environment(self, job: Job) -> Iterator[Environment]:
+    def _open_environment(self, job: Job) -> Iterator[Environment]:
         if not (list_install_commands(job.locked) or job.cell.settings.before or job.cell.settings.command):
             yield Environment(job.image.python)
             return
         with tempfile.TemporaryDirectory(
             prefix=this_run().prefix, dir=cache_directory("sessions"), ignore_cleanup_errors=True
-        ) as folder:
-            yield Environment(self._overlay(job, Path(folder, "env")))
+        ) as directory:
+            yield Environment(self._create_overlay(job, Path(directory, "env")))
 
-    def _overlay(self, job: Job, folder: Path) -> str:
-        """An empty environment that sees through to the installed one."""
-        below = find_installed_python(job.cell.framework)
-        create_venv(below.executable, folder, self.context.cancellation)
-        [site] = folder.glob("lib/*/site-packages")
-        # Named to be read last, after what the cell installs.
-        (site / "zz-host.pth").write_text("".join(f"import site; site.addsitedir({path!r})\n" for path in below.sites))
-        for name in ("pip", "pip3"):  # the installed ones would install below
-            (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {shlex.quote(str(folder))}/bin/python -m pip "$@"\n')
-            (folder / "bin" / name).chmod(0o755)
-        return f"{folder}/bin/python"
+    def _create_overlay(self, job: Job, directory: Path) -> str:
+        """Create an empty virtual environment that can import the installed packages, and return its Python."""
+        installed = find_installed_python(job.cell.framework)
+        create_venv(installed.executable, directory, self.context.cancellation)
+        [site] = directory.glob("lib/*/site-packages")
+        # .pth files are read in alphabetical order, and what the cell installs must come first.
+        (site / "zz-host.pth").write_text(
+            "".join(f"import site; site.addsitedir({path!r})\n" for path in installed.sites)
+        )
+        for name in ("pip", "pip3"):  # the existing scripts would install into the existing Python
+            (directory / "bin" / name).write_text(
+                f'#!/bin/sh\nexec {shlex.quote(str(directory))}/bin/python -m pip "$@"\n'
+            )
+            (directory / "bin" / name).chmod(0o755)
+        return f"{directory}/bin/python"

@@ -29,13 +29,13 @@ from dlc_matrix.util.files import write_atomically
 @dataclass(frozen=True)
 class Environment:
     python: str
-    # The descriptors of the locks that reserve it, which the cell keeps open even if the harness is killed.
+    # The descriptors of the locks that reserve it. The cell keeps them open even if dlc-matrix is killed.
     locks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class LocalSetup:
-    """How one local runtime differs from the other."""
+    """What each local runtime decides for itself."""
 
     caches: str | None
     # The variables that a cell starts from.
@@ -45,29 +45,29 @@ class LocalSetup:
 
 
 def find_container_settings(cell: Cell) -> list[Deviation]:
-    """The settings that take a container."""
+    """Return a deviation for each setting of the cell that only a container can honour."""
     settings = cell.settings
-    asked = {"mounts": ", ".join(settings.mounts), "memory": settings.memory and f"{settings.memory} bytes"}
-    return [Deviation(key, value, "none") for key, value in asked.items() if value]
+    values = {"mounts": ", ".join(settings.mounts), "memory": settings.memory and f"{settings.memory} bytes"}
+    return [Deviation(key, value, "none") for key, value in values.items() if value]
 
 
 @contextlib.contextmanager
 def open_local_session(
-    ground: LocalSetup, source: Path, output: Output, artifacts: Path, cancellation: Cancellation
+    setup: LocalSetup, source: Path, output: Output, artifacts: Path, cancellation: Cancellation
 ) -> Iterator[Session]:
     with (
         tempfile.TemporaryDirectory(prefix=this_run().prefix, ignore_cleanup_errors=True) as top,
         contextlib.ExitStack() as resources,
     ):
         with tarfile.open(source) as tar:
-            tar.extractall(top, filter="fully_trusted")  # the harness wrote it
-        yield _Session(ground, CellPaths(top, ground.caches), resources, output, artifacts, cancellation)
+            tar.extractall(top, filter="fully_trusted")  # dlc-matrix wrote this archive itself
+        yield _Session(setup, CellPaths(top, setup.caches), resources, output, artifacts, cancellation)
 
 
 @dataclass
 class _Session:
-    ground: LocalSetup
-    folders: CellPaths
+    setup: LocalSetup
+    paths: CellPaths
     resources: contextlib.ExitStack
     output: Output
     artifacts: Path
@@ -84,21 +84,21 @@ class _Session:
 
     def _run(self, job: Job, stage: Stage) -> ExitStatus:
         if not job.cell.settings.command:
-            _refuse_stray_configuration(Path(self.folders.top), job.cell.settings.workdir)
+            _refuse_stray_configuration(Path(self.paths.top), job.cell.settings.workdir)
         if self.environment is None:
-            self.environment = self.resources.enter_context(self.ground.environment(job))
-        for name, content in build_payload(job, self.folders, stage).items():
-            write_atomically(Path(self.folders.harness, name), content)
-        variables = build_variables(job, self.folders)
-        env = {**self.ground.inherited(job), **variables.values, **variables.of_the_caller}
-        # An empty value hides every card.
+            self.environment = self.resources.enter_context(self.setup.environment(job))
+        for name, content in build_payload(job, self.paths, stage).items():
+            write_atomically(Path(self.paths.harness, name), content)
+        variables = build_variables(job, self.paths)
+        env = {**self.setup.inherited(job), **variables.values, **variables.passed_values}
+        # An empty value hides every GPU.
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in job.gpus)
         relay = Relay(self.output)
         self.cancellation.check()
         with subprocess.Popen(
-            [self.environment.python, self.folders.harness],
+            [self.environment.python, self.paths.harness],
             env=env,
-            cwd=self.folders.top,
+            cwd=self.paths.top,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -106,62 +106,70 @@ class _Session:
             pass_fds=(this_run().lock, *job.locks, *self.environment.locks),
         ) as process:
             try:
-                overdue = self._follow(process, relay, time.monotonic() + job.cell.settings.timeout + GRACE_SECONDS)
+                overdue = self._relay_output(
+                    process, relay, time.monotonic() + job.cell.settings.timeout + GRACE_SECONDS
+                )
             finally:
                 process.kill()
-                _end_strays(process.pid, f"DLC_MATRIX_JOB={env['DLC_MATRIX_JOB']}")
-        self._collect(relay.given)
+                _kill_leftover_processes(process.pid, f"DLC_MATRIX_JOB={env['DLC_MATRIX_JOB']}")
+        self._collect_results(relay.relayed_bytes)
         self.cancellation.check()
         return ExitStatus(process.returncode, overdue=overdue)
 
-    def _follow(self, process: "subprocess.Popen[bytes]", relay: Relay, deadline: float) -> bool:
-        """Until the entry script has ended: a process that it left behind may hold the pipes open."""
+    def _relay_output(self, process: "subprocess.Popen[bytes]", relay: Relay, deadline: float) -> bool:
+        """Relay output until the entry script exits, and return True if it did not exit in time.
+
+        This does not wait for the pipes to close, because a process that the cell left behind may hold them open.
+        """
         with selectors.DefaultSelector() as pipes:
             for stream in filter(None, (process.stdout, process.stderr)):
                 pipes.register(stream, selectors.EVENT_READ)
-            last_read: float | None = None
-            while time.monotonic() < (last_read or deadline) and not self.cancellation.requested:
-                if last_read is None and process.poll() is not None:
-                    last_read = time.monotonic() + 1
-                ready = pipes.select(0 if last_read else 0.1)
-                if last_read and not ready:
+            drain_until: float | None = None
+            while time.monotonic() < (drain_until or deadline) and not self.cancellation.requested:
+                if drain_until is None and process.poll() is not None:
+                    drain_until = time.monotonic() + 1
+                ready = pipes.select(0 if drain_until else 0.1)
+                if drain_until and not ready:
                     break
                 for key, _ in ready:
                     if not (data := os.read(key.fd, 2**16)):
                         pipes.unregister(key.fileobj)
-                    relay.feed(*((data, None) if key.fileobj is process.stdout else (None, data)))
-        return last_read is None
+                    elif key.fileobj is process.stdout:
+                        relay.feed(data, None)
+                    else:
+                        relay.feed(None, data)
+        return drain_until is None
 
-    def _collect(self, events_given: int) -> None:
-        """Through an archive, so that the same files come out as from a container."""
+    def _collect_results(self, relayed_bytes: int) -> None:
+        """Copy the results out through an archive, so that the same files come out as from a container."""
 
-        def wanted(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        def keep(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
             return None if self.cancellation.requested and member.name == "results/artifacts" else member
 
-        if Path(self.folders.results).is_dir():
+        if Path(self.paths.results).is_dir():
             with tempfile.TemporaryFile() as spool:
                 with tarfile.open(fileobj=spool, mode="w") as tar:
-                    tar.add(self.folders.results, "results", filter=wanted)
+                    tar.add(self.paths.results, "results", filter=keep)
                 spool.seek(0)
-                unpack_results(iter(lambda: spool.read(2**20), b""), events_given, self.output, self.artifacts)
-            shutil.rmtree(self.folders.results, ignore_errors=True)
+                unpack_results(iter(lambda: spool.read(2**20), b""), relayed_bytes, self.output, self.artifacts)
+            shutil.rmtree(self.paths.results, ignore_errors=True)
 
 
 def _refuse_stray_configuration(top: Path, workdir: str) -> None:
-    """If the code has no pytest configuration, pytest goes on to search the folders above the temporary copy."""
+    """If the code has no pytest configuration, pytest goes on to search the directories above the temporary copy."""
     for path in find_configuration(top / CODE / workdir):
         if not path.is_relative_to(top):
             raise HostError(
                 ReasonCode.UNSUPPORTED,
-                f"pytest would use {path}, which is above the cell's temporary folder and is not part of the code; "
-                "set TMPDIR to another folder, or add a pytest.ini to the code",
+                f"pytest would use {path}, which is above the cell's temporary directory and is not part of the code; "
+                "set TMPDIR to another directory, or add a pytest.ini to the code",
             )
 
 
-def _end_strays(session: int, mark: str) -> None:
-    """As a container's end would. They are known by the entry script's session, or by the cell's own variable."""
-    for folder in Path("/proc").glob("[0-9]*"):
+def _kill_leftover_processes(session: int, variable: str) -> None:
+    """Kill every process that is in the cell's session or has its variable, as stopping a container would."""
+    for directory in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            pid = int(folder.name)
-            if os.getsid(pid) == session or mark.encode() in (folder / "environ").read_bytes().split(b"\0"):
+            pid = int(directory.name)
+            if os.getsid(pid) == session or variable.encode() in (directory / "environ").read_bytes().split(b"\0"):
                 os.kill(pid, signal.SIGKILL)

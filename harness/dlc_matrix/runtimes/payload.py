@@ -1,4 +1,4 @@
-"""What every runtime puts into a cell: the entry script, its orders, and its variables."""
+"""Builds what every runtime puts into a cell: the entry script, the job file and the variables."""
 
 import json
 import os
@@ -26,7 +26,7 @@ CODE = "code"
 INSTALLER_FILE = "installer.json"
 # Not "dlc_matrix", which the code under test may have installed too.
 INCELL = "dlc_matrix_incell"
-# A glob in `pass-env` never takes these: they describe the host, and would break the cell or pick the wrong card.
+# A glob in `pass-env` never matches these. They describe the host, and would break the cell or pick the wrong GPU.
 _HOST_ONLY = frozenset(
     {"PATH", "HOME", "PWD", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV"}
     | {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "HF_HUB_CACHE"}
@@ -36,10 +36,10 @@ _CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TRITON_CAC
 
 @dataclass(frozen=True)
 class CellPaths:
-    """As the cell sees them."""
+    """The cell's directories, as the cell sees them."""
 
     top: str
-    caches: str | None  # None leaves each library to its own
+    caches: str | None  # if None, each library uses its default cache
 
     @property
     def harness(self) -> str:
@@ -57,42 +57,42 @@ class CellPaths:
 @dataclass(frozen=True)
 class Variables:
     values: dict[str, str]
-    # Names alone: the values are the caller's, and are never written down.
+    # The names of variables that come from the caller's environment. Their values are never stored.
     passed: tuple[str, ...]
 
     @property
-    def of_the_caller(self) -> dict[str, str]:
+    def passed_values(self) -> dict[str, str]:
         return {name: os.environ[name] for name in self.passed}
 
 
-def build_variables(job: Job, folders: CellPaths) -> Variables:
+def build_variables(job: Job, paths: CellPaths) -> Variables:
     cell = job.cell
     certificates = CERTIFICATE_VARIABLES if job.network.certificates else ()
     defaults = {
         **NO_TELEMETRY,
-        **(_caches(job, folders.caches) if folders.caches else {}),
-        **dict.fromkeys(certificates, f"{folders.harness}/certificates.pem"),
+        **(_build_cache_variables(job, paths.caches) if paths.caches else {}),
+        **dict.fromkeys(certificates, f"{paths.harness}/certificates.pem"),
     }
     fixed = {
-        "DLC_MATRIX_JOB": f"{folders.harness}/job.json",
+        "DLC_MATRIX_JOB": f"{paths.harness}/job.json",
         "DLC_MATRIX_CELL": cell.id,
         "DLC_MATRIX_GPUS": str(len(job.gpus)),
-        "DLC_MATRIX_ARTIFACTS": f"{folders.results}/artifacts",
+        "DLC_MATRIX_ARTIFACTS": f"{paths.results}/artifacts",
         **({"DLC_MATRIX_DLC": cell.axes["dlc"]} if cell.spec else {}),
     }
-    asked = match_pass_env(cell, defaults)
-    passed = {*asked, *job.network.proxies, *os.environ.keys() & {DISABLE_DRIVER_CHECK}} - {*cell.env, *fixed}
+    matched = match_pass_env(cell, defaults)
+    passed = {*matched, *job.network.proxies, *os.environ.keys() & {DISABLE_DRIVER_CHECK}} - {*cell.env, *fixed}
     values = {**{name: value for name, value in defaults.items() if name not in passed}, **cell.env, **fixed}
     return Variables(values, tuple(sorted(passed)))
 
 
-def match_pass_env(cell: Cell, set_by_harness: Collection[str] = _CACHE_VARIABLES) -> set[str]:
-    """The caller's variables that `pass-env` names."""
+def match_pass_env(cell: Cell, reserved: Collection[str] = _CACHE_VARIABLES) -> set[str]:
+    """Return the names of the caller's variables that `pass-env` matches."""
     return {
         name
         for name in os.environ
         for pattern in cell.settings.pass_env
-        if name == pattern or (name not in _HOST_ONLY and name not in set_by_harness and fnmatchcase(name, pattern))
+        if name == pattern or (name not in _HOST_ONLY and name not in reserved and fnmatchcase(name, pattern))
     }
 
 
@@ -118,7 +118,7 @@ def _pip_install(package: LocalInstall) -> str:
 
 
 def read_entry_files() -> dict[str, bytes]:
-    """The code that runs in a cell, as a folder that Python can run."""
+    """Return the code that runs in a cell, as the files of a directory that Python can execute."""
     incell = Path(__file__).parents[1] / "incell"
     files = {f"{INCELL}/{path.name}": path.read_bytes() for path in incell.glob("*.py")}
     files["__main__.py"] = f"from {INCELL}.entry import main\n\nraise SystemExit(main())\n".encode()
@@ -126,20 +126,23 @@ def read_entry_files() -> dict[str, bytes]:
 
 
 def build_payload(
-    job: Job, folders: CellPaths, stage: Stage, *, by_hand: SnapshotContents | None = None, more: Mapping[str, str] = {}
+    job: Job, paths: CellPaths, stage: Stage, *, by_hand: SnapshotContents | None = None, more: Mapping[str, str] = {}
 ) -> dict[str, bytes]:
-    """A run `by_hand` copies its own code from the source folder. `more` is for the install's variables."""
+    """Return the files that go into the cell, by name.
+
+    `by_hand` is given for a manual run, which copies the code from a mount. `more` holds extra variables for `install`.
+    """
     files = read_entry_files()
-    files["job.json"] = json.dumps(_orders(job, folders, stage, by_hand), indent=2).encode()
+    files["job.json"] = json.dumps(_orders(job, paths, stage, by_hand), indent=2).encode()
     if job.network.certificates:
         files["certificates.pem"] = job.network.certificates.read_bytes()
     if stage != "test" and list_install_commands(job.locked):
-        files[INSTALLER_FILE] = json.dumps(_installer(job, more)).encode()
+        files[INSTALLER_FILE] = json.dumps(_build_installer_settings(job, more)).encode()
     return files
 
 
-def _caches(job: Job, folder: str) -> dict[str, str]:
-    # torch's own key is too weak: an extension built for one torch, compiler or card must not load in another.
+def _build_cache_variables(job: Job, directory: str) -> dict[str, str]:
+    # torch's own cache key is too weak. An extension built for one torch, compiler or GPU must not load in another.
     compiled = digest(
         job.image.framework_tag,
         job.locked.versions.get("deepspeed"),
@@ -148,38 +151,43 @@ def _caches(job: Job, folder: str) -> dict[str, str]:
         sorted({gpu.capability or gpu.name for gpu in job.gpus}),
     )
     return {
-        "HF_HOME": f"{folder}/models/huggingface",
-        "TORCH_HOME": f"{folder}/models/torch",
-        "TORCH_EXTENSIONS_DIR": f"{folder}/extensions/{compiled}/torch",
-        "TRITON_CACHE_DIR": f"{folder}/extensions/{compiled}/triton",
+        "HF_HOME": f"{directory}/models/huggingface",
+        "TORCH_HOME": f"{directory}/models/torch",
+        "TORCH_EXTENSIONS_DIR": f"{directory}/extensions/{compiled}/torch",
+        "TRITON_CACHE_DIR": f"{directory}/extensions/{compiled}/triton",
     }
 
 
-def _installer(job: Job, more: Mapping[str, str]) -> dict[str, object]:
+def _build_installer_settings(job: Job, more: Mapping[str, str]) -> dict[str, object]:
     network = job.network.with_indexes(job.cell.indexes)
     quiet = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_ROOT_USER_ACTION": "ignore", "PIP_NO_CACHE_DIR": "1"}
     env = {**network.installer_variables(), **quiet, "PIP_BREAK_SYSTEM_PACKAGES": "1", **more}
-    # With no card to look at, torch's build helpers fail unless they are told.
-    if known := sorted({gpu.capability for gpu in job.eligible if gpu.capability and gpu.capability[0].isdigit()}):
-        env.setdefault("TORCH_CUDA_ARCH_LIST", " ".join(known))
+    # The install runs without a GPU, and torch's build helpers then fail unless they are given the architectures.
+    if capabilities := sorted(
+        {gpu.capability for gpu in job.eligible if gpu.capability and gpu.capability[0].isdigit()}
+    ):
+        env.setdefault("TORCH_CUDA_ARCH_LIST", " ".join(capabilities))
     return {"env": env, "netrc": network.netrc.read_text(errors="replace") if network.netrc else None}
 
 
-def _orders(job: Job, folders: CellPaths, stage: Stage, by_hand: SnapshotContents | None) -> dict[str, object]:
+def _orders(job: Job, paths: CellPaths, stage: Stage, by_hand: SnapshotContents | None) -> dict[str, object]:
     locked, cell, settings = job.locked, job.cell, job.cell.settings
     expected: dict[str, str | None] = {name: locked.releases[name] for name in cell.packages if name in locked.releases}
     expected |= {"python": locked.target.python, **dict.fromkeys(cell.absent)}
     if cell.framework == "torch" and cell.cuda:
         expected["cuda"] = locked.cuda
+    copied = list(by_hand.copied) if by_hand else []
+    if by_hand and by_hand.history:
+        copied.append(".git")
     return {
         "stage": stage,
-        "source": folders.source,
-        "workspace": f"{folders.top}/{CODE}",
-        "results": folders.results,
-        "scratch": f"{folders.top}/scratch",
+        "source": paths.source,
+        "workspace": f"{paths.top}/{CODE}",
+        "results": paths.results,
+        "scratch": f"{paths.top}/scratch",
         "by_hand": by_hand is not None,
         "ignored": by_hand.ignored if by_hand else [],
-        "copied": [*by_hand.copied, *[".git"] * by_hand.history] if by_hand else [],
+        "copied": copied,
         "install": list_install_commands(locked) if stage != "test" else [],
         "before": settings.before,
         "commands": settings.command,
@@ -193,7 +201,7 @@ def _orders(job: Job, folders: CellPaths, stage: Stage, by_hand: SnapshotContent
         "timeout": settings.timeout,
         "test_timeout": settings.test_timeout,
         "retries": settings.retries,
-        "own_extensions": bool(folders.caches) and "TORCH_EXTENSIONS_DIR" not in (*cell.env, *settings.pass_env),
+        "own_extensions": bool(paths.caches) and "TORCH_EXTENSIONS_DIR" not in (*cell.env, *settings.pass_env),
         "framework": cell.framework,
         "metrics": bool(settings.metrics) and by_hand is None,
         "passed": sorted(match_pass_env(cell)) if by_hand else [],

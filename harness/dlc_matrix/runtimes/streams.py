@@ -1,4 +1,7 @@
-"""Files into and out of a container, as tar streams. These work with a remote engine, where mounts do not."""
+"""Moves files, output and events between this process and a cell.
+
+Files travel as tar streams, because mounts do not work with a remote engine.
+"""
 
 import io
 import shutil
@@ -12,38 +15,40 @@ from dlc_matrix.runtimes.base import Output
 
 EVENTS = "events.jsonl"
 MAX_ARTIFACT_BYTES = 2 * 2**30
+# Extra time before the host kills a cell that failed to enforce its own timeout.
+GRACE_SECONDS = 30
 
 
-def pack_files(files: Mapping[str, bytes], folder: str) -> bytes:
+def pack_files(files: Mapping[str, bytes], directory: str) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         for name, content in files.items():
-            member = tarfile.TarInfo(f"{folder.lstrip('/')}/{name}")
+            member = tarfile.TarInfo(f"{directory.lstrip('/')}/{name}")
             member.size, member.mtime = len(content), int(time.time())
             tar.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
 
 
-def unpack_results(chunks: Iterable[bytes], events_given: int, output: Output, artifacts: Path) -> None:
-    """Give `output` the events that it has not had, and copy the artifacts out.
+def unpack_results(chunks: Iterable[bytes], relayed_bytes: int, output: Output, artifacts: Path) -> None:
+    """Pass the events after the first `relayed_bytes` to `output`, and copy the artifacts out.
 
-    The archive comes from the code under test: only plain files are taken, and only to places under `artifacts`.
+    The code under test controls the archive, so only regular files are copied, and only to paths under `artifacts`.
     """
-    room = MAX_ARTIFACT_BYTES
+    bytes_left = MAX_ARTIFACT_BYTES
     with tarfile.open(fileobj=io.BufferedReader(_Chunks(chunks)), mode="r|", bufsize=2**20) as tar:
         for member in tar:
             parts = PurePosixPath(member.name).parts[1:]
             content = tar.extractfile(member) if member.isfile() else None
             if content and (parts or (member.name,)) == (EVENTS,):
                 for line in content:
-                    events_given -= len(line)
-                    if events_given < 0:
+                    relayed_bytes -= len(line)
+                    if relayed_bytes < 0:
                         output.event(line)
             elif content and parts[:1] == ("artifacts",) and len(parts) > 1 and ".." not in parts:
-                if member.size > room:
+                if member.size > bytes_left:
                     output.log(f"dlc-matrix: not copied out, as artifacts would pass 2 GiB: {member.name!r}\n".encode())
                     continue
-                room -= member.size
+                bytes_left -= member.size
                 destination = artifacts.joinpath(*parts[1:])
                 destination.parent.mkdir(parents=True, exist_ok=True)
                 with destination.open("wb") as file:
@@ -67,25 +72,23 @@ class _Chunks(io.RawIOBase):
         return count
 
 
-# The cell keeps its own time limit. This is for one that is too stuck to.
-GRACE_SECONDS = 30
-
-
 class Relay:
+    """Passes a cell's stdout to its log, and splits its stderr into events."""
+
     def __init__(self, output: Output) -> None:
         self._output = output
         self._pending = b""
         # How many bytes of the events file have been passed on.
-        self.given = 0
+        self.relayed_bytes = 0
 
-    def feed(self, printed: bytes | None, relayed: bytes | None) -> None:
-        if printed:
-            self._output.log(printed)
-        if relayed:
-            *lines, self._pending = (self._pending + relayed).split(b"\n")
+    def feed(self, stdout: bytes | None, stderr: bytes | None) -> None:
+        if stdout:
+            self._output.log(stdout)
+        if stderr:
+            *lines, self._pending = (self._pending + stderr).split(b"\n")
             for line in lines:
                 if line.startswith(b"{"):
-                    self.given += len(line) + 1
+                    self.relayed_bytes += len(line) + 1
                     self._output.event(line)
-                else:  # the entry script's own traceback, or the init process's complaint
+                else:  # a traceback of the entry script, or an error from the init process
                     self._output.log(line + b"\n")

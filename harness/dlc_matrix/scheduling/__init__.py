@@ -1,1 +1,1 @@
-"""Which GPUs there are, and which cell holds them."""
+"""Decides when and where cells run: their order, their shards and their GPUs."""

@@ -1,4 +1,4 @@
-"""How long each cell took: on this machine last time, and in a file that every shard is given."""
+"""Stores how long each cell took, both in a local cache and in a file that every shard is given."""
 
 import contextlib
 import json
@@ -12,28 +12,30 @@ from dlc_matrix.util.text import digest
 
 FORMAT = 1
 NAME = "durations.json"
-_DAMAGED = (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError)
+_READ_ERRORS = (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError)
 
 
 def load_local_durations(matrix: Path) -> dict[str, float]:
-    """It only orders the cells, so a file that cannot be read counts as empty."""
+    """Return the cached durations. They only affect the order of cells, so an unreadable file counts as empty."""
     try:
-        return _read(_file(matrix))
-    except _DAMAGED:
+        return _read(_get_local_path(matrix))
+    except _READ_ERRORS:
         return {}
 
 
 def save_local_durations(matrix: Path, seconds: Mapping[str, float]) -> None:
     with contextlib.suppress(OSError):
-        write_atomically(_file(matrix), render_durations({**load_local_durations(matrix), **seconds}))
+        write_atomically(_get_local_path(matrix), render_durations({**load_local_durations(matrix), **seconds}))
 
 
 def load_shared_durations(matrix: Path, given: Path | None) -> dict[str, float]:
-    """Never this machine's own: the other shards would not have them, and would split the cells otherwise."""
-    path = (given / NAME if given.is_dir() else given) if given else matrix.with_suffix(f".{NAME}")
+    """Return the durations that balance shards. The local cache is not used, as every shard needs the same values."""
+    path = given or matrix.with_suffix(f".{NAME}")
+    if given and given.is_dir():
+        path = given / NAME
     try:
         return _read(path) if given or path.exists() else {}
-    except _DAMAGED as error:
+    except _READ_ERRORS as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not a file of durations"
         raise UsageError(f"cannot read {path}: {cause}; take the {NAME} of a run's reports") from None
 
@@ -51,5 +53,5 @@ def _read(path: Path) -> dict[str, float]:
     return seconds
 
 
-def _file(matrix: Path) -> Path:
+def _get_local_path(matrix: Path) -> Path:
     return cache_directory("durations") / f"{digest(str(matrix.absolute()))}.json"

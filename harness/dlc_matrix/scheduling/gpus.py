@@ -1,4 +1,4 @@
-"""Which GPUs this run may use."""
+"""Finds the GPUs of this machine, and decides which of them a cell can use."""
 
 import os
 import re
@@ -32,66 +32,72 @@ class Gpu:
 NvidiaSmi = Callable[[list[str]], subprocess.CompletedProcess[str]]
 
 
-class _Unanswered(HostError):
-    """By nvidia-smi itself, and not by whatever runs it."""
+class _NvidiaSmiError(HostError):
+    """nvidia-smi itself failed, rather than the container or pod that ran it."""
 
 
-def discover_gpus(elsewhere: NvidiaSmi | None = None) -> tuple[Gpu, ...]:
-    """The cards within the caller's CUDA_VISIBLE_DEVICES. Raises if one is there but cannot be used."""
+def discover_gpus(remote: NvidiaSmi | None = None) -> tuple[Gpu, ...]:
+    """Return the GPUs that CUDA_VISIBLE_DEVICES allows. Raise HostError if a GPU is present but unusable."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and visible.strip() in ("", "-1"):
         return ()
     try:
-        cards = query_gpus(elsewhere or _here)
-    except _Unanswered as problem:
-        raise _unusable(problem.message) from None
-    if not cards and _card_on_the_bus():
-        raise _unusable("this machine has an NVIDIA card that nvidia-smi does not show; install NVIDIA's driver")
-    return cards if visible is None or not cards else _within(cards, visible)
+        gpus = query_gpus(remote or _run_locally)
+    except _NvidiaSmiError as error:
+        raise _make_unusable_error(error.message) from None
+    if not gpus and _has_nvidia_pci_device():
+        raise _make_unusable_error(
+            "this machine has an NVIDIA GPU that nvidia-smi does not show; install NVIDIA's driver"
+        )
+    return gpus if visible is None or not gpus else _select_visible(gpus, visible)
 
 
 def query_gpus(run: NvidiaSmi) -> tuple[Gpu, ...]:
     try:
-        reply = run(_query("index,uuid,name,driver_version,compute_cap"))
-        if reply.returncode == _BAD_ARGUMENT:  # drivers up to 470 have no compute_cap
-            reply = run(_query("index,uuid,name,driver_version"))
+        finished = run(_build_query("index,uuid,name,driver_version,compute_cap"))
+        if finished.returncode == _BAD_ARGUMENT:  # drivers up to 470 have no compute_cap
+            finished = run(_build_query("index,uuid,name,driver_version"))
     except FileNotFoundError:
         return ()
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise _Unanswered(ReasonCode.GPU_UNUSABLE, f"nvidia-smi does not answer ({error}); check the driver") from None
-    if reply.returncode == _NO_DEVICES:
+        raise _NvidiaSmiError(
+            ReasonCode.GPU_UNUSABLE, f"nvidia-smi does not answer ({error}); check the driver"
+        ) from None
+    if finished.returncode == _NO_DEVICES:
         return ()
-    rows = [[field.strip() for field in line.split(",")] for line in reply.stdout.splitlines()]
-    cards = tuple(Gpu(*row) for row in rows if len(row) in (4, 5) and row[1].startswith("GPU-"))
-    if reply.returncode or (reply.stdout.strip() and not cards):
-        said = " ".join((reply.stdout + reply.stderr).split())
-        raise _Unanswered(
-            ReasonCode.GPU_UNUSABLE, f"nvidia-smi failed ({said or reply.returncode}); repair or reload the driver"
+    rows = [[field.strip() for field in line.split(",")] for line in finished.stdout.splitlines()]
+    gpus = tuple(Gpu(*row) for row in rows if len(row) in (4, 5) and row[1].startswith("GPU-"))
+    if finished.returncode or (finished.stdout.strip() and not gpus):
+        output = " ".join((finished.stdout + finished.stderr).split())
+        raise _NvidiaSmiError(
+            ReasonCode.GPU_UNUSABLE, f"nvidia-smi failed ({output or finished.returncode}); repair or reload the driver"
         )
-    return cards
+    return gpus
 
 
-def _query(fields: str) -> list[str]:
+def _build_query(fields: str) -> list[str]:
     return ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
 
 
-def _here(command: list[str]) -> subprocess.CompletedProcess[str]:
+def _run_locally(command: list[str]) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=False)
 
 
-def _within(cards: tuple[Gpu, ...], visible: str) -> tuple[Gpu, ...]:
+def _select_visible(gpus: tuple[Gpu, ...], visible: str) -> tuple[Gpu, ...]:
     chosen = []
     for entry in filter(None, map(str.strip, visible.split(","))):
-        named = [c for c in cards if entry == c.index or (entry.startswith("GPU-") and c.uuid.startswith(entry))]
+        named = [gpu for gpu in gpus if entry == gpu.index or (entry.startswith("GPU-") and gpu.uuid.startswith(entry))]
         if len(named) != 1:
-            # CUDA would silently hide the cards from here on, and a CPU fallback would then hide the typo.
-            indexes = ", ".join(card.index for card in cards)
-            raise _unusable(f'"{entry}" in CUDA_VISIBLE_DEVICES is not one whole GPU; use a UUID or one of {indexes}')
+            # CUDA silently ignores this entry and all later ones, and a fallback to the CPU would hide the typo.
+            indexes = ", ".join(gpu.index for gpu in gpus)
+            raise _make_unusable_error(
+                f'"{entry}" in CUDA_VISIBLE_DEVICES is not one whole GPU; use a UUID or one of {indexes}'
+            )
         chosen += named
     return tuple(dict.fromkeys(chosen))
 
 
-def _card_on_the_bus() -> bool:
+def _has_nvidia_pci_device() -> bool:
     try:
         return any(
             (device / "vendor").read_text().strip() == _NVIDIA
@@ -102,7 +108,7 @@ def _card_on_the_bus() -> bool:
         return False
 
 
-def _unusable(message: str) -> HostError:
+def _make_unusable_error(message: str) -> HostError:
     return HostError(
         ReasonCode.GPU_UNUSABLE, f'{message}, or set CUDA_VISIBLE_DEVICES="" to run as a host without GPUs'
     )
@@ -117,32 +123,35 @@ def filter_by_model(cell: Cell, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
 
 
 def matches_model(cell: Cell, name: str) -> bool:
-    """A number counts whole: "A10" takes an A10G, and no A100."""
+    """Tell whether a GPU's name fits `gpu-model`. Numbers match whole, so "A10" matches an A10G but not an A100."""
     words = re.split("[ -]", cell.axes.get("gpu-model", ""))
     patterns = [rf"(?<![A-Z0-9]){re.escape(word).replace(_STAR, '.*')}(?!\d)" for word in words if word]
     return all(re.search(pattern, name.upper()) for pattern in patterns)
 
 
 def find_suitable_gpus(cell: Cell, locked: LockedCell | None, gpus: Sequence[Gpu], count: int) -> tuple[Gpu, ...]:
-    """The cards that the cell can use, of which there must be `count`. Before the lock, only typed versions count."""
+    """Return the GPUs that the cell can use. Raise HostError if there are fewer than `count`.
+
+    Until the cell is locked, only the versions that the matrix states are checked.
+    """
     version, cuda = get_framework_build(cell, locked)
     if count and "toolkit-cuda" in cell.axes:
         _check_driver(cell, cell.axes["toolkit-cuda"], gpus[0].driver, "toolkit-cuda")
     if cuda in (None, CPU) or not count:
         return tuple(gpus)
     _check_driver(cell, str(cuda), gpus[0].driver, "cuda")
-    # AWS compiled its own torch, so only the public wheels can be judged. The table is of those for x86_64.
+    # The table of supported GPUs covers only torch's public x86_64 wheels. An image may have another build.
     if cell.framework != "torch" or cell.image or version is None or cell.planned_platform != X86_64:
         return tuple(gpus)
-    faults = {gpu: _why_unsuitable(version, str(cuda), gpu) for gpu in gpus}
-    fitting = tuple(gpu for gpu, fault in faults.items() if not fault)
-    if len(fitting) < count:
-        raise HostError(ReasonCode.GPU_UNSUPPORTED, next(filter(None, faults.values())))
-    return fitting
+    reasons = {gpu: _explain_unsuitable(version, str(cuda), gpu) for gpu in gpus}
+    suitable = tuple(gpu for gpu, reason in reasons.items() if not reason)
+    if len(suitable) < count:
+        raise HostError(ReasonCode.GPU_UNSUPPORTED, next(filter(None, reasons.values())))
+    return suitable
 
 
 def get_framework_build(cell: Cell, locked: LockedCell | None) -> tuple[str | None, str | None]:
-    """The framework's version and CUDA, as far as they are known."""
+    """Return the framework's version and its CUDA version. Each is None if it is not known yet."""
     if locked and not cell.image:
         return locked.versions.get(cell.framework or "", "").partition("+")[0] or None, locked.cuda
     wanted = cell.packages.get(cell.framework or "")
@@ -162,7 +171,7 @@ def _check_driver(cell: Cell, cuda: str, driver: str, axis: str) -> None:
         )
 
 
-def _why_unsuitable(torch: str, cuda: str, gpu: Gpu) -> str | None:
+def _explain_unsuitable(torch: str, cuda: str, gpu: Gpu) -> str | None:
     reported = gpu.capability if gpu.capability and gpu.capability[0].isdigit() else None  # it may read [N/A]
     capability = reported or find_compute_capability(gpu.name)
     return explain_unsupported_gpu(torch, cuda, gpu.name, capability) if capability else None

@@ -1,4 +1,4 @@
-"""The order in which cells start."""
+"""Decides the order in which cells are built and tested."""
 
 import itertools
 import math
@@ -8,22 +8,28 @@ from collections.abc import Mapping, Sequence
 from dlc_matrix.matrix.cell import Cell
 
 
-def order_for_testing(cells: Sequence[Cell], past: Mapping[str, float]) -> list[Cell]:
-    """The widest first, so that no card idles for a cell that needs several. Then the longest, so none ends alone."""
+def order_for_testing(cells: Sequence[Cell], durations: Mapping[str, float]) -> list[Cell]:
+    """Sort by the number of GPUs and then by duration, largest first.
+
+    This way no GPU sits idle while a cell waits for several, and the run does not end with one long cell.
+    """
 
     def weight(cell: Cell) -> tuple[float, float]:
-        return math.inf if cell.gpus == "all" else max(1, int(cell.gpus)), past.get(cell.id, math.inf)
+        return math.inf if cell.gpus == "all" else max(1, int(cell.gpus)), durations.get(cell.id, math.inf)
 
     return sorted(cells, key=weight, reverse=True)
 
 
 def order_for_building(cells: Sequence[Cell]) -> list[Cell]:
-    """One of each family by turns: a framework's wheel unpacks on one core, and its other cells could only wait."""
+    """Alternate between families, because the cells of one family would all wait for the same framework layer."""
     return [cell for turn in itertools.zip_longest(*group_by_family(cells)) for cell in turn if cell]
 
 
 def get_family_key(cell: Cell) -> tuple[object, ...]:
-    """As typed, since one runner's lock may know more than another's."""
+    """Return a key that is equal for cells that share a framework layer. Such cells are called a family.
+
+    The key uses only the matrix, because runners may have different locks and must still agree.
+    """
     settings = cell.settings
     axes = (cell.axes.get(axis) for axis in ("dlc", "image", cell.framework or "", "cuda", "toolkit-cuda", "os"))
     toolkit = settings.toolkit or "deepspeed" in cell.packages
@@ -31,7 +37,7 @@ def get_family_key(cell: Cell) -> tuple[object, ...]:
 
 
 def group_by_family(cells: Sequence[Cell]) -> list[list[Cell]]:
-    found: dict[object, list[Cell]] = defaultdict(list)
+    families: dict[object, list[Cell]] = defaultdict(list)
     for cell in cells:
-        found[get_family_key(cell)].append(cell)
-    return list(found.values())
+        families[get_family_key(cell)].append(cell)
+    return list(families.values())

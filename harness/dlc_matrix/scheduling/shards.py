@@ -1,4 +1,4 @@
-"""Splits cells between runners. The split depends on its arguments alone, so every runner comes to the same."""
+"""Splits cells between runners. A split depends only on its arguments, so every runner computes the same one."""
 
 import math
 import statistics
@@ -13,10 +13,12 @@ from dlc_matrix.scheduling.order import get_family_key, group_by_family
 from dlc_matrix.util.text import pluralize
 
 MAX_JOBS = 256  # GitHub's limit for a matrix
-# Rough, and only to weigh a second copy of a framework against a better balance.
-_FRAMEWORK_SECONDS, _UNKNOWN_SECONDS = 120, 60
+# A rough cost of building a framework layer on one more runner, to weigh against a more even split.
+_FRAMEWORK_SECONDS = 120
+# The duration that is assumed if no cell has a known one.
+_UNKNOWN_SECONDS = 60
 
-Share = list[Cell]
+_Group = list[Cell]
 
 
 @dataclass(frozen=True)
@@ -32,75 +34,98 @@ class Shard:
     cells: tuple[Cell, ...]
 
 
-def select_shard(cells: Sequence[Cell], number: int, count: int, past: Mapping[str, float]) -> Shard:
+def select_shard(cells: Sequence[Cell], number: int, count: int, durations: Mapping[str, float]) -> Shard:
     if count > len(cells):
         raise UsageError(f"{count} shards are too many for {pluralize(len(cells), 'cell')}; use at most {len(cells)}")
-    return Shard(f"{number}/{count}", tuple(split_cells(cells, count, past)[number - 1]))
+    return Shard(f"{number}/{count}", tuple(split_cells(cells, count, durations)[number - 1]))
 
 
-def split_cells(cells: Sequence[Cell], count: int, past: Mapping[str, float]) -> list[Share]:
-    """Into `count` shares that end at about the same time. One is empty only if there are too few cells."""
-    scale = _Scale(cells, past)
-    fair = sum(map(scale.load, group_by_family(cells))) / count
+def split_cells(cells: Sequence[Cell], count: int, durations: Mapping[str, float]) -> list[_Group]:
+    """Return `count` groups that take about equally long. A group is empty only if there are too few cells."""
+    costs = _CostModel(cells, durations)
+    even_share = sum(map(costs.estimate, group_by_family(cells))) / count
     pieces = [
         piece
         for family in group_by_family(cells)
-        for piece in _dealt([[cell] for cell in family], math.ceil(scale.load(family) / fair - 1e-9), scale)
-    ]
-    ways = [_dealt(parts, count, scale) for parts in (group_by_family(cells), pieces, [[cell] for cell in cells])]
-    best = min(ways, key=lambda shares: (shares.count([]), max(map(scale.load, shares))))
-    order = {cell.id: place for place, cell in enumerate(cells)}
-    return [sorted(share, key=lambda cell: order[cell.id]) for share in best]
-
-
-def plan_runner_jobs(cells: Sequence[Cell], most: int | None, past: Mapping[str, float]) -> list[RunnerJob]:
-    """A job for each framework layer on each kind of runner, or else `most` jobs. The longest come first."""
-    fleets: dict[Runners, Share] = defaultdict(list)
-    for cell in cells:
-        fleets[cell.settings.runs_on or choose_default_runners(cell.settings.platform, gpus=cell.gpus != "0")].append(
-            cell
+        for piece in _distribute(
+            [[cell] for cell in family], math.ceil(costs.estimate(family) / even_share - 1e-9), costs
         )
-    wanted = min(most or sum(len(group_by_family(fleet)) for fleet in fleets.values()), MAX_JOBS, len(cells))
-    if len(fleets) > wanted:
-        raise UsageError(f"the cells have {len(fleets)} kinds of runs-on, which is more than {wanted} jobs can take")
-    scale = _Scale(cells, past)
-    if most is None and wanted < MAX_JOBS:
-        shares = [(runners, family) for runners, fleet in fleets.items() for family in group_by_family(fleet)]
-    else:
-        counts, loads = dict.fromkeys(fleets, 1), {runners: scale.load(fleet) for runners, fleet in fleets.items()}
-        for _ in range(wanted - len(fleets)):
-            open_fleets = (runners for runners, fleet in fleets.items() if counts[runners] < len(fleet))
-            counts[max(open_fleets, key=lambda runners: loads[runners] / counts[runners])] += 1
-        shares = [
-            (runners, one) for runners, fleet in fleets.items() for one in split_cells(fleet, counts[runners], past)
-        ]
-    shares.sort(key=lambda entry: -scale.load(entry[1]))
-    # A cell is in one job, so its id makes the name unique. An id is also safe as an artifact's name.
-    names = (share[0].id + f"+{len(share) - 1}" * (len(share) > 1) for _, share in shares)
-    return [
-        RunnerJob(name, tuple(cell.id for cell in share), runners)
-        for name, (runners, share) in zip(names, shares, strict=True)
     ]
+    # Try whole families, families cut into even pieces, and single cells, and keep the split that ends first.
+    candidates = [
+        _distribute(parts, count, costs) for parts in (group_by_family(cells), pieces, [[cell] for cell in cells])
+    ]
+    best = min(candidates, key=lambda groups: (groups.count([]), max(map(costs.estimate, groups))))
+    order = {cell.id: index for index, cell in enumerate(cells)}
+    return [sorted(group, key=lambda cell: order[cell.id]) for group in best]
 
 
-class _Scale:
-    def __init__(self, cells: Sequence[Cell], past: Mapping[str, float]) -> None:
-        known = [past[cell.id] for cell in cells if cell.id in past]
-        usual = statistics.median(known) if known else _UNKNOWN_SECONDS
-        self._seconds = {cell.id: max(past.get(cell.id, usual), 0.1) for cell in cells}
+def plan_runner_jobs(cells: Sequence[Cell], job_count: int | None, durations: Mapping[str, float]) -> list[RunnerJob]:
+    """Return `job_count` jobs, or by default one per framework layer and kind of runner. The longest come first."""
+    cells_by_runners: dict[Runners, _Group] = defaultdict(list)
+    for cell in cells:
+        runners = cell.settings.runs_on or choose_default_runners(cell.settings.platform, gpus=cell.gpus != "0")
+        cells_by_runners[runners].append(cell)
+    wanted = min(
+        job_count or sum(len(group_by_family(runner_cells)) for runner_cells in cells_by_runners.values()),
+        MAX_JOBS,
+        len(cells),
+    )
+    if len(cells_by_runners) > wanted:
+        raise UsageError(
+            f"the cells have {len(cells_by_runners)} kinds of runs-on, which is more than {wanted} jobs can take"
+        )
+    costs = _CostModel(cells, durations)
+    if job_count is None and wanted < MAX_JOBS:
+        groups = [
+            (runners, family)
+            for runners, runner_cells in cells_by_runners.items()
+            for family in group_by_family(runner_cells)
+        ]
+    else:
+        counts, seconds = (
+            dict.fromkeys(cells_by_runners, 1),
+            {runners: costs.estimate(runner_cells) for runners, runner_cells in cells_by_runners.items()},
+        )
+        for _ in range(wanted - len(cells_by_runners)):
+            divisible = (
+                runners for runners, runner_cells in cells_by_runners.items() if counts[runners] < len(runner_cells)
+            )
+            counts[max(divisible, key=lambda runners: seconds[runners] / counts[runners])] += 1
+        groups = [
+            (runners, one)
+            for runners, runner_cells in cells_by_runners.items()
+            for one in split_cells(runner_cells, counts[runners], durations)
+        ]
+    groups.sort(key=lambda entry: -costs.estimate(entry[1]))
+    return [RunnerJob(_name_job(group), tuple(cell.id for cell in group), runners) for runners, group in groups]
+
+
+def _name_job(group: _Group) -> str:
+    """Name a job after its first cell. A cell's id is unique, and is safe as the name of an artifact."""
+    return f"{group[0].id}+{len(group) - 1}" if len(group) > 1 else group[0].id
+
+
+class _CostModel:
+    """Estimates how many seconds one runner needs to build and test a group of cells."""
+
+    def __init__(self, cells: Sequence[Cell], durations: Mapping[str, float]) -> None:
+        known = [durations[cell.id] for cell in cells if cell.id in durations]
+        default = statistics.median(known) if known else _UNKNOWN_SECONDS
+        self._seconds = {cell.id: max(durations.get(cell.id, default), 0.1) for cell in cells}
         self._layers = {cell.id: get_family_key(cell) for cell in cells if cell.framework or cell.image}
 
-    def load(self, share: Share) -> float:
-        layers = {self._layers[cell.id] for cell in share if cell.id in self._layers}
-        return sum(self._seconds[cell.id] for cell in share) + _FRAMEWORK_SECONDS * len(layers)
+    def estimate(self, group: _Group) -> float:
+        layers = {self._layers[cell.id] for cell in group if cell.id in self._layers}
+        return sum(self._seconds[cell.id] for cell in group) + _FRAMEWORK_SECONDS * len(layers)
 
 
-def _dealt(parts: list[Share], count: int, scale: _Scale) -> list[Share]:
-    """The heaviest first, each to the share that has least so far."""
-    shares: list[Share] = [[] for _ in range(count)]
-    loads = [0.0] * count
-    for part in sorted(filter(None, parts), key=lambda part: (-scale.load(part), part[0].id)):
-        lightest = loads.index(min(loads))
-        shares[lightest] += part
-        loads[lightest] = scale.load(shares[lightest])
-    return shares
+def _distribute(parts: list[_Group], count: int, costs: _CostModel) -> list[_Group]:
+    """Add each part, slowest first, to the group that is quickest so far."""
+    groups: list[_Group] = [[] for _ in range(count)]
+    seconds = [0.0] * count
+    for part in sorted(filter(None, parts), key=lambda part: (-costs.estimate(part), part[0].id)):
+        quickest = seconds.index(min(seconds))
+        groups[quickest] += part
+        seconds[quickest] = costs.estimate(groups[quickest])
+    return groups

@@ -24,7 +24,7 @@ class Task:
 
 
 class Deadline:
-    """A moment that is `seconds` from now. By default it never comes."""
+    """A moment that is `seconds` from now. By default it never expires."""
 
     def __init__(self, seconds: float = math.inf) -> None:
         self._end = time.monotonic() + seconds

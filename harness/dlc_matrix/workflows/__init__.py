@@ -1,1 +1,1 @@
-"""The stages, in order."""
+"""The work of each command, which the command line and the Python API both call."""

@@ -1,1 +1,1 @@
-"""Runs each cell as a Job. `session.py` is the place to start reading."""
+"""Runs each cell as a Kubernetes Job. `session.py` is the place to start reading."""

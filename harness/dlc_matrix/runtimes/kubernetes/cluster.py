@@ -1,4 +1,4 @@
-"""This run's Jobs in one namespace. However many cells ask about them, the cluster gets one question at a time."""
+"""Creates, watches and deletes this run's Jobs in one namespace. All cells share one listing of them."""
 
 import threading
 import time
@@ -23,7 +23,7 @@ class JobState:
 
 
 class _Listing:
-    """Fetched again when it is stale. One that is slow to fetch stays fresh for longer."""
+    """A cached list of objects. The slower it is to fetch, the longer it is cached."""
 
     def __init__(self, fetch: Callable[[], list[Object]], seconds: float) -> None:
         self._fetch = fetch
@@ -35,17 +35,17 @@ class _Listing:
         self._latest: tuple[float, list[Object]] = 0.0, []
 
     def latest(self) -> tuple[float, list[Object]]:
-        """When it was asked for, and the answer."""
+        """Return the time at which the latest list was requested, and its objects."""
         if time.monotonic() >= self._stale_at and self._fetching.acquire(blocking=False):
-            asked = time.monotonic()
+            requested_at = time.monotonic()
             try:
-                self._latest, self._failing_since, self._outage = (asked, self._fetch()), None, None
-            except HostError as problem:
-                self._failing_since = self._failing_since or asked
+                self._latest, self._failing_since, self._outage = (requested_at, self._fetch()), None, None
+            except HostError as error:
+                self._failing_since = self._failing_since or requested_at
                 if time.monotonic() - self._failing_since > SILENCE_SECONDS:
-                    self._outage = problem
+                    self._outage = error
             finally:
-                self._stale_at = time.monotonic() + min(max(self._seconds, 2 * (time.monotonic() - asked)), 10)
+                self._stale_at = time.monotonic() + min(max(self._seconds, 2 * (time.monotonic() - requested_at)), 10)
                 self._fetching.release()
         if self._outage:
             raise HostError(self._outage.code, self._outage.message)
@@ -54,24 +54,25 @@ class _Listing:
 
 class Namespace:
     def __init__(self, name: str | None, run: str, cancellation: Cancellation) -> None:
-        """Raises HostError if the cluster is not there, or does not let this account look."""
+        """Raises HostError if the cluster is unreachable, or does not let this account list Jobs and pods."""
         self.name = name
         self.run_id = run
         self._cancellation = cancellation
         self._created: dict[str, float] = {}
-        self._sweeping = threading.Lock()
+        self._deleting = threading.Lock()
         self._selector = f"{RUN_LABEL}={run}"
-        self._path = ""  # of the Jobs in the API, once one has shown which namespace is kubectl's own
-        # A few at a time: each kubectl takes a tenth of a second and 50 MB.
+        # The API path of the Jobs. It is known once a created Job has shown kubectl's default namespace.
+        self._path = ""
+        # Create only a few Jobs at once, because each kubectl takes a tenth of a second and 50 MB.
         self._creating = threading.Semaphore(4)
-        own = ("jobs.batch,pods", f"--selector={self._selector}")
-        kubectl.list_objects(name, *own)
-        self._own = _Listing(lambda: kubectl.list_objects(name, *own), 0.5)
+        query = ("jobs.batch,pods", f"--selector={self._selector}")
+        kubectl.list_objects(name, *query)
+        self._objects = _Listing(lambda: kubectl.list_objects(name, *query), 0.5)
         self._warnings = _Listing(self._fetch_warnings, 5)
-        self._last_at_work = 0.0
+        self._last_scheduled = 0.0
 
     def submit(self, job: Object, secret: Callable[[Object], Object | None]) -> None:
-        """The Secret comes second, to be owned by the Job from its first moment. The pod waits for it."""
+        """Create the Job and then its Secret, so that the Job owns the Secret from the start. The pod waits for it."""
         name = job["metadata"]["name"]
         with self._creating:
             self._cancellation.check()
@@ -83,34 +84,34 @@ class Namespace:
             if manifest := secret(created):
                 kubectl.create(self.name, manifest)
 
-    def look(self, name: str) -> JobState | None:
-        """None until there is a listing from after the Job was created."""
-        asked, objects = self._own.latest()
-        # Not those of deleted Jobs: on a lost node they stay for ever.
-        current = [one for one in objects if one["metadata"]["labels"].get(JOB_LABEL) in self._created]
-        if any(one["spec"].get("nodeName") for one in current):
-            self._last_at_work = asked
+    def get_state(self, name: str) -> JobState | None:
+        """Return the Job and its pod, or None if the latest listing is from before the Job was created."""
+        requested_at, objects = self._objects.latest()
+        # Ignore the pods of deleted Jobs, which stay forever if their node is lost.
+        current = [item for item in objects if item["metadata"]["labels"].get(JOB_LABEL) in self._created]
+        if any(item["spec"].get("nodeName") for item in current):
+            self._last_scheduled = requested_at
         created = self._created.get(name)
         self._cancellation.check()
-        if created is None or asked < created:
+        if created is None or requested_at < created:
             return None
-        mine = [one for one in current if one["metadata"]["labels"][JOB_LABEL] == name]
-        mine.sort(key=lambda one: one["metadata"]["creationTimestamp"])
-        return JobState(*(next((one for one in mine if one["kind"] == kind), None) for kind in ("Job", "Pod")))
+        matching = [item for item in current if item["metadata"]["labels"][JOB_LABEL] == name]
+        matching.sort(key=lambda item: item["metadata"]["creationTimestamp"])
+        return JobState(*(next((item for item in matching if item["kind"] == kind), None) for kind in ("Job", "Pod")))
 
-    def last_at_work(self) -> float:
-        """When a cell of this run last had a node, and so may have been what the others wait for."""
-        return self._last_at_work
+    def last_scheduled(self) -> float:
+        """Return when a cell of this run last had a node. Until then, the other cells may have been waiting for it."""
+        return self._last_scheduled
 
-    def warning_about(self, subject: Object) -> str:
+    def find_warning(self, subject: Object) -> str:
         uid = subject["metadata"]["uid"]
         events = [event for event in self._warnings.latest()[1] if event["involvedObject"].get("uid") == uid]
         return str(max(events, key=lambda event: event.get("lastTimestamp") or "").get("message", "")) if events else ""
 
     def delete(self, name: str) -> None:
-        """With its pod and Secret."""
+        """Delete a Job, with its pod and its Secret."""
         if self._cancellation.requested and self._path:
-            with self._sweeping:
+            with self._deleting:
                 if name in self._created:
                     self._delete_all()
         elif name in self._created:
@@ -121,7 +122,7 @@ class Namespace:
                 self._created.pop(name, None)
 
     def _delete_all(self) -> None:
-        """In one request: a cancelled run has a few seconds, and kubectl by itself deletes five Jobs a second."""
+        """Delete all Jobs in one request. A cancelled run has only seconds, and kubectl deletes five Jobs a second."""
         names = list(self._created)
         query = urlencode({"labelSelector": self._selector, "propagationPolicy": "Background"})
         kubectl.run(None, "delete", "--raw", f"{self._path}?{query}")
@@ -132,4 +133,4 @@ class Namespace:
         try:
             return kubectl.list_objects(self.name, "events", "--field-selector=type=Warning")
         except HostError:
-            return []  # they only explain a wait
+            return []  # warnings only help to explain a wait

@@ -1,4 +1,4 @@
-"""A cell's Job and Secret."""
+"""Builds the manifests of a cell's Job and Secret."""
 
 import base64
 import dataclasses
@@ -20,14 +20,14 @@ GPU_TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 CELL, SIDECAR = "cell", "courier"
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
-# How long a pod stays without a word from the harness.
+# How long a pod keeps running without hearing from dlc-matrix.
 PATIENCE_SECONDS = 300
-# For the code to go in and the results to come out.
+# Extra time for copying the code in and the results out.
 SPARE_SECONDS = 1800
 _WEEK = 7 * 86400
-_COURIER_RESOURCES = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
-# All that runs before the harness has sent its files.
-_WAIT = f"""\
+_SIDECAR_RESOURCES = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
+# The command of both containers, which waits until dlc-matrix has sent its files.
+_WAIT_SCRIPT = f"""\
 import os, runpy, sys, time
 top, patience, began = sys.argv[2], float(sys.argv[3]), time.time()
 while not os.path.exists(top + "/start"):
@@ -39,19 +39,19 @@ runpy.run_path(top + "/harness/{INCELL}/pod.py", run_name="__main__")
 
 
 def make_job_name(cell_id: str, unique: str) -> str:
-    """Its pod's name is six characters longer, and must stay within 63."""
+    """Return a name of at most 57 characters. Its pod's name is six longer, and Kubernetes allows 63."""
     readable = re.sub("[^a-z0-9]+", "-", cell_id.lower())[: 52 - len(unique)].strip("-")
     return "-".join(filter(None, ["dlc", readable, unique]))
 
 
 def build_pod_variables(job: Job) -> Variables:
-    """Before a node has given the cards, only their number is known."""
-    cards = job.gpus or tuple(Gpu(str(index), "", "", "") for index in range(job.placement.gpus))
-    found = build_variables(dataclasses.replace(job, gpus=cards), CONTAINER_PATHS)
-    # NVIDIA's images say "all". The device plugin overrides that, but only for a container that asks for a GPU.
-    own = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"} if cards else {}
-    values = {**own, **found.values, **({} if cards else {VISIBLE_DEVICES: "void"})}
-    passed = tuple(name for name in found.passed if name != VISIBLE_DEVICES)
+    """Return the cell's variables. Until the pod runs only the number of GPUs is known, so placeholders are used."""
+    gpus = job.gpus or tuple(Gpu(str(index), "", "", "") for index in range(job.placement.gpus))
+    variables = build_variables(dataclasses.replace(job, gpus=gpus), CONTAINER_PATHS)
+    # NVIDIA's images expose every GPU. The device plugin overrides that only for a container that asks for a GPU.
+    extra = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"} if gpus else {}
+    values = {**extra, **variables.values, **({} if gpus else {VISIBLE_DEVICES: "void"})}
+    passed = tuple(name for name in variables.passed if name != VISIBLE_DEVICES)
     return Variables({name: value for name, value in values.items() if name not in passed}, passed)
 
 
@@ -61,57 +61,64 @@ def build_job_manifest(job: Job, name: str, run: str) -> Object:
         "labels": {**table.labels, RUN_LABEL: run, JOB_LABEL: name},
         "annotations": {**table.annotations, CELL_ANNOTATION: job.cell.id},
     }
-    on_its_node = int(table.start_timeout + settings.timeout + SPARE_SECONDS)
+    pod_seconds = int(table.start_timeout + settings.timeout + SPARE_SECONDS)
     spec = {
         "backoffLimit": 0,  # a second pod would get no code
-        # The harness keeps the time limits. These are for when it has been killed.
-        "activeDeadlineSeconds": _WEEK + int(table.queue_timeout) + on_its_node,
+        # dlc-matrix enforces the time limits. These deadlines apply only if it has been killed.
+        "activeDeadlineSeconds": _WEEK + int(table.queue_timeout) + pod_seconds,
         "ttlSecondsAfterFinished": 600,
-        "template": {"metadata": shared, "spec": {**_pod(job, name), "activeDeadlineSeconds": on_its_node}},
+        "template": {"metadata": shared, "spec": {**_build_pod(job, name), "activeDeadlineSeconds": pod_seconds}},
     }
-    metadata = _given({"name": name, "namespace": table.namespace, **shared})
+    metadata = _drop_empty({"name": name, "namespace": table.namespace, **shared})
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 
 
 def build_secret_manifest(owner: Object, values: Mapping[str, str]) -> Object | None:
-    """`owner` is the Job as the cluster has it."""
+    """Return the Secret, or None if there are no values. `owner` is the Job as the cluster returned it."""
     if not values:
         return None
-    about = owner["metadata"]
-    reference = {"apiVersion": "batch/v1", "kind": "Job", "name": about["name"], "uid": about["uid"]}
-    labels = {key: about["labels"][key] for key in (RUN_LABEL, JOB_LABEL)}
+    metadata = owner["metadata"]
+    reference = {"apiVersion": "batch/v1", "kind": "Job", "name": metadata["name"], "uid": metadata["uid"]}
+    labels = {key: metadata["labels"][key] for key in (RUN_LABEL, JOB_LABEL)}
     return {
         "apiVersion": "v1",
         "kind": "Secret",
-        "metadata": {"name": about["name"], "labels": labels, "ownerReferences": [reference]},
+        "metadata": {"name": metadata["name"], "labels": labels, "ownerReferences": [reference]},
         "immutable": True,
         "data": {name: base64.b64encode(os.fsencode(value)).decode() for name, value in values.items()},
     }
 
 
-def _pod(job: Job, name: str) -> Object:
+def _build_pod(job: Job, name: str) -> Object:
     settings, table, placement = job.cell.settings, job.cell.settings.kubernetes, job.placement
-    one_of = [{"key": key, "operator": "In", "values": list(values)} for key, values in placement.labels.items()]
-    affinity = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": one_of}]}}
-    gpu_taint = [GPU_TOLERATION] if placement.gpus else []
+    expressions = [{"key": key, "operator": "In", "values": list(values)} for key, values in placement.labels.items()]
+    affinity = {
+        "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": expressions}]}
+    }
+    gpu_tolerations = [GPU_TOLERATION] if placement.gpus else []
     claims = dict.fromkeys([*filter(None, [table.cache]), *(volume.claim for volume in table.volumes)])
-    volume_of = {claim: f"claim-{number}" for number, claim in enumerate(claims)}
+    volume_names = {claim: f"claim-{number}" for number, claim in enumerate(claims)}
     mounts: dict[str, Object] = {
         CONTAINER_PATHS.top: {"name": "work"},
         "/dev/shm": {"name": "shm"},
-        **({str(CONTAINER_PATHS.caches): {"name": volume_of[table.cache]}} if table.cache else {}),
-        **{one.target: {"name": volume_of[one.claim], "readOnly": one.read_only} for one in table.volumes},
+        **({str(CONTAINER_PATHS.caches): {"name": volume_names[table.cache]}} if table.cache else {}),
+        **{
+            volume.target: {"name": volume_names[volume.claim], "readOnly": volume.read_only}
+            for volume in table.volumes
+        },
     }
-    cell = _container(job, CELL, mounts) | _given({"env": _environment(job, name), "resources": _resources(job)})
-    courier = _container(job, SIDECAR, {CONTAINER_PATHS.top: mounts[CONTAINER_PATHS.top]})
-    courier |= {"env": [{"name": VISIBLE_DEVICES, "value": "void"}], "resources": _COURIER_RESOURCES}
-    return _given(
+    cell = _build_container(job, CELL, mounts) | _drop_empty(
+        {"env": _build_environment(job, name), "resources": _build_resources(job)}
+    )
+    sidecar = _build_container(job, SIDECAR, {CONTAINER_PATHS.top: mounts[CONTAINER_PATHS.top]})
+    sidecar |= {"env": [{"name": VISIBLE_DEVICES, "value": "void"}], "resources": _SIDECAR_RESOURCES}
+    return _drop_empty(
         {
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 2,
             "nodeSelector": {ARCHITECTURE: ARCHITECTURES[job.locked.target.platform], **table.node_selector},
-            "affinity": {"nodeAffinity": affinity} if one_of else None,
-            "tolerations": [*gpu_taint, *table.tolerations],
+            "affinity": {"nodeAffinity": affinity} if expressions else None,
+            "tolerations": [*gpu_tolerations, *table.tolerations],
             "runtimeClassName": table.runtime_class,
             "priorityClassName": table.priority_class,
             "serviceAccountName": table.service_account,
@@ -119,28 +126,28 @@ def _pod(job: Job, name: str) -> Object:
             "enableServiceLinks": False,
             "imagePullSecrets": [{"name": secret} for secret in table.pull_secrets],
             "securityContext": {"runAsUser": 0, "seccompProfile": {"type": "RuntimeDefault"}},
-            "containers": [cell, courier],
+            "containers": [cell, sidecar],
             "volumes": [
                 {"name": "work", "emptyDir": {}},
                 {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": str(settings.shm_size)}},
-                *({"name": volume_of[claim], "persistentVolumeClaim": {"claimName": claim}} for claim in claims),
+                *({"name": volume_names[claim], "persistentVolumeClaim": {"claimName": claim}} for claim in claims),
             ],
         }
     )
 
 
-def _container(job: Job, role: str, mounts: Mapping[str, Mapping[str, object]]) -> Object:
+def _build_container(job: Job, role: str, mounts: Mapping[str, Mapping[str, object]]) -> Object:
     return {
         "name": role,
         "image": pull_reference(job.image),
         "imagePullPolicy": "IfNotPresent",  # its name is a hash of its content
-        "command": [job.image.python, "-I", "-c", _WAIT, role, CONTAINER_PATHS.top, str(PATIENCE_SECONDS)],
+        "command": [job.image.python, "-I", "-c", _WAIT_SCRIPT, role, CONTAINER_PATHS.top, str(PATIENCE_SECONDS)],
         "volumeMounts": [{**mount, "mountPath": path} for path, mount in mounts.items()],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
 
 
-def _environment(job: Job, secret: str) -> list[Object]:
+def _build_environment(job: Job, secret: str) -> list[Object]:
     variables = build_pod_variables(job)
     return [
         # Kubernetes would expand $(NAME).
@@ -149,12 +156,12 @@ def _environment(job: Job, secret: str) -> list[Object]:
     ]
 
 
-def _resources(job: Job) -> Object:
+def _build_resources(job: Job) -> Object:
     settings = job.cell.settings
-    own = {"memory": str(settings.memory or ""), GPU: str(job.placement.gpus or "")}
-    limits = {**settings.kubernetes.limits, **_given(own)}
-    return _given({"requests": dict(settings.kubernetes.requests), "limits": limits})
+    extra = {"memory": str(settings.memory or ""), GPU: str(job.placement.gpus or "")}
+    limits = {**settings.kubernetes.limits, **_drop_empty(extra)}
+    return _drop_empty({"requests": dict(settings.kubernetes.requests), "limits": limits})
 
 
-def _given(fields: Mapping[str, object]) -> Object:
+def _drop_empty(fields: Mapping[str, object]) -> Object:
     return {name: value for name, value in fields.items() if value or value is False}

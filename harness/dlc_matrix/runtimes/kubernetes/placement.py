@@ -1,4 +1,4 @@
-"""Which nodes a cell may go to, and how many GPUs it asks for. The nodes are looked at only where that takes them."""
+"""Decides which nodes a cell may run on and how many GPUs it requests. The nodes are listed only if necessary."""
 
 from collections.abc import Callable, Mapping
 
@@ -13,7 +13,7 @@ from dlc_matrix.runtimes.kubernetes.manifests import ARCHITECTURE, ARCHITECTURES
 from dlc_matrix.scheduling.gpus import matches_model
 from dlc_matrix.scheduling.leases import decide_gpu_count
 
-# NVIDIA's feature discovery writes the card's name here, with hyphens for spaces.
+# NVIDIA's feature discovery writes the GPU's name here, with hyphens for spaces.
 PRODUCT = "nvidia.com/gpu.product"
 
 
@@ -21,33 +21,35 @@ def choose_placement(cell: Cell, nodes: Callable[[], list[Object]]) -> tuple[Pla
     if cell.gpus == "0":
         return Placement(), ()
     table, model = cell.settings.kubernetes, cell.axes.get("gpu-model")
-    named = table.gpu_models.get(normalize_gpu_model(model or ""))
-    labels = {named[0]: (named[1],)} if named else dict[str, tuple[str, ...]]()
-    needs_nodes = cell.gpus == "all" or bool(model and not named)
-    # A cluster that scales from zero has no node to show, so a cell that requires its GPUs just asks for them.
-    as_typed = None if needs_nodes else (Placement(int(cell.gpus), labels), ())
-    if as_typed and cell.settings.without_gpu == "require":
-        return as_typed
+    model_label = table.gpu_models.get(normalize_gpu_model(model or ""))
+    labels = {model_label[0]: (model_label[1],)} if model_label else dict[str, tuple[str, ...]]()
+    needs_nodes = cell.gpus == "all" or bool(model and not model_label)
+    # A cluster that scales from zero may have no nodes yet, so a cell that requires its GPUs just asks for them.
+    requested = None if needs_nodes else (Placement(int(cell.gpus), labels), ())
+    if requested and cell.settings.without_gpu == "require":
+        return requested
     try:
-        fitting = [node for node in nodes() if _fits(cell, node, named) and _is_schedulable(cell, node)]
-    except HostError as problem:
-        if problem.code != ReasonCode.CLUSTER_REFUSED:
+        suitable = [node for node in nodes() if _has_labels(cell, node, model_label) and _is_schedulable(cell, node)]
+    except HostError as error:
+        if error.code != ReasonCode.CLUSTER_REFUSED:
             raise
-        if as_typed:
-            return as_typed
-        raise _may_not_look(cell, problem) from None
-    count, shortage = decide_gpu_count(cell, max(map(_cards_of, fitting), default=0), "the cluster's best node")
-    if model and not named:
-        labels = {PRODUCT: tuple(sorted({node["metadata"]["labels"][PRODUCT] for node in fitting}))}
+        if requested:
+            return requested
+        raise _make_forbidden_error(cell, error) from None
+    count, shortage = decide_gpu_count(cell, max(map(_count_gpus, suitable), default=0), "the cluster's best node")
+    if model and not model_label:
+        labels = {PRODUCT: tuple(sorted({node["metadata"]["labels"][PRODUCT] for node in suitable}))}
     return Placement(count, labels if count else {}), shortage
 
 
-def _fits(cell: Cell, node: Object, named: tuple[str, str] | None) -> bool:
+def _has_labels(cell: Cell, node: Object, model_label: tuple[str, str] | None) -> bool:
     labels = node["metadata"].get("labels", {})
     wanted = {ARCHITECTURE: ARCHITECTURES.get(cell.settings.platform or host_architecture())}
-    wanted |= {**cell.settings.kubernetes.node_selector, **dict([named] if named else [])}
-    by_name = named or "gpu-model" not in cell.axes or (PRODUCT in labels and matches_model(cell, labels[PRODUCT]))
-    return bool(by_name) and wanted.items() <= labels.items()
+    wanted |= {**cell.settings.kubernetes.node_selector, **dict([model_label] if model_label else [])}
+    has_model = (
+        model_label or "gpu-model" not in cell.axes or (PRODUCT in labels and matches_model(cell, labels[PRODUCT]))
+    )
+    return bool(has_model) and wanted.items() <= labels.items()
 
 
 def _is_schedulable(cell: Cell, node: Object) -> bool:
@@ -68,16 +70,16 @@ def _tolerates(toleration: Mapping[str, str], taint: Mapping[str, str]) -> bool:
     return all(toleration[field] == taint.get(field) for field in ("key", "value", "effect") if field in toleration)
 
 
-def _cards_of(node: Object) -> int:
+def _count_gpus(node: Object) -> int:
     return int(node["status"].get("allocatable", {}).get(GPU, 0))
 
 
-def _may_not_look(cell: Cell, problem: HostError) -> HostError:
-    what, other = (
+def _make_forbidden_error(cell: Cell, error: HostError) -> HostError:
+    setting, alternative = (
         ('gpus = "all"', "give a number") if cell.gpus == "all" else ("gpu-model", "set kubernetes.gpu-models")
     )
-    fix = f"grant the ClusterRole in kubernetes/rbac.yaml, or {other}"
-    detail = problem.message.partition("\n")[2]
+    fix = f"grant the ClusterRole in kubernetes/rbac.yaml, or {alternative}"
+    detail = error.message.partition("\n")[2]
     return HostError(
-        ReasonCode.CLUSTER_REFUSED, f"{what} takes a list of the nodes, which the cluster denies; {fix}\n{detail}"
+        ReasonCode.CLUSTER_REFUSED, f"{setting} takes a list of the nodes, which the cluster denies; {fix}\n{detail}"
     )

@@ -1,4 +1,4 @@
-"""The runtime that runs cells on a cluster, on images from the matrix's `registry`."""
+"""Runs cells on a Kubernetes cluster, which pulls their images from the matrix's `registry`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +30,7 @@ from dlc_matrix.runtimes.kubernetes.session import JobSession
 from dlc_matrix.util.concurrency import Once
 
 # The default of --jobs. Each Job that has a node costs this machine one kubectl process.
-AT_ONCE = 64
+DEFAULT_JOBS = 64
 
 
 class KubernetesRuntime(Runtime):
@@ -44,12 +44,12 @@ class KubernetesRuntime(Runtime):
 
     def check(self, cell: Cell, locked: LockedCell | None = None) -> Preflight:
         deviations = self.find_deviations(cell)
-        self.namespace_of(cell)
+        self.get_namespace(cell)
         placement, shortage = self.place(cell)
         return Preflight(self, (*deviations, *shortage), placement=placement)
 
     def default_jobs(self, cells: Sequence[Cell]) -> int:
-        return AT_ONCE
+        return DEFAULT_JOBS
 
     def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
         settings = cell.settings
@@ -58,13 +58,13 @@ class KubernetesRuntime(Runtime):
                 ReasonCode.UNSUPPORTED, 'a cluster pulls its images; set registry, as in "ghcr.io/team/cells"'
             )
         if cell.gpus != "0" and VISIBLE_DEVICES in cell.env:
-            raise HostError(ReasonCode.UNSUPPORTED, f"a cluster chooses the cards; remove {VISIBLE_DEVICES} from env")
+            raise HostError(ReasonCode.UNSUPPORTED, f"a cluster chooses the GPUs; remove {VISIBLE_DEVICES} from env")
         if settings.mounts and not settings.substitutes:
             fix = f"use kubernetes.volumes or copy, or {ALLOW_SUBSTITUTES} to run without"
             raise HostError(ReasonCode.UNSUPPORTED, f"a pod cannot have the mounts of this machine; {fix}")
         return (Deviation("mounts", ", ".join(settings.mounts), "none"),) if settings.mounts else ()
 
-    def namespace_of(self, cell: Cell) -> Namespace:
+    def get_namespace(self, cell: Cell) -> Namespace:
         """Raises HostError if the cluster cannot be used."""
         name = cell.settings.kubernetes.namespace
         return self._namespaces.get(name, lambda: Namespace(name, self.context.run_id, self.context.cancellation))
@@ -77,7 +77,7 @@ class KubernetesRuntime(Runtime):
             require_architecture(locked.cell, self._docker.engine.info.architecture)
         except HostError:  # no engine, or none that can build this cell
             return self.pushed(locked)
-        # What the registry has need not come to this engine at all.
+        # An image that the registry already has does not need to be pulled or built here.
         with contextlib.suppress(HostError):
             if is_determined_by_lock(locked) and PublishedImageFinder(locked, self.context.network()).contains(
                 describe_locked_image(locked).tag
@@ -85,18 +85,18 @@ class KubernetesRuntime(Runtime):
                 return describe_locked_image(locked)
         image = self._docker.prepare(locked, step)
         image.require_spec()
-        pull_reference(image)
+        pull_reference(image)  # raises if the cluster would have no way to pull it
         self._docker.publish(image, step)
-        with contextlib.suppress(HostError):  # this run does not need them, and `build` warns
+        with contextlib.suppress(HostError):  # this run does not need the metadata, and `build` warns
             self._docker.publish_metadata(image)
         return image
 
     def pushed(self, locked: LockedCell) -> Image:
-        """As an earlier `build` left it in the registry."""
+        """Return the image that an earlier `build` pushed to the registry."""
         try:
             return PublishedImageFinder(locked, self.context.network()).find_image()
-        except HostError as problem:
-            if problem.code == ReasonCode.NO_REGISTRY and is_determined_by_lock(locked):
+        except HostError as error:
+            if error.code == ReasonCode.NO_REGISTRY and is_determined_by_lock(locked):
                 return describe_locked_image(locked)  # the nodes may have a login that this machine lacks
             raise
 
@@ -104,7 +104,7 @@ class KubernetesRuntime(Runtime):
     def session(self, source: Path, output: Output, artifacts: Path) -> Iterator[Session]:
         yield _Session(
             lambda job: JobSession(
-                job, self.namespace_of(job.cell), self.context.cancellation, source, output, artifacts
+                job, self.get_namespace(job.cell), self.context.cancellation, source, output, artifacts
             ).run()
         )
 
@@ -114,7 +114,7 @@ class _Session:
     run: Callable[[Job], ExitStatus]
 
     def install(self, job: Job) -> ExitStatus:
-        """A pod has its GPUs from start to end, so there is no time without them: `test` installs."""
+        """Do nothing. A pod holds its GPUs from start to end, so a separate install stage would not free them."""
         return ExitStatus(0)
 
     def test(self, job: Job) -> ExitStatus:

@@ -1,4 +1,4 @@
-"""One Job, from its submission to its results."""
+"""Runs one Job, from its submission to its results."""
 
 import contextlib
 import dataclasses
@@ -31,8 +31,9 @@ from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import format_duration, pluralize
 
 _TICK_SECONDS = 0.2
-# An image need not have tar. The archives are the harness's own, and touching the folder keeps the pod waiting.
-_UNPACK = """\
+# Unpacks with Python, because an image may lack tar. dlc-matrix wrote the archives, so they need no filter.
+# Touching the directory tells the waiting containers that files are still arriving.
+_UNPACK_SCRIPT = """\
 import os, sys, tarfile
 with tarfile.open(fileobj=sys.stdin.buffer, mode="r|") as tar:
     tar.extraction_filter = lambda member, path: member
@@ -42,8 +43,8 @@ with tarfile.open(fileobj=sys.stdin.buffer, mode="r|") as tar:
 sys.stdin.buffer.read()
 print("unpacked")
 """
-# GKE mounts the driver's files here, and leaves it to the image to find them. 6 is nvidia-smi's code for no card.
-_WITH_DRIVER = (
+# GKE mounts the driver's files here, and leaves it to the image to find them. 6 is nvidia-smi's code for no GPU.
+_RUN_WITH_DRIVER = (
     'export PATH="$PATH:/usr/local/nvidia/bin" LD_LIBRARY_PATH="$LD_LIBRARY_PATH:/usr/local/nvidia/lib64"; '
     'command -v "$0" >/dev/null || exit 6; exec "$0" "$@"'
 )
@@ -63,143 +64,145 @@ class JobSession:
         self._pod: Object = {}
 
     def run(self) -> ExitStatus:
-        """Raises PodLost if another pod may do better, and HostError if not."""
+        """Run the cell. Raise WorkerLost for a failure that a new pod might avoid, and HostError for any other."""
         job = self._job
-        secret = partial(manifests.build_secret_manifest, values=manifests.build_pod_variables(job).of_the_caller)
+        secret = partial(manifests.build_secret_manifest, values=manifests.build_pod_variables(job).passed_values)
         try:
             self._namespace.submit(manifests.build_job_manifest(job, self._name, self._namespace.run_id), secret)
             self._wait_for_pod()
-            self._say(f"pod {self._pod['metadata']['name']} on {self._pod['spec']['nodeName']}")
-            cards = self._cards() if job.placement.gpus else ()
-            self._output.placed(cards)
-            self._send(dataclasses.replace(job, gpus=cards, eligible=cards))
+            self._log(f"pod {self._pod['metadata']['name']} on {self._pod['spec']['nodeName']}")
+            gpus = self._find_gpus() if job.placement.gpus else ()
+            self._output.placed(gpus)
+            self._send_files(dataclasses.replace(job, gpus=gpus, eligible=gpus))
             return self._follow()
         finally:
             try:
                 self._namespace.delete(self._name)
-            except HostError as problem:
-                self._say(f"could not delete the Job {self._name}, which will end by itself: {problem.message}")
+            except HostError as error:
+                self._log(f"could not delete the Job {self._name}, which will end by itself: {error.message}")
 
     def _wait_for_pod(self) -> None:
         table, since, wait = self._job.cell.settings.kubernetes, time.monotonic(), states.Wait("")
         while True:
-            if sight := self._namespace.look(self._name):
-                latest = states.find_wait_reason(self._job, sight, self._namespace.warning_about)
-                self._pod = sight.pod or {}
+            if state := self._namespace.get_state(self._name):
+                latest = states.find_wait_reason(self._job, state, self._namespace.find_warning)
+                self._pod = state.pod or {}
                 if not latest:
                     return
-                since = time.monotonic() if latest.on_a_node and not wait.on_a_node else since
+                since = time.monotonic() if latest.has_node and not wait.has_node else since
                 if latest.why and latest.why != wait.why:
                     self._output.waiting(latest.why)
                 wait = latest
-            if wait.on_a_node and time.monotonic() - since > table.start_timeout:
+            if wait.has_node and time.monotonic() - since > table.start_timeout:
                 cause = f"the node did not start the pod within {format_duration(table.start_timeout)}"
                 raise HostError(
                     ReasonCode.POD_NOT_STARTED, f"{cause}; raise kubernetes.start-timeout\n{wait.why}".strip()
                 )
             if (
-                time.monotonic() - max(since, self._namespace.last_at_work()) > table.queue_timeout
-                and not wait.on_a_node
+                time.monotonic() - max(since, self._namespace.last_scheduled()) > table.queue_timeout
+                and not wait.has_node
             ):
                 fix = "check what the cell asks for, or raise kubernetes.queue-timeout"
                 cause = f"no node took the cell within {format_duration(table.queue_timeout)}"
                 raise HostError(ReasonCode.UNSCHEDULABLE, f"{cause}; {fix}\n{wait.why}".strip())
             self._cancellation.sleep(_TICK_SECONDS)
 
-    def _cards(self) -> tuple[Gpu, ...]:
-        """A node's labels and count are only claims. The cell then proves that it can use these, as on Docker."""
+    def _find_gpus(self) -> tuple[Gpu, ...]:
+        """Ask nvidia-smi in the pod for its GPUs, because a node's labels and GPU count may be wrong."""
         job, cell = self._job, self._job.cell
-        cards = query_gpus(lambda words: self._exec(CELL, ["sh", "-c", _WITH_DRIVER, *words]))
-        if len(cards) != job.placement.gpus:
+        gpus = query_gpus(lambda argv: self._exec(CELL, ["sh", "-c", _RUN_WITH_DRIVER, *argv]))
+        if len(gpus) != job.placement.gpus:
             fix = "check the node's device plugin, and set kubernetes.runtime-class if NVIDIA's is not its default"
-            seen = f"nvidia-smi in its pod shows {len(cards) or 'none'}"
+            seen = f"nvidia-smi in its pod shows {len(gpus) or 'none'}"
             raise HostError(
                 ReasonCode.GPU_UNUSABLE, f"the cell asked for {pluralize(job.placement.gpus, 'GPU')}, and {seen}; {fix}"
             )
-        if filter_by_model(cell, cards) != cards:
+        if filter_by_model(cell, gpus) != gpus:
             fix = "check the node's labels, and kubernetes.gpu-models"
             raise HostError(
-                ReasonCode.NO_GPU, f"the node gave a {cards[0].name}, which is no {cell.axes['gpu-model']}; {fix}"
+                ReasonCode.NO_GPU, f"the node gave a {gpus[0].name}, which is no {cell.axes['gpu-model']}; {fix}"
             )
-        return find_suitable_gpus(cell, job.locked, cards, len(cards))
+        return find_suitable_gpus(cell, job.locked, gpus, len(gpus))
 
-    def _send(self, job: Job) -> None:
+    def _send_files(self, job: Job) -> None:
         files = build_payload(job, CONTAINER_PATHS, "all")
         files["variables.json"] = json.dumps(manifests.build_pod_variables(job).values).encode()
         with self._source.open("rb") as code, tempfile.TemporaryFile() as harness:
             harness.write(pack_files(files, "harness"))
             harness.seek(0)
             for archive in (code, harness):
-                reply = self._exec(SIDECAR, [job.image.python, "-I", "-c", _UNPACK, CONTAINER_PATHS.top], archive)
-                if reply.returncode or reply.stdout.strip() != "unpacked":
-                    raise WorkerLost(f"the code did not reach its pod ({reply.stderr.strip()[-300:]})")
+                finished = self._exec(
+                    SIDECAR, [job.image.python, "-I", "-c", _UNPACK_SCRIPT, CONTAINER_PATHS.top], archive
+                )
+                if finished.returncode or finished.stdout.strip() != "unpacked":
+                    raise WorkerLost(f"the code did not reach its pod ({finished.stderr.strip()[-300:]})")
 
     def _follow(self) -> ExitStatus:
-        relay, courier = Relay(self._output), f"{CONTAINER_PATHS.harness}/{INCELL}/courier.py"
-        command = self._command(
-            SIDECAR, [self._job.image.python, "-I", courier, CONTAINER_PATHS.top, str(MAX_ARTIFACT_BYTES)]
+        relay, script = Relay(self._output), f"{CONTAINER_PATHS.harness}/{INCELL}/courier.py"
+        command = self._build_exec_command(
+            SIDECAR, [self._job.image.python, "-I", script, CONTAINER_PATHS.top, str(MAX_ARTIFACT_BYTES)]
         )
         with tempfile.TemporaryFile() as results:
             receivers = (self._output.log, partial(relay.feed, None), results.write)
-            with contextlib.closing(SidecarStream(command, receivers)) as link:
+            with contextlib.closing(SidecarStream(command, receivers)) as stream:
                 deadline = time.monotonic() + self._job.cell.settings.timeout + GRACE_SECONDS
                 while (
                     not (ended := states.get_container_state(self._pod, CELL).get("terminated"))
                     and time.monotonic() < deadline
                 ):
-                    self._listen(link)
-                link.collect()
-                while not link.complete:
-                    self._listen(link)
+                    self._receive(stream)
+                stream.collect()
+                while not stream.complete:
+                    self._receive(stream)
             results.seek(0)
-            unpack_results(iter(partial(results.read, 2**20), b""), relay.given, self._output, self._artifacts)
-        return (
-            ExitStatus(ended["exitCode"], ended.get("reason") == "OOMKilled")
-            if ended
-            else ExitStatus(137, overdue=True)
-        )
+            unpack_results(iter(partial(results.read, 2**20), b""), relay.relayed_bytes, self._output, self._artifacts)
+        if not ended:
+            return ExitStatus(137, overdue=True)
+        return ExitStatus(ended["exitCode"], ended.get("reason") == "OOMKilled")
 
-    def _listen(self, link: SidecarStream) -> None:
-        link.pump(_TICK_SECONDS)
-        if link.complete:
+    def _receive(self, stream: SidecarStream) -> None:
+        stream.pump(_TICK_SECONDS)
+        if stream.complete:
             return
-        self._look()
-        if link.silence > SILENCE_SECONDS:
+        self._refresh_state()
+        if stream.silence > SILENCE_SECONDS:
             raise WorkerLost(
-                f"its node has not answered for {format_duration(SILENCE_SECONDS)} {link.complaint}".strip()
+                f"its node has not answered for {format_duration(SILENCE_SECONDS)} {stream.stderr}".strip()
             )
 
-    def _look(self) -> None:
-        if sight := self._namespace.look(self._name):
-            states.require_alive(sight)
-            if sight.pod and sight.pod["metadata"]["uid"] != self._pod["metadata"]["uid"]:
+    def _refresh_state(self) -> None:
+        if state := self._namespace.get_state(self._name):
+            states.require_alive(state)
+            if state.pod and state.pod["metadata"]["uid"] != self._pod["metadata"]["uid"]:
                 raise WorkerLost("its pod was replaced")  # as when a queue suspends the Job, and admits it again
-            self._pod = sight.pod or self._pod
+            self._pod = state.pod or self._pod
 
     def _exec(
-        self, container: str, words: Sequence[str], given: IO[bytes] | None = None
+        self, container: str, argv: Sequence[str], stdin: IO[bytes] | None = None
     ) -> "subprocess.CompletedProcess[str]":
-        moved, position = time.monotonic(), 0
+        last_progress, position = time.monotonic(), 0
 
         def watch() -> None:
-            nonlocal moved, position
-            self._look()
-            if given and position != (now := os.lseek(given.fileno(), 0, os.SEEK_CUR)):
-                moved, position = time.monotonic(), now
-            if time.monotonic() - moved > SILENCE_SECONDS:
+            nonlocal last_progress, position
+            self._refresh_state()
+            if stdin and position != (now := os.lseek(stdin.fileno(), 0, os.SEEK_CUR)):
+                last_progress, position = time.monotonic(), now
+            if time.monotonic() - last_progress > SILENCE_SECONDS:
                 raise WorkerLost(f"its node has not answered for {format_duration(SILENCE_SECONDS)}")
 
-        reply = kubectl.run_to_completion(self._command(container, words, stdin=bool(given)), given, watch)
-        # kubectl says this of a program that ran. Any other failure is of the way there.
-        if reply.returncode and "command terminated with exit code" not in reply.stderr:
-            if re.search("forbidden|denied", reply.stderr, re.I):
-                raise kubectl.classify_error(reply.stderr)
-            raise WorkerLost(f"its pod could not be reached ({reply.stderr.strip()[-300:]})")
-        return reply
+        finished = kubectl.run_to_completion(self._build_exec_command(container, argv, stdin=bool(stdin)), stdin, watch)
+        # kubectl prints this if the program ran and failed. Any other failure means that the pod was not reached.
+        if finished.returncode and "command terminated with exit code" not in finished.stderr:
+            if re.search("forbidden|denied", finished.stderr, re.I):
+                raise kubectl.classify_error(finished.stderr)
+            raise WorkerLost(f"its pod could not be reached ({finished.stderr.strip()[-300:]})")
+        return finished
 
-    def _command(self, container: str, words: Sequence[str], *, stdin: bool = True) -> list[str]:
-        target = (self._pod["metadata"]["name"], f"--container={container}", *["--stdin"] * stdin)
-        return kubectl.build_command(self._namespace.name, "exec", *target, "--", *words)
+    def _build_exec_command(self, container: str, argv: Sequence[str], *, stdin: bool = True) -> list[str]:
+        target = [self._pod["metadata"]["name"], f"--container={container}"]
+        if stdin:
+            target.append("--stdin")
+        return kubectl.build_command(self._namespace.name, "exec", *target, "--", *argv)
 
-    def _say(self, text: str) -> None:
+    def _log(self, text: str) -> None:
         self._output.log(f"dlc-matrix: {text}\n".encode())
