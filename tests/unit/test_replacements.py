@@ -1,6 +1,7 @@
 """--with, from the argument to the plan. tests/runtimes/test_with.py runs cells with it."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -139,3 +140,11 @@ def test_a_directory_is_committed_as_it_is_now_and_is_only_read(tmp_path):
 
     (upstream.root / "lib/new.py").unlink()
     assert commit_directory(upstream.root / "lib") != source
+
+
+def test_two_runs_in_one_process_can_copy_the_same_directory(project, monkeypatch, tmp_path):
+    monkeypatch.setenv("DLC_MATRIX_CACHE", str(tmp_path / "cache"))
+    project.write("pyproject.toml", "")
+    with ThreadPoolExecutor(6) as pool:
+        sources = set(pool.map(commit_directory, [project.root] * 6))
+    assert sources == {commit_directory(project.root)}

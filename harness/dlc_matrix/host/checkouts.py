@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dlc_matrix.errors import UsageError
 from dlc_matrix.host.git import GitError, GitNotInstalledError, run_git
+from dlc_matrix.host.locks import cache_lock
 from dlc_matrix.host.snapshot import list_snapshot_paths, select_contents
 from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.git_source import GitSource
@@ -28,6 +29,13 @@ def commit_directory(directory: Path) -> GitSource:
     directory = directory.resolve()
     top = _find_checkout_root(directory) or directory
     repository = cache_directory(CACHE) / f"{digest(str(top), length=16)}.git"
+    with cache_lock(str(repository)):  # another run may be copying the same directory
+        commit = _commit_working_tree(repository, top)
+    subdirectory = None if directory == top else directory.relative_to(top).as_posix()
+    return GitSource(repository.as_uri(), commit, subdirectory)
+
+
+def _commit_working_tree(repository: Path, top: Path) -> str:
     _git(repository, top, "init", "--quiet", "--template=")
     parent = []
     if tag := _find_latest_tag(top):
@@ -45,8 +53,7 @@ def commit_directory(directory: Path) -> GitSource:
     # A clone copies only the commits on a branch. Each commit gets its own, as another run may need an earlier one.
     _git(repository, top, "update-ref", f"refs/heads/tree-{commit}", commit)
     _git(repository, top, "symbolic-ref", "HEAD", f"refs/heads/tree-{commit}")
-    subdirectory = None if directory == top else directory.relative_to(top).as_posix()
-    return GitSource(repository.as_uri(), commit, subdirectory)
+    return commit
 
 
 def _find_checkout_root(directory: Path) -> Path | None:
