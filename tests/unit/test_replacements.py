@@ -114,7 +114,7 @@ def test_the_command_line_applies_a_replacement(project):
     assert 'the matrix has six = "1.15.0"' in project.cli("plan", "--with", "six=1.16.0").stdout
     assert "never changes the lock" in project.cli("lock", "--with", "six=1.16.0", exits=2).stderr
     assert "takes no --with" in project.cli("run", "--runtime", "host", "--with", "six=1", exits=2).stderr
-    assert "../six is not a folder" in project.cli("plan", "--with", "six=../six", exits=2).stderr
+    assert "../six is not a directory" in project.cli("plan", "--with", "six=../six", exits=2).stderr
     assert "no pyproject.toml or setup.py" in project.cli("plan", "--with", "six=.", exits=2).stderr
 
 

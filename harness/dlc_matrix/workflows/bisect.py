@@ -1,4 +1,4 @@
-"""The `bisect` command."""
+"""Finds the first bad release of a package, or the packages that broke a cell."""
 
 import dataclasses
 import datetime
@@ -27,7 +27,7 @@ from dlc_matrix.workflows.trials import Trial, TrialOptions, Trials
 
 
 @dataclass(frozen=True)
-class Question:
+class BisectRequest:
     package: str | None
     good: str
     bad: str | None
@@ -38,8 +38,9 @@ class Culprit:
     package: str
     last_good: str
     first_bad: str
-    untested: tuple[str, ...] = ()  # between the two: they would not install, or the tests gave no answer
-    # Other packages that differ between the two, because one of the releases demands it.
+    # The releases between the two that did not install, or on which the tests gave no answer.
+    untested: tuple[str, ...] = ()
+    # Other packages that differ between the two, because one of the releases requires them to.
     with_it: tuple[str, ...] = ()
 
     @property
@@ -49,7 +50,7 @@ class Culprit:
 
 
 class InconclusiveError(Exception):
-    pass
+    """The search cannot blame a release. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -60,29 +61,31 @@ class Bisection:
     problem: str | None = None  # why there is no answer, or only part of one
 
 
-def bisect(project: Project, plan: Plan, question: Question, options: TrialOptions, progress: Progress) -> Bisection:
-    cell = _the_cell(plan, options.out, progress)
+def bisect(
+    project: Project, plan: Plan, request: BisectRequest, options: TrialOptions, progress: Progress
+) -> Bisection:
+    cell = _choose_cell(plan, options.out, progress)
     if cell.image:
         raise UsageError(f"{cell.id} keeps its image's packages, so it has none to vary; use that image as its base")
     search = Search(project, plan.locker.lock(cell), Trials(project, options, progress), progress)
     problem = None
     try:
-        if question.package:
-            search.over_releases(canonicalize_name(question.package), question.good, question.bad)
+        if request.package:
+            search.search_releases(canonicalize_name(request.package), request.good, request.bad)
         else:
-            search.over_packages(question.good, question.bad)
-    except InconclusiveError as why:
-        problem = str(why)
+            search.search_packages(request.good, request.bad)
+    except InconclusiveError as cause:
+        problem = str(cause)
     return Bisection(cell.id, tuple(search.trials.done), tuple(search.culprits), problem)
 
 
-def _the_cell(plan: Plan, out: Path, progress: Progress) -> Cell:
+def _choose_cell(plan: Plan, out: Path, progress: Progress) -> Cell:
     if len(plan.cells) == 1:
         return plan.cells[0]
     run = load_last_run(ReportDirectory(out))
-    red = [result for result, _ in run.cells if result.status.failing and result.cases] if run else []
+    failed = [result for result, _ in run.cells if result.status.failing and result.cases] if run else []
     cells = {cell.id: cell for cell in plan.cells}
-    for result in sorted(red, key=lambda result: (result.allowed, result.seconds)):
+    for result in sorted(failed, key=lambda result: (result.allowed, result.seconds)):
         if result.id in cells:
             progress.note(f"taking {result.id}, the quickest cell that failed in the last run")
             return cells[result.id]
@@ -91,90 +94,98 @@ def _the_cell(plan: Plan, out: Path, progress: Progress) -> Cell:
 
 
 class Search:
-    def __init__(self, project: Project, now: LockedCell, trials: Trials, progress: Progress) -> None:
-        self._network = project.network().with_indexes(now.cell.indexes)
+    def __init__(self, project: Project, current: LockedCell, trials: Trials, progress: Progress) -> None:
+        self._network = project.network().with_indexes(current.cell.indexes)
         self._variations = Variations(project.lock, project.declarations, project.network, project.cancellation)
-        self._now = now
+        self._current = current
         self._progress = progress
         self.trials = trials
         self.culprits: list[Culprit] = []
 
-    def over_releases(self, package: str, good: str, bad: str | None) -> None:
+    def search_releases(self, package: str, good: str, bad: str | None) -> None:
         if not is_package(package):
             raise UsageError(f"{package} is not a package on an index; list its versions in the matrix instead")
-        if bad is None and package not in self._now.releases:
-            raise UsageError(f"{self._now.cell.id} has no release of {package}; check the name, or give --bad too")
-        listing = self._listing(package, self._now)
-        good, bad = _release(listing, package, good), _release(listing, package, bad or self._now.releases[package])
+        if bad is None and package not in self._current.releases:
+            raise UsageError(f"{self._current.cell.id} has no release of {package}; check the name, or give --bad too")
+        listing = self._load_listing(package, self._current)
+        good, bad = (
+            _resolve_release(listing, package, good),
+            _resolve_release(listing, package, bad or self._current.releases[package]),
+        )
         if good == bad:
             raise UsageError(f"good and bad are both {package} {good}; give --bad a release that fails")
-        ends = [self._end(f"{package} {v}", self._variations.of, self._now, {package: v}) for v in (good, bad)]
-        self._narrow(package, (good, bad), self._check_ends(*ends), self._now, {})
+        ends = [self._lock_end(f"{package} {v}", self._variations.of, self._current, {package: v}) for v in (good, bad)]
+        self._find_first_bad(package, (good, bad), self._check_ends(*ends), self._current, {})
 
-    def over_packages(self, good: str, bad: str | None) -> None:
-        old, new = self._state(good), self._state(bad) if bad else (f"the lock of {self._now.cell.id}", self._now)
-        (_, then), (_, now) = old, new
-        before, after = _plain(then), _plain(now)
+    def search_packages(self, good: str, bad: str | None) -> None:
+        old, new = (
+            self._parse_end(good),
+            self._parse_end(bad) if bad else (f"the lock of {self._current.cell.id}", self._current),
+        )
+        (_, good_lock), (_, bad_lock) = old, new
+        before, after = _list_index_releases(good_lock), _list_index_releases(bad_lock)
         changed = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
-        if then.identities == now.identities:
+        if good_lock.identities == bad_lock.identities:
             raise InconclusiveError(f"{old[0]} and {new[0]} have the same packages, so no release is to blame")
         failure = self._check_ends(old, new)
 
-        def restored(names: frozenset[str]) -> Trial | None:
+        def try_old_versions(names: frozenset[str]) -> Trial | None:
             versions = {name: changed[name] for name in changed if name in names}
             return self._try(
-                f"the old {join_names(versions)}" if len(names) < 5 else f"{len(names)} old packages", now, versions
+                f"the old {join_names(versions)}" if len(names) < 5 else f"{len(names)} old packages",
+                bad_lock,
+                versions,
             )
 
-        def suffices(names: frozenset[str]) -> bool:
-            return bool((trial := restored(names)) and trial.passed and trial.is_free_of(failure))
+        def restores_pass(names: frozenset[str]) -> bool:
+            return bool((trial := try_old_versions(names)) and trial.passed and trial.is_free_of(failure))
 
-        guilty = find_minimal_subset(_likeliest_first(changed, failure, now.cell), suffices)
-        if not (guilty and suffices(frozenset(guilty))):
+        responsible = find_minimal_subset(_sort_by_suspicion(changed, failure, bad_lock.cell), restores_pass)
+        if not (responsible and restores_pass(frozenset(responsible))):
             others = [
                 name
-                for name in then.identities
-                if name not in changed and then.identities[name] != now.identities.get(name)
+                for name in good_lock.identities
+                if name not in changed and good_lock.identities[name] != bad_lock.identities.get(name)
             ]
             rest = f"; what else differs is {join_names(others)}" if others else ""
             raise InconclusiveError(f"old releases alone do not restore the pass{rest}")
-        for package in sorted(guilty):
-            without = restored(frozenset(guilty) - {package}) if len(guilty) > 1 else failure
+        for package in sorted(responsible):
+            without = try_old_versions(frozenset(responsible) - {package}) if len(responsible) > 1 else failure
             bad_end = without.result.pins.get(package, after[package]) if without else after[package]
-            held = {name: changed[name] for name in guilty if name != package}
+            held = {name: changed[name] for name in responsible if name != package}
             bad_trial = without if without and not without.passed else failure
-            self._narrow(package, (changed[package], bad_end.partition("+")[0]), bad_trial, now, held)
-        self._confirm(now, failure)
+            self._find_first_bad(package, (changed[package], bad_end.partition("+")[0]), bad_trial, bad_lock, held)
+        self._confirm_together(bad_lock, failure)
 
-    def _state(self, typed: str) -> tuple[str, LockedCell]:
-        if Path(typed).is_file():
-            return typed, self._variations.in_file(self._now, Path(typed))
+    def _parse_end(self, text: str) -> tuple[str, LockedCell]:
+        if Path(text).is_file():
+            return text, self._variations.in_file(self._current, Path(text))
         try:
-            day = typed if typed == "now" else datetime.date.fromisoformat(typed).isoformat()
+            day = text if text == "now" else datetime.date.fromisoformat(text).isoformat()
         except ValueError:
-            fix = "a release needs --package NAME" if re.fullmatch(r"v?[\d.]+", typed) else "check the path"
-            raise UsageError(f'"{typed}" is neither a date such as 2024-01-15 nor a lock file; {fix}') from None
-        return self._end(f"the packages of {day}", self._variations.as_of, self._now.cell, day)
+            fix = "a release needs --package NAME" if re.fullmatch(r"v?[\d.]+", text) else "check the path"
+            raise UsageError(f'"{text}" is neither a date such as 2024-01-15 nor a lock file; {fix}') from None
+        return self._lock_end(f"the packages of {day}", self._variations.as_of, self._current.cell, day)
 
-    def _end(self, label: str, lock: Callable[..., LockedCell], *arguments: object) -> tuple[str, LockedCell]:
+    def _lock_end(self, label: str, lock: Callable[..., LockedCell], *arguments: object) -> tuple[str, LockedCell]:
         try:
             return label, lock(*arguments)
-        except BuildError as problem:
+        except BuildError as error:
             raise InconclusiveError(
-                f"{label} cannot be installed in this cell, so choose another end: {problem.message}"
+                f"{label} cannot be installed in this cell, so choose another end: {error.message}"
             ) from None
 
     def _check_ends(self, good: tuple[str, LockedCell], bad: tuple[str, LockedCell]) -> Trial:
-        """Return the bad end's trial, with only those failures that the good end has a pass for."""
+        """Return the bad end's trial, keeping only the failures of tests that pass at the good end."""
         if not (first := self.trials.run(*good)).passed:
-            why = (
+            cause = (
                 f"{first.failures[0].id}: {first.failures[0].message}"
                 if first.failures
                 else first.result.reason.message
             )
             raise InconclusiveError(
-                f"the good end, {first.label}, does not pass ({first_line(why)[:300]}); "
-                f"choose another, or choose tests after --. Its reports are in {first.folder}"
+                f"the good end, {first.label}, does not pass ({first_line(cause)[:300]}); "
+                f"choose another, or choose tests after --. Its reports are in {first.directory}"
             )
         last = self.trials.run(*bad)
         if last.passed or not last.built:
@@ -192,11 +203,11 @@ class Search:
             self._progress.warn(f"{gap}; the search leaves out {pluralize(len(unknown), 'such test')}")
         return dataclasses.replace(last, failures=known)
 
-    def _narrow(
+    def _find_first_bad(
         self, package: str, ends: tuple[str, str], bad: Trial, start: LockedCell, held: Mapping[str, str]
     ) -> None:
         low, high = sorted(map(Version, ends))
-        listing = self._listing(package, start)
+        listing = self._load_listing(package, start)
         between = [
             str(v)
             for v in listing.versions(f">{low},<{high}", as_of=None, python=start.target.python)
@@ -221,25 +232,25 @@ class Search:
     def _repeat_ends(
         self, package: str, found: Boundary[str], bad: Trial, start: LockedCell, held: Mapping[str, str]
     ) -> None:
-        """One flaky result is enough to lead the search to an innocent release."""
+        """Run both sides of the boundary again, because one flaky result would blame the wrong release."""
         for version, expected in ((found.last_good, True), (found.first_bad, False)):
             locked = self._lock(start, {**held, package: version})
-            # Packages that must move together leave no way to install the bad release beside the others' old ones.
+            # If packages must be upgraded together, the bad release cannot be installed with the others held back.
             trial = self.trials.run(f"{package} {version}", locked) if locked else bad
             if trial.is_free_of(bad) is not expected:
                 raise InconclusiveError(
                     f"{package} {version} does not {'pass' if expected else 'fail'} as the search assumed, so no "
-                    f"release is blamed; its reports are in {trial.folder}"
+                    f"release is blamed; its reports are in {trial.directory}"
                 )
             again = self.trials.repeat(trial)
             if again.is_free_of(bad) is not expected:
                 raise InconclusiveError(
                     f"{package} {version} {'passed' if expected else 'failed'} once and not when it was repeated, so "
-                    f"the failure is flaky and no release is blamed; compare {trial.folder} with {again.folder}"
+                    f"the failure is flaky and no release is blamed; compare {trial.directory} with {again.directory}"
                 )
 
-    def _confirm(self, start: LockedCell, failure: Trial) -> None:
-        """Each was searched with the others at their old releases, which is not what the constraints will give."""
+    def _confirm_together(self, start: LockedCell, failure: Trial) -> None:
+        """Test the last good releases together, because each was found with the others at their old releases."""
         if len(self.culprits) > 1:
             versions = {culprit.package: culprit.last_good for culprit in self.culprits}
             trial = self._try("the last good releases together", start, versions)
@@ -260,33 +271,34 @@ class Search:
         except BuildError:
             return None
 
-    def _listing(self, package: str, start: LockedCell) -> IndexListing:
+    def _load_listing(self, package: str, start: LockedCell) -> IndexListing:
         index = start.cell.get_options(package).index
         return IndexListing(package, self._network, None if index == "pytorch" else index)
 
 
-def _plain(locked: LockedCell) -> dict[str, str]:
-    """The releases that come from an index, without the labels of their builds."""
+def _list_index_releases(locked: LockedCell) -> dict[str, str]:
+    """Return the versions of the packages that come from an index, without local labels such as +cu128."""
     return {pin.name: pin.version.partition("+")[0] for pin in locked.pins if not pin.url}
 
 
-def _release(listing: IndexListing, package: str, typed: str) -> str:
-    """As in the matrix, a series stands for its newest release."""
+def _resolve_release(listing: IndexListing, package: str, text: str) -> str:
+    """Return the release that the user means. As in the matrix, a series such as 4.57 means its newest release."""
     try:
-        version = Version(Version(typed.removeprefix("==")).public)
+        version = Version(Version(text.removeprefix("==")).public)
     except InvalidVersion:
-        raise UsageError(f'"{typed}" is not a release of {package}; a date or a lock goes without --package') from None
-    series = listing.versions(f"=={version}.*", as_of=None) if re.fullmatch(r"v?\d+(\.\d+)?", typed) else []
+        raise UsageError(f'"{text}" is not a release of {package}; a date or a lock goes without --package') from None
+    series = listing.versions(f"=={version}.*", as_of=None) if re.fullmatch(r"v?\d+(\.\d+)?", text) else []
     if not (found := series or listing.releases_equal_to(version)):
         known = listing.versions("", as_of=None)
-        near = [*[v for v in known if v < version][-1:], *[v for v in known if v > version][:1]]
-        fix = f"the nearest are {join_names(map(str, near))}" if near else "check the package's name"
-        raise UsageError(f"the index has no {package} {typed}; {fix}")
+        nearest = [*[v for v in known if v < version][-1:], *[v for v in known if v > version][:1]]
+        fix = f"the nearest are {join_names(map(str, nearest))}" if nearest else "check the package's name"
+        raise UsageError(f"the index has no {package} {text}; {fix}")
     return str(found[-1])
 
 
-def _likeliest_first(changed: Mapping[str, str], failure: Trial, cell: Cell) -> list[str]:
-    """Those that the failure names, and then those that the matrix does."""
+def _sort_by_suspicion(changed: Mapping[str, str], failure: Trial, cell: Cell) -> list[str]:
+    """Put the packages that the failure mentions first, and then those that the matrix names."""
     texts = [failure.result.reason.message, *(f"{c.message}\n{c.text}\n{c.output}" for c in failure.failures[:20])]
-    words = set(re.findall(r"[a-z0-9_]+", "\n".join(texts).lower())) - {"pytest", "pluggy"}  # in any traceback
+    # pytest and pluggy appear in every traceback.
+    words = set(re.findall(r"[a-z0-9_]+", "\n".join(texts).lower())) - {"pytest", "pluggy"}
     return sorted(changed, key=lambda name: (name.replace("-", "_") not in words, name not in cell.packages, name))

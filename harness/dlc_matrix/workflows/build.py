@@ -29,58 +29,64 @@ Built = dict[str, Image | CellError]
 
 
 def count_builders() -> int:
-    """A build is by turns download, disk and processor, so two overlap well even on a small machine."""
+    """Return how many cells to build at once. A build alternates between network, disk and CPU, so two overlap well."""
     return max(2, min(4, (os.cpu_count() or 1) // 4))
 
 
 def build(
-    project: Project, plan: Plan, host: RuntimeSelector, progress: Progress, *, verify: bool = False, push: bool = False
+    project: Project,
+    plan: Plan,
+    runtimes: RuntimeSelector,
+    progress: Progress,
+    *,
+    verify: bool = False,
+    push: bool = False,
 ) -> Built:
-    """The `build` and `verify` commands. They need no GPU."""
+    """Return each cell's image, or the error that prevented it. Building needs no GPU."""
     built: Built = {}
-    admitted = {}
+    preflights = {}
     for cell in plan.cells:
         try:
-            admitted[cell.id] = host.check_build(cell)
-        except CellError as problem:
-            built[cell.id] = problem
-    locked = lock_missing(project, plan, [cell for cell in plan.cells if cell.id in admitted], progress)
+            preflights[cell.id] = runtimes.check_build(cell)
+        except CellError as error:
+            built[cell.id] = error
+    locked = lock_missing(project, plan, [cell for cell in plan.cells if cell.id in preflights], progress)
 
-    def attempt(found: LockedCell | CellError) -> Image | CellError:
-        if isinstance(found, CellError):
-            return found
+    def build_cell(outcome: LockedCell | CellError) -> Image | CellError:
+        if isinstance(outcome, CellError):
+            return outcome
         try:
-            admission, log = admitted[found.cell.id], cache_directory(BUILD_LOGS) / f"{found.cell.id}.txt"
+            preflight, log = preflights[outcome.cell.id], cache_directory(BUILD_LOGS) / f"{outcome.cell.id}.txt"
             log.write_bytes(b"")
-            prepare = admission.runtime.verify if verify else admission.runtime.prepare
-            step = make_step_reporter(found.cell, log, progress)
-            image = plan.locker.install_or_substitute(found, lambda variant: prepare(variant, step))
-            if verify:  # which shows the differences itself
+            prepare = preflight.runtime.verify if verify else preflight.runtime.prepare
+            step = make_step_reporter(outcome.cell, log, progress)
+            image = plan.locker.install_or_substitute(outcome, lambda variant: prepare(variant, step))
+            if verify:  # the caller reports any differences from the spec
                 return image
             image.require_spec()
             if push:
-                admission.runtime.publish(image, make_step_reporter(found.cell, log, progress))
-                _leave_notes(admission.runtime, image, progress)
-            return dataclasses.replace(image, substitutions=(*admission.deviations, *image.substitutions))
-        except CellError as problem:
-            return problem
+                preflight.runtime.publish(image, make_step_reporter(outcome.cell, log, progress))
+                _publish_metadata(preflight.runtime, image, progress)
+            return dataclasses.replace(image, substitutions=(*preflight.deviations, *image.substitutions))
+        except CellError as error:
+            return error
 
     with ThreadPoolExecutor(count_builders()) as pool:
         ids = [cell.id for cell in order_for_building(plan.cells) if cell.id in locked]
-        built |= zip(ids, pool.map(attempt, [locked[id_] for id_ in ids]), strict=True)
+        built |= zip(ids, pool.map(build_cell, [locked[id_] for id_ in ids]), strict=True)
     return {cell.id: built[cell.id] for cell in plan.cells}
 
 
-def _leave_notes(runtime: Runtime, image: Image, progress: Progress) -> None:
-    """Only a cluster's runner needs them, and a registry may refuse to move a tag."""
+def _publish_metadata(runtime: Runtime, image: Image, progress: Progress) -> None:
+    """A failure is only a warning, as only runners without Docker need the metadata and a tag may be immutable."""
     try:
         runtime.publish_metadata(image)
-    except HostError as problem:
-        progress.warn(f"{image.locked.cell.id}: a runner without Docker will not find the image: {problem}")
+    except HostError as error:
+        progress.warn(f"{image.locked.cell.id}: a runner without Docker will not find the image: {error}")
 
 
 def make_step_reporter(cell: Cell, log: Path, progress: Progress) -> Step:
-    """Shows each step of a cell's build, and writes what it prints to the log."""
+    """Return a function that shows each step of a cell's build, and writes the step's output to the log."""
 
     @contextlib.contextmanager
     def step(title: str, action: Action = "build", waited: Callable[[], float] = float) -> Iterator[Log]:
@@ -99,7 +105,7 @@ def make_step_reporter(cell: Cell, log: Path, progress: Progress) -> Step:
             try:
                 yield write
             except RegistryUnreachableError:
-                # The cell goes on, so no result will say what became of this step.
+                # The cell continues on a substitute, so no error will explain why this step stopped.
                 if cell.settings.substitutes and not cell.image:
                     progress.note(f"no registry answers for {title}, so {cell.id} uses the substitute Debian base")
                 raise

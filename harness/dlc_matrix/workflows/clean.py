@@ -1,4 +1,4 @@
-"""The `clean` command: what this tool made, and no run is using."""
+"""Finds what `clean` removes: everything that dlc-matrix created and that no run is using."""
 
 import re
 import shutil
@@ -19,9 +19,9 @@ from dlc_matrix.runtimes.container_labels import RUN_LABEL, find_abandoned_conta
 from dlc_matrix.util.files import BUILD_LOGS, cache_directory
 
 _OWN_TAG = re.compile(rf"{REPOSITORY}:([a-z]+-[0-9a-f]{{16}}|base-\w+-\w+)")
-# Matches the steps of this tool's Dockerfiles.
+# Matches the steps of dlc-matrix's Dockerfiles.
 _OWN_STEP = re.compile(r"/run/secrets/network|/opt/conda|mkdir -p \$\{FOLDERS\} && find /tmp /var/tmp")
-# The names that this tool gives within each cache folder. DLC_MATRIX_CACHE may be a folder that holds other things.
+# The names that dlc-matrix uses in each cache directory. Other names are kept, as DLC_MATRIX_CACHE may be shared.
 _BUILT = {"venvs": r"[0-9a-f]{16}", "pythons": r"3\.\d+\.\d+\w*"}
 _SHARED = {
     "init": "uv",
@@ -39,27 +39,27 @@ class Item:
 
 
 def find_removable(*, leftovers_only: bool, warn: Callable[[str], None]) -> Iterator[Item]:
-    """Each is judged as it is given, so remove it before asking for the next."""
+    """Yield what can be removed. An item is known to be unused only now, so remove it before taking the next."""
     try:
         engine = connect_engine()
     except HostError:
         warn("no Docker engine answers, so only files are cleaned")
     else:
-        yield from _leftovers_on(engine)
+        yield from _find_engine_leftovers(engine)
         if not leftovers_only:
-            yield from _built_on(engine)
+            yield from _find_engine_caches(engine)
     for parent in (Path(tempfile.gettempdir()), cache_directory("sessions")):
         for path in parent.glob(f"{temporary_prefix()}*-*"):
             if path.name.split("-")[3] not in find_live_runs():
-                yield _folder(path)
+                yield _make_directory_item(path)
     if not leftovers_only:
-        yield from (_folder(path) for path in _cached(_BUILT) if not _in_use(str(path)))
-        yield from (_folder(path) for path in _cached(_SHARED) if not find_live_runs())
+        yield from (_make_directory_item(path) for path in _list_cached(_BUILT) if not _is_in_use(str(path)))
+        yield from (_make_directory_item(path) for path in _list_cached(_SHARED) if not find_live_runs())
         if any(cache_directory(BUILD_LOGS).iterdir()) and not find_live_runs():
-            yield _folder(cache_directory(BUILD_LOGS))
+            yield _make_directory_item(cache_directory(BUILD_LOGS))
 
 
-def _cached(patterns: dict[str, str]) -> list[Path]:
+def _list_cached(patterns: dict[str, str]) -> list[Path]:
     return [
         path
         for name, pattern in patterns.items()
@@ -68,15 +68,15 @@ def _cached(patterns: dict[str, str]) -> list[Path]:
     ]
 
 
-def _folder(path: Path) -> Item:
+def _make_directory_item(path: Path) -> Item:
     return Item("folder", str(path), partial(shutil.rmtree, path))
 
 
-def _in_use(name: str) -> bool:
+def _is_in_use(name: str) -> bool:
     return any(name in used for used in find_live_runs().values())
 
 
-def _leftovers_on(engine: ContainerEngine) -> Iterator[Item]:
+def _find_engine_leftovers(engine: ContainerEngine) -> Iterator[Item]:
     for name in find_abandoned_containers(engine):
         yield Item("container", name, partial(engine.remove_container, name))
     for image in engine.list_untagged_images(RUN_LABEL):  # left by an `install` step
@@ -84,11 +84,11 @@ def _leftovers_on(engine: ContainerEngine) -> Iterator[Item]:
             yield Item("image", image.id, partial(engine.remove_image, image.id, keep_parents=True))
 
 
-def _built_on(engine: ContainerEngine) -> Iterator[Item]:
+def _find_engine_caches(engine: ContainerEngine) -> Iterator[Item]:
     busy = [container for container in engine.list_containers() if not is_abandoned(container.labels)]
     for image in sorted(engine.list_images(REPOSITORY), key=lambda image: -image.created):
         if all(container.image_id != image.id for container in busy):
-            tags = (tag for tag in image.tags if _OWN_TAG.fullmatch(tag) and not _in_use(tag))
+            tags = (tag for tag in image.tags if _OWN_TAG.fullmatch(tag) and not _is_in_use(tag))
             yield from (Item("image", tag, partial(engine.remove_image, tag)) for tag in tags)
     if find_live_runs():
         return

@@ -87,12 +87,12 @@ class ResultCollector:
             self._results[result.id] = result
             self._progress.finished(result)
 
-    def write_interim_reports(self, origin: RunMetadata) -> None:
+    def write_interim_reports(self, metadata: RunMetadata) -> None:
         """Write the outcomes so far if they have changed, so that a killed run keeps them."""
         started = time.monotonic()
         if started >= self._next_save:
             with self._lock:
-                self._write_interim_reports(origin)
+                self._write_interim_reports(metadata)
             self._next_save = started + (time.monotonic() - started) / _INTERIM_REPORT_SHARE
 
     def close(self) -> list[CellResult]:
@@ -107,7 +107,7 @@ class ResultCollector:
     def _make_error_result(self, cell_id: str, error: Exception) -> CellResult:
         return combine(self._setups[cell_id], self._list_outcomes(cell_id), judge_error(error))
 
-    def _write_interim_reports(self, origin: RunMetadata) -> None:
+    def _write_interim_reports(self, metadata: RunMetadata) -> None:
         pending = {setup.cell.id: setup for setup in self.list_pending()}
         try:
             positions = {cell_id: self._get_position(cell_id) for cell_id in pending}
@@ -125,7 +125,7 @@ class ResultCollector:
         ]
         results = [self._results.get(cell_id) or unfinished[cell_id] for cell_id in self._setups]
         # An unfinished run is never a success, even if its only failures are allowed.
-        self._reports.write_progress(RunResult(results, exit_code(results) or ExitCode.NOT_RUN, origin), changed)
+        self._reports.write_progress(RunResult(results, exit_code(results) or ExitCode.NOT_RUN, metadata), changed)
         self._saved_positions = positions
 
     def _get_position(self, cell_id: str) -> tuple[object, ...]:

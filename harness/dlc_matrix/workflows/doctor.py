@@ -1,4 +1,4 @@
-"""The `doctor` command: what would keep this host from a run, and the fix for each."""
+"""The checks of `doctor`, which find what would stop a run on this host and suggest a fix for each problem."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.text import first_line, join_names, pluralize
 from dlc_matrix.workflows.host_needs import HostNeeds, get_usual_base
 
-# One CUDA torch with its base, and two.
+# The disk space for one image with a CUDA build of torch, and for two.
 LEAST_GB, AMPLE_GB = 10, 25
 _LEAST_WITHOUT_CUDA_GB, _AMPLE_WITHOUT_CUDA_GB = 2, 5
 _TOOLKIT_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-cdi-hook")
@@ -54,8 +54,8 @@ def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> I
         "engine": doctor.engine,
         "builder": doctor.builder,
         "toolkit": lambda: doctor.toolkit(optional="gpus" in needs.tolerated),
-        "driver": lambda: _driver(doctor.cards(), needs.cudas),
-        "gpus": lambda: _gpus(doctor.cards()),
+        "driver": lambda: _check_driver(doctor.gpus(), needs.cudas),
+        "gpus": lambda: _check_gpus(doctor.gpus()),
         "disk": lambda: doctor.disk(large=needs.large),
         "index": doctor.index,
         "pytorch-index": doctor.pytorch_index,
@@ -63,25 +63,26 @@ def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> I
         "registry": lambda: doctor.registry(needs.images or [get_usual_base()]),
     }
 
-    def finding(name: str) -> Finding:
+    def run_check(name: str) -> Finding:
         if name in needs.unneeded:
             return Finding(name, "unchecked", f"not needed, as {needs.unneeded[name]}")
         try:
             level, message = checks[name]()
-        except CellError as problem:
-            if problem.code == ReasonCode.NO_ENGINE and name != "engine":
+        except CellError as error:
+            if error.code == ReasonCode.NO_ENGINE and name != "engine":
                 return Finding(name, "unchecked", "it needs the engine")
-            level, message = "fault", first_line(problem.message)
-            if name == "registry" and not isinstance(problem, RegistryUnreachableError):  # which has no substitute
+            level, message = "fault", first_line(error.message)
+            # Only an unreachable registry has a substitute.
+            if name == "registry" and not isinstance(error, RegistryUnreachableError):
                 return Finding(name, level, message)
-        # A card that is there and unusable is always a fault.
-        if level == "fault" and name in needs.tolerated and not (name == "gpus" and doctor.has_cards()):
+        # A GPU that is present but unusable is always a fault.
+        if level == "fault" and name in needs.tolerated and not (name == "gpus" and doctor.has_gpus()):
             found = message.partition("; ")[0]
             return Finding(name, "warning", f"{found}, so this matrix's cells {needs.tolerated[name]}")
         return Finding(name, level, message)
 
     with ThreadPoolExecutor(len(checks)) as pool:
-        yield from pool.map(finding, checks)
+        yield from pool.map(run_check, checks)
 
 
 class _Doctor:
@@ -90,24 +91,24 @@ class _Doctor:
         self._network = network
         self._cancellation = cancellation
         self._connection: Once[ContainerEngine] = Once()
-        self._cards: Once[tuple[Gpu, ...]] = Once()
+        self._gpus: Once[tuple[Gpu, ...]] = Once()
 
     @property
     def _engine(self) -> ContainerEngine:
         return self._connection.get(None, connect_engine)
 
-    def cards(self) -> tuple[Gpu, ...]:
-        """As a run finds them, which for a remote engine is on its machine."""
-        return self._cards.get(None, self._discover)
+    def gpus(self) -> tuple[Gpu, ...]:
+        """Return the GPUs that a run would find. With a remote engine, those are on the engine's machine."""
+        return self._gpus.get(None, self._discover)
 
     def _discover(self) -> tuple[Gpu, ...]:
         return discover_gpus(
             find_remote_nvidia_smi(lambda: self._engine, self._cancellation) if self._uses_docker else None
         )
 
-    def has_cards(self) -> bool:
+    def has_gpus(self) -> bool:
         try:
-            return bool(self.cards())
+            return bool(self.gpus())
         except HostError:
             return True
 
@@ -120,7 +121,7 @@ class _Doctor:
 
     def toolkit(self, *, optional: bool) -> Answer:
         """`optional` says that the cells can do without GPUs."""
-        if optional and not self.has_cards():
+        if optional and not self.has_gpus():
             return "unchecked", "it needs a GPU"
         if self._engine.info.lists_nvidia_support:
             return "ok", "the engine knows NVIDIA's runtime or devices"
@@ -130,19 +131,21 @@ class _Doctor:
         return "fault", f"there is no sign of the NVIDIA Container Toolkit; {_TOOLKIT_FIX}"
 
     def disk(self, *, large: bool) -> Answer:
-        folders = [cache_directory(".")]
+        directories = [cache_directory(".")]
         if self._uses_docker:
             with contextlib.suppress(HostError):
                 images = self._engine.info.storage_directory
-                folders += [images] if os.access(images, os.F_OK) else []
-        free, folder = min((shutil.disk_usage(folder).free / 1e9, folder) for folder in folders)
-        found = f"{free:.0f} GB free in {folder}"
-        if self._uses_docker and len(folders) == 1:
+                directories += [images] if os.access(images, os.F_OK) else []
+        free, directory = min((shutil.disk_usage(directory).free / 1e9, directory) for directory in directories)
+        found = f"{free:.0f} GB free in {directory}"
+        if self._uses_docker and len(directories) == 1:
             found += " (the engine's disk cannot be seen from here)"
         least, ample = (LEAST_GB, AMPLE_GB) if large else (_LEAST_WITHOUT_CUDA_GB, _AMPLE_WITHOUT_CUDA_GB)
         if free >= ample:
             return "ok", found
-        fix = "a CUDA torch takes about 6 GB, so " * large + "free some space, as with `dlc-matrix clean`"
+        fix = "free some space, as with `dlc-matrix clean`"
+        if large:
+            fix = f"a CUDA torch takes about 6 GB, so {fix}"
         return "warning" if free >= least else "fault", f"{found}; {fix}"
 
     def index(self) -> Answer:
@@ -161,7 +164,7 @@ class _Doctor:
         host = urlsplit(address).hostname
         return (
             "warning",
-            f"{host} gives no torch, so only PyPI's CUDA builds can be had; set indexes.pytorch to a mirror",
+            f"{host} does not serve torch, so only PyPI's CUDA builds are available; set indexes.pytorch to a mirror",
         )
 
     def conda_forge(self) -> Answer:
@@ -169,31 +172,31 @@ class _Doctor:
         return "ok", f"it has Python {version}"
 
     def registry(self, images: Sequence[str]) -> Answer:
-        lacking = [image for image in images if not find_image_id(self._engine, image)]
-        for image in lacking:
+        missing = [image for image in images if not find_image_id(self._engine, image)]
+        for image in missing:
             try:
                 self._engine.check_remote_image(image)
             except RegistryError as error:
                 raise make_pull_error(self._engine, image, error) from None
         return (
             "ok",
-            f"it has {join_names(lacking)}" if lacking else f"not needed, as the engine has {join_names(images)}",
+            f"it has {join_names(missing)}" if missing else f"not needed, as the engine has {join_names(images)}",
         )
 
 
-def _driver(cards: Sequence[Gpu], cudas: Collection[str] | None) -> Answer:
-    if not cards:
+def _check_driver(gpus: Sequence[Gpu], cudas: Collection[str] | None) -> Answer:
+    if not gpus:
         return "unchecked", "it needs a GPU"
-    driver = cards[0].driver
+    driver = gpus[0].driver
     for cuda in sorted((row["cuda"] for row in read_table("drivers")) if cudas is None else cudas, key=split_version):
         if (oldest := find_oldest_driver(cuda)) and split_version(driver) < split_version(oldest):
             return "warning", f"{driver} cannot run CUDA {cuda} or later; upgrade to {oldest}"
     return "ok", driver
 
 
-def _gpus(cards: Sequence[Gpu]) -> Answer:
-    if cards:
-        return "ok", f"{pluralize(len(cards), 'GPU')}: {', '.join(dict.fromkeys(card.name for card in cards))}"
+def _check_gpus(gpus: Sequence[Gpu]) -> Answer:
+    if gpus:
+        return "ok", f"{pluralize(len(gpus), 'GPU')}: {', '.join(dict.fromkeys(gpu.name for gpu in gpus))}"
     hidden = "CUDA_VISIBLE_DEVICES" in os.environ
-    fix = "unset CUDA_VISIBLE_DEVICES" if hidden else "use a host with an NVIDIA card and its driver"
+    fix = "unset CUDA_VISIBLE_DEVICES" if hidden else "use a host with an NVIDIA GPU and its driver"
     return "fault", f'no GPU is visible; {fix}, or set without-gpu = "cpu" to run what can run'

@@ -1,4 +1,4 @@
-"""From the cells' results to their explanation: gates, diagnoses, causes and changes."""
+"""Analyses the cells' results: applies gates, diagnoses failures, and compares the run with a baseline."""
 
 import collections
 import contextlib
@@ -25,7 +25,7 @@ from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.encoding import decode_lines
 
 _LOG_END_LINES = 60
-_LONGEST_LINE = 2**20
+_MAX_LINE_LENGTH = 2**20
 _GZIP = b"\x1f\x8b"
 
 
@@ -37,25 +37,28 @@ class Baseline:
 
 
 def make_rules_loader(matrix: Path, given: Path | None = None) -> Callable[[], Rules]:
-    """A user's are checked now. The shipped ones take a tenth of a second, which a green run is spared."""
+    """Return a function that loads the diagnosis rules on first use, because a passing run does not need them.
+
+    A user's own rules are loaded now, so that a mistake in them is reported before anything runs.
+    """
     beside = matrix.with_suffix(".rules.toml")
-    own = given or (beside if beside.exists() else None)
-    rules = cache(partial(load_rules, own))
-    if own:
+    user_rules = given or (beside if beside.exists() else None)
+    rules = cache(partial(load_rules, user_rules))
+    if user_rules:
         rules()
     return rules
 
 
 def load_baseline(path: Path) -> Baseline:
-    return _baseline(str(path), load_runs(path))
+    return _make_baseline(str(path), load_runs(path))
 
 
-def load_last_run_baseline(folder: ReportDirectory) -> Baseline | None:
-    run = load_last_run(folder)
-    return _baseline("the last run", [run]) if run else None
+def load_last_run_baseline(reports: ReportDirectory) -> Baseline | None:
+    run = load_last_run(reports)
+    return _make_baseline("the last run", [run]) if run else None
 
 
-def _baseline(name: str, runs: Sequence[StoredRun]) -> Baseline:
+def _make_baseline(name: str, runs: Sequence[StoredRun]) -> Baseline:
     found = collections.defaultdict(list)
     for result, _ in (cell for run in runs for cell in run.cells):
         found[result.id].append(result)
@@ -65,17 +68,17 @@ def _baseline(name: str, runs: Sequence[StoredRun]) -> Baseline:
 
 def read_log_lines(path: Path) -> Iterator[str]:
     with contextlib.suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
-        yield from iter(partial(file.readline, _LONGEST_LINE), "")
+        yield from iter(partial(file.readline, _MAX_LINE_LENGTH), "")
 
 
 def explain_log(log: Path | BinaryIO, rules: Rules, cancellation: Cancellation) -> Diagnosis | None:
-    """The `explain` command."""
+    """Return the diagnosis of a log, or None if no rule matches it."""
     try:
         with log.open("rb") if isinstance(log, Path) else log as source:
             stream = cast(io.BufferedReader, source)
             if stream.peek(2)[:2] == _GZIP:
                 raise UsageError("this log is compressed; pipe it, as in `zcat LOG | dlc-matrix explain -`")
-            lines = decode_lines(stream, _LONGEST_LINE)
+            lines = decode_lines(stream, _MAX_LINE_LENGTH)
             return diagnose(itertools.takewhile(lambda _: not cancellation.requested, lines), rules)
     except OSError as error:
         fix = (
@@ -87,33 +90,33 @@ def explain_log(log: Path | BinaryIO, rules: Rules, cancellation: Cancellation) 
 
 
 class Explainer:
-    def __init__(self, folder: ReportDirectory, rules: Callable[[], Rules], baseline: Baseline | None) -> None:
-        self._folder = folder
+    def __init__(self, reports: ReportDirectory, rules: Callable[[], Rules], baseline: Baseline | None) -> None:
+        self._reports = reports
         self._diagnostician = Diagnostician(rules)
         self._baseline = baseline
 
     def judged(self, result: CellResult, others: dict[str, CellResult]) -> CellResult:
-        """With its gates, as far as `others` holds their baselines, and with its diagnosis."""
+        """Return the result with its gates applied and its diagnosis added. `others` holds the gates' baselines."""
         result = apply_gates(result, others)
         if result.diagnosis:
             return result
-        log = partial(read_log_lines, self._folder.log(result.id))
+        log = partial(read_log_lines, self._reports.log(result.id))
         return replace(result, diagnosis=self._diagnostician.diagnose_cell(result, log))
 
-    def explain(self, results: Sequence[CellResult], origin: RunMetadata | None, *, cancelled: bool) -> RunResult:
+    def explain(self, results: Sequence[CellResult], metadata: RunMetadata | None, *, cancelled: bool) -> RunResult:
         comparison = None
         if (baseline := self._baseline) and not cancelled:
-            same_tests = baseline.pytest_args == (origin.pytest_args if origin else ())
+            same_tests = baseline.pytest_args == (metadata.pytest_args if metadata else ())
             comparison = compare(results, baseline.results, baseline.name, same_tests=same_tests)
         stopped = [r.id for r in results if r.status.failing and not r.explained_by_cases]
         return RunResult(
             results,
             exit_code(results, cancelled=cancelled),
-            origin,
+            metadata,
             find_causes(results, self._diagnostician),
             comparison,
             log_ends={
-                cell: "".join(collections.deque(read_log_lines(self._folder.log(cell)), _LOG_END_LINES))
+                cell: "".join(collections.deque(read_log_lines(self._reports.log(cell)), _LOG_END_LINES))
                 for cell in stopped
             },
         )

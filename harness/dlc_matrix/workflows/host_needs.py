@@ -27,7 +27,7 @@ _Cells = Sequence[tuple[Cell, LockedCell | None]]
 
 @dataclass(frozen=True)
 class HostNeeds:
-    """The defaults ask for everything, which is right where there is no matrix."""
+    """The defaults require everything, which is correct if there is no matrix."""
 
     # The checks that do not apply, each with the reason.
     unneeded: Mapping[str, str] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class HostNeeds:
 
 
 def find_host_needs(project: Project | None, runtime: str | None, *, strict: bool = False) -> HostNeeds:
-    """Asks no index. With `strict`, only the runtime rules a check out."""
+    """Work out the needs without contacting an index. With `strict`, only the runtime can make a check unneeded."""
     info = get_runtime_info(runtime)
     unneeded = {}
     if not info.uses_docker:
@@ -50,21 +50,23 @@ def find_host_needs(project: Project | None, runtime: str | None, *, strict: boo
     if not info.uses_lock:
         unneeded |= dict.fromkeys(_INDEX_CHECKS, f"the {runtime} runtime uses what is installed")
     images = list_base_images(project) if project else []
-    cells = _planned(project, Selection(everything=True)) if project and not strict else []
+    cells = _plan_from_lock(project, Selection(everything=True)) if project and not strict else []
     if not cells:
         return HostNeeds(unneeded, images=images)
     large = info.uses_lock and any(map(_is_large, cells))
     # The host runtime's CUDA is that of the installed framework, whatever the matrix says.
-    cudas = _cudas(cells) if info.uses_lock else None
-    return HostNeeds(_unneeded(cells, runtime) | unneeded, _tolerated(cells, runtime), images, cudas, large)
+    cudas = _find_cuda_versions(cells) if info.uses_lock else None
+    return HostNeeds(
+        _find_unneeded_checks(cells, runtime) | unneeded, _find_tolerated_faults(cells, runtime), images, cudas, large
+    )
 
 
 def list_base_images(project: Project) -> list[str]:
-    """What the default cells are built on. Only a lock says which CUDA base, so until then a usual one stands in."""
+    """Return the images that the default cells are built on. A typical CUDA base is assumed until a cell is locked."""
 
-    def image_of(cell: Cell, locked: LockedCell | None) -> str:
-        if own := cell.image or cell.settings.base:
-            return own
+    def find_image(cell: Cell, locked: LockedCell | None) -> str:
+        if named := cell.image or cell.settings.base:
+            return named
         if locked:
             with contextlib.suppress(CellError):
                 return choose_base(locked)
@@ -73,29 +75,29 @@ def list_base_images(project: Project) -> list[str]:
         plain = cell.cpu_build or not (cell.cuda or cell.framework)
         return choose_base_image(None, choose_os(cell, None), None, cudnn=False) if plain else get_usual_base()
 
-    return list(dict.fromkeys(image_of(cell, locked) for cell, locked in _planned(project, Selection())))
+    return list(dict.fromkeys(find_image(cell, locked) for cell, locked in _plan_from_lock(project, Selection())))
 
 
 def get_usual_base() -> str:
     return choose_base_image(load_releases("torch")["2.8"].default_cuda, DEFAULT_OS, None, cudnn=False)
 
 
-def _planned(project: Project, selection: Selection) -> _Cells:
+def _plan_from_lock(project: Project, selection: Selection) -> _Cells:
     try:
         plan = project.plan(selection, UpdatePolicy.NOTHING)
     except UsageError:  # `plan` reports these
         return []
 
-    def stored(cell: Cell) -> LockedCell | None:
+    def find_locked(cell: Cell) -> LockedCell | None:
         try:
             return plan.locker.lock(cell)
         except CellError:
             return None
 
-    return [(cell, stored(cell)) for cell in plan.cells]
+    return [(cell, find_locked(cell)) for cell in plan.cells]
 
 
-def _unneeded(cells: _Cells, runtime: str | None) -> dict[str, str]:
+def _find_unneeded_checks(cells: _Cells, runtime: str | None) -> dict[str, str]:
     unneeded: dict[str, str] = {}
     if all(cell.gpus == "0" for cell, _ in cells):
         unneeded |= dict.fromkeys(_GPU_CHECKS, "no cell asks for a GPU")
@@ -109,7 +111,7 @@ def _unneeded(cells: _Cells, runtime: str | None) -> dict[str, str]:
     return unneeded
 
 
-def _tolerated(cells: _Cells, runtime: str | None) -> dict[str, str]:
+def _find_tolerated_faults(cells: _Cells, runtime: str | None) -> dict[str, str]:
     tolerated = {}
     if all(cell.gpus == "0" or cell.settings.without_gpu != "require" for cell, _ in cells):
         tolerated["gpus"] = "run without GPUs, or are skipped"
@@ -129,7 +131,7 @@ def _uses_pytorch_index(cell: Cell, locked: LockedCell | None) -> bool:
     return choose_torch_index(cell, version, locked.target.platform if locked else cell.planned_platform) is not None
 
 
-def _cudas(cells: _Cells) -> frozenset[str] | None:
+def _find_cuda_versions(cells: _Cells) -> frozenset[str] | None:
     cudas = set()
     for cell, locked in cells:
         if cell.gpus != "0":

@@ -1,4 +1,4 @@
-"""The `init` command."""
+"""Writes a first matrix, a tox environment and a GitHub Actions workflow for a repository."""
 
 import dataclasses
 import os
@@ -24,45 +24,47 @@ from dlc_matrix.util.files import write_atomically
 from dlc_matrix.util.text import first_line, pluralize
 
 
-def init(file: Path, asked: Mapping[str, object], cancellation: Cancellation, *, github: bool = False) -> Iterator[str]:
-    """Writes the files, and says what it did. `asked` holds the settings from the command line."""
+def init(
+    file: Path, settings: Mapping[str, object], cancellation: Cancellation, *, github: bool = False
+) -> Iterator[str]:
+    """Write the files, and yield the lines to print. `settings` are those given on the command line."""
     workflow = render_github_files(file) if github else {}
     for path in filter(Path.exists, workflow):
         raise UsageError(f"{path} exists, and init overwrites nothing; remove it to get this release's")
     outcomes: dict[str, Outcome] = {}
-    if not (github and file.exists() and not asked):
-        text, warnings, outcomes = _draft(file, asked, cancellation)
-        yield from _write(file, text)
+    if not (github and file.exists() and not settings):
+        text, warnings, outcomes = _draft_matrix(file, settings, cancellation)
+        yield from _write_matrix(file, text)
         yield from _describe_cells(outcomes)
         yield from (f"warning: {warning}" for warning in warnings)
     for path, text in workflow.items():
         write_atomically(path, text)
         yield f"wrote {os.path.relpath(path)}"
     if any("file://" in text for text in workflow.values()):
-        yield "warning: the workflow's DLC_MATRIX is a folder of this machine; name dlc-matrix's git URL there"
-    yield _next_step(file, outcomes)
+        yield "warning: the workflow's DLC_MATRIX is a directory on this machine; name dlc-matrix's git URL there"
+    yield _describe_next_step(file, outcomes)
 
 
-def _draft(
-    file: Path, asked: Mapping[str, object], cancellation: Cancellation
+def _draft_matrix(
+    file: Path, settings: Mapping[str, object], cancellation: Cancellation
 ) -> tuple[str, list[str], dict[str, Outcome]]:
     root = file.absolute().parent
     if os.path.lexists(file):
         raise UsageError(f"{file} exists, and init overwrites nothing; edit it, or name another with -f FILE")
     if not root.is_dir():
-        raise UsageError(f"there is no folder {file.parent}; the matrix goes at the top of the code under test")
+        raise UsageError(f"there is no directory {file.parent}; the matrix goes at the top of the code under test")
     network = cache(lambda: Network.from_environment(root))
     declarations = Declarations(root, network, cancellation)
     trial = Trial(str(file), declarations, network, cancellation)
     try:
         draft, warnings = draft_matrix(survey_project(root, read_code(root), declarations), trial)
-    except ProjectError as problem:
-        raise UsageError(problem.message) from None
-    draft = dataclasses.replace(draft, settings={**draft.settings, **asked})
+    except ProjectError as error:
+        raise UsageError(error.message) from None
+    draft = dataclasses.replace(draft, settings={**draft.settings, **settings})
     return draft.render(), warnings, trial.lock_all(draft)
 
 
-def _write(file: Path, text: str) -> Iterator[str]:
+def _write_matrix(file: Path, text: str) -> Iterator[str]:
     try:
         with file.open("x", encoding="utf-8") as stream:
             stream.write(text)
@@ -75,29 +77,29 @@ def _write(file: Path, text: str) -> Iterator[str]:
         yield f"warning: no tox environment was added: {error}"
         return
     if "file://" in get_own_requirement():
-        yield "warning: its deps name a folder of this machine; before you commit it, name dlc-matrix's git URL there"
+        yield "warning: its deps name a directory on this machine; before you commit, name dlc-matrix's git URL there"
 
 
 def _describe_cells(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
-    locked = {id: outcome for id, outcome in outcomes.items() if isinstance(outcome, LockedCell)}
+    locked = {cell_id: outcome for cell_id, outcome in outcomes.items() if isinstance(outcome, LockedCell)}
     if locked:
         yield f"{len(locked)} of {pluralize(len(outcomes), 'cell')} lock today:"
     varied = {name for one in locked.values() for name in one.cell.packages if name in one.cell.named}
-    for id, one in locked.items():
+    for cell_id, one in locked.items():
         names = [name for name in one.versions if name in varied or name == one.cell.framework]
         versions = [f"Python {one.cell.python}", *(f"{name} {one.versions[name]}" for name in names)]
-        yield f"  {id}: {', '.join(versions)}"
+        yield f"  {cell_id}: {', '.join(versions)}"
     yield from (f"warning: {text}" for text in dict.fromkeys(text for one in locked.values() for text in one.warnings))
-    cells_by_problem: dict[str, list[str]] = {}
-    for id, outcome in outcomes.items():
+    cells_by_error: dict[str, list[str]] = {}
+    for cell_id, outcome in outcomes.items():
         if isinstance(outcome, CellError):
-            cells_by_problem.setdefault(first_line(outcome.message), []).append(id)
-    for problem, ids in cells_by_problem.items():
+            cells_by_error.setdefault(first_line(outcome.message), []).append(cell_id)
+    for error, ids in cells_by_error.items():
         cells = "no cell could be locked" if len(ids) == len(outcomes) else f"{', '.join(ids)} could not be locked"
-        yield f"warning: {cells}: {problem}"
+        yield f"warning: {cells}: {error}"
 
 
-def _next_step(file: Path, outcomes: Mapping[str, Outcome]) -> str:
+def _describe_next_step(file: Path, outcomes: Mapping[str, Outcome]) -> str:
     option = "" if file == Path("matrix.toml") else f" -f {shlex.quote(str(file))}"
     locked = [outcome for outcome in outcomes.values() if isinstance(outcome, LockedCell)]
     if len(locked) < len(outcomes):

@@ -1,4 +1,4 @@
-"""The cell of the `host` runtime: the matrix's settings, on the versions that are installed."""
+"""Plans cells for a runtime without a lock. They keep the matrix's settings, but use the installed versions."""
 
 import contextlib
 import dataclasses
@@ -27,72 +27,77 @@ _IMAGE_SETTINGS = frozenset({"as-of", "base", "toolkit", "apt", "setup", "regist
 
 
 def plan_installed_cells(project: Project, selection: Selection, *, strict: bool) -> Plan:
-    """Cells that differ only in their versions become one."""
+    """Return the plan, in which cells that differ only in their versions are merged into one."""
     forget_installed_pythons()
-    found: dict[str, LockedCell | CellError] = {}
+    outcomes: dict[str, LockedCell | CellError] = {}
     cells: list[Cell] = []
-    for original in _fitting_first(project.combinations(selection)):
-        cell = _renamed(original)
-        if cell.id in found:
+    for original in _sort_matching_first(project.combinations(selection)):
+        cell = _rename(original)
+        if cell.id in outcomes:
             continue
         try:
             installed = find_installed_python(original.framework)
-            cell = _as_installed(project.overridden(_as_installed(cell, installed)), installed)
-            cell = _with_baselines(project, make_strict(cell) if strict else cell, original)
-            outcome: LockedCell | CellError = _locked(project, cell, installed)
-        except CellError as problem:
-            outcome = problem
+            cell = _use_installed_versions(project.overridden(_use_installed_versions(cell, installed)), installed)
+            cell = _assign_baselines(project, make_strict(cell) if strict else cell, original)
+            outcome: LockedCell | CellError = _lock_installed(project, cell, installed)
+        except CellError as error:
+            outcome = error
         if not any((cell.axes, cell.settings) == (other.axes, other.settings) for other in cells):
-            found[cell.id] = outcome
+            outcomes[cell.id] = outcome
             cells.append(cell)
-    return project.plan_of(cells, found)
+    return project.plan_of(cells, outcomes)
 
 
-def _with_baselines(project: Project, cell: Cell, original: Cell) -> Cell:
-    """As the matrix means them, under the ids that they have here."""
+def _assign_baselines(project: Project, cell: Cell, original: Cell) -> Cell:
+    """Find each drift gate's baseline in the original matrix, and translate its id to that of the merged cell."""
     if not any(gate.drift for gate in cell.settings.gates):
         return cell
     everything = project.combinations(Selection(everything=True))
-    here = {other.id: _renamed(other).id for other in everything}
+    new_ids = {other.id: _rename(other).id for other in everything}
     gates = []
     for gate in cell.settings.gates:
-        if gate.drift and gate.baseline not in here.values():
-            alone = dataclasses.replace(original, settings=dataclasses.replace(cell.settings, gates=(gate,)))
-            meant = str(assign_baselines([alone], everything, str(project.file))[0].settings.gates[0].baseline)
-            # One that differs only in its versions is not here, and the cell must not stand in for it.
+        if gate.drift and gate.baseline not in new_ids.values():
+            with_one_gate = dataclasses.replace(original, settings=dataclasses.replace(cell.settings, gates=(gate,)))
+            baseline = str(
+                assign_baselines([with_one_gate], everything, str(project.file))[0].settings.gates[0].baseline
+            )
+            # A baseline that was merged into this cell keeps its old id, so the cell is not compared with itself.
             gate = dataclasses.replace(
-                gate, baseline=meant if here[meant] == cell.id and meant != original.id else here[meant]
+                gate,
+                baseline=baseline if new_ids[baseline] == cell.id and baseline != original.id else new_ids[baseline],
             )
         gates.append(gate)
     return dataclasses.replace(cell, settings=dataclasses.replace(cell.settings, gates=tuple(gates)))
 
 
-def _fitting_first(cells: Sequence[Cell]) -> list[Cell]:
-    """Of a CPU cell and a CUDA cell, the one that the installed build is for decides whether a GPU is needed."""
+def _sort_matching_first(cells: Sequence[Cell]) -> list[Cell]:
+    """Put the cells that match the installed build first. The first of a merged group decides if it needs a GPU."""
 
-    def misfit(cell: Cell) -> bool:
+    def is_mismatch(cell: Cell) -> bool:
         try:
             return cell.cpu_build != (find_installed_python(cell.framework).torch_cuda == CPU)
         except HostError:
             return True
 
-    return sorted(cells, key=lambda cell: (cell.settings.platform not in (None, host_architecture()), misfit(cell)))
+    return sorted(
+        cells, key=lambda cell: (cell.settings.platform not in (None, host_architecture()), is_mismatch(cell))
+    )
 
 
-def _renamed(cell: Cell) -> Cell:
+def _rename(cell: Cell) -> Cell:
     named = tuple(axis for axis in cell.named if axis in _HARDWARE or axis.startswith(ENV_PREFIX))
-    identity = make_cell_id(f"{cell.table}-host" if cell.table else "host", {axis: cell.axes[axis] for axis in named})
+    cell_id = make_cell_id(f"{cell.table}-host" if cell.table else "host", {axis: cell.axes[axis] for axis in named})
     entry = cell.entry
     if entry:
         # Entries that differ only in what is installed become one cell.
         entry = dataclasses.replace(entry, shown=bool(entry.varied - _IMAGE_SETTINGS))
-        identity = add_id_suffix(identity, entry.label) if entry.shown else identity
-    # The count is kept, so that a CUDA cell does not pass on a build for the CPU.
+        cell_id = add_id_suffix(cell_id, entry.label) if entry.shown else cell_id
+    # The GPU count is kept, so that a CUDA cell does not pass on a build for the CPU.
     axes = {**cell.axes, "gpus": cell.gpus}
-    return dataclasses.replace(cell, id=identity, named=named, axes=axes, error=None, entry=entry)
+    return dataclasses.replace(cell, id=cell_id, named=named, axes=axes, error=None, entry=entry)
 
 
-def _as_installed(cell: Cell, installed: InstalledPython) -> Cell:
+def _use_installed_versions(cell: Cell, installed: InstalledPython) -> Cell:
     if missing := [name for name in cell.packages if name not in installed.packages and name not in cell.implied]:
         raise HostError(
             ReasonCode.NOT_INSTALLED, f"{installed.executable} lacks {join_names(missing)}; install what the cell names"
@@ -114,13 +119,13 @@ def _lacks_backend(project: Project, path: str, installed: InstalledPython) -> b
     return any(Requirement(text).name.lower() not in installed.packages for text in requires)
 
 
-def _locked(project: Project, cell: Cell, installed: InstalledPython) -> LockedCell:
+def _lock_installed(project: Project, cell: Cell, installed: InstalledPython) -> LockedCell:
     installation = Installation(history=".git" in cell.settings.copy)
     if cell.settings.project:
-        folder = cell.settings.project.partition("[")[0]
-        system = read_build_system(project.root, folder)
-        lacking = _lacks_backend(project, folder, installed)
-        installation = Installation(folder, lacking, installation.history or system.version_from_git)
+        directory = cell.settings.project.partition("[")[0]
+        system = read_build_system(project.root, directory)
+        isolated = _lacks_backend(project, directory, installed)
+        installation = Installation(directory, isolated, installation.history or system.version_from_git)
     with contextlib.suppress(CellError):  # this runtime locks nothing, so it can do without the dependencies
         local = project.declarations.for_cell(cell).installation.local
         local = tuple(one._replace(isolated=_lacks_backend(project, one.path, installed)) for one in local)

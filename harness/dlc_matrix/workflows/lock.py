@@ -19,9 +19,9 @@ from dlc_matrix.util.text import pluralize
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 
-# uv mostly waits for the index.
+# How many cells are resolved at once. uv spends most of its time waiting for the index.
 _RESOLVERS = 8
-_UNASKED = (NotLockedError, ProjectError, HostError)
+_UNRESOLVED_ERRORS = (NotLockedError, ProjectError, HostError)
 _EVERYTHING = Selection(everything=True)
 
 Locked = dict[str, LockedCell | CellError]
@@ -30,21 +30,25 @@ Locked = dict[str, LockedCell | CellError]
 def lock(
     project: Project, selection: Selection, progress: Progress, *, upgrade: bool, strict: bool = False
 ) -> tuple[Plan, Locked]:
-    """The `lock` command."""
-    before = _attempt_all(project.plan(_EVERYTHING, UpdatePolicy.NOTHING)) if upgrade and selection.patterns else {}
+    """Lock the selected cells and write matrix.lock."""
+    before = _try_lock_all(project.plan(_EVERYTHING, UpdatePolicy.NOTHING)) if upgrade and selection.patterns else {}
     plan = project.plan(selection, UpdatePolicy.EVERYTHING if upgrade else UpdatePolicy.MISSING, strict=strict)
     project.check_code(plan.cells)
-    locked = _attempt_shown(plan, plan.cells, progress)
+    locked = _lock_with_progress(plan, plan.cells, progress)
     # Other cells share the upgraded choices, and must not be left stale by them.
-    if others := [glob.escape(id) for id, was in before.items() if id not in locked and isinstance(was, LockedCell)]:
+    if others := [
+        glob.escape(cell_id)
+        for cell_id, outcome in before.items()
+        if cell_id not in locked and isinstance(outcome, LockedCell)
+    ]:
         rest = project.plan(_EVERYTHING, UpdatePolicy.MISSING)
-        _attempt_shown(rest, list(filter(Selection(tuple(others)).includes, rest.cells)), progress)
+        _lock_with_progress(rest, list(filter(Selection(tuple(others)).includes, rest.cells)), progress)
     try:
         changed = _save(project)
     except OSError as error:
-        raise UsageError(f"cannot write {project.lock_path}: {error.strerror}; make its folder writable") from None
-    _explain(locked, progress)
-    if count := sum(isinstance(found, LockedCell) and found.is_substitute for found in locked.values()):
+        raise UsageError(f"cannot write {project.lock_path}: {error.strerror}; make its directory writable") from None
+    _report_notes(locked, progress)
+    if count := sum(isinstance(outcome, LockedCell) and outcome.is_substitute for outcome in locked.values()):
         progress.warn(
             f"PyTorch's index is unreachable, so this machine uses a substitute for {pluralize(count, 'cell')}; "
             f"to put the right builds in {project.lock_path}, run `dlc-matrix lock` where that index is reachable"
@@ -54,23 +58,27 @@ def lock(
 
 
 def require_fresh(project: Project, plan: Plan) -> None:
-    """For --locked."""
-    stale = [f"  {id}: {found}" for id, found in _attempt_all(plan).items() if isinstance(found, NotLockedError)]
+    """Raise UsageError unless the lock covers every cell of the plan, as --locked requires."""
+    stale = [
+        f"  {cell_id}: {outcome}"
+        for cell_id, outcome in _try_lock_all(plan).items()
+        if isinstance(outcome, NotLockedError)
+    ]
     if stale:
         state = f"is stale for {pluralize(len(stale), 'cell')}" if project.lock_path.exists() else "does not exist"
         raise UsageError("\n".join([f"{project.lock_path} {state}; run `dlc-matrix lock` and commit it", *stale[:10]]))
 
 
 def lock_missing(project: Project, plan: Plan, cells: Sequence[Cell], progress: Progress) -> Locked:
-    """For the commands that go on to build. They write the lock only if they had to add to it."""
+    """Lock the cells that are not locked yet, and write matrix.lock only if that added to it."""
     if plan.settled is not None:
         return {cell.id: plan.settled[cell.id] for cell in cells}
     stored = project.stored_locker()
-    locked: Locked = {cell.id: _attempt(stored, cell) for cell in cells}
+    locked: Locked = {cell.id: _try_lock(stored, cell) for cell in cells}
     # A substitute is kept only if the index that it stands in for is still unreachable.
-    if any(isinstance(found, CellError) or found.is_substitute for found in locked.values()):
-        locked = _attempt_shown(plan, cells, progress)
-    _warn(locked, progress)
+    if any(isinstance(outcome, CellError) or outcome.is_substitute for outcome in locked.values()):
+        locked = _lock_with_progress(plan, cells, progress)
+    _report_warnings(locked, progress)
     if plan.replacements:
         return locked
     try:
@@ -81,36 +89,36 @@ def lock_missing(project: Project, plan: Plan, cells: Sequence[Cell], progress: 
     return locked
 
 
-def _explain(locked: Locked, progress: Progress) -> None:
-    for cell_id, found in locked.items():
-        for note in found.notes if isinstance(found, LockedCell) else ():
+def _report_notes(locked: Locked, progress: Progress) -> None:
+    for cell_id, outcome in locked.items():
+        for note in outcome.notes if isinstance(outcome, LockedCell) else ():
             progress.note(f"{cell_id}: {note}")
-    _warn(locked, progress)
+    _report_warnings(locked, progress)
 
 
-def _warn(locked: Locked, progress: Progress) -> None:
+def _report_warnings(locked: Locked, progress: Progress) -> None:
     """Print each warning once, however many cells have it."""
     cells_by_warning: dict[str, list[str]] = {}
-    for cell_id, found in locked.items():
-        for warning in found.warnings if isinstance(found, LockedCell) else ():
+    for cell_id, outcome in locked.items():
+        for warning in outcome.warnings if isinstance(outcome, LockedCell) else ():
             cells_by_warning.setdefault(warning, []).append(cell_id)
     for warning, (first, *others) in cells_by_warning.items():
         cells = f"{first} and {pluralize(len(others), 'other cell')}" if others else first
         progress.warn(f"{cells}: {warning}")
 
 
-def _attempt(locker: Locker, cell: Cell) -> LockedCell | CellError:
+def _try_lock(locker: Locker, cell: Cell) -> LockedCell | CellError:
     try:
         return locker.lock(cell)
-    except CellError as problem:
-        return problem
+    except CellError as error:
+        return error
 
 
-def _attempt_all(plan: Plan) -> Locked:
-    return {cell.id: _attempt(plan.locker, cell) for cell in plan.cells}
+def _try_lock_all(plan: Plan) -> Locked:
+    return {cell.id: _try_lock(plan.locker, cell) for cell in plan.cells}
 
 
-def _attempt_shown(plan: Plan, cells: Sequence[Cell], progress: Progress) -> Locked:
+def _lock_with_progress(plan: Plan, cells: Sequence[Cell], progress: Progress) -> Locked:
     if not cells:
         return {}
     with (
@@ -118,31 +126,33 @@ def _attempt_shown(plan: Plan, cells: Sequence[Cell], progress: Progress) -> Loc
         ThreadPoolExecutor(_RESOLVERS) as pool,
     ):
         locked = {}
-        for cell, found in zip(cells, pool.map(lambda cell: _attempt(plan.locker, cell), cells), strict=True):
-            locked[cell.id] = found
+        for cell, outcome in zip(cells, pool.map(lambda cell: _try_lock(plan.locker, cell), cells), strict=True):
+            locked[cell.id] = outcome
             update(f"{len(locked)} done")
     return locked
 
 
 def _save(project: Project) -> bool:
-    pruned = _pruned(project)
+    pruned = _prune(project)
     if project.lock_path.exists() and pruned == read_lock(project.lock_path):
         return False
     write_atomically(project.lock_path.resolve(), render_lock(pruned))
     return True
 
 
-def _pruned(project: Project) -> Lock:
-    """What the whole matrix still uses, on each kind of machine that the lock was ever written on."""
+def _prune(project: Project) -> Lock:
+    """Return the lock without the entries that no cell uses on any of the architectures in the lock."""
     lock, kept = project.lock, Lock()
     for platform in sorted({host_architecture(), *(inputs.target.platform for inputs in lock.resolutions)}):
-        survey = project.plan(_EVERYTHING, UpdatePolicy.NOTHING, platform=platform)
-        # A cell that is not locked afresh keeps its old pins, to stay close to them when it is.
-        waiting = {id for id, found in _attempt_all(survey).items() if isinstance(found, _UNASKED)}
-        kept.choices |= {key: lock.choices[key] for key in survey.resolver.used_choices if key in lock.choices}
-        kept.obstacles |= {key: lock.obstacles[key] for key in survey.resolver.used_choices if key in lock.obstacles}
+        plan = project.plan(_EVERYTHING, UpdatePolicy.NOTHING, platform=platform)
+        # A stale cell keeps its old pins, so that it stays close to them when it is locked again.
+        waiting = {
+            cell_id for cell_id, outcome in _try_lock_all(plan).items() if isinstance(outcome, _UNRESOLVED_ERRORS)
+        }
+        kept.choices |= {key: lock.choices[key] for key in plan.resolver.used_choices if key in lock.choices}
+        kept.obstacles |= {key: lock.obstacles[key] for key in plan.resolver.used_choices if key in lock.obstacles}
         for inputs, resolution in lock.resolutions.items():
-            users = survey.resolver.used_requests.get(inputs, set()) | waiting.intersection(resolution.cells)
+            users = plan.resolver.used_requests.get(inputs, set()) | waiting.intersection(resolution.cells)
             if users and inputs.target.platform == platform:
                 kept.resolutions[inputs] = dataclasses.replace(resolution, cells=tuple(sorted(users)))
     return kept

@@ -1,4 +1,4 @@
-"""Says where a cell's copy of the code lacks something that plain pytest would see."""
+"""Warns if a cell's copy of the code lacks something that plain pytest would see."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -20,49 +20,50 @@ from dlc_matrix.runtimes.payload import CODE
 from dlc_matrix.util.concurrency import Once
 from dlc_matrix.util.text import join_names
 
-_MOST_NAMED = 5
+_MAX_NAMES = 5
 
 
 class OmittedFiles:
-    """It searches the ignored folders once, however many cells ask."""
+    """Searches the ignored directories only once for all cells."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._ignored: Once[list[Path]] = Once()
 
     def warnings(self, cell: Cell, contents: SnapshotContents, stranded_links: Sequence[str]) -> tuple[str, ...]:
-        return (*self._files_of_pytest(cell, contents), *self._links(stranded_links, cell.settings.mounts))
+        return (*self._warn_of_pytest_files(cell, contents), *self._warn_of_links(stranded_links, cell.settings.mounts))
 
-    def _links(self, stranded: Sequence[str], mounts: Sequence[str]) -> Iterator[str]:
+    def _warn_of_links(self, stranded: Sequence[str], mounts: Sequence[str]) -> Iterator[str]:
         if links := [name for name in stranded if self._needs_a_mount(name, mounts)]:
             yield (
-                f"the cells get {_some(links)} as a link without its target; "
+                f"the cells get {_abbreviate(links)} as a link without its target; "
                 "if the tests need the target, add it to mounts, or to copy if git ignores it"
             )
 
-    def _files_of_pytest(self, cell: Cell, contents: SnapshotContents) -> Iterator[str]:
+    def _warn_of_pytest_files(self, cell: Cell, contents: SnapshotContents) -> Iterator[str]:
         settings = cell.settings
         if settings.command and not any("pytest" in command for command in settings.command):
             return
         entries = [test.partition("::")[0] for test in settings.tests if not (settings.command or test.startswith("/"))]
         starts = [Path(os.path.normpath(self._root / settings.workdir / entry)) for entry in entries or ["."]]
-        yield from self._configuration_above(cell, starts)
-        yield from self._ignored_tests(contents, starts)
+        yield from self._warn_of_outer_configuration(cell, starts)
+        yield from self._warn_of_ignored_tests(contents, starts)
 
-    def _configuration_above(self, cell: Cell, starts: list[Path]) -> Iterator[str]:
-        if any(word.startswith(("-c", "--config-file")) for word in cell.settings.pytest_args):
+    def _warn_of_outer_configuration(self, cell: Cell, starts: list[Path]) -> Iterator[str]:
+        if any(argument.startswith(("-c", "--config-file")) for argument in cell.settings.pytest_args):
             return
         used = find_configuration(Path(os.path.commonpath(starts)))
         if above := [os.path.relpath(path, self._root) for path in used if not path.is_relative_to(self._root)]:
             yield (
                 f"plain pytest would use {join_names(above)}, but the cells get nothing above the matrix file's "
-                "folder; move the matrix file up and set workdir, or add a pytest.ini beside it"
+                "directory; move the matrix file up and set workdir, or add a pytest.ini beside it"
             )
 
-    def _ignored_tests(self, contents: SnapshotContents, starts: list[Path]) -> Iterator[str]:
+    def _warn_of_ignored_tests(self, contents: SnapshotContents, starts: list[Path]) -> Iterator[str]:
         def is_used(path: Path) -> bool:
-            folder = None if is_test_module(path.name) else path.parent  # the others apply to the folders below too
-            return any(path.is_relative_to(start) or folder in start.parents for start in starts)
+            # Other files, such as conftest.py, also apply to the directories below their own.
+            directory = None if is_test_module(path.name) else path.parent
+            return any(path.is_relative_to(start) or directory in start.parents for start in starts)
 
         files = self._ignored.get(contents.ignored, lambda: list(self._find_ignored(contents)))
         copied = [self._root / path for path in contents.copied]
@@ -73,11 +74,12 @@ class OmittedFiles:
         ]
         if missing and contents.git_error:
             raise UsageError(
-                f"cannot tell whether {_some(missing)} is part of the code: .gitignore matches it, and git "
+                f"cannot tell whether {_abbreviate(missing)} is part of the code: .gitignore matches it, and git "
                 f"cannot list the tracked files ({contents.git_error}); repair git, or add it to copy"
             )
         if missing:
-            yield f"the cells do not get {_some(missing)}, which git ignores; use `git add --force`, or add it to copy"
+            names = _abbreviate(missing)
+            yield f"the cells do not get {names}, which git ignores; use `git add --force`, or add it to copy"
         elif contents.git_error:
             yield f"git cannot list the tracked files ({contents.git_error}), so .gitignore applies to them too"
 
@@ -87,19 +89,20 @@ class OmittedFiles:
             if not all(is_searched(self._root / parent) for parent in Path(name).parents[:-1]):
                 continue
             if not path.is_dir():
-                yield from [path] * is_pytest_file(path.name)
+                if is_pytest_file(path.name):
+                    yield path
             elif is_searched(path):
                 yield from (file for file in find_test_files(path) if not any(map(is_own_cell, file.parents)))
 
     def _needs_a_mount(self, link: str, mounts: Sequence[str]) -> bool:
-        if any((self._root / folder / "pyvenv.cfg").exists() for folder in Path(link).parents):
+        if any((self._root / directory / "pyvenv.cfg").exists() for directory in Path(link).parents):
             return False
         in_cell = Path(os.path.normpath(Path(CONTAINER_PATHS.top, CODE, link).parent / (self._root / link).readlink()))
         return not any(in_cell.is_relative_to(mount.split(":")[1]) for mount in mounts)
 
 
-def _some(names: Sequence[str]) -> str:
+def _abbreviate(names: Sequence[str]) -> str:
     names = list(dict.fromkeys(names))
-    return join_names(
-        [*names[:_MOST_NAMED], *([f"{len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else [])]
-    )
+    if len(names) > _MAX_NAMES:
+        names = [*names[:_MAX_NAMES], f"{len(names) - _MAX_NAMES} more"]
+    return join_names(names)

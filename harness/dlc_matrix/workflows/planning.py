@@ -19,7 +19,7 @@ from dlc_matrix.workflows.replacements import snapshot_local_sources
 
 @dataclass(frozen=True)
 class PlanRequest:
-    """The cells that a command is about. Apart from the first two, each field is the option of the same name."""
+    """The cells that a command asks for. Apart from the first two, each field is the option of the same name."""
 
     selection: Selection
     replacements: tuple[str, ...] = ()  # the arguments of --with

@@ -1,4 +1,4 @@
-"""A matrix file with its lock, and the cells that a command is about."""
+"""Loads a matrix file with its lock, and expands it into the cells that a command selects."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ class Plan:
     warnings: tuple[str, ...]
     resolver: Resolver
     locker: Locker
-    # For cells that are made from what is installed, and so have no part in the lock.
+    # The pins of cells that do not come from the lock, such as cells that use the installed packages.
     settled: Mapping[str, LockedCell | CellError] | None = None
     # The arguments of --with. A plan that has any is never written to the lock.
     replacements: tuple[str, ...] = ()
@@ -45,27 +45,27 @@ class Project:
     def __init__(self, file: Path, cancellation: Cancellation) -> None:
         self.cancellation = cancellation
         self.root = file.absolute().parent.resolve()
-        self._matrix = parse_matrix(str(file), _content(file))
+        self._matrix = parse_matrix(str(file), _read_matrix_file(file))
         self.hash = digest(repr(self._matrix.document.values))
         self._network: Once[Network] = Once()
         self.declarations = Declarations(
             self.root, self.network, cancellation, self._locked_requirements, lambda: self.lock.has_first_rules()
         )
-        self._unpicked = list_combinations(self._matrix, _not_yet)
+        self._unpicked = list_combinations(self._matrix, _refuse_to_pick)
         self.default_indexes = self._matrix.defaults.indexes
         self.file = file
         self.lock_path = file.with_suffix(".lock")
         self.lock = read_lock(self.lock_path)
 
     def network(self) -> Network:
-        """Read only when needed, which for `plan` is seldom."""
+        """Return the network settings. They are read on first use, because `plan` seldom needs them."""
         return self._network.get(None, lambda: Network.from_environment(self.root))
 
     def _locked_requirements(self) -> list[str]:
         return [text for inputs in list(self.lock.resolutions) for text in inputs.requires]
 
     def stored_locker(self, platform: str | None = None) -> Locker:
-        """One that answers from the lock alone."""
+        """Return a locker that uses only the lock, and never contacts an index."""
         return Locker(self._resolver(UpdatePolicy.NOTHING), self.declarations, platform)
 
     def plan(
@@ -79,12 +79,12 @@ class Project:
     ) -> Plan:
         resolver = self._resolver(policy)
         locker = Locker(resolver, self.declarations, platform)
-        # The whole matrix is checked, but only the selected cells are worth a question to the index.
-        asker, offline = locker.chooser, self.stored_locker(platform).chooser
+        # The whole matrix is checked, but the index is contacted only for the selected cells.
+        online, offline = locker.chooser, self.stored_locker(platform).chooser
         tables = {table.name for table in self._matrix.tables}
 
         def pick(cell: Cell, name: str) -> list[str]:
-            return (asker if selection.may_include(cell, tables) else offline).pick(cell, name)
+            return (online if selection.may_include(cell, tables) else offline).pick(cell, name)
 
         picks = any(cell.error for _, cell in self._unpicked)
         candidates = list_combinations(self._matrix, pick) if picks else self._unpicked
@@ -92,7 +92,7 @@ class Project:
         selected = {cell.id for _, cell in candidates if selection.includes(cell)}
 
         def choose(cell: Cell, name: str) -> str:
-            return (asker if cell.id in selected else offline).choose(cell, name)
+            return (online if cell.id in selected else offline).choose(cell, name)
 
         expansion = expand(self._matrix, candidates, choose)
         self.cancellation.check()
@@ -111,7 +111,7 @@ class Project:
         return Plan(cells, tuple(dropped), warnings, resolver, locker, replacements=tuple(map(str, replacements)))
 
     def combinations(self, selection: Selection) -> list[Cell]:
-        """As the tables make them, before any rule, and with no question to an index."""
+        """Return the selected cells as their tables define them, without applying rules or contacting an index."""
         cells = [cell for _, cell in self._unpicked]
         selection.check_names(cells)
         return list(selection.select_cells(Expansion(tuple(cells), (), ())))
@@ -123,15 +123,15 @@ class Project:
         return Plan(tuple(cells), (), (), self._resolver(UpdatePolicy.NOTHING), self.stored_locker(), settled)
 
     def check_code(self, cells: Sequence[Cell]) -> None:
-        """A file or extra that the matrix names and the code lacks is a mistake, so nothing runs."""
+        """Raise MatrixError if the matrix names a file or an extra that the code does not have."""
         mistakes = []
         for cell in cells:
             try:
                 require_lower_bounds(cell, self.declarations.for_cell(cell))
-            except ProjectError as problem:
-                mistakes.append(problem.message)
+            except ProjectError as error:
+                mistakes.append(error.message)
             except CellError:
-                continue  # the cell meets it again when it is locked
+                continue  # the same error is raised for this cell when it is locked
         if mistakes:
             raise MatrixError(list(dict.fromkeys(mistakes)))
 
@@ -139,7 +139,7 @@ class Project:
         return Resolver(self.lock, policy, self.network, self.cancellation, SubstituteStore(self.lock_path))
 
 
-def _not_yet(cell: Cell, name: str) -> list[str]:
+def _refuse_to_pick(cell: Cell, name: str) -> list[str]:
     raise NotLockedError(f"list of {name}'s releases")
 
 
@@ -149,14 +149,14 @@ def make_strict(cell: Cell) -> Cell:
     )
 
 
-def _content(file: Path) -> bytes:
+def _read_matrix_file(file: Path) -> bytes:
     try:
         with file.open("rb") as stream:
             return stream.read(MAX_FILE_SIZE + 1)
     except OSError as error:
         fix = "write one with `dlc-matrix init`, or name it with -f FILE"
         with contextlib.suppress(OSError):
-            nearby = [file / "matrix.toml", *(folder / file.name for folder in file.absolute().parents)]
+            nearby = [file / "matrix.toml", *(directory / file.name for directory in file.absolute().parents)]
             fix = next(
                 (f"did you mean -f {path}?" for path in nearby if path != file.absolute() and path.is_file()),
                 fix,

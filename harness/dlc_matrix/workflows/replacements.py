@@ -14,16 +14,18 @@ from dlc_matrix.util.text import join_names
 
 
 def snapshot_local_sources(replacements: Sequence[Replacement]) -> tuple[Replacement, ...]:
-    return tuple(_copied(one, one.directory) if one.directory else one for one in replacements)
+    return tuple(_snapshot(one, one.directory) if one.directory else one for one in replacements)
 
 
-def _copied(replacement: Replacement, typed: str) -> Replacement:
-    folder = Path(typed).expanduser()
-    if not folder.is_dir():
-        raise UsageError(f"--with {replacement}: {typed} is not a folder; give the folder of the package's source")
-    if not has_build_files(folder):
-        raise UsageError(f"--with {replacement}: {typed} has no pyproject.toml or setup.py; give the folder that has")
-    return dataclasses.replace(replacement, value=str(commit_directory(folder)))
+def _snapshot(replacement: Replacement, path: str) -> Replacement:
+    directory = Path(path).expanduser()
+    if not directory.is_dir():
+        raise UsageError(f"--with {replacement}: {path} is not a directory; give the directory of the package's source")
+    if not has_build_files(directory):
+        raise UsageError(
+            f"--with {replacement}: {path} has no pyproject.toml or setup.py; give the directory that has one"
+        )
+    return dataclasses.replace(replacement, value=str(commit_directory(directory)))
 
 
 def replace_in_cells(
@@ -42,8 +44,8 @@ def replace_in_cells(
     for original in cells:
         cell = replace_axes(apply_overrides(replace_axes(candidates[original.id], replacements)), replacements)
         cell = dataclasses.replace(cell, notes=tuple(describe_replacement(one, original) for one in replacements))
-        if wrong := find_cell_error(cell):
-            raise UsageError(f"{arguments} does not fit {cell.id}: {wrong}")
+        if error := find_cell_error(cell):
+            raise UsageError(f"{arguments} does not fit {cell.id}: {error}")
         if reason := explain_drop(cell):
             dropped.append(DroppedCell(cell, f"with {arguments}, {reason}"))
         else:
@@ -54,11 +56,11 @@ def replace_in_cells(
 
 
 def describe_duplicates(cells: Sequence[Cell]) -> list[str]:
-    alike: dict[str, list[str]] = {}
+    ids_by_definition: dict[str, list[str]] = {}
     for cell in cells:
-        alike.setdefault(repr(sorted(cell.definition.items())), []).append(cell.id)
+        ids_by_definition.setdefault(repr(sorted(cell.definition.items())), []).append(cell.id)
     return [
         f"--with makes {join_names(ids)} the same; name one of them to save time"
-        for ids in alike.values()
+        for ids in ids_by_definition.values()
         if len(ids) > 1
     ]

@@ -1,4 +1,4 @@
-"""The `report` command: many folders, one verdict."""
+"""Merges stored runs into one reports directory with one verdict."""
 
 import json
 import shutil
@@ -19,45 +19,45 @@ from dlc_matrix.workflows.merge import MISSING, Sources, merge_runs
 
 @dataclass(frozen=True)
 class ReportOptions:
-    folder: ReportDirectory
+    reports: ReportDirectory
     rules: Callable[[], Rules]
     plan: Path | None = None
     baseline: Baseline | None = None
 
 
 def report(paths: Sequence[Path], options: ReportOptions) -> RunResult:
-    folder = options.folder
-    planned = _planned(options.plan) if options.plan else {}
-    # With a plan, shards that left nothing at all are missing like any other.
+    reports = options.reports
+    planned = _read_plan(options.plan) if options.plan else {}
+    # With a plan, a missing or empty directory is not an error, because its cells are reported as missing.
     present = [path for path in dict.fromkeys(paths) if not options.plan or (path.exists() and not _is_empty(path))]
-    runs = [run for path in present for run in load_runs(path, but_for=folder.path)]
-    _check_apart(runs, folder.path)
+    runs = [run for path in present for run in load_runs(path, but_for=reports.path)]
+    _check_out_is_separate(runs, reports.path)
     merged = merge_runs(runs, planned)
     cells, sources = merged.results, merged.sources
-    explainer = Explainer(folder, options.rules, options.baseline)
-    with folder.held():
-        in_place = any(run.path.resolve() == folder.path.resolve() and not run.foreign for run in runs)
+    explainer = Explainer(reports, options.rules, options.baseline)
+    with reports.held():
+        in_place = any(run.path.resolve() == reports.path.resolve() and not run.foreign for run in runs)
         if in_place:
-            staying = [cell for cell in cells if not _source_to_copy(sources[cell], folder.cell(cell))]
-            folder.check_ownership(cells, untouched=list(map(folder.artifacts, staying)))
+            staying = [cell for cell in cells if not _source_to_copy(sources[cell], reports.cell(cell))]
+            reports.check_ownership(cells, untouched=list(map(reports.artifacts, staying)))
         else:
-            folder.begin([CellResult(cell, {}, Status.NOT_RUN, MISSING) for cell in cells])
+            reports.begin([CellResult(cell, {}, Status.NOT_RUN, MISSING) for cell in cells])
         for cell in cells:
-            _gather(sources[cell], folder, cell)
+            _copy_cell_files(sources[cell], reports, cell)
         results = [explainer.judged(result, cells) for result in cells.values()]
-        explanation = explainer.explain(results, merged.metadata, cancelled=merged.cancelled)
+        run_result = explainer.explain(results, merged.metadata, cancelled=merged.cancelled)
         for result in results:
-            folder.write_cell(result)
-        folder.write_run(replace(explanation, merged=not in_place))
-    return explanation
+            reports.write_cell(result)
+        reports.write_run(replace(run_result, merged=not in_place))
+    return run_result
 
 
 def _is_empty(path: Path) -> bool:
     return path.is_dir() and not any(path.iterdir())
 
 
-def _planned(path: Path) -> dict[str, dict[str, str]]:
-    """Each cell's axes, from what `plan --json` or `plan --github` printed."""
+def _read_plan(path: Path) -> dict[str, dict[str, str]]:
+    """Return each cell's axes by its id, from the output of `plan --json` or `plan --github`."""
     try:
         plan = json.loads(path.read_bytes())
         if "include" in plan:
@@ -72,34 +72,34 @@ def _planned(path: Path) -> dict[str, dict[str, str]]:
     return found
 
 
-def _check_apart(runs: Sequence[StoredRun], out: Path) -> None:
+def _check_out_is_separate(runs: Sequence[StoredRun], out: Path) -> None:
     for run in runs:
         in_place = run.path.resolve() == out.resolve()
-        folders = [cell.resolve() for _, cell in run.cells]
-        inside = any(cell == out.resolve() or cell.is_relative_to(out.resolve() / "cells") for cell in folders)
+        directories = [cell.resolve() for _, cell in run.cells]
+        inside = any(cell == out.resolve() or cell.is_relative_to(out.resolve() / "cells") for cell in directories)
         if (run.foreign and in_place) or (inside and (run.foreign or not in_place)):
-            raise UsageError(f"{out} holds reports that would be written over; choose another folder with --out")
+            raise UsageError(f"{out} holds reports that would be written over; choose another directory with --out")
 
 
 def _source_to_copy(sources: Sources, destination: Path) -> Path | None:
-    """Return the folder of the result that stands for the cell, unless it is the destination."""
+    """Return the directory of the result that stands for the cell, unless it is the destination."""
     source = max(sources, key=lambda pair: rank_result(pair[0]))[1] if sources else destination
     return source if source.resolve() != destination.resolve() else None
 
 
-def _gather(sources: Sources, folder: ReportDirectory, cell_id: str) -> None:
+def _copy_cell_files(sources: Sources, reports: ReportDirectory, cell_id: str) -> None:
     """Copy the log and artifacts of the result that stands for the cell."""
-    destination = folder.cell(cell_id)
+    destination = reports.cell(cell_id)
     if not (source := _source_to_copy(sources, destination)):
         return
-    folder.forget_cell(cell_id)
-    folder.write_cell(CellResult(cell_id, {}, Status.NOT_RUN, MISSING))
-    # No link is followed: a folder from elsewhere must not bring this machine's files into the report.
+    reports.forget_cell(cell_id)
+    reports.write_cell(CellResult(cell_id, {}, Status.NOT_RUN, MISSING))
+    # Links are not followed, so that a downloaded directory cannot bring this machine's files into the report.
     if (log := source / "log.txt").is_file() and not log.is_symlink():
         shutil.copyfile(log, destination / "log.txt")
     if (artifacts := source / "artifacts").is_dir() and not artifacts.is_symlink():
-        shutil.copytree(artifacts, destination / "artifacts", ignore=_links, dirs_exist_ok=True)
+        shutil.copytree(artifacts, destination / "artifacts", ignore=_list_links, dirs_exist_ok=True)
 
 
-def _links(folder: str, names: list[str]) -> list[str]:
-    return [name for name in names if Path(folder, name).is_symlink()]
+def _list_links(directory: str, names: list[str]) -> list[str]:
+    return [name for name in names if Path(directory, name).is_symlink()]

@@ -1,4 +1,4 @@
-"""The `command` and `shell` commands."""
+"""Describes cells so that a user can run them manually, as a `docker run` command or as Kubernetes Jobs."""
 
 import os
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from dlc_matrix.runtimes.kubernetes.kubectl import Object
 from dlc_matrix.runtimes.kubernetes.manifests import build_job_manifest, make_job_name
 from dlc_matrix.runtimes.kubernetes.runtime import KubernetesRuntime
 from dlc_matrix.runtimes.manual import build_run_command
+from dlc_matrix.runtimes.registry import DEFAULT_RUNTIME
 from dlc_matrix.runtimes.streams import EVENTS
 from dlc_matrix.util.text import digest, join_names
 from dlc_matrix.workflows.build import build
@@ -31,32 +32,32 @@ from dlc_matrix.workflows.sources import find_cell_contents
 def build_docker_command(
     project: Project,
     plan: Plan,
-    folder: ReportDirectory,
+    reports: ReportDirectory,
     pytest_args: Sequence[str],
     progress: Progress,
     *,
     shell: bool,
 ) -> list[str]:
-    """Builds the image if it is missing, so that the line works as soon as it is printed."""
+    """Return the command that runs the cell. A missing image is built first, so that the command works at once."""
     if len(plan.cells) > 1:
         ids = [f"  {cell.id}" for cell in plan.cells[:20]]
         name = "shell" if shell else "command"
         raise UsageError("\n".join([f"{name} takes one cell, and {len(plan.cells)} match; name one of them", *ids]))
     [cell] = plan.cells
-    host = RuntimeSelector(project, "docker")
-    host.check(cell)
-    results = prepare_results_directory(folder, cell.id)
-    image = build(project, plan, host, progress)[cell.id]
+    runtimes = RuntimeSelector(project, DEFAULT_RUNTIME)  # naming it turns off its fallback, which has no container
+    runtimes.check(cell)
+    results = prepare_results_directory(reports, cell.id)
+    image = build(project, plan, runtimes, progress)[cell.id]
     if isinstance(image, CellError):
         raise image
-    admission = host.check(image.locked.cell, image.locked)
-    deviations = (*image.deviations, *admission.deviations)
+    preflight = runtimes.check(image.locked.cell, image.locked)
+    deviations = (*image.deviations, *preflight.deviations)
     for deviation in deviations:
         progress.warn(str(deviation))
-    gpus = admission.eligible[: admission.gpus]
+    gpus = preflight.eligible[: preflight.gpus]
     job = Job(image, deviations, project.root, tuple(pytest_args), project.network(), gpus, gpus)
     progress.note(f"the {'shell' if shell else 'line'} leaves its results in {results}")
-    contents = find_cell_contents(project, [cell], folder.path)[cell.id]
+    contents = find_cell_contents(project, [cell], reports.path)[cell.id]
     tree = plan_snapshot(project.root, contents)
     for warning in OmittedFiles(project.root).warnings(cell, contents, tree.stranded):
         progress.warn(warning)
@@ -66,25 +67,25 @@ def build_docker_command(
         )
     own = [os.path.relpath(results.resolve(), project.root)]  # the cell writes there before it copies the code
     return build_run_command(
-        host.context.engine, job, replace(contents, ignored=(*contents.ignored, *own)), results, shell=shell
+        runtimes.context.engine, job, replace(contents, ignored=(*contents.ignored, *own)), results, shell=shell
     )
 
 
-def prepare_results_directory(folder: ReportDirectory, cell_id: str) -> Path:
-    """The cell replaces the files in it, so it must be new, or one that a cell has written its events to."""
-    folder.create()
-    results = ReportDirectory(folder.path / "by-hand").create(cell_id)
+def prepare_results_directory(reports: ReportDirectory, cell_id: str) -> Path:
+    """Create the directory for a manual run. The cell overwrites it, so it must be empty or an earlier cell's."""
+    reports.create()
+    results = ReportDirectory(reports.path / "by-hand").create(cell_id)
     files = (path for path in results.rglob("*") if not path.is_dir())
-    if not (results / EVENTS).exists() and (foreign := next(files, None)):
-        raise UsageError(f"dlc-matrix did not write {foreign}; choose another folder with --out, or move that away")
+    if not (results / EVENTS).exists() and (external := next(files, None)):
+        raise UsageError(f"dlc-matrix did not write {external}; choose another directory with --out, or move that away")
     return results
 
 
 def build_manifests(project: Project, plan: Plan, progress: Progress) -> dict[str, Object | CellError]:
-    """Each cell's Job. Nothing is built, and the cluster is asked only for what takes its nodes."""
+    """Return each cell's Job. Nothing is built, and the cluster is contacted only if the nodes must be listed."""
     cluster = KubernetesRuntime(RunContext(project.root, project.network, project.cancellation))
 
-    def image_of(locked: LockedCell) -> Image:
+    def find_image(locked: LockedCell) -> Image:
         try:
             return cluster.pushed(locked)
         except HostError:
@@ -92,16 +93,19 @@ def build_manifests(project: Project, plan: Plan, progress: Progress) -> dict[st
                 raise
             return describe_locked_image(locked)
 
-    def manifest_of(found: LockedCell | CellError) -> Object | CellError:
-        if isinstance(found, CellError):
-            return found
+    def build_manifest(outcome: LockedCell | CellError) -> Object | CellError:
+        if isinstance(outcome, CellError):
+            return outcome
         try:
-            cluster.find_deviations(found.cell)
-            image = image_of(found)
+            cluster.find_deviations(outcome.cell)
+            image = find_image(outcome)
             placement, _ = cluster.place(image.locked.cell)
             job = Job(image, (), project.root, (), project.network(), placement=placement)
-            return build_job_manifest(job, make_job_name(found.cell.id, digest(found.cell.id, length=8)), "printed")
-        except CellError as problem:
-            return problem
+            return build_job_manifest(job, make_job_name(outcome.cell.id, digest(outcome.cell.id, length=8)), "printed")
+        except CellError as error:
+            return error
 
-    return {cell_id: manifest_of(found) for cell_id, found in lock_missing(project, plan, plan.cells, progress).items()}
+    return {
+        cell_id: build_manifest(outcome)
+        for cell_id, outcome in lock_missing(project, plan, plan.cells, progress).items()
+    }

@@ -1,4 +1,4 @@
-"""The `run` command: check the host, lock, build, test, explain and report."""
+"""Runs a matrix in stages: check the host, lock, build, test, explain and report."""
 
 import tempfile
 from dataclasses import dataclass, replace
@@ -100,13 +100,13 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
         stages.check()
         stages.build_and_test(stages.lock())
         results = collector.close()
-        explanation = explainer.explain(results, stages.describe_run(), cancelled=project.cancellation.requested)
-        folder.write_run(explanation)
+        result = explainer.explain(results, stages.describe_run(), cancelled=project.cancellation.requested)
+        folder.write_run(result)
 
-        if explanation.code is not ExitCode.CANCELLED and not options.trial:
+        if result.code is not ExitCode.CANCELLED and not options.trial:
             folder.forget_earlier(cell.id for cell in cells)
-            save_local_durations(project.file, collect_durations(explanation.results))
-    return explanation
+            save_local_durations(project.file, collect_durations(result.results))
+    return result
 
 
 class _Stages:
@@ -179,11 +179,11 @@ class _Stages:
         jobs = self._options.jobs or self._runtimes.preferred.default_jobs(cells)
         if jobs > 1:  # with one job, the order does not change the total time
             cells = order_for_testing(cells, load_local_durations(self._project.file))
-        origin = self.describe_run()
+        metadata = self.describe_run()
         scheduler = Scheduler(self._project.cancellation, jobs=jobs, builders=count_builders())
         for cell in cells:
             scheduler.submit_build(partial(self._build, setups[cell.id], locked[cell.id], scheduler))
-        scheduler.wait(lambda: self._collector.write_interim_reports(origin))
+        scheduler.wait(lambda: self._collector.write_interim_reports(metadata))
 
     def _build(self, setup: CellSetup, locked: LockedCell, scheduler: Scheduler) -> None:
         cell, collector = setup.cell, self._collector

@@ -1,4 +1,4 @@
-"""The code that each cell gets."""
+"""Takes the snapshots of the code that the cells get."""
 
 import hashlib
 import io
@@ -40,30 +40,30 @@ def _needs_history(project: Project, cell: Cell) -> bool:
     try:
         return project.declarations.for_cell(cell).installation.history
     except CellError:  # the host runtime can run a cell whose dependencies cannot be read
-        folder = (cell.settings.project or "").partition("[")[0]
-        return ".git" in cell.settings.copy or bool(folder and takes_version_from_git(project.root / folder))
+        directory = (cell.settings.project or "").partition("[")[0]
+        return ".git" in cell.settings.copy or bool(directory and takes_version_from_git(project.root / directory))
 
 
 class Snapshots:
-    """An archive for each cell. Cells with the same contents share one."""
+    """Holds a tar archive of the code for each cell. Cells with the same contents share one."""
 
     def __init__(
-        self, project: Project, cells: Sequence[Cell], reports: Path, scratch: Path, own: Collection[str]
+        self, project: Project, cells: Sequence[Cell], reports: Path, scratch: Path, matrix_files: Collection[str]
     ) -> None:
-        """`own` names the matrix and its lock, which are no part of a hash: they count through what they decide."""
+        """`matrix_files` names the matrix and its lock. They are left out of the hash, as they have their own."""
         self._contents = find_cell_contents(project, cells, reports)
-        # What every shard has, whichever cells it runs.
+        # The contents that are the same in every shard, whichever cells it runs.
         self._common = replace(next(iter(self._contents.values())), copied=(), history=False)
         distinct = dict.fromkeys([self._common, *self._contents.values()])
         self._archives = {one: scratch / f"source-{n}.tar" for n, one in enumerate(distinct)}
         trees = {one: write_snapshot(project.root, one, tar, directory=CODE) for one, tar in self._archives.items()}
-        left_behind = OmittedFiles(project.root)
-        # For each cell, what plain pytest would see and the cell does not.
+        omitted = OmittedFiles(project.root)
+        # For each cell, the warnings about files that plain pytest would see and the cell does not.
         self.warnings = {
-            cell.id: left_behind.warnings(cell, self._contents[cell.id], trees[self._contents[cell.id]].stranded)
+            cell.id: omitted.warnings(cell, self._contents[cell.id], trees[self._contents[cell.id]].stranded)
             for cell in cells
         }
-        self._own = own
+        self._matrix_files = matrix_files
         # CI may keep each shard's own log beside its reports, and the shards must still count as the same code.
         inside = f"{os.path.relpath(reports.resolve(), project.root)}/"
         self._beside_reports = [
@@ -76,33 +76,37 @@ class Snapshots:
 
     def hash(self, cell_id: str | None = None) -> str:
         archive = self._archives[self._contents[cell_id] if cell_id else self._common]
-        skipped = frozenset((*self._own, *(() if cell_id else self._beside_reports)))
-        return self._hashes.get((archive, skipped), lambda: _content_hash(archive, skipped))
+        skipped = frozenset((*self._matrix_files, *(() if cell_id else self._beside_reports)))
+        return self._hashes.get((archive, skipped), lambda: _hash_contents(archive, skipped))
 
 
-def _content_hash(archive: Path, but_for: Collection[str]) -> str:
-    """Of what git would keep, so that two checkouts of a commit agree: no times, no folders, no umask."""
+def _hash_contents(archive: Path, skipped: Collection[str]) -> str:
+    """Hash only what git tracks, and no times, directories or umask, so that two checkouts of a commit agree."""
     total = hashlib.sha256()
     with tarfile.open(archive) as tar:
         for member in tar:
             name = member.name.removeprefix(f"{CODE}/")
-            if not (member.isdir() or name in but_for or name.startswith((".git/objects", ".git/index"))):
+            if not (member.isdir() or name in skipped or name.startswith((".git/objects", ".git/index"))):
                 content = tar.extractfile(member) if member.isfile() else None
-                own = hashlib.file_digest(cast(io.BufferedReader, content), "sha256").hexdigest() if content else ""
-                total.update(repr((name, member.mode & stat.S_IXUSR, member.linkname, own)).encode())
+                file_hash = (
+                    hashlib.file_digest(cast(io.BufferedReader, content), "sha256").hexdigest() if content else ""
+                )
+                total.update(repr((name, member.mode & stat.S_IXUSR, member.linkname, file_hash)).encode())
     return total.hexdigest()
 
 
 def describe_missing_files(root: Path, cells: Sequence[Cell]) -> list[str]:
-    """Said before the builds, which may take minutes. Only warnings: a mount or `before` may supply them."""
+    """Return warnings about missing test paths and `copy` globs. A mount or `before` may still supply the files."""
     warnings = []
-    tests = ((c.settings.workdir, test) for c in cells for test in c.settings.tests if not c.settings.command)
+    tests = (
+        (cell.settings.workdir, test) for cell in cells for test in cell.settings.tests if not cell.settings.command
+    )
     for workdir, entry in dict.fromkeys(tests):
         path = root / workdir / entry.partition("::")[0]
         if not entry.startswith("/") and not os.path.lexists(path):
-            near = find_nearest(path.name, [sibling.name for sibling in path.parent.glob("*")])
+            nearest = find_nearest(path.name, [sibling.name for sibling in path.parent.glob("*")])
             warnings.append(
-                f'tests names "{entry}", which is not there' + (f'; did you mean "{near}"?' if near else "")
+                f'tests names "{entry}", which is not there' + (f'; did you mean "{nearest}"?' if nearest else "")
             )
     patterns = dict.fromkeys(pattern for cell in cells for pattern in cell.settings.copy)
     return warnings + [

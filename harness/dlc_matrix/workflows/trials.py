@@ -1,4 +1,4 @@
-"""The steps of a bisection: one cell, run on other pins."""
+"""Runs the steps of a bisection. Each step runs the same cell with different pins."""
 
 import dataclasses
 import re
@@ -27,7 +27,7 @@ class Trial:
     label: str
     result: CellResult
     failures: tuple[Case, ...]
-    folder: Path
+    directory: Path
     locked: LockedCell
 
     @property
@@ -43,14 +43,14 @@ class Trial:
         outcomes = {case.id: case.outcome for case in self.result.checks}
         if test in outcomes:
             return outcomes[test] is Outcome.PASSED
-        if command := re.match(r"command::(\d+)\[", test):  # its JUnit cases took its place
+        if command := re.match(r"command::(\d+)\[", test):  # a command's JUnit cases replace the command itself
             inside: tuple[str, ...] = (f"command{command[1]}.", f"command{command[1]}::")
         else:
             inside = ("",) if test in ("", ".") else (f"{test}::", f"{test}/")
         return any(name.startswith(inside) and outcome is Outcome.PASSED for name, outcome in outcomes.items())
 
     def is_free_of(self, bad: "Trial") -> bool | None:
-        """Whether it lacks the failure that `bad` has. None if those tests were skipped, missing or never reached."""
+        """Tell whether the failure of `bad` is gone. Return None if its tests were skipped, missing or not reached."""
         if not self.built:
             return None
         answered = all(self.has_passed(case.id) for case in bad.failures)
@@ -64,7 +64,7 @@ class Trial:
 
 
 class Trials:
-    """A set of pins is run once, unless it is repeated on purpose."""
+    """Runs each set of pins once, unless `repeat` is called."""
 
     def __init__(self, project: Project, options: TrialOptions, progress: Progress) -> None:
         self._project = project
@@ -72,7 +72,7 @@ class Trials:
         self._progress = progress
         self._done: dict[object, Trial] = {}
         self._code: str | None = None
-        self.folder = options.out / "bisect"
+        self.directory = options.out / "bisect"
 
     @property
     def done(self) -> list[Trial]:
@@ -82,7 +82,7 @@ class Trials:
         return self._run_once(frozenset(locked.identities.items()), label, locked)
 
     def repeat(self, trial: Trial) -> Trial:
-        return self._run_once(("again", trial.folder), f"{trial.label} (repeated)", trial.locked)
+        return self._run_once(("again", trial.directory), f"{trial.label} (repeated)", trial.locked)
 
     def _run_once(self, key: object, label: str, locked: LockedCell) -> Trial:
         if key not in self._done:
@@ -93,27 +93,27 @@ class Trials:
 
     def _run(self, label: str, locked: LockedCell) -> Trial:
         if not self._done:
-            for step in map(ReportDirectory, self.folder.glob("step-*")):
+            for step in map(ReportDirectory, self.directory.glob("step-*")):
                 if step.contains_run():
                     step.remove()
             ReportDirectory(self._options.out).create()
-            ReportDirectory(self.folder).create()
-        folder, options = self.folder / f"step-{len(self._done) + 1:02}", self._options
+            ReportDirectory(self.directory).create()
+        directory, options = self.directory / f"step-{len(self._done) + 1:02}", self._options
         plan = self._project.plan_of([locked.cell], {locked.cell.id: locked})
         plan = dataclasses.replace(plan, replacements=options.replacements)
-        asked = RunOptions(ReportDirectory(folder), 1, options.pytest_args, options.runtime, trial=True)
+        run_options = RunOptions(ReportDirectory(directory), 1, options.pytest_args, options.runtime, trial=True)
         with self._progress.task(f"trying {label}"):
-            explanation = run_plan(self._project, plan, asked, QuietProgress(self._progress.warn))
+            run = run_plan(self._project, plan, run_options, QuietProgress(self._progress.warn))
         self._project.cancellation.check()
-        [result] = explanation.results
+        [result] = run.results
         if result.status is Status.NOT_RUN:
             raise HostError(result.reason.code, result.reason.message)
-        code = explanation.metadata.code if explanation.metadata else None
+        code = run.metadata.code if run.metadata else None
         if self._code not in (None, code):
             raise UsageError("the code changed during the bisection, so its steps cannot be compared; start it again")
         self._code = code
-        # Arguments that choose some tests leave out the others' metrics.
+        # If the pytest arguments select only some tests, the metrics of the other tests are expected to be missing.
         gates = [case for case in result.gate_cases if not (options.pytest_args and case.lacks_metric)]
         return Trial(
-            label, result, tuple(case for case in (*result.cases, *gates) if case.outcome.failing), folder, locked
+            label, result, tuple(case for case in (*result.cases, *gates) if case.outcome.failing), directory, locked
         )

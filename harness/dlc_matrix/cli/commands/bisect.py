@@ -16,7 +16,7 @@ from dlc_matrix.reports.markdown import format_code_block
 from dlc_matrix.reports.text import make_printable
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import join_names, pluralize
-from dlc_matrix.workflows.bisect import Bisection, Culprit, Question, bisect
+from dlc_matrix.workflows.bisect import Bisection, BisectRequest, Culprit, bisect
 from dlc_matrix.workflows.planning import plan_to_build
 from dlc_matrix.workflows.project import Project
 from dlc_matrix.workflows.trials import TrialOptions
@@ -41,9 +41,9 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     project = Project(arguments.file, cancellation)
     with show_progress() as progress:
         plan = plan_to_build(project, options.read_plan_request(arguments), progress)
-        question = Question(arguments.package, arguments.good, arguments.bad)
+        request = BisectRequest(arguments.package, arguments.good, arguments.bad)
         trial_options = TrialOptions(arguments.out, arguments.pytest_args, arguments.runtime, plan.replacements)
-        bisection = bisect(project, plan, question, trial_options, progress)
+        bisection = bisect(project, plan, request, trial_options, progress)
     _print_bisection(bisection, as_json=arguments.json, github=arguments.github)
     return ExitCode.FAILED if bisection.problem else ExitCode.OK
 
@@ -77,7 +77,7 @@ def _format_bisection(bisection: Bisection) -> Iterator[str]:
         yield "or in the cell's table of the matrix, in place of any version that it has now:"
         yield from (f"    {line}" for line in format_matrix_entries(bisection.culprits))
     if bisection.trials:
-        runs, directory = pluralize(len(bisection.trials), "run"), bisection.trials[0].folder.parent
+        runs, directory = pluralize(len(bisection.trials), "run"), bisection.trials[0].directory.parent
         yield f"\n{runs} of {bisection.cell}; their reports are in {directory}"
     if deviations := _list_deviations(bisection):
         yield f"They ran with deviations: {join_names(deviations)}"
@@ -106,7 +106,12 @@ def _encode_bisection(bisection: Bisection) -> dict[str, object]:
         ],
         "steps": len(bisection.trials),
         "trials": [
-            {"label": trial.label, "passed": trial.passed, "status": trial.result.status, "reports": str(trial.folder)}
+            {
+                "label": trial.label,
+                "passed": trial.passed,
+                "status": trial.result.status,
+                "reports": str(trial.directory),
+            }
             for trial in bisection.trials
         ],
         "deviations": _list_deviations(bisection),
