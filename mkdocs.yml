@@ -34,6 +34,7 @@ nav:
       - how-to/test-a-dlc.md
       - how-to/mirrors.md
       - how-to/share-images.md
+      - how-to/run-fewer-cells.md
       - how-to/split-a-run.md
       - how-to/reproduce.md
       - how-to/bisect.md
@@ -54,6 +55,7 @@ nav:
       - reference/pytest.md
       - reference/metrics.md
       - reference/results.md
+      - reference/history.md
       - reference/faults.md
       - reference/diagnosis.md
       - reference/files.md

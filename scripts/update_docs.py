@@ -23,6 +23,7 @@ PAGES = {
     "build": "#build",
     "run": "#run",
     "report": "#report",
+    "history": "history.md",
     "explain": "diagnosis.md",
     "bisect": "../how-to/bisect.md",
     "command": "../how-to/reproduce.md#run-the-cell-with-plain-docker",

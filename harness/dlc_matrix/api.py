@@ -11,8 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict, TypeVar
 
+from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import CancelledError, CellError, ExitCode, MatrixError, UsageError
+from dlc_matrix.matrix.document import InvalidValueError
 from dlc_matrix.matrix.selection import Selection
+from dlc_matrix.matrix.settings import COVERS
+from dlc_matrix.matrix.values import parse_duration
+from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.results.model import CellResult, Status
 from dlc_matrix.runtimes.registry import list_runtimes
 from dlc_matrix.util.concurrency import Cancellation
@@ -83,6 +88,9 @@ class CellReport:
 class Results:
     exit_code: ExitCode
     cells: tuple[CellReport, ...]
+    # The ids of the cells that a cover or `last_failed` left out, and a sentence for each way that the run was reduced.
+    left_out: tuple[str, ...] = ()
+    omissions: tuple[str, ...] = ()
 
 
 def plan(
@@ -93,13 +101,14 @@ def plan(
     with_versions: Iterable[str] = (),
     shard: tuple[int, int] | None = None,
     durations: _PathLike | None = None,
+    cover: str | None = None,
 ) -> list[PlannedCell]:
     """Return the cells that `dlc-matrix plan` lists. Neither the matrix nor its lock is changed.
 
     Raises UsageError if an argument, the matrix or the lock is invalid.
     """
     path = _check_path("file", file)
-    request = _make_plan_request(cells, all_tables, with_versions, shard, durations)
+    request = _make_plan_request(cells, all_tables, with_versions, shard, durations, cover)
     cancellation = Cancellation()
     planned = _call_interruptibly(lambda: plan_to_list(Project(path, cancellation), request), cancellation)
     for warning in planned.warnings:
@@ -118,6 +127,7 @@ def run(
     with_versions: Iterable[str] = (),
     shard: tuple[int, int] | None = None,
     durations: _PathLike | None = None,
+    cover: str | None = None,
     runtime: str | None = None,
     strict: bool = False,
     locked: bool = False,
@@ -125,6 +135,8 @@ def run(
     jobs: int | None = None,
     pytest_args: Iterable[str] = (),
     resume: bool = False,
+    last_failed: bool = False,
+    budget: str | None = None,
     baseline: _PathLike | None = None,
     cancellation: Cancellation | None = None,
 ) -> Results:
@@ -137,7 +149,7 @@ def run(
         raise UsageError(f'there is no runtime "{runtime}"; {suggest_choice(str(runtime), list_runtimes("run"))}')
     if jobs is not None and not _is_positive_int(jobs):
         raise UsageError(f"jobs must be a whole number from 1, found {jobs!r}")
-    plan_request = _make_plan_request(cells, all_tables, with_versions, shard, durations)
+    plan_request = _make_plan_request(cells, all_tables, with_versions, shard, durations, cover)
     request = RunRequest(
         _check_path("file", file),
         replace(plan_request, runtime=runtime, strict=strict, locked=locked),
@@ -145,12 +157,14 @@ def run(
         jobs=jobs,
         pytest_args=_check_strings("pytest_args", pytest_args),
         resume=resume,
+        last_failed=last_failed,
+        budget=None if budget is None else _parse_budget(budget),
         baseline=None if baseline is None else _check_path("baseline", baseline),
     )
     progress = QuietProgress(lambda warning: _logger.warning("%s", warning))
     cancellation = cancellation or Cancellation()
     result = _call_interruptibly(lambda: run_matrix(request, progress, cancellation), cancellation)
-    return Results(result.code, tuple(map(_make_cell_report, result.results)))
+    return _make_results(result)
 
 
 def load_results(path: _PathLike = "reports") -> Results:
@@ -158,8 +172,7 @@ def load_results(path: _PathLike = "reports") -> Results:
 
     Raises UsageError if the directory has no readable reports, or has runs that cannot be merged.
     """
-    results, code = load_verdict(_check_path("path", path))
-    return Results(code, tuple(map(_make_cell_report, results)))
+    return _make_results(load_verdict(_check_path("path", path)))
 
 
 def _call_interruptibly(work: Callable[[], _T], cancellation: Cancellation) -> _T:
@@ -180,7 +193,10 @@ def _make_plan_request(
     with_versions: Iterable[str],
     shard: tuple[int, int] | None,
     durations: _PathLike | None,
+    cover: str | None,
 ) -> PlanRequest:
+    if cover is not None and cover not in COVERS:
+        raise UsageError(f'cover must be "all" or "pairs", found {cover!r}')
     if shard is not None and not (
         isinstance(shard, tuple) and len(shard) == 2 and all(map(_is_positive_int, shard)) and shard[0] <= shard[1]
     ):
@@ -190,7 +206,15 @@ def _make_plan_request(
         _check_strings("with_versions", with_versions),
         shard,
         None if durations is None else _check_path("durations", durations),
+        cover=cover,
     )
+
+
+def _parse_budget(budget: object) -> float:
+    try:
+        return parse_duration(budget)
+    except InvalidValueError as error:
+        raise UsageError(f"budget: {error}") from None
 
 
 def _check_strings(name: str, value: object) -> tuple[str, ...]:
@@ -211,6 +235,15 @@ def _check_path(name: str, value: object) -> Path:
 
 def _is_positive_int(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= 1
+
+
+def _make_results(run: RunResult) -> Results:
+    return Results(
+        run.code,
+        tuple(map(_make_cell_report, run.results)),
+        tuple(cell.id for cell in run.left_out),
+        tuple(omission.message for omission in list_omissions(run)),
+    )
 
 
 def _make_cell_report(result: CellResult) -> CellReport:

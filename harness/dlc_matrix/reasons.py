@@ -72,6 +72,7 @@ class ReasonCode(StrEnum):
         "not-run",
         "The host has too few GPUs, and `without-gpu` says to skip the cell.",
     )
+    OVER_BUDGET = "over-budget", "not-run", "The cell did not fit `--budget`. This does not change the exit code."
     GPU_UNUSABLE = "gpu-unusable", "not-run", "A GPU is present, but the cell cannot use it."
     GPU_UNSUPPORTED = "gpu-unsupported", "not-run", "The framework's build does not support this GPU."
     DRIVER_TOO_OLD = "driver-too-old", "not-run", "The NVIDIA driver is too old for the cell's CUDA version."

@@ -24,7 +24,7 @@ FORMAT_1 = Path(__file__).with_name("formats") / "1"
 
 MESSAGE_KEYS = {"message", "text", "output", "sentence", "cause", "fix", "evidence", "reason", "conflict"}
 # These differ between any two runs or releases.
-UNSTABLE_KEYS = {"seconds", "fingerprint", "dlc_matrix"}
+UNSTABLE_KEYS = {"seconds", "fingerprint", "dlc_matrix", "run_started"}
 # With the host runtime, these describe the Python that runs the tests.
 HOST_KEYS = {"versions", "imported", "image", "python", "pins"}
 
@@ -86,7 +86,7 @@ def assert_golden_reports(assert_golden):
         for path in sorted(directory.rglob("junit.xml")):
             assert_golden(f"{name}/{path.relative_to(directory)}", mask_junit(path, hidden_keys))
         files = sorted(str(path.relative_to(directory)) for path in directory.rglob("*") if path.is_file())
-        assert_golden(f"{name}/files.json", files)
+        assert_golden(f"{name}/files.json", [re.sub(r"^history/run-.*", "history/<run>.json", file) for file in files])
 
     return compare
 

@@ -79,6 +79,7 @@ class Finding:
     status: Status = Status.FAILED
     baselines: tuple[str, ...] = ()  # the cells that are needed to evaluate the first cell's gate
     has_gates: bool = False  # whether the first cell has gates
+    settling_cells: tuple[str, ...] = ()  # the cells to run, if those that were left out would show the cause
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class Diagnostician:
 
     def diagnose_cell(self, result: CellResult, log: Callable[[], Iterable[str]]) -> Diagnosis | None:
         """Diagnose a cell. If failed tests explain its status, return their most common diagnosis and skip the log."""
-        if result.status.passing:
+        if result.status.passing or result.over_budget:
             return None
         diagnoses = Counter(
             found for case in result.cases if case.outcome.failing and (found := self.diagnose_case(case))
@@ -214,7 +215,7 @@ def _find_passing_cells(results: Sequence[CellResult], tests: Iterable[str]) -> 
 def _find_cell_failures(results: Sequence[CellResult]) -> Iterator[_Failure]:
     groups: dict[object, list[CellResult]] = defaultdict(list)
     for result in results:
-        if not (result.status.passing or result.explained_by_cases):
+        if not (result.status.passing or result.explained_by_cases or result.over_budget):
             summary = result.diagnosis.cause if result.diagnosis else result.reason.message
             groups[result.status, result.reason.code, normalize_message(summary)].append(result)
     for key, group in groups.items():

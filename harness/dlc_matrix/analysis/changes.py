@@ -55,7 +55,9 @@ class Comparison:
 
 
 def compare(results: Sequence[CellResult], earlier: Sequence[CellResult], name: str, *, same_tests: bool) -> Comparison:
-    before = {result.id: result for result in earlier}
+    # A cell that did not fit the budget has not changed.
+    results = [result for result in results if not result.over_budget]
+    before = {result.id: result for result in earlier if not result.over_budget}
     changes = [
         _compare_cell(before[current.id], current, same_tests=same_tests) for current in results if current.id in before
     ]
@@ -68,6 +70,7 @@ def _compare_cell(earlier: CellResult, current: CellResult, *, same_tests: bool)
     # The tests that are missing from a cell that stopped early have not been removed.
     complete = (
         same_tests
+        and not current.only_failed
         and bool(current.cases)
         and (current.status.passing or current.reason.code.endswith(("-failed", "-passed")))
     )

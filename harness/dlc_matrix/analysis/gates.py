@@ -30,8 +30,9 @@ def apply_gates(result: CellResult, cells: Mapping[str, CellResult]) -> CellResu
     """
     if not result.gates:
         return result
-    if not (result.status.passing or result.explained_by_cases):
-        message = f"{NOT_REACHED}: the cell did not finish"
+    if result.only_failed or not (result.status.passing or result.explained_by_cases):
+        why = "--last-failed ran only some tests" if result.only_failed else "the cell did not finish"
+        message = f"{NOT_REACHED}: {why}"
         return replace(
             result,
             gate_cases=tuple(Case(_format_case_id(gate), Outcome.SKIPPED, message=message) for gate in result.gates),

@@ -22,7 +22,8 @@ def rank_result(result: CellResult) -> tuple[bool, ...]:
         status.failing,
         status.failing and result.reason.code != ReasonCode.GATES_FAILED,
     )
-    return (*failure_rank, status is Status.PASSED, status.passing, not result.allowed, bool(result.cases))
+    pass_rank = (status.passing and not result.only_failed, status is Status.PASSED, status.passing)
+    return (*failure_rank, *pass_rank, not result.allowed, bool(result.cases), not result.only_failed)
 
 
 def merge_results(results: Sequence[CellResult]) -> CellResult:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from dlc_matrix.analysis.causes import Cause
 from dlc_matrix.analysis.changes import Comparison
+from dlc_matrix.analysis.trends import Trends
 from dlc_matrix.errors import ExitCode
-from dlc_matrix.results.model import CellResult, RunMetadata
+from dlc_matrix.results.model import CellResult, LeftOutCell, RunMetadata
 
 
 @dataclass(frozen=True)
@@ -18,3 +19,8 @@ class RunResult:
     comparison: Comparison | None = None
     merged: bool = False  # whether `report` made it from runs that are stored elsewhere
     log_ends: dict[str, str] = field(default_factory=dict)  # the last log lines of cells that failed as a whole
+    trends: Trends | None = None  # from the history, once the run has been added to it
+
+    @property
+    def left_out(self) -> tuple[LeftOutCell, ...]:
+        return self.metadata.left_out if self.metadata else ()

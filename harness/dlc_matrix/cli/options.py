@@ -59,13 +59,18 @@ def add_cells_to_build(parser: ArgumentParser) -> None:
     parser.add_argument("--locked", action="store_true", help="never write the lock; exit 2 if it is stale")
 
 
+def add_cover(parser: ArgumentParser) -> None:
+    about = "take all cells, or a few that have every pair of axis values (default: the matrix's cover)"
+    parser.add_argument("--cover", choices=["all", "pairs"], help=about)
+
+
 def add_shard(parser: ArgumentParser) -> None:
     parser.add_argument("--shard", type=_parse_shard, metavar="K/N", help="take the Kth of N parts of the cells")
     parser.add_argument(
         "--durations",
         type=Path,
         metavar="FILE",
-        help="the durations that balance shards (default: matrix.durations.json)",
+        help="the durations, or a history, that balance shards (default: matrix.durations.json)",
     )
 
 
@@ -100,7 +105,10 @@ def read_plan_request(arguments: Namespace) -> "PlanRequest":
 
     given = vars(arguments)
     optional = {name: given[name] for name in ("shard", "durations", "runtime", "strict", "locked") if name in given}
-    return PlanRequest(Selection(tuple(arguments.cells), arguments.all), tuple(arguments.replacements), **optional)
+    # A command without --cover looks for one cell, which may be any.
+    cover = given.get("cover", "all")
+    selection = Selection(tuple(arguments.cells), arguments.all)
+    return PlanRequest(selection, tuple(arguments.replacements), cover=cover, **optional)
 
 
 def parse_positive_int(text: str) -> int:

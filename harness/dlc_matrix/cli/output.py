@@ -37,9 +37,13 @@ def print_styled(line: str, style: str) -> None:
         print(line)
 
 
+def print_warning(warning: str) -> None:
+    print(f"warning: {make_printable(warning)}", file=sys.stderr)
+
+
 def print_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"warning: {make_printable(warning)}", file=sys.stderr)
+        print_warning(warning)
 
 
 def print_cell_errors(outcomes: Mapping[str, object]) -> ExitCode:

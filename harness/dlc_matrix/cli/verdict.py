@@ -11,6 +11,7 @@ from dlc_matrix.cli.github import add_to_summary, find_workspace, print_workflow
 from dlc_matrix.cli.output import align_columns, get_status_style, print_styled
 from dlc_matrix.reports.github import render_annotations
 from dlc_matrix.reports.markdown import render_summary
+from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.reports.text import (
     describe_blame,
     describe_changes,
@@ -45,7 +46,9 @@ def print_verdict(run: RunResult, out: Path, *, github: bool) -> None:
     if len(causes) > _MAX_CAUSES:
         print(f"\nindex.html has {len(causes) - _MAX_CAUSES} more causes")
     print()
-    print_styled(f"{format_headline(run.results, run.code)}; reports and logs are in {out}", "bold")
+    for omission in list_omissions(run):
+        print_styled(omission.message, "yellow")
+    print_styled(f"{format_headline(run)}; reports and logs are in {out}", "bold")
     if github:
         add_to_summary(render_summary(run))
         for line in render_annotations(run, find_workspace()):
@@ -104,6 +107,8 @@ def _print_cause(cause: Cause, run: RunResult) -> None:
         print_styled(make_printable(describe_finding(finding)), "bold red")
         if evidence := describe_evidence(finding):
             print(f"    {make_printable(evidence)}")
+            if command := suggest_commands(finding, run.metadata).get("settle"):
+                print(make_printable(f"    settle: {command}"))
         elif finding.passing:
             more = ", ..." if len(finding.cells) > _MAX_ITEMS else ""
             print(f"    in {', '.join(finding.cells[:_MAX_ITEMS])}{more}")
@@ -114,5 +119,6 @@ def _print_cause(cause: Cause, run: RunResult) -> None:
     lines.append(f"error:  {format_title(cause)}")
     if cause.diagnosis:
         lines += [line for line in format_diagnosis(cause.diagnosis) if line.strip("| ") != cause.message]
-    lines += [f"{purpose}: {line}" for purpose, line in suggest_commands(cause.findings[0], run.metadata).items()]
+    commands = suggest_commands(cause.findings[0], run.metadata)
+    lines += [f"{purpose}: {line}" for purpose, line in commands.items() if purpose != "settle"]
     print(*(f"    {make_printable(line)}" for line in lines), sep="\n")

@@ -111,6 +111,8 @@ class PytestRun:
         command = ["-m", "pytest", "-p", "no:dlc_matrix", "-p", PACKAGE + ".marks", "-p", PACKAGE + ".recorder"]
         if job["selection"]["tests"] and job["selection"]["command_line"]:
             command += ["-p", PACKAGE + ".selection"]
+        if job.get("last_failed"):
+            command += ["-p", PACKAGE + ".last_failed"]
         if job.get("metrics"):
             command += ["-p", PACKAGE + ".printing"]
         if job["by_hand"]:

@@ -72,6 +72,8 @@ class Cell:
     entry: Entry | None = None
     # The axes that --with sets, with the values as they were given. In `axes`, a local directory is a git URL.
     replaced: Mapping[str, str] = field(default_factory=dict)
+    # The position of its table in the matrix, which tells unnamed tables apart.
+    table_number: int = field(default=0, compare=False)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -89,6 +91,12 @@ class Cell:
         """Every axis and setting by its key. Two cells with equal definitions run the same thing."""
         axes = {axis: (value, self.get_options(axis)) for axis, value in self.axes.items()}
         return {**axes, **{key_name(key): value for key, value in vars(self.settings).items()}}
+
+    @property
+    def baselines(self) -> tuple[str, ...]:
+        """The ids of the other cells that its drift gates compare it with, once a plan has assigned them."""
+        found = (str(gate.baseline) for gate in self.settings.gates if gate.drift)
+        return tuple(dict.fromkeys(baseline for baseline in found if baseline != self.id))
 
     @cached_property
     def packages(self) -> dict[str, VersionSpec]:

@@ -66,9 +66,10 @@ def _make_blank_cells(matrix: Matrix, table: Table) -> Iterator[tuple[Section, C
     sections = table.one_of or (Section(),)
     settings = [apply_settings(shared, section) for section in sections]
     varied = _find_varied_settings(settings) | _find_overridden_by_name(matrix, table)
+    table_number = [other.path for other in matrix.tables].index(table.path)
     for number, (section, own) in enumerate(zip(sections, settings, strict=True), start=1):
         entry = Entry(number, section.name, varied) if table.one_of else None
-        yield section, Cell("", {}, own, table.name, table.default, entry=entry)
+        yield section, Cell("", {}, own, table.name, table.default, entry=entry, table_number=table_number)
 
 
 def _multiply_axes(

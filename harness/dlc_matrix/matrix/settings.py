@@ -26,6 +26,8 @@ INSTALL_PROJECT = ""
 # The names in `indexes` that need no package to refer to them.
 INDEXES = ("pypi", "pytorch", "conda-forge")
 
+COVERS = ("all", "pairs")
+
 _TOOLKITS = ("runtime", "devel")
 _WITHOUT_GPU = ("require", "skip", "cpu")
 
@@ -33,6 +35,19 @@ _WITHOUT_GPU = ("require", "skip", "cpu")
 @dataclass(frozen=True)
 class Settings:
     """Each field declares the matrix key of the same name, with dashes for its underscores."""
+
+    # Which cells run.
+
+    # --resume hashes the settings' repr, and a cell's verdict does not depend on which other cells run.
+    cover: Annotated[
+        str,
+        ValueKey(
+            values.choice_parser(*COVERS),
+            schema=enum_schema(*COVERS),
+            help='Which of the table\'s cells run. `"pairs"` takes [a small subset](../how-to/run-fewer-cells.md) '
+            "that contains every possible pair of axis values.",
+        ),
+    ] = field(default="all", repr=False)
 
     # What runs in the cell.
 

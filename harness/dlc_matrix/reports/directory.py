@@ -13,8 +13,10 @@ from pathlib import Path
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import ExitCode, UsageError
 from dlc_matrix.reports import junit, ownership, results_json
+from dlc_matrix.reports.history import HISTORY_DIRECTORY, HistoryStore
 from dlc_matrix.reports.html import render_page
 from dlc_matrix.reports.markdown import render_summary
+from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.results.model import CellResult, Reason, RunMetadata, Status, collect_durations
 from dlc_matrix.results.store import FILE_NAME as _KEPT
 from dlc_matrix.results.store import load_artifact_names, load_result, render_result
@@ -29,6 +31,7 @@ SAFE_ID = re.compile(r"\w[\w.-]*")
 class ReportDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.history = HistoryStore(path / HISTORY_DIRECTORY)
         self._earlier = path / ".dlc-matrix-earlier"
         self._reserve = path / ".dlc-matrix-reserve"
 
@@ -126,9 +129,13 @@ class ReportDirectory:
         except OSError as error:
             raise self._unwritable(error) from None
 
+    def load_withdrawn(self, cell_id: str) -> CellResult | None:
+        """Return the cell's result that `withdraw` set aside, or its pass that `begin` kept for --resume."""
+        return load_result(self._earlier / cell_id / _KEPT)
+
     def reuse(self, cell_id: str, fingerprint: str) -> CellResult | None:
         """An earlier pass on the same inputs, whose log and artifacts are put back."""
-        kept = load_result(self._earlier / cell_id / _KEPT)
+        kept = self.load_withdrawn(cell_id)
         if not (kept and kept.status.passing and kept.fingerprint == fingerprint):
             return None
         _move_cell(self._earlier / cell_id, self.cell(cell_id))
@@ -197,7 +204,7 @@ class ReportDirectory:
 def _render_run_reports(explanation: RunResult) -> dict[str, str | bytes]:
     return {
         results_json.FILE_NAME: results_json.render_results(explanation),
-        "junit.xml": junit.render_run(explanation.results),
+        "junit.xml": junit.render_run(explanation.results, list_omissions(explanation)),
         "summary.md": render_summary(explanation),
         "index.html": render_page(explanation),
         durations.NAME: durations.render_durations(collect_durations(explanation.results)),

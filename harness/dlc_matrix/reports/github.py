@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from dlc_matrix.analysis.causes import Cause, Finding
 from dlc_matrix.analysis.run_result import RunResult
+from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.reports.text import (
     describe_evidence,
     describe_finding,
@@ -40,9 +41,9 @@ def render_annotations(explanation: RunResult, workspace: Path) -> Iterator[str]
             level, _format_message(cause, finding, explanation), title=describe_finding(finding)[:250], **place
         )
     if any(result.deviations for result in explanation.results):
-        yield format_command(
-            "warning", format_headline(explanation.results, explanation.code), title="Not all as the matrix asks"
-        )
+        yield format_command("warning", format_headline(explanation), title="Not all as the matrix asks")
+    for omission in list_omissions(explanation):
+        yield format_command("notice", omission.message, title="Not everything ran")
 
 
 def format_command(name: str, message: str, **properties: str) -> str:

@@ -14,6 +14,8 @@ from dlc_matrix.analysis.gates import applies_to
 from dlc_matrix.analysis.grids import build_grids
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.analysis.traits import collect_traits, parse_ordered_value
+from dlc_matrix.reports.history_page import encode_trends
+from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.reports.results_json import encode_number
 from dlc_matrix.reports.text import (
     STATUS_SYMBOLS,
@@ -35,7 +37,7 @@ from dlc_matrix.reports.text import (
 from dlc_matrix.results.model import Case, CellResult, Outcome
 from dlc_matrix.util.text import first_line, format_duration
 
-_SCRIPTS = ("elements.js", "overview.js", "tests.js", "plots.js", "main.js")
+_SCRIPTS = ("elements.js", "overview.js", "tests.js", "plots.js", "history.js", "main.js")
 _LETTERS = {Outcome.PASSED: "p", Outcome.FAILED: "f", Outcome.ERROR: "e", Outcome.SKIPPED: "s"}
 # So that a run in which everything fails still opens at once. Each cell's JUnit file has every traceback.
 _MAX_LOGS, _MAX_LOG_LENGTH, _MAX_MESSAGES, _MAX_CHANGES = 300, 8000, 20_000, 50
@@ -46,7 +48,7 @@ def render_page(explanation: RunResult) -> str:
     # With no `<` in it, nothing in the data can end its element.
     data = json.dumps(_encode_run(explanation), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return Template(_read_page_file("index.html")).substitute(
-        headline=html.escape(format_headline(explanation.results, explanation.code)),
+        headline=html.escape(format_headline(explanation)),
         hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         style=_read_page_file("style.css"),
         data=data,
@@ -65,6 +67,7 @@ def _encode_run(explanation: RunResult) -> dict[str, object]:
     return {
         "code": explanation.code,
         "lead": describe_main_finding(explanation),
+        "omissions": list(map(vars, list_omissions(explanation))),
         "cells": list(map(_encode_cell, results)),
         "grids": [
             {**vars(grid), "rows": [(label, [cell and at[cell.id] for cell in row]) for label, row in grid.rows]}
@@ -79,6 +82,7 @@ def _encode_run(explanation: RunResult) -> dict[str, object]:
         **_encode_tests(results),
         "axes": _encode_axes(results),
         "metrics": _encode_metrics(results),
+        "history": encode_trends(explanation.trends, at),
     }
 
 

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+from dlc_matrix.reports.omissions import ONLY_FAILED_NOTE, Omission
 from dlc_matrix.reports.text import make_printable
-from dlc_matrix.results.model import HARNESS_NAME, Case, CellResult, Outcome, Status
+from dlc_matrix.results.model import HARNESS_NAME, ONLY_FAILED_CASE, Case, CellResult, Outcome, Status
 from dlc_matrix.util.text import first_line
 
+# No cell has this name, because an id has no spaces.
+OMISSIONS_SUITE = "left out"
 _ELEMENTS = {Outcome.FAILED: "failure", Outcome.ERROR: "error", Outcome.SKIPPED: "skipped"}
 
 
@@ -15,9 +18,21 @@ def render_cell(result: CellResult) -> bytes:
     return _render_document([_build_suite(result, prefix="")])
 
 
-def render_run(results: Sequence[CellResult]) -> bytes:
+def render_run(results: Sequence[CellResult], omissions: Sequence[Omission] = ()) -> bytes:
     # Readers merge cases by class and name, whatever suite they are in.
-    return _render_document([_build_suite(result, prefix=f"{result.id}.") for result in results])
+    suites = [_build_suite(result, prefix=f"{result.id}.") for result in results]
+    return _render_document([*suites, _build_omissions_suite(omissions)] if omissions else suites)
+
+
+def _build_omissions_suite(omissions: Sequence[Omission]) -> Element:
+    """Each omission is a skipped test, because viewers show those and hide properties. Its text lists the cells."""
+    count = str(len(omissions))
+    suite = Element("testsuite", name=OMISSIONS_SUITE, tests=count, failures="0", errors="0", skipped=count, time="0")
+    for omission in omissions:
+        test = f"{HARNESS_NAME}::left-out[{omission.kind}]"
+        case = Case(test, Outcome.SKIPPED, message=omission.message, text="\n".join(omission.cells))
+        suite.append(_build_case(case, prefix=""))
+    return suite
 
 
 def _render_document(suites: list[Element]) -> bytes:
@@ -68,6 +83,8 @@ def _collect_properties(result: CellResult) -> dict[str, str]:
 def _list_harness_cases(result: CellResult) -> list[Case]:
     """What the tests alone would not show."""
     cases = [Case(f"{HARNESS_NAME}::deviation[{d.kind}]", Outcome.SKIPPED, message=str(d)) for d in result.deviations]
+    if result.only_failed:
+        cases.append(Case(ONLY_FAILED_CASE, Outcome.SKIPPED, message=ONLY_FAILED_NOTE))
     if not result.status.passing and not result.explained_by_cases:
         outcome = Outcome.SKIPPED if result.allowed and result.status is Status.NOT_RUN else Outcome.ERROR
         message = f"{result.status}: {first_line(result.reason.message)}"

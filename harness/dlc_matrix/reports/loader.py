@@ -13,13 +13,15 @@ from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.reports import results_json
 from dlc_matrix.reports.directory import SAFE_ID, ReportDirectory
 from dlc_matrix.reports.external import JUNIT, find_junit_files, judge_unreadable_report, read_cell, read_file
+from dlc_matrix.reports.history import HISTORY_DIRECTORY, HistoryStore
+from dlc_matrix.reports.junit import OMISSIONS_SUITE
 from dlc_matrix.reports.text import RERUN_DIRECTORY
 from dlc_matrix.results import store
 from dlc_matrix.results.junit_reader import BadReport, parse_report
-from dlc_matrix.results.model import HARNESS_NAME, CellResult, RunMetadata
+from dlc_matrix.results.model import COVER, HARNESS_NAME, LAST_FAILED, CellResult, LeftOutCell, RunMetadata
 
 # A run's cells are read through its results.json. The other folders hold later looks at single cells.
-_PARTS_OF_A_RUN = ("cells", RERUN_DIRECTORY, "bisect", "by-hand")
+_PARTS_OF_A_RUN = ("cells", HISTORY_DIRECTORY, RERUN_DIRECTORY, "bisect", "by-hand")
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,21 @@ def load_runs(path: Path, *, but_for: Path | None = None) -> list[StoredRun]:
         raise UsageError(f"{path} is not a folder of reports; {fix}")
     spare = but_for.resolve() if but_for and but_for.is_dir() and _is_merge_output(but_for) else None
     try:
-        runs, files = _search(path, spare)
+        runs, files, own_files = _search(path, spare)
         cells = _load_external_cells(path, runs, files, spare) if runs or files else ()
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}; it may hold reports, so fix that") from None
     if not (runs or cells):
         raise UsageError(f"{path} holds no reports; name the --out of a run, or a folder of <cell>/{JUNIT}")
-    return [*map(_load_run, runs), *([StoredRun(path, cells, foreign=True)] if cells else [])]
+    return [
+        *map(_load_run, runs),
+        *([StoredRun(path, cells, _read_left_out(own_files), foreign=True)] if cells else []),
+    ]
 
 
-def _search(top: Path, spare: Path | None) -> tuple[list[Path], dict[Path, list[Path]]]:
-    """Return the folders of this tool's runs, and the other JUnit files by their folder."""
-    runs, files, pending = [], {}, [top]
+def _search(top: Path, spare: Path | None) -> tuple[list[Path], dict[Path, list[Path]], list[Path]]:
+    """Return the folders of this tool's runs, the other JUnit files by folder, and those that this tool wrote."""
+    runs, files, own_files, pending = [], {}, [], [top]
     while pending:
         folder = pending.pop(0)
         found, inner = find_junit_files(folder), [one for one in _list_directories(folder) if one.resolve() != spare]
@@ -61,11 +66,12 @@ def _search(top: Path, spare: Path | None) -> tuple[list[Path], dict[Path, list[
             # The files that a cell's tests left are not reports, and a run's file only repeats those of its cells.
             inner = [one for one in inner if one.name != "artifacts"]
             found = [file for file in found if not _repeats_cells(file)]
+            own_files.append(folder / JUNIT)
         if found:
             files[folder] = found
         ancestors = {one.resolve() for one in (folder, *folder.parents)}
         pending += [one for one in inner if one.resolve() not in ancestors]  # a link may lead back up
-    return runs, files
+    return runs, files, own_files
 
 
 def _is_from_this_tool(file: Path) -> bool:
@@ -79,7 +85,19 @@ def _repeats_cells(file: Path) -> bool:
     if file.name != JUNIT:
         return False
     names = [suite.get("name", "") for suite in parse_report(str(file))]
-    return all((file.parent / "cells" / name / JUNIT).is_file() for name in names)
+    return all((file.parent / "cells" / name / JUNIT).is_file() for name in names if name != OMISSIONS_SUITE)
+
+
+def _read_left_out(files: Sequence[Path]) -> RunMetadata | None:
+    """Recover what runs left out from their JUnit files, for when nothing else of those runs was kept."""
+    left_out = [
+        LeftOutCell(cell_id, reason=reason)
+        for root in map(parse_report, map(str, files))
+        for reason in (COVER, LAST_FAILED)
+        for skipped in root.iterfind(f"*[@name='{OMISSIONS_SUITE}']/*[@name='left-out[{reason}]']/skipped")
+        for cell_id in (skipped.text or "").split()
+    ]
+    return RunMetadata(left_out=tuple(left_out)) if left_out else None
 
 
 def _load_external_cells(
@@ -110,7 +128,7 @@ def _find_unfinished(
         if not any(map(parent.is_relative_to, runs)):
             for folder in _list_directories(parent):
                 has_reports = folder in holders or folder in standard or (folder in files and parent not in lists)
-                if not has_reports and folder.resolve() != spare:
+                if not (has_reports or HistoryStore(folder).list_files()) and folder.resolve() != spare:
                     yield folder
 
 
@@ -146,7 +164,8 @@ def _load_run(path: Path, *, checked: bool = True) -> StoredRun:
             raise ValueError("it is missing or damaged")
         if document["format"] > results_json.FORMAT:
             raise UsageError(f"{path} has format {document['format']}, from a newer dlc-matrix; upgrade dlc-matrix")
-        origin = msgspec.convert(document["run"], RunMetadata) if document.get("run") else None
+        stored = document.get("run") and {**document["run"], "left_out": document.get("left_out", ())}
+        origin = msgspec.convert(stored, RunMetadata) if stored else None
         if not all(
             SAFE_ID.fullmatch(name) for name in (*_list_ids(document["cells"]), *(origin.planned if origin else ()))
         ):

@@ -7,6 +7,7 @@ from dlc_matrix.analysis.causes import Cause
 from dlc_matrix.analysis.changes import Comparison
 from dlc_matrix.analysis.grids import Grid, build_grids
 from dlc_matrix.analysis.run_result import RunResult
+from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.reports.text import (
     STATUS_SYMBOLS,
     describe_blame,
@@ -27,12 +28,15 @@ from dlc_matrix.util.text import format_duration
 
 # GitHub drops a step's summary whole if it is over 1 MiB.
 MAX_BYTES = 1000 * 1024
-_MAX_CAUSES, _MAX_FINDINGS, _MAX_ITEMS = 20, 5, 10
+_MAX_CAUSES, _MAX_FINDINGS, _MAX_ITEMS, _MAX_LEFT_OUT = 20, 5, 10, 50
 
 
 def render_summary(explanation: RunResult) -> str:
     results = explanation.results
-    lines = [f"## {format_headline(results, explanation.code)}"]
+    omissions = list_omissions(explanation)
+    lines = [f"## {format_headline(explanation)}"]
+    for omission in omissions:
+        lines += ["", f"**{omission.message}.**"]
     for grid in build_grids(results):
         lines += _render_grid(grid) if grid.column_title else ()
     for cause in explanation.causes[:_MAX_CAUSES]:
@@ -49,6 +53,7 @@ def render_summary(explanation: RunResult) -> str:
                 "",
                 *(f"- {_format_code(note)}" for note in notes),
             ]
+    lines += _render_left_out([cell.id for cell in explanation.left_out])
     return _truncate("\n".join(lines) + "\n")
 
 
@@ -89,6 +94,12 @@ def _render_changes(comparison: Comparison) -> Iterator[str]:
     for change in comparison.cells:
         yield f"- `{change.cell}`"
         yield from (f"  - {heading}: {_format_code(text)}" for heading, text in describe_changes(change, _MAX_ITEMS))
+
+
+def _render_left_out(cell_ids: list[str]) -> Iterator[str]:
+    if cell_ids:
+        yield from ("", "### Left out", "", ", ".join(map(_format_code, cell_ids[:_MAX_LEFT_OUT])))
+        yield from _mention_omitted(len(cell_ids) - _MAX_LEFT_OUT, "cells that were left out")
 
 
 def _render_cell_row(result: CellResult) -> str:

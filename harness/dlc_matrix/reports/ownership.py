@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from dlc_matrix.reports.history import HISTORY_DIRECTORY, HistoryStore
 from dlc_matrix.results import store
 
 CELLS, ARTIFACTS, LOG, JUNIT = "cells", "artifacts", "log.txt", "junit.xml"
@@ -81,6 +82,9 @@ def find_own_paths(out: Path) -> list[Path]:
     own = [out / name for name in SIGNATURES if is_own_report(out / name)]
     own += out.glob(".dlc-matrix-*")
     own += [out / ".gitignore"] * (_read_head(out / ".gitignore") == b"*\n")
+    history = HistoryStore(out / HISTORY_DIRECTORY)
+    runs = history.list_files()
+    own += [history.path] if history.path.is_dir() and len(runs) == len(list(history.path.iterdir())) else runs
     cells = find_own_cells(out)
     own += [out / CELLS] if (out / CELLS).is_dir() and len(cells) == len(list((out / CELLS).iterdir())) else cells
     return [out] if set(out.iterdir()) <= set(own) else own

@@ -10,8 +10,9 @@ from dlc_matrix import __version__
 from dlc_matrix.analysis.causes import Cause, Finding
 from dlc_matrix.analysis.changes import Comparison
 from dlc_matrix.analysis.run_result import RunResult
+from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.reports.text import describe_finding, suggest_commands
-from dlc_matrix.results.model import CellResult, Diagnosis
+from dlc_matrix.results.model import CellResult, Diagnosis, RunMetadata
 
 FORMAT = 1
 FILE_NAME = "results.json"
@@ -28,7 +29,9 @@ def render_results(explanation: RunResult) -> str:
         ],
         "changes": _encode_comparison(explanation.comparison) if explanation.comparison else None,
         "merged": explanation.merged,
-        "run": dataclasses.asdict(explanation.metadata) if explanation.metadata else None,
+        "omissions": [{"kind": one.kind, "message": one.message} for one in list_omissions(explanation)],
+        "left_out": list(map(vars, explanation.left_out)),
+        "run": _encode_metadata(explanation.metadata) if explanation.metadata else None,
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
@@ -52,6 +55,11 @@ def encode_number(value: float | None) -> float | str | None:
     return value if value is None or math.isfinite(value) else str(value)
 
 
+def _encode_metadata(metadata: RunMetadata) -> dict[str, object]:
+    """The cells that were left out are at the top level, as they are in a plan."""
+    return {key: value for key, value in vars(metadata).items() if key != "left_out"}
+
+
 def _encode_cell(result: CellResult) -> dict[str, object]:
     return {
         "id": result.id,
@@ -64,6 +72,7 @@ def _encode_cell(result: CellResult) -> dict[str, object]:
         "skipped_for_gpus": result.skipped_for_gpus,
         "flaky": result.flaky,
         "reused": result.reused,
+        "only_failed": result.only_failed,
         "metrics": [
             {"test": test, "name": name, "value": encode_number(value)} for test, name, value in result.metrics
         ],

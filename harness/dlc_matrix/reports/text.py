@@ -10,6 +10,7 @@ from dlc_matrix.analysis.changes import CellChange, Comparison, MetricChange
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.reasons import ReasonCode
+from dlc_matrix.reports.omissions import ONLY_FAILED_NOTE
 from dlc_matrix.results.model import HARNESS_NAME, NOT_REACHED, CellResult, Diagnosis, RunMetadata, Status
 from dlc_matrix.runtimes.registry import uses_lock
 from dlc_matrix.util.text import first_line, join_names, pluralize
@@ -26,9 +27,14 @@ def make_printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: f"#x{ord(found[0]):02X}", _COLOURS.sub("", text))
 
 
-def format_headline(results: Sequence[CellResult], code: ExitCode) -> str:
+def format_headline(run: RunResult) -> str:
+    results, code = run.results, run.code
     tally = Counter(result.status for result in results)
     parts = ", ".join(f"{tally[status]} {status}" for status in Status if tally[status])
+    if run.left_out:
+        parts += f"; {len(run.left_out)} more left out"
+    if any(result.only_failed for result in results):
+        parts += "; only the tests that failed last time"
     return f"{pluralize(len(results), 'cell')}: {parts} ({'cancelled, ' * (code is ExitCode.CANCELLED)}exit {code})"
 
 
@@ -59,6 +65,8 @@ def list_notes(result: CellResult) -> list[str]:
     notes += map(str, result.deviations)
     notes += [f"ignored the bound {bound}" for bound in result.ignored_bounds]
     notes += result.notes
+    if result.only_failed:
+        notes.append(ONLY_FAILED_NOTE)
     notes += [f"flaky: {test} passed on a retry" for test in result.flaky[:_MAX_FLAKY]]
     if len(result.flaky) > _MAX_FLAKY:
         notes.append(f"flaky: {len(result.flaky) - _MAX_FLAKY} more, which results.json lists")
@@ -108,11 +116,15 @@ def describe_finding(finding: Finding) -> str:
 
 def describe_evidence(finding: Finding) -> str:
     """How much the sentence stands on."""
+    unsettled = (
+        "The reduced grid cannot tell which axis causes this; "
+        f"the settle command runs {len(finding.settling_cells)} cells that vary each suspect axis in turn."
+    )
     if not (finding.attribution and finding.attribution.rule):
-        return ""
+        return unsettled if finding.settling_cells else ""
     otherwise = f"; another cause hides it in {finding.other_failures}" * bool(finding.other_failures)
     tally = f"Seen in {pluralize(len(finding.cells), 'cell')}, and absent from {finding.passing}{otherwise}."
-    return f"{tally} {finding.attribution.caveat}".strip()
+    return " ".join(filter(None, [tally, finding.attribution.caveat, unsettled if finding.settling_cells else ""]))
 
 
 def shorten_test_id(test: str) -> str:
@@ -145,14 +157,17 @@ def suggest_commands(finding: Finding, origin: RunMetadata | None) -> dict[str, 
     narrowed = _build_pytest_args(origin, _select_failed_test(finding))
     # A gate fails without its metric, so `run` keeps the tests that record it. `bisect` allows for that itself.
     tail = _build_pytest_args(origin, []) if finding.has_gates else narrowed
-    if not uses_lock(origin.runtime):  # whose cell is made on the spot, and has no id to be named by
-        return {"repeat": shlex.join(["dlc-matrix", "run", *options, "--out", f"reports/{RERUN_DIRECTORY}", *tail])}
-    commands = {
-        "repeat": ["run", finding.cells[0], *finding.baselines, *options, "--out", f"reports/{RERUN_DIRECTORY}", *tail]
-    }
+    rerun = [*options, "--out", f"reports/{RERUN_DIRECTORY}", *tail]
+    locked = uses_lock(origin.runtime)
+    # The host runtime often has only one cell, which needs no name unless a cover might leave it out.
+    cells = [finding.cells[0], *finding.baselines] if locked or origin.left_out else []
+    commands = {"repeat": ["run", *cells, *rerun]}
+    if finding.settling_cells:
+        commands["settle"] = ["run", *dict.fromkeys([*finding.settling_cells, *finding.baselines]), *rerun]
     # A bisection runs one cell, which has nothing to drift from.
     if (
-        (gap := finding.attribution.bisect_range)
+        locked
+        and (gap := finding.attribution.bisect_range)
         and finding.status is not Status.BUILD_FAILED
         and not finding.baselines
     ):

@@ -9,7 +9,7 @@ from dlc_matrix.matrix.axes import parse_axis_value
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.document import InvalidValueError
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import HARNESS_NAME, Case, CellResult, Outcome, Reason, Status
+from dlc_matrix.results.model import HARNESS_NAME, ONLY_FAILED_CASE, Case, CellResult, Outcome, Reason, Status
 from dlc_matrix.results.verdict import Verdict, judge_pass
 from dlc_matrix.util.text import pluralize
 
@@ -36,6 +36,7 @@ def read_external_report(cell_id: str, path: Path) -> CellResult:
         tuple(cases),
         {**axes, **(versions if f"{HARNESS_NAME}.status" in stated else {})},
         seconds=sum(case.seconds for case in cases),
+        only_failed=any(case.id == ONLY_FAILED_CASE for case in cases),
     )
 
 

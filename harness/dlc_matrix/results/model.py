@@ -63,6 +63,9 @@ DID_NOT_FINISH = "did not finish"
 MISSING_METRIC = "missing"
 # Starts the ids of the cases that the harness adds.
 HARNESS_NAME = "dlc-matrix"
+ONLY_FAILED_CASE = f"{HARNESS_NAME}::left-out[tests]"
+# The reasons for which a selected cell is left out of a run.
+COVER, LAST_FAILED = "cover", "last-failed"
 _NEEDS_GPUS = re.compile(r"needs (\d+|a) GPU")
 _BY_REQUIRES = re.compile(r"needs [\w.-]+(\s*[\[(<>=!~;@].*)?, has (none|\d\S*)")
 _BY_A_SHARED_MARK = re.compile(r"needs .+ \(dlc-matrix took over the project's own (\w+) mark\)")
@@ -178,6 +181,14 @@ class CellResult:
     notes: tuple[str, ...] = ()
     # For each test with a masked id, the `test` patterns of the gates that match its real id.
     masked_matches: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # When the run that executed the cell started. The history recognises a result by this and the id.
+    run_started: str | None = None
+    # Whether --last-failed selected its tests, so that its status says nothing about the others.
+    only_failed: bool = False
+
+    @property
+    def over_budget(self) -> bool:
+        return self.reason.code == ReasonCode.OVER_BUDGET
 
     @property
     def checks(self) -> tuple[Case, ...]:
@@ -239,7 +250,7 @@ class CellResult:
 
 def collect_durations(results: Sequence[CellResult]) -> dict[str, float]:
     """Of the cells that came as far as their tests."""
-    return {result.id: result.seconds for result in results if result.cases}
+    return {result.id: result.seconds for result in results if result.cases and not result.only_failed}
 
 
 def exit_code(results: Sequence[CellResult], *, cancelled: bool = False) -> ExitCode:
@@ -251,6 +262,16 @@ def exit_code(results: Sequence[CellResult], *, cancelled: bool = False) -> Exit
     if any(status.failing for status in counted):
         return ExitCode.FAILED
     return ExitCode.NOT_RUN if Status.NOT_RUN in counted or not any_test_ran else ExitCode.OK
+
+
+@dataclass(frozen=True)
+class LeftOutCell:
+    """A selected cell that a run left out on purpose. It has no result."""
+
+    id: str
+    axes: Mapping[str, str] = field(default_factory=dict)
+    table: str | None = None
+    reason: str = COVER
 
 
 @dataclass(frozen=True)
@@ -266,6 +287,8 @@ class RunMetadata:
     matrix: str | None = None
     lock: Mapping[str, str] = field(default_factory=dict)
     replacements: tuple[str, ...] = ()  # the arguments of --with
+    left_out: tuple[LeftOutCell, ...] = ()
+    last_failed: bool = False  # whether --last-failed found failures to repeat
 
     def differs_from(self, other: "RunMetadata") -> str | None:
         """In what, if the results of the two must not be shown as one."""

@@ -59,6 +59,8 @@ class Job:
     gpus: tuple[Gpu, ...] = ()
     locks: tuple[int, ...] = ()
     placement: Placement = field(default_factory=Placement)
+    # The tests that --last-failed selects. If there are none, all tests run.
+    last_failed: tuple[str, ...] = ()
 
     @property
     def locked(self) -> LockedCell:

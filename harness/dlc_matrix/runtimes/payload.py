@@ -196,6 +196,7 @@ def _orders(job: Job, paths: CellPaths, stage: Stage, by_hand: SnapshotContents 
         "workdir": settings.workdir,
         "pytest": [*(() if settings.command else (*settings.tests, *settings.pytest_args)), *job.pytest_args],
         "selection": {"tests": settings.tests, "command_line": job.pytest_args},
+        "last_failed": job.last_failed,
         "disabled_marks": cell.env.get("DLC_MATRIX_DISABLE_MARKS", ""),
         "workers": settings.workers,
         "timeout": settings.timeout,

@@ -10,6 +10,7 @@ from dlc_matrix.errors import CancelledError, ExitCode
 from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.reports.text import format_status
 from dlc_matrix.results.model import CellResult, RunMetadata, exit_code
+from dlc_matrix.results.verdict import Verdict
 from dlc_matrix.scheduling.tasks import Part
 from dlc_matrix.workflows.explain import Explainer
 from dlc_matrix.workflows.outcomes import UNFINISHED, CellSetup, TaskOutcome, combine, has_every_part, judge_error
@@ -44,6 +45,10 @@ class ResultCollector:
         """Return the cells that have no result yet."""
         return [setup for cell_id, setup in self._setups.items() if cell_id not in self._results]
 
+    def list_results(self) -> list[CellResult]:
+        with self._lock:
+            return list(self._results.values())
+
     def update(self, setup: CellSetup) -> CellSetup:
         """Store what is now known about a cell, so that its result includes it even if the next stage fails."""
         self._setups[setup.cell.id] = setup
@@ -63,6 +68,10 @@ class ResultCollector:
     def fail(self, cell_id: str, error: Exception) -> None:
         """Record an error as the cell's result."""
         self.record(self._make_error_result(cell_id, error))
+
+    def skip(self, cell_id: str, verdict: Verdict) -> None:
+        """Record the result of a cell that is not going to run."""
+        self.record(combine(self._setups[cell_id], (), verdict))
 
     @contextlib.contextmanager
     def isolate(self, cell_id: str) -> Iterator[None]:

@@ -17,6 +17,7 @@ from dlc_matrix.analysis.gates import apply_gates
 from dlc_matrix.analysis.merging import merge_results
 from dlc_matrix.analysis.rules import Rules, load_rules
 from dlc_matrix.analysis.run_result import RunResult
+from dlc_matrix.analysis.settling import add_settling_cells
 from dlc_matrix.errors import UsageError
 from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.reports.loader import StoredRun, load_last_run, load_runs
@@ -113,7 +114,9 @@ class Explainer:
             results,
             exit_code(results, cancelled=cancelled),
             metadata,
-            find_causes(results, self._diagnostician),
+            add_settling_cells(
+                find_causes(results, self._diagnostician), results, metadata.left_out if metadata else ()
+            ),
             comparison,
             log_ends={
                 cell: "".join(collections.deque(read_log_lines(self._reports.log(cell)), _LOG_END_LINES))

@@ -31,7 +31,7 @@ def plan_installed_cells(project: Project, selection: Selection, *, strict: bool
     forget_installed_pythons()
     outcomes: dict[str, LockedCell | CellError] = {}
     cells: list[Cell] = []
-    for original in _sort_matching_first(project.combinations(selection)):
+    for original in _sort_matching_first(project.combinations(_translate_ids(project, selection))):
         cell = _rename(original)
         if cell.id in outcomes:
             continue
@@ -46,6 +46,23 @@ def plan_installed_cells(project: Project, selection: Selection, *, strict: bool
             outcomes[cell.id] = outcome
             cells.append(cell)
     return project.plan_of(cells, outcomes)
+
+
+def list_named_cells(project: Project, selection: Selection) -> set[str]:
+    """Return the ids, as they are here, of the cells that the selection names exactly."""
+    named = _translate_ids(project, selection)
+    return {_rename(cell).id for cell in project.combinations(named) if cell.id in named.patterns}
+
+
+def _translate_ids(project: Project, selection: Selection) -> Selection:
+    """Let a cell be selected by the id that it has here, which is the one that the reports show."""
+    if not selection.patterns:
+        return selection
+    originals: dict[str, list[str]] = {}
+    for cell in project.combinations(Selection(everything=True)):
+        originals.setdefault(_rename(cell).id, []).append(cell.id)
+    patterns = (found for pattern in selection.patterns for found in originals.get(pattern, [pattern]))
+    return dataclasses.replace(selection, patterns=tuple(patterns))
 
 
 def _assign_baselines(project: Project, cell: Cell, original: Cell) -> Cell:

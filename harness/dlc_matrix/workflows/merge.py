@@ -9,10 +9,11 @@ from pathlib import Path
 
 from dlc_matrix.analysis.gates import apply_gates
 from dlc_matrix.analysis.merging import merge_results
-from dlc_matrix.errors import ExitCode, UsageError
+from dlc_matrix.analysis.run_result import RunResult
+from dlc_matrix.errors import UsageError
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.reports.loader import StoredRun, load_runs
-from dlc_matrix.results.model import CellResult, Reason, RunMetadata, Status, exit_code
+from dlc_matrix.results.model import LAST_FAILED, CellResult, LeftOutCell, Reason, RunMetadata, Status, exit_code
 from dlc_matrix.runtimes.registry import uses_lock
 
 MISSING = Reason(ReasonCode.MISSING, "it was planned, and no report has it; look for the shard that did not finish")
@@ -29,8 +30,13 @@ class MergedRuns:
     cancelled: bool
 
 
-def merge_runs(runs: Sequence[StoredRun], planned: Mapping[str, Mapping[str, str]]) -> MergedRuns:
-    """`planned` maps cell ids to axes. A cell that it or a run planned, and that no run has, is `not-run`."""
+def merge_runs(
+    runs: Sequence[StoredRun], planned: Mapping[str, Mapping[str, str]], left_out: Sequence[LeftOutCell] = ()
+) -> MergedRuns:
+    """`planned` maps cell ids to axes. A cell that it or a run planned, and that no run has, is `not-run`.
+
+    A cell that the plan or a run left out stays left out, unless another run has it or was expected to.
+    """
     metadata = _merge_metadata(runs)
     if planned and metadata and not uses_lock(metadata.runtime):
         raise UsageError(f"the {metadata.runtime} runtime makes cells of its own, which no plan has; leave out --plan")
@@ -38,9 +44,11 @@ def merge_runs(runs: Sequence[StoredRun], planned: Mapping[str, Mapping[str, str
     for run in runs:
         for result, directory in _note_pytest_args(run, metadata).cells:
             found[result.id].append((result, directory))
-    sources = {
-        cell_id: found.get(cell_id, []) for cell_id in [*planned, *(metadata.planned if metadata else ()), *found]
-    }
+    sources = {cell_id: found.get(cell_id, []) for cell_id in [*planned, *_list_expected(runs), *found]}
+    omitted = {cell.id: cell for cell in (*left_out, *(metadata.left_out if metadata else ()))}
+    if omitted:
+        still_omitted = tuple(cell for cell in omitted.values() if cell.id not in sources)
+        metadata = replace(metadata or RunMetadata(), left_out=still_omitted)
     if not sources:
         raise UsageError("there is no cell to report on, so nothing was tested; name a table that has some")
     results = {}
@@ -53,7 +61,7 @@ def merge_runs(runs: Sequence[StoredRun], planned: Mapping[str, Mapping[str, str
     return MergedRuns(results, sources, metadata, has_cancelled_cell and any(run.cancelled for run in runs))
 
 
-def load_verdict(path: Path) -> tuple[list[CellResult], ExitCode]:
+def load_verdict(path: Path) -> RunResult:
     """Return the results under a directory and their exit code, without writing anything.
 
     The directory of one run gives that run's own cells, even if it was a shard. Anything else is merged.
@@ -61,11 +69,22 @@ def load_verdict(path: Path) -> tuple[list[CellResult], ExitCode]:
     runs = load_runs(path)
     if len(runs) == 1 and runs[0].path == path and runs[0].metadata:
         results, cancelled = {result.id: result for result, _ in runs[0].cells}, runs[0].cancelled
+        metadata: RunMetadata | None = runs[0].metadata
     else:
         merged = merge_runs(runs, {})
-        results, cancelled = merged.results, merged.cancelled
+        results, cancelled, metadata = merged.results, merged.cancelled, merged.metadata
     gated = [apply_gates(result, results) for result in results.values()]
-    return gated, exit_code(gated, cancelled=cancelled)
+    return RunResult(gated, exit_code(gated, cancelled=cancelled), metadata)
+
+
+def _list_expected(runs: Sequence[StoredRun]) -> list[str]:
+    """Return the cells that the runs planned, apart from those that a run with --last-failed then left out."""
+    known = [run.metadata for run in runs if run.metadata]
+    # The shards of a run have the same plan, and each knows only what it has left out itself.
+    left_out: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for metadata in known:
+        left_out[metadata.planned].update(cell.id for cell in metadata.left_out if cell.reason == LAST_FAILED)
+    return [cell_id for planned, spared in left_out.items() for cell_id in planned if cell_id not in spared]
 
 
 def _merge_metadata(runs: Sequence[StoredRun]) -> RunMetadata | None:
@@ -87,6 +106,8 @@ def _merge_metadata(runs: Sequence[StoredRun]) -> RunMetadata | None:
         shard=None,
         planned=tuple(dict.fromkeys(cell_id for metadata in all_metadata for cell_id in metadata.planned)),
         lock={key: value for metadata in all_metadata for key, value in metadata.lock.items()},
+        left_out=tuple(cell for metadata in all_metadata for cell in metadata.left_out),
+        last_failed=all(metadata.last_failed for metadata in all_metadata),
     )
 
 

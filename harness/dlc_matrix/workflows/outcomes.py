@@ -25,6 +25,7 @@ from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.scheduling.tasks import Part, Task
 from dlc_matrix.util.text import first_line
 
+_ALLOWED_REASONS = (ReasonCode.SKIPPED_WITHOUT_GPU, ReasonCode.OVER_BUDGET)
 UNFINISHED: Verdict = Status.NOT_RUN, Reason(ReasonCode.UNFINISHED, "the run has not finished this cell")
 
 
@@ -40,6 +41,8 @@ class CellSetup:
     pins: dict[str, str] = field(default_factory=dict)
     image: Image | None = None
     fingerprint: str | None = None
+    run_started: str | None = None
+    last_failed: tuple[str, ...] = ()  # the tests that --last-failed selects
 
     @property
     def deviations(self) -> tuple[Deviation, ...]:
@@ -83,7 +86,7 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
         events.cases(first_line(reason.message)),
         events.installed,
         events.imported,
-        allowed=reason.code == ReasonCode.SKIPPED_WITHOUT_GPU or (status.failing and cell.settings.allow_failure),
+        allowed=reason.code in _ALLOWED_REASONS or (status.failing and cell.settings.allow_failure),
         seconds=sum((outcome.seconds for outcome in outcomes), 0.0),
         runtime=setup.preflight.runtime.name if setup.preflight else None,
         ignored_bounds=locked.declared.list_ignored_bounds(locked.versions) if locked else (),
@@ -98,6 +101,8 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
         gates=cell.settings.gates,
         allow_failure=cell.settings.allow_failure,
         notes=tuple(notes),
+        run_started=setup.run_started,
+        only_failed=bool(setup.last_failed and outcomes),
     )
     return mask_result(result, Masker(setup.secrets), setup.root)
 

@@ -39,6 +39,8 @@ class Plan:
     settled: Mapping[str, LockedCell | CellError] | None = None
     # The arguments of --with. A plan that has any is never written to the lock.
     replacements: tuple[str, ...] = ()
+    # The selected cells that a pairwise cover does not need. They are not among `cells`.
+    left_out: tuple[Cell, ...] = ()
 
 
 class Project:

@@ -6,14 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
+
 from dlc_matrix.analysis.merging import rank_result
 from dlc_matrix.analysis.rules import Rules
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import UsageError
 from dlc_matrix.reports.directory import SAFE_ID, ReportDirectory
 from dlc_matrix.reports.loader import StoredRun, load_runs
-from dlc_matrix.results.model import CellResult, Status
+from dlc_matrix.results.history import RunRecord, make_record
+from dlc_matrix.results.model import CellResult, LeftOutCell, Status
 from dlc_matrix.workflows.explain import Baseline, Explainer
+from dlc_matrix.workflows.history import add_times, remember
 from dlc_matrix.workflows.merge import MISSING, Sources, merge_runs
 
 
@@ -25,14 +29,14 @@ class ReportOptions:
     baseline: Baseline | None = None
 
 
-def report(paths: Sequence[Path], options: ReportOptions) -> RunResult:
+def report(paths: Sequence[Path], options: ReportOptions, warn: Callable[[str], None]) -> RunResult:
     reports = options.reports
-    planned = _read_plan(options.plan) if options.plan else {}
+    planned, left_out = _read_plan(options.plan) if options.plan else ({}, [])
     # With a plan, a missing or empty directory is not an error, because its cells are reported as missing.
     present = [path for path in dict.fromkeys(paths) if not options.plan or (path.exists() and not _is_empty(path))]
-    runs = [run for path in present for run in load_runs(path, but_for=reports.path)]
+    runs = [add_times(run) for path in present for run in load_runs(path, but_for=reports.path)]
     _check_out_is_separate(runs, reports.path)
-    merged = merge_runs(runs, planned)
+    merged = merge_runs(runs, planned, left_out)
     cells, sources = merged.results, merged.sources
     explainer = Explainer(reports, options.rules, options.baseline)
     with reports.held():
@@ -48,28 +52,41 @@ def report(paths: Sequence[Path], options: ReportOptions) -> RunResult:
         run_result = explainer.explain(results, merged.metadata, cancelled=merged.cancelled)
         for result in results:
             reports.write_cell(result)
-        reports.write_run(replace(run_result, merged=not in_place))
+        trends = remember(reports.history, _list_records(runs, results), cells, warn)
+        reports.write_run(replace(run_result, merged=not in_place, trends=trends))
     return run_result
+
+
+def _list_records(runs: Sequence[StoredRun], results: Sequence[CellResult]) -> list[RunRecord | None]:
+    """Runs of different cells are the shards of one run. Runs that repeat a cell stay apart in the history."""
+    metadata = [(result.id, run.metadata) for run in runs for result, _ in run.cells]
+    by_cell = dict(metadata)
+    if len(by_cell) < len(metadata):
+        return [make_record((result, run.metadata) for result, _ in run.cells) for run in runs]
+    return [make_record((result, by_cell.get(result.id)) for result in results)]
 
 
 def _is_empty(path: Path) -> bool:
     return path.is_dir() and not any(path.iterdir())
 
 
-def _read_plan(path: Path) -> dict[str, dict[str, str]]:
-    """Return each cell's axes by its id, from the output of `plan --json` or `plan --github`."""
+def _read_plan(path: Path) -> tuple[dict[str, dict[str, str]], list[LeftOutCell]]:
+    """Return each cell's axes by its id, and the cells that were left out, from `plan --json` or `plan --github`."""
     try:
         plan = json.loads(path.read_bytes())
         if "include" in plan:
             found = {cell: dict[str, str]() for job in plan["include"] for cell in job["cells"]}
+            omitted = [{"id": cell} for job in plan["include"] if "left-out" in job for cell in job["left-out"]]
         else:
             found = {cell["id"]: dict(cell["axes"]) for cell in plan["cells"]}
+            omitted = plan.get("left_out", [])
+        left_out = msgspec.convert(omitted, list[LeftOutCell])
         if not all(map(SAFE_ID.fullmatch, found)):
             raise ValueError
     except (OSError, ValueError, KeyError, TypeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not a plan"
         raise UsageError(f"cannot read {path}: {cause}; save what `dlc-matrix plan --json` prints") from None
-    return found
+    return found, left_out
 
 
 def _check_out_is_separate(runs: Sequence[StoredRun], out: Path) -> None:

@@ -1,7 +1,9 @@
 """Runs a matrix in stages: check the host, lock, build, test, explain and report."""
 
 import tempfile
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +15,10 @@ from dlc_matrix.host.secrets import Masker
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.lockfile import hash_lock_entries
 from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reports.directory import ReportDirectory
-from dlc_matrix.results.model import RunMetadata, collect_durations
+from dlc_matrix.results.history import format_time, make_record
+from dlc_matrix.results.model import COVER, LAST_FAILED, LeftOutCell, RunMetadata, collect_durations
 from dlc_matrix.runtimes.base import Job, Preflight, Runtime
 from dlc_matrix.scheduling.durations import load_local_durations, save_local_durations
 from dlc_matrix.scheduling.order import order_for_testing
@@ -24,13 +28,16 @@ from dlc_matrix.scheduling.tasks import Deadline, Task
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import BUILD_LOGS, cache_directory
 from dlc_matrix.util.text import digest
+from dlc_matrix.workflows.budget import Budget
 from dlc_matrix.workflows.build import count_builders, make_step_reporter
 from dlc_matrix.workflows.collector import ResultCollector
 from dlc_matrix.workflows.executor import TaskInputs, execute
 from dlc_matrix.workflows.explain import Baseline, Explainer, make_rules_loader
+from dlc_matrix.workflows.history import remember
+from dlc_matrix.workflows.last_failed import Failures, load_failures, select_failures
 from dlc_matrix.workflows.lock import lock_missing
 from dlc_matrix.workflows.outcomes import UNFINISHED, CellSetup, combine
-from dlc_matrix.workflows.planning import PlanRequest, choose_shard, plan_to_build
+from dlc_matrix.workflows.planning import PlanRequest, choose_shard, load_durations, plan_to_build
 from dlc_matrix.workflows.preflight import RuntimeSelector, collect_secrets
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
@@ -49,6 +56,8 @@ class RunRequest:
     pytest_args: tuple[str, ...] = ()
     resume: bool = False
     baseline: Path | None = None
+    last_failed: bool = False
+    budget: float | None = None  # in seconds
 
 
 @dataclass(frozen=True)
@@ -65,23 +74,36 @@ class RunOptions:
     shard: Shard | None = None
     # Whether this is a step of a bisection, whose images are not pushed and whose durations are not saved.
     trial: bool = False
+    # If there are any, only these cells run, and within them these tests.
+    failures: Failures = field(default_factory=dict)
+    budget: float | None = None
+    # The shared durations, which the budget uses for the cells that its history lacks.
+    durations: Mapping[str, float] = field(default_factory=dict)
 
 
 def run_matrix(request: RunRequest, progress: Progress, cancellation: Cancellation) -> RunResult:
     """Read the matrix, plan its cells and run them."""
     reports, cells = ReportDirectory(request.out), request.cells
+    failures = load_failures(reports) if request.last_failed else {}
     with replacing_last_run(reports, request.baseline) as baseline:
         project = Project(request.file, cancellation)
         plan = plan_to_build(project, cells, progress)
-        shard = choose_shard(project, plan, cells)
+        durations = load_durations(project, cells.durations) if request.budget else {}
+        shard = choose_shard(project, plan, cells) if cells.shard or not request.budget else None
+        if request.last_failed:
+            plan, failures = select_failures(plan, shard, failures)
+            if not failures:
+                progress.note("none of these cells failed in the last run, so all of them run")
         options = RunOptions(
             reports, request.jobs, request.pytest_args, cells.runtime, request.resume, cells.strict, baseline, shard
         )
+        options = replace(options, failures=failures, budget=request.budget, durations=durations)
         return run_plan(project, plan, options, progress)
 
 
 def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progress) -> RunResult:
-    folder, cells = options.folder, options.shard.cells if options.shard else plan.cells
+    folder, started = options.folder, format_time(time.time())
+    cells, left_out = _divide_cells(plan, options)
     rules = make_rules_loader(project.file)
     for warning in describe_missing_files(project.root, cells):
         progress.warn(warning)
@@ -92,21 +114,44 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
         for warning in dict.fromkeys(warning for found in sources.warnings.values() for warning in found):
             progress.warn(warning)
         explainer = Explainer(folder, rules, options.baseline)
-        setups = [CellSetup(cell, project.root, sources.warnings[cell.id]) for cell in cells]
+        setups = [
+            CellSetup(
+                cell,
+                project.root,
+                sources.warnings[cell.id],
+                run_started=started,
+                last_failed=options.failures.get(cell.id, ()),
+            )
+            for cell in cells
+        ]
         collector = ResultCollector(setups, folder, explainer, progress)
-        stages = _Stages(project, plan, options, progress, sources, collector)
+        stages = _Stages(project, plan, options, progress, sources, collector, left_out)
 
         folder.begin([combine(setup, (), UNFINISHED) for setup in setups], stages.describe_run(), resume=options.resume)
         stages.check()
-        stages.build_and_test(stages.lock())
+        stages.run_cells(stages.lock())
         results = collector.close()
-        result = explainer.explain(results, stages.describe_run(), cancelled=project.cancellation.requested)
-        folder.write_run(result)
+        run = explainer.explain(results, stages.describe_run(), cancelled=project.cancellation.requested)
+        if not options.trial:
+            record = make_record((result, run.metadata) for result in results if not result.reused)
+            trends = remember(folder.history, [record], {cell.id for cell in cells}, progress.warn)
+            run = replace(run, trends=trends)
+        folder.write_run(run)
 
-        if result.code is not ExitCode.CANCELLED and not options.trial:
-            folder.forget_earlier(cell.id for cell in cells)
-            save_local_durations(project.file, collect_durations(result.results))
-    return result
+        if run.code is not ExitCode.CANCELLED and not options.trial:
+            folder.forget_earlier(result.id for result in results if not result.over_budget)
+            save_local_durations(project.file, collect_durations(run.results))
+    return run
+
+
+def _divide_cells(plan: Plan, options: RunOptions) -> tuple[Sequence[Cell], tuple[LeftOutCell, ...]]:
+    """Return the cells that this run takes, and those that it leaves out."""
+    cells = options.shard.cells if options.shard else plan.cells
+    left_out = [(cell, COVER) for cell in plan.left_out]
+    if options.failures:
+        left_out += [(cell, LAST_FAILED) for cell in cells if cell.id not in options.failures]
+        cells = tuple(cell for cell in cells if cell.id in options.failures)
+    return cells, tuple(LeftOutCell(cell.id, cell.shown_axes, cell.table, reason) for cell, reason in left_out)
 
 
 class _Stages:
@@ -120,6 +165,7 @@ class _Stages:
         progress: Progress,
         sources: Snapshots,
         collector: ResultCollector,
+        left_out: tuple[LeftOutCell, ...],
     ) -> None:
         self._project = project
         self._plan = plan
@@ -127,7 +173,9 @@ class _Stages:
         self._progress = progress
         self._sources = sources
         self._collector = collector
+        self._left_out = left_out
         self._runtimes = RuntimeSelector(project, options.runtime)
+        self._budget: Budget | None = None
 
     def describe_run(self) -> RunMetadata:
         project, options = self._project, self._options
@@ -142,6 +190,8 @@ class _Stages:
             project.hash,
             hash_lock_entries(project.lock),
             self._plan.replacements,
+            left_out=self._left_out,
+            last_failed=bool(options.failures),
         )
 
     def check(self) -> None:
@@ -170,14 +220,36 @@ class _Stages:
                 self._collector.update(replace(setup, pins=outcome.identities))
         return locked
 
-    def build_and_test(self, locked: dict[str, LockedCell]) -> None:
+    def run_cells(self, locked: dict[str, LockedCell]) -> None:
+        options, collector = self._options, self._collector
+        setups = collector.list_pending()
+        if options.budget is None:
+            self._build_and_test([setup.cell for setup in setups], locked)
+            return
+        durations = {**load_local_durations(self._project.file), **options.durations}
+        history = options.folder.history.load(warn=lambda _: None)  # adding this run gives the warnings
+        budget = Budget(options.budget, setups, history, durations, self.describe_run(), collector.list_results)
+        self._budget = budget
+        cells = {setup.cell.id: setup.cell for setup in setups}
+        earlier = filter(None, map(options.folder.load_withdrawn, cells))
+        reusable = {result.id for result in earlier if result.status.passing}
+        while not self._project.cancellation.requested:
+            pending = [setup.cell.id for setup in collector.list_pending()]
+            if chosen := budget.choose_round(pending, reusable, self._progress.warn):
+                self._build_and_test([cells[cell_id] for cell_id in chosen], locked)
+                continue
+            for cell_id in pending:
+                collector.skip(cell_id, budget.judge_left_out())
+            return
+
+    def _build_and_test(self, cells: list[Cell], locked: dict[str, LockedCell]) -> None:
         """Test each cell as soon as its image is ready, while the others are still being built."""
         setups = {setup.cell.id: setup for setup in self._collector.list_pending()}
-        cells = [setup.cell for setup in setups.values()]
         if not cells:
             return
         jobs = self._options.jobs or self._runtimes.preferred.default_jobs(cells)
-        if jobs > 1:  # with one job, the order does not change the total time
+        # With one job, the order does not change the total time. A budget has its own order.
+        if jobs > 1 and not self._budget:
             cells = order_for_testing(cells, load_local_durations(self._project.file))
         metadata = self.describe_run()
         scheduler = Scheduler(self._project.cancellation, jobs=jobs, builders=count_builders())
@@ -216,11 +288,14 @@ class _Stages:
                 project.network(),
                 preflight.eligible,
                 placement=preflight.placement,
+                last_failed=setup.last_failed,
             )
             fingerprint = _compute_fingerprint(job, preflight, self._sources.hash(cell_id))
             collector.update(replace(setup, fingerprint=fingerprint))
             if reused := reports.reuse(cell_id, fingerprint):
                 collector.record(reused)
+            elif self._budget and not self._budget.admit(cell_id):
+                collector.skip(cell_id, self._budget.judge_left_out())
             else:
                 inputs = TaskInputs(preflight, job, self._sources.archive(cell_id), reports.log(cell_id), setup.secrets)
                 collector.finish(execute(task, inputs, deadline, self._progress, collector.observe))
@@ -251,4 +326,6 @@ def _compute_fingerprint(job: Job, preflight: Preflight, code_hash: str) -> str:
     inputs = (job.image.tag, job.locked.pins, job.cell.axes, job.cell.settings, job.pytest_args, job.deviations)
     gpus = preflight.gpus or preflight.placement.gpus
     runtime = preflight.runtime.name
-    return digest(__version__, code_hash, repr(inputs), runtime, gpus, models, *job.cell.notes, length=32)
+    return digest(
+        __version__, code_hash, repr(inputs), runtime, gpus, models, *job.cell.notes, *job.last_failed, length=32
+    )

@@ -28,6 +28,7 @@ COMMANDS = {
     "build": CommandInfo("build the cells' images, and print their names"),
     "run": CommandInfo("lock and build what is missing, run the tests, and report", takes_pytest_args=True),
     "report": CommandInfo("merge runs, shards or other tools' JUnit reports into one verdict"),
+    "history": CommandInfo("show which tests are flaky, and since when the others have been failing"),
     "explain": CommandInfo("name the cause of a failure in any log"),
     "bisect": CommandInfo(
         "find the first bad release of a package, or the packages that broke a cell", takes_pytest_args=True

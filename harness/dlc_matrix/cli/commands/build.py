@@ -15,6 +15,7 @@ from dlc_matrix.workflows.project import Project
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_cells_to_build(parser)
+    options.add_cover(parser)
     options.add_shard(parser)
     options.add_runtime(parser, "build")
 

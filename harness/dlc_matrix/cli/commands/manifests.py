@@ -15,6 +15,7 @@ from dlc_matrix.workflows.reproduce import build_manifests
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_cells_to_build(parser)
+    options.add_cover(parser)
 
 
 def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from dlc_matrix.cli import options
 from dlc_matrix.cli.output import print_cell_errors, print_json, print_warnings
 from dlc_matrix.errors import ExitCode, NothingSelectedError, UsageError
-from dlc_matrix.scheduling.durations import load_shared_durations
 from dlc_matrix.scheduling.shards import RunnerJob, plan_runner_jobs
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import pluralize
-from dlc_matrix.workflows.planning import plan_to_list
+from dlc_matrix.workflows.planning import load_durations, plan_to_list
 from dlc_matrix.workflows.project import Plan, Project
 
 PLAN_FORMAT = 1
@@ -26,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_json(parser)
     options.add_selection(parser)
     options.add_with(parser)
+    options.add_cover(parser)
     options.add_shard(parser)
     parser.add_argument("--github", action="store_true", help="print the jobs of a GitHub Actions matrix, as JSON")
     parser.add_argument(
@@ -49,8 +49,8 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     )
     print_warnings(plan.warnings)
     if arguments.github:
-        durations = load_shared_durations(project.file, arguments.durations)
-        _print_github_jobs(plan_runner_jobs(plan.cells, arguments.jobs, durations))
+        durations = load_durations(project, arguments.durations)
+        _print_github_jobs(plan_runner_jobs(plan.cells, arguments.jobs, durations), plan)
     elif arguments.json:
         print_json(_encode_plan(plan))
     else:
@@ -73,7 +73,8 @@ def _print_plan(plan: Plan) -> None:
     for entry in plan.dropped:
         print(f"dropped {entry.cell.id}: {entry.reason}")
     dropped = f", {len(plan.dropped)} dropped" if plan.dropped else ""
-    print(pluralize(len(plan.cells), "cell") + dropped)
+    left_out = f", {len(plan.left_out)} left out by the pairwise cover" if plan.left_out else ""
+    print(pluralize(len(plan.cells), "cell") + dropped + left_out)
 
 
 def _encode_plan(plan: Plan) -> dict[str, object]:
@@ -81,12 +82,16 @@ def _encode_plan(plan: Plan) -> dict[str, object]:
         "format": PLAN_FORMAT,
         "cells": [{"id": cell.id, "axes": cell.shown_axes} for cell in plan.cells],
         "dropped": [{"axes": entry.cell.shown_axes, "reason": entry.reason} for entry in plan.dropped],
+        "left_out": [{"id": cell.id, "axes": cell.shown_axes, "table": cell.table} for cell in plan.left_out],
     }
 
 
-def _print_github_jobs(jobs: Sequence[RunnerJob]) -> None:
+def _print_github_jobs(jobs: Sequence[RunnerJob], plan: Plan) -> None:
     """Print the jobs on one line, which is what $GITHUB_OUTPUT takes."""
     include = [{"name": job.name, "cells": job.cells, "runs-on": job.runners.for_workflow()} for job in jobs]
+    if plan.left_out:
+        # `report --plan` needs these, and GitHub would read a key beside "include" as an axis.
+        include[0]["left-out"] = [cell.id for cell in plan.left_out]
     text = json.dumps({"include": include}, separators=(",", ":"))
     if len(text) > _MAX_OUTPUT_LENGTH:
         raise UsageError(

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from dlc_matrix.cli import options
+from dlc_matrix.cli.output import print_warning
 from dlc_matrix.cli.verdict import print_verdict
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.reports.directory import ReportDirectory
@@ -31,6 +32,6 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     with replacing_last_merge(reports, arguments.directories):
         baseline = load_baseline(arguments.baseline) if arguments.baseline else None
         rules = make_rules_loader(arguments.file)
-        run = report(arguments.directories, ReportOptions(reports, rules, arguments.plan, baseline))
+        run = report(arguments.directories, ReportOptions(reports, rules, arguments.plan, baseline), print_warning)
     print_verdict(run, arguments.out, github=arguments.github)
     return run.code

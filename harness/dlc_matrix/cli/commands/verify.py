@@ -21,6 +21,7 @@ _STYLES = {"substitute": "yellow", "DIFFERS": "red"}
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_cells_to_build(parser)
+    options.add_cover(parser)
     options.add_shard(parser)
 
 

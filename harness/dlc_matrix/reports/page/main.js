@@ -4,11 +4,13 @@ const sections = [
   ["changes", "What changed", run.changes, changesSection],
   ["tests", "Tests", run.tests.length > 0, testsSection],
   ["metrics", "Metrics", run.metrics.length > 0, metricsSection],
+  ["history", "History", run.history, historySection],
   ["cells", "Cells", true, () => run.cells.map(cellCard)],
+  ["left-out", "Left out", run.omissions.some((omission) => omission.cells.length > 0), leftOutSection],
 ].filter(([, , wanted]) => wanted);
 
 function verdictMark() {
-  if (run.code === 0 && run.cells.every((cell) => cell.status === "passed")) return { tone: "good", mark: "✓" };
+  if (run.code === 0 && run.omissions.length === 0 && run.cells.every((cell) => cell.status === "passed")) return { tone: "good", mark: "✓" };
   return run.code === 1 ? { tone: "bad", mark: "✗" } : { tone: "unsure", mark: run.code === 0 ? "◐" : "○" };
 }
 
@@ -27,6 +29,7 @@ function openTarget() {
 document.querySelector("h1").prepend(mark(verdictMark()));
 filled(document.getElementById("verdict"), {}, [
   run.lead && el("p", { class: "lead" }, `${run.lead}.`),
+  run.omissions.map((omission) => el("p", { class: "omission unsure" }, `${omission.message}.`)),
   deviationsLead() && el("p", { class: "dim" }, deviationsLead()),
   el("nav", {}, sections.map(([id, title]) => el("a", { href: `#${id}` }, title))),
 ]);

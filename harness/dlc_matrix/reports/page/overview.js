@@ -36,6 +36,7 @@ function findingTerms(finding) {
     ["Tests", few(finding.tests, "test", (test) => el("code", {}, test))],
     ["Cells", few(finding.cells, "cell", where)],
     ["Repeat", finding.commands.repeat && commandLine(finding.commands.repeat)],
+    ["Settle", finding.commands.settle && commandLine(finding.commands.settle)],
     ["Bisect", finding.commands.bisect && commandLine(finding.commands.bisect)],
   ];
 }
@@ -72,6 +73,16 @@ function changesSection() {
   const draw = ([place, lines]) => el("div", { class: "card" }, cellLink(place),
     terms(lines.map(([heading, text]) => [heading[0].toUpperCase() + heading.slice(1), text.replaceAll(" -> ", " → ")])));
   return [el("p", {}, `${run.changes.summary}.`), holder, paged(holder, run.changes.cells, 10, draw)];
+}
+
+function leftOutSection() {
+  return run.omissions.filter((omission) => omission.cells.length > 0).map((omission) => {
+    const names = () => {
+      const holder = el("ul");
+      return el("div", {}, holder, paged(holder, omission.cells, 200, (id) => el("li", {}, id)));
+    };
+    return folded({ class: "card" }, `${counted(omission.cells.length, "cell")}, by --${omission.kind}`, names);
+  });
 }
 
 function cellCard(cell, place) {
