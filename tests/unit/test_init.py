@@ -72,7 +72,18 @@ class Start:
         return [one[0] for one in found] if len(names) == 1 else found
 
 
+def test_a_warning_names_the_test_files_that_the_matrix_leaves_out(project):
+    library(project)
+    project.write("src/demo/test_inner.py", "")
+    assert "warning: `tests` leaves out src/demo/test_inner.py; to run everything" in Start(project).output
+
+
 class TestDependencies:
+    def test_an_extra_that_tox_installs_is_not_listed_as_unused(self, project):
+        library(project, more='[project.optional-dependencies]\ncompat = ["six"]\narrays = ["numpy"]')
+        project.write("tox.ini", "[tox]\nenvlist = py311\n[testenv]\nextras = compat\ncommands = pytest")
+        assert "# Also declared, and not installed in the cells: .[arrays].\n" in Start(project).text
+
     def test_a_git_source_replaces_the_indexs_package(self, project, tmp_path):
         fork = package_in_git(tmp_path, "six")
         library(project, "six", more=f'[tool.uv.sources]\nsix = {{ git = "{fork}", branch = "main" }}')

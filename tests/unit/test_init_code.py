@@ -22,6 +22,25 @@ def test_the_test_directories_are_found(project, files, expected):
     assert read_code(project.root).tests == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "collector"),
+    [
+        ("pytest.ini", "[pytest]\naddopts = --doctest-modules", "--doctest-modules"),
+        ("pyproject.toml", '[tool.pytest]\naddopts = ["--doctest-glob=*.rst"]', "--doctest-glob"),
+        ("conftest.py", "pytest_collect_file = Sybil().pytest()", "conftest.py"),
+    ],
+)
+def test_doctests_outside_the_test_directory_are_kept_or_reported(project, name, text, collector):
+    project.write(name, text)
+    project.write("tests/test_a.py", "")
+    code = read_code(project.root)
+    assert (code.tests, code.left_out) == ((), ())
+
+    project.write("examples/test_b.py", "")
+    code = read_code(project.root)
+    assert (code.tests, code.left_out) == (("tests",), (f"what {collector} collects elsewhere", "examples/test_b.py"))
+
+
 def test_the_pytest_configuration_decides_which_files_are_tests(project):
     project.write(
         "pytest.ini", "[pytest]\ntestpaths = checks\npython_files = check_*.py\naddopts = --ignore checks/gpu"

@@ -38,6 +38,8 @@ class CodeSummary:
     usage: dict[str, float]
     # The third-party modules that at least one of the project's files imports unconditionally.
     required: frozenset[str]
+    # What plain pytest would collect but `tests` leaves out.
+    left_out: tuple[str, ...] = ()
 
 
 def read_code(root: Path) -> CodeSummary:
@@ -45,6 +47,11 @@ def read_code(root: Path) -> CodeSummary:
     files = _Files(root)
     test_files = [path for path in files.paths if _is_test_file(path, config)]
     directories = [] if config.words("testpaths") else _choose_test_directories(test_files)
+    outside = [str(path) for path in test_files if not _is_under(path, directories or ["."])]
+    collectors = _list_other_collectors(files, config)
+    if collectors and not outside:
+        directories = []  # Naming them would only lose tests, such as the doctests of the package.
+    left_out = [*(f"what {collector} collects elsewhere" for collector in collectors), *outside] if directories else []
     test_files = [path for path in test_files if _is_under(path, config.words("testpaths") or directories or ["."])]
     parents = {parent for path in test_files for parent in path.parents}
     test_files += [path for path in files.paths if path.name == "conftest.py" and path.parent in parents]
@@ -66,6 +73,7 @@ def read_code(root: Path) -> CodeSummary:
         required=frozenset(
             module for modules in imports_by_file for module in modules if modules[module] is ImportKind.REQUIRED
         ),
+        left_out=tuple(left_out),
     )
 
 
@@ -138,6 +146,13 @@ def _belongs_to_tests(path: PurePosixPath, config: PytestConfig) -> bool:
 def _is_under(path: PurePosixPath, globs: list[str]) -> bool:
     places = [str(place) for place in (path, *path.parents)]
     return any(fnmatchcase(place, str(PurePosixPath(glob))) for glob in globs for place in places)
+
+
+def _list_other_collectors(files: _Files, config: PytestConfig) -> list[str]:
+    """Return the options and the conftest.py that make pytest collect more than test modules."""
+    conftest = PurePosixPath("conftest.py")
+    has_hook = conftest in files.paths and "pytest_collect_file" in files.scan(conftest).functions
+    return [*config.collecting_options, *([str(conftest)] if has_hook else [])]
 
 
 def _choose_test_directories(test_files: list[PurePosixPath]) -> list[str]:

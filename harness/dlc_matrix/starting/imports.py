@@ -60,6 +60,8 @@ def _scan_block(statements: Iterable[ast.AST], kind: ImportKind, scan: Scan) -> 
             _scan_definition(node, kind, scan)
         elif isinstance(node, ast.Expr | ast.Assign):
             kind = _scan_expression(node.value, kind, scan)
+            if isinstance(node, ast.Assign):  # A hook or a fixture can be the result of a call.
+                scan.functions.update(target.id for target in node.targets if isinstance(target, ast.Name))
         else:
             inner = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt | ast.ExceptHandler)]
             _scan_block(inner, ImportKind.OPTIONAL, scan)

@@ -21,6 +21,11 @@ _FILES = {
     "tox.ini": ["pytest"],
     "setup.cfg": ["tool:pytest"],
 }
+# Options of pytest and its plugins that turn source files, documents or notebooks into tests.
+_COLLECTING_OPTION = re.compile(
+    r"--(doctest-(modules|glob|plus|rst|cython)|xdoctest(-modules|-glob)?|nbval(-lax)?|nbmake|markdown-docs|codeblocks"
+    r"|mypy|ruff(-format)?|flake8|flakes|pylint|black|isort|pycodestyle|pydocstyle)"
+)
 
 
 @dataclass(frozen=True)
@@ -53,10 +58,18 @@ class PytestConfig:
         return {re.split(r"[:(]", str(line))[0].strip() for line in lines}
 
     @property
+    def options(self) -> list[str]:
+        return [word.partition("=")[0] for word in self.words("addopts")]
+
+    @property
+    def collecting_options(self) -> list[str]:
+        """The options that make pytest collect more than test modules."""
+        return list(filter(_COLLECTING_OPTION.fullmatch, dict.fromkeys(self.options)))
+
+    @property
     def plugins(self) -> set[str]:
-        options = [word.partition("=")[0] for word in self.words("addopts")]
         required = {canonicalize_name(re.split(r"[^\w.-]", word)[0]) for word in self.words("required_plugins")}
-        return find_plugins("option", options) | find_plugins("setting", self.settings) | (required - {""})
+        return find_plugins("option", self.options) | find_plugins("setting", self.settings) | (required - {""})
 
 
 def read_pytest_config(root: Path) -> PytestConfig:

@@ -13,7 +13,7 @@ from dlc_matrix.projects.files import has_build_files
 from dlc_matrix.projects.model import Dependency, Metadata, ProjectError, ProjectInfo
 from dlc_matrix.projects.readers import find_sources
 from dlc_matrix.starting.code import CodeSummary
-from dlc_matrix.util.text import first_line, join_names
+from dlc_matrix.util.text import abbreviate_names, first_line, join_names
 
 # In the order of preference.
 _TEST_NAMES = ("test", "tests", "testing", "pytest", "unit", "unittest", "unit-tests", "test-core", "dev-test", "ci")
@@ -105,6 +105,11 @@ class Survey:
 
 def survey_project(root: Path, code: CodeSummary, declarations: Declarations) -> Survey:
     warnings = [] if code.has_tests else ["no test files were found; name them with `tests`, or set `command`"]
+    if code.left_out:
+        warnings.append(
+            f"`tests` leaves out {abbreviate_names(code.left_out)}; "
+            "to run everything that plain pytest runs, remove `tests` from the matrix"
+        )
     project = None
     if is_installable(root):
         try:

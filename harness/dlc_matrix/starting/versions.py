@@ -24,7 +24,7 @@ from dlc_matrix.starting.key_packages import (
 from dlc_matrix.starting.survey import Survey
 from dlc_matrix.starting.trial import Trial
 from dlc_matrix.starting.undeclared import add_groups, add_packages, describe_unknown_imports
-from dlc_matrix.util.text import first_line, join_names
+from dlc_matrix.util.text import abbreviate_names, first_line, join_names
 
 _MAX_PYTHONS_TRIED = 4
 _MAX_GROUPS_LISTED = 6
@@ -53,11 +53,17 @@ def draft_matrix(survey: Survey, trial: Trial) -> tuple[Draft, list[str]]:
     warnings = [*survey.warnings, *([] if trial.offline else describe_unknown_imports(survey, installed))]
     if len(entries) < 2:
         warnings.append("the project allows only one set of versions, so the matrix has one cell")
-    if unused := [group.label for group in survey.groups if group not in survey.chosen and group.name]:
-        more = len(unused) - _MAX_GROUPS_LISTED
-        shown = join_names([*unused[:_MAX_GROUPS_LISTED], *([f"{more} more"] if more > 0 else [])])
-        comments.append(f"Also declared, and not installed in the cells: {shown}.")
+    if unused := _list_unused_groups(survey, installed):
+        comments.append(
+            f"Also declared, and not installed in the cells: {abbreviate_names(unused, _MAX_GROUPS_LISTED)}."
+        )
     return Draft(settings, shared, entries, tuple(comments)), warnings
+
+
+def _list_unused_groups(survey: Survey, installed: set[str]) -> list[str]:
+    """Return the groups that would add a package. A chosen group may include others, as a tox environment does."""
+    packages = installed | {dependency.requirement.name for dependency in survey.dependencies}
+    return [group.label for group in survey.groups if group.name and not group.packages <= packages]
 
 
 def _add_test_dependencies(survey: Survey, trial: Trial) -> tuple[Survey, set[str]]:

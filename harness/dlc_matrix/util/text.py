@@ -37,6 +37,14 @@ def join_names(items: Iterable[str]) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
+def abbreviate_names(items: Iterable[str], limit: int = 5) -> str:
+    """Return, for example, "a, b and 3 more". Each name appears once."""
+    names = list(dict.fromkeys(items))
+    if len(names) > limit:
+        names = [*names[:limit], f"{len(names) - limit} more"]
+    return join_names(names)
+
+
 def format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
