@@ -155,6 +155,20 @@ def test_ignored_files_that_pytest_would_use_are_named(project):
     assert warnings_of(project) == ""
 
 
+def test_ignored_package_data_is_named_but_build_output_is_not(project):
+    project.write(".gitignore", "*.mo\n*.so\n__pycache__/\n_version.py\noutput/\nstatic/")
+    for name in ("__init__.py", "locale/de.po", "locale/de.mo", "static/app.js", "tests/__init__.py"):
+        project.write(f"src/demo/{name}", "")
+    for name in ("_version.py", "fast.so", "removed/__pycache__/a.pyc", "tests/output/a.png"):
+        project.write(f"src/demo/{name}", "")
+    project.write("output/model.bin", "")
+    project.commit()
+    project.matrix("[[matrix]]")
+    assert warnings_of(project).startswith("the cells do not get src/demo/locale/de.mo and src/demo/static, which")
+    project.matrix('[[matrix]]\ncopy = ["**/*.mo", "src/demo/static/*.js"]')
+    assert warnings_of(project) == ""
+
+
 def test_configuration_above_the_matrix_is_named(project):
     inner = Project(project.root / "pkg")
     project.write("pytest.ini", "[pytest]\nfilterwarnings = error")

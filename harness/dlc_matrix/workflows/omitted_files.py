@@ -1,6 +1,7 @@
 """Warns if a cell's copy of the code lacks something that plain pytest would see."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,9 +19,13 @@ from dlc_matrix.reports.ownership import is_own_cell
 from dlc_matrix.runtimes.container import CONTAINER_PATHS
 from dlc_matrix.runtimes.payload import CODE
 from dlc_matrix.util.concurrency import Once
-from dlc_matrix.util.text import join_names
+from dlc_matrix.util.text import abbreviate_names, join_names
 
-_MAX_NAMES = 5
+# Caches, backups, and what installing the project creates again.
+_NOT_PACKAGE_DATA = re.compile(
+    r"[.#].*|.*~|__pycache__|build|dist|target|node_modules|_*version_*\.pyi?|Thumbs\.db"
+    r"|.*\.(py[cod]|so(\.[\d.]+)?|dylib|dll|[acho]|cpp|egg-info|log|orig|rej|bak)|.*,cover"
+)
 
 
 class OmittedFiles:
@@ -29,14 +34,43 @@ class OmittedFiles:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._ignored: Once[list[Path]] = Once()
+        self._package_data: Once[list[str]] = Once()
 
     def warnings(self, cell: Cell, contents: SnapshotContents, stranded_links: Sequence[str]) -> tuple[str, ...]:
-        return (*self._warn_of_pytest_files(cell, contents), *self._warn_of_links(stranded_links, cell.settings.mounts))
+        return (
+            *self._warn_of_pytest_files(cell, contents),
+            *self._warn_of_package_data(contents),
+            *self._warn_of_links(stranded_links, cell.settings.mounts),
+        )
+
+    def _warn_of_package_data(self, contents: SnapshotContents) -> Iterator[str]:
+        """Tests often skip themselves without such files, for example if translations have not been compiled."""
+        names = self._package_data.get(contents.ignored, lambda: list(filter(self._is_package_data, contents.ignored)))
+        # A directory counts as provided if `copy` takes anything from it.
+        missing = [
+            name
+            for name in names
+            if not any(Path(name).is_relative_to(path) or Path(path).is_relative_to(name) for path in contents.copied)
+        ]
+        if missing:
+            yield (
+                f"the cells do not get {abbreviate_names(missing, 3)}, which git ignores inside a package; "
+                "if the tests need such files, add them to copy, or create them in before"
+            )
+
+    def _is_package_data(self, name: str) -> bool:
+        path = Path(name)
+        if is_pytest_file(path.name) or any(part.startswith("test") for part in path.parts[:-1]):
+            return False  # Tests often write their output next to themselves.
+        if any(map(_NOT_PACKAGE_DATA.fullmatch, path.parts)):
+            return False
+        in_package = any((self._root / parent / "__init__.py").is_file() for parent in path.parents[:-1])
+        return in_package and _holds_data(self._root / path)
 
     def _warn_of_links(self, stranded: Sequence[str], mounts: Sequence[str]) -> Iterator[str]:
         if links := [name for name in stranded if self._needs_a_mount(name, mounts)]:
             yield (
-                f"the cells get {_abbreviate(links)} as a link without its target; "
+                f"the cells get {abbreviate_names(links)} as a link without its target; "
                 "if the tests need the target, add it to mounts, or to copy if git ignores it"
             )
 
@@ -74,11 +108,11 @@ class OmittedFiles:
         ]
         if missing and contents.git_error:
             raise UsageError(
-                f"cannot tell whether {_abbreviate(missing)} is part of the code: .gitignore matches it, and git "
+                f"cannot tell whether {abbreviate_names(missing)} is part of the code: .gitignore matches it, and git "
                 f"cannot list the tracked files ({contents.git_error}); repair git, or add it to copy"
             )
         if missing:
-            names = _abbreviate(missing)
+            names = abbreviate_names(missing)
             yield f"the cells do not get {names}, which git ignores; use `git add --force`, or add it to copy"
         elif contents.git_error:
             yield f"git cannot list the tracked files ({contents.git_error}), so .gitignore applies to them too"
@@ -101,8 +135,10 @@ class OmittedFiles:
         return not any(in_cell.is_relative_to(mount.split(":")[1]) for mount in mounts)
 
 
-def _abbreviate(names: Sequence[str]) -> str:
-    names = list(dict.fromkeys(names))
-    if len(names) > _MAX_NAMES:
-        names = [*names[:_MAX_NAMES], f"{len(names) - _MAX_NAMES} more"]
-    return join_names(names)
+def _holds_data(path: Path) -> bool:
+    """Switching branches can leave a directory that has nothing but caches."""
+    for _, directories, files in os.walk(path):
+        if not all(map(_NOT_PACKAGE_DATA.fullmatch, files)):
+            return True
+        directories[:] = [name for name in directories if not _NOT_PACKAGE_DATA.fullmatch(name)]
+    return path.is_file()
