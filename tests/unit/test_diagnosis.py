@@ -29,6 +29,7 @@ SAMPLE_TEXT = rf"""
 nccl-shm  box:7:7 [0] NCCL WARN Error: failed to extend /dev/shm/nccl-x1 to 9637892 bytes
 shm-bus-error  RuntimeError: unable to write to file </torch_51_7_0>: No space left on device (28)
 disk-full  OSError: [Errno 28] No space left on device
+missing-file  FileNotFoundError: [Errno 2] No such file or directory: 'tests/../../testdata/errors.yml'
 missing-module  ERROR: Missing required plugins: pytest-cov
 build-isolation  a 1 did not build: ModuleNotFoundError: No module named 'torch'; its build imports torch, so add that
 pytest-usage  __main__.py: error: unrecognized arguments: --kk
