@@ -16,6 +16,7 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 from pypi_simple import DistributionPackage, PyPISimple
 from remotezip import RemoteZip
+from update_cuda_images import dockerfiles_table
 from update_dlc_tags import tags_table
 
 from dlc_matrix.catalog.frameworks import AARCH64, CPU, X86_64, get_column_name
@@ -114,10 +115,7 @@ def transformers_table() -> list[Row]:
 def torch_table() -> list[Row]:
     """The CUDA of the wheel on the index, where its requirements tell. The other builds are not on that index."""
     table = {row["minor"]: dict(row) for row in read_table("torch")}
-    newest = {
-        truncate_to_minor(str(v)): found[0] for v, files in releases("torch").items() if (found := linux_wheels(files))
-    }
-    for minor, wheel in newest.items():
+    for minor, wheel in newest_wheels("torch").items():
         for need in requirements(wheel):
             pinned = re.match(r"==(\d+\.\d+)", str(need.specifier))
             if pinned and need.name.startswith(("nvidia-cuda-runtime", "cuda-toolkit")):
@@ -134,9 +132,58 @@ def torch_table() -> list[Row]:
 
 def built_for(wheel: DistributionPackage) -> str:
     """Return the CUDA version that a torch wheel reports as torch.version.cuda, or "cpu"."""
-    with RemoteZip(wheel.url, session=client().s, support_suffix_range=False, timeout=120) as archive:
-        found = re.search(r"^cuda\b.* = '(\d+\.\d+)'", archive.read("torch/version.py").decode(), re.MULTILINE)
+    found = re.search(r"^cuda\b.* = '(\d+\.\d+)'", read_member(wheel, "torch/version.py").decode(), re.MULTILINE)
     return found[1] if found else CPU
+
+
+def read_member(wheel: DistributionPackage, suffix: str) -> bytes:
+    """Download one file of a wheel with range requests."""
+    with RemoteZip(wheel.url, session=client().s, support_suffix_range=False, timeout=300) as archive:
+        return archive.read(next(name for name in archive.namelist() if name.endswith(suffix)))
+
+
+def newest_wheels(name: str) -> dict[str, DistributionPackage]:
+    """Return an x86_64 wheel of the newest patch of each minor release."""
+    return {truncate_to_minor(str(v)): w[0] for v, files in releases(name).items() if (w := linux_wheels(files))}
+
+
+def architecture_columns(flags: str) -> Row:
+    """Convert compiler flags. Both frameworks compile machine code too for the architecture whose PTX they include."""
+    found = sorted({int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", flags)})
+    return {"sm": " ".join(map(str, found)), "ptx": max(re.findall(r"compute_(\d+)", flags), key=int, default="")}
+
+
+def torch_architectures_table() -> list[Row]:
+    """Read the string that torch._C._cuda_getArchFlags() returns, for the builds that are on the default index."""
+
+    def read_row(minor: str, wheel: DistributionPackage) -> Row | None:
+        library = read_member(wheel, "torch/lib/libtorch_python.so")
+        found = re.findall(rb"sm_\d+[af]?(?: (?:sm|compute)_\d+[af]?)+", library)
+        if not found:
+            return None  # torch has reported its flags since 1.6.
+        columns = architecture_columns(max(found, key=len).decode())
+        return {"minor": minor, "cuda": built_for(wheel), **columns, "verified": "yes", "source": "wheel"}
+
+    table = {(row["minor"], row["cuda"]): row for row in read_table("torch_architectures")}
+    wheels = newest_wheels("torch")
+    with ThreadPoolExecutor(3) as pool:
+        table |= {(row["minor"], row["cuda"]): row for row in pool.map(read_row, wheels, wheels.values()) if row}
+    return [table[key] for key in sorted(table, key=lambda key: tuple(map(split_version, key)))]
+
+
+def tensorflow_table() -> list[Row]:
+    """Read the GPU architectures from each wheel's build_info.py, and cuDNN's version from its `and-cuda` extra."""
+    table = {row["minor"]: dict(row) for row in read_table("tensorflow")}
+    for minor, wheel in newest_wheels("tensorflow").items():
+        row = table.setdefault(minor, {"minor": minor, "aarch64_cuda": "none", "source": "wheel"})
+        row |= architecture_columns(read_member(wheel, "python/platform/build_info.py").decode())
+        for need in requirements(wheel):
+            if oldest := re.search(r"[=>]=(\d+\.\d+)", str(need.specifier)):
+                if need.name.startswith("nvidia-cudnn-cu"):
+                    row["cudnn"] = oldest[1]
+                elif need.name.startswith("nvidia-cuda-runtime"):
+                    row.setdefault("default_cuda", oldest[1])
+    return list(table.values())
 
 
 def first_day(requirement: Requirement) -> str:
@@ -158,10 +205,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="write nothing, and exit 1 if a table would change")
     parser.add_argument("--dlc-clone", type=Path, metavar="DIR", help="update only dlc_tags.csv, from AWS's repository")
+    parser.add_argument("--cuda-clone", type=Path, metavar="DIR", help="update only cuda_dockerfiles.csv")
     arguments = parser.parse_args()
     check = arguments.check
     stale = False
     makers = {"wheels": wheels_table, "transformers": transformers_table, "torch": torch_table, "dlc_images": dlc_table}
+    makers |= {"torch_architectures": torch_architectures_table, "tensorflow": tensorflow_table}
+    if arguments.cuda_clone:
+        makers = {"cuda_dockerfiles": lambda: dockerfiles_table(arguments.cuda_clone)}
     if arguments.dlc_clone:
         makers = {"dlc_tags": lambda: tags_table(arguments.dlc_clone)}
     for name, make in makers.items():

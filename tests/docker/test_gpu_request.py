@@ -51,3 +51,11 @@ def test_a_cell_is_not_run_if_the_engine_cannot_provide_its_gpu_whatever_the_fal
     assert "NVIDIA Container Toolkit" in repo.cli("run", exits=3).stdout
     assert repo.verdicts == {"refused-gpus1": ("not-run", "gpu-unusable")}
     assert containers("refused-gpus1") == []
+
+
+def test_a_driver_that_the_base_image_rejects_stops_the_cell_before_it_is_built(project, gpus):
+    gpus(1, name="NVIDIA GeForce RTX 4090", compute_cap="8.9", driver_version="550.54.15")
+    project.matrix('[[matrix]]\ntorch = "2.8.0"\ncuda = "12.8"')
+    assert "needs NVIDIA driver 570 or later" in project.cli("run", exits=3).stdout
+    assert list(project.verdicts.values()) == [("not-run", "driver-too-old")]
+    assert not (project.root / "matrix.lock").exists()

@@ -5,7 +5,7 @@ import pytest
 from dlc_matrix.catalog.specs import build_dlc_environment
 from dlc_matrix.catalog.tables import read_table
 from dlc_matrix.errors import MatrixError
-from dlc_matrix.images.layers import choose_base
+from dlc_matrix.locking.bases import choose_base
 from dlc_matrix.locking.model import LockedCell, Target
 from support.matrices import cells, expanded, only_cell
 

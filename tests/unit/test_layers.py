@@ -1,6 +1,7 @@
 import pytest
 
-from dlc_matrix.images.layers import choose_base, plan_layers
+from dlc_matrix.images.layers import plan_layers
+from dlc_matrix.locking.bases import choose_base
 from dlc_matrix.locking.model import SOURCE, LockedCell, Pin, Target
 from support.matrices import only_cell
 

@@ -8,13 +8,14 @@ import tomllib
 import pytest
 
 from dlc_matrix.errors import HostError, MatrixError
-from dlc_matrix.images.layers import choose_base
+from dlc_matrix.locking.bases import choose_base
 from dlc_matrix.locking.model import LockedCell, Pin, Target
 from dlc_matrix.locking.request import detect_cuda
 from dlc_matrix.matrix.cell import choose_os
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.venv import VenvRuntime
-from dlc_matrix.scheduling.gpus import discover_gpus, find_suitable_gpus
+from dlc_matrix.scheduling.gpus import discover_gpus
+from dlc_matrix.scheduling.suitability import find_suitable_gpus
 from dlc_matrix.util.concurrency import Cancellation
 from support.matrices import cells, expanded, only_cell
 

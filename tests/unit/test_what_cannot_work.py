@@ -82,7 +82,7 @@ def test_a_wheel_without_kernels_for_the_gpu_is_rejected_before_building(project
 
 
 def test_an_old_driver_stops_the_cell_unless_the_check_is_disabled(project, gpus):
-    gpus(1, driver_version="535.104.05")
+    gpus(1, driver_version="545.23.08")
     table = 'torch = "2.13.0"\ncuda = "13.0"'
     assert "needs NVIDIA driver 580" in verdict(project, table)["message"]
     # The next check is the engine's, and there is none here.

@@ -1,4 +1,4 @@
-"""Which combinations of framework, Python, CUDA and operating system have been published as wheels and base images."""
+"""Which combinations of framework, Python, CUDA and operating system have been published as wheels."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ class Release:
     cudas: tuple[str, ...]  # This is empty if only the default build is known.
     default_cuda: str  # The CUDA version of the wheel on PyPI, or "cpu".
     cpu_only: bool = False
+    cudnn: str | None = None  # The version of cuDNN that it was compiled for, if its wheels do not bring their own.
 
     def lacks(self, cuda: str | None) -> bool:
         """Return whether the release is known to have no build for this CUDA version."""
@@ -43,7 +44,8 @@ def load_releases(framework: str, platform: str = X86_64) -> dict[str, Release]:
         cudas = row[get_column_name("cuda", platform)]
         if cudas == "none":
             return Release(row["minor"], (), CPU, cpu_only=True)
-        return Release(row["minor"], tuple(cudas.split()), row[get_column_name("default_cuda", platform)])
+        default = row[get_column_name("default_cuda", platform)]
+        return Release(row["minor"], tuple(cudas.split()), default, cudnn=row.get("cudnn"))
 
     return {} if framework == "paddlepaddle" else {row["minor"]: parse_row(row) for row in read_table(framework)}
 
@@ -128,58 +130,6 @@ GLIBC = {
     "debian12": "2.36",
     "amzn2023": "2.34",
 }
-# NVIDIA has deleted the images of all older CUDA versions.
-OLDEST_CUDA_IMAGE = (11, 0)
-_IMAGES_WITHOUT_CUDA = {"debian12": "debian:12-slim", "amzn2023": "amazonlinux:2023"}
-
-
-def _list_cuda_images(cuda: str) -> list[dict[str, str]]:
-    """Return the images of this minor version. The requested patch release comes first, and then the newest."""
-    found = [row for row in read_table("cuda_images") if truncate_to_minor(row["cuda"]) == truncate_to_minor(cuda)]
-    return sorted(found, key=lambda row: (row["cuda"] == cuda, split_version(row["cuda"])), reverse=True)
-
-
-def list_cuda_systems(cuda: str) -> list[str]:
-    """Return the operating systems that NVIDIA has an image of for this CUDA version, or nothing if it is unknown."""
-    images = _list_cuda_images(cuda)
-    # The source "cog" lists only Ubuntu images, so an Amazon Linux image is assumed to exist too.
-    unlisted = {"amzn2023"} if any(row["source"] == "cog" for row in images) else set()
-    return sorted({name for row in images for name in row["os"].split()} & GLIBC.keys() | unlisted)
-
-
-def find_nearest_cuda_image(cuda: str) -> str | None:
-    """Return the nearest CUDA version that has an image, if this one is known to have none."""
-    known = [truncate_to_minor(row["cuda"]) for row in read_table("cuda_images")]
-    if truncate_to_minor(cuda) in known or split_version(truncate_to_minor(cuda)) > max(map(split_version, known)):
-        return None
-    return find_nearest_version(cuda, known)
-
-
-def choose_default_os(cuda: str | None) -> str:
-    systems = list_cuda_systems(cuda) if cuda else []
-    return DEFAULT_OS if DEFAULT_OS in systems or not systems else systems[-1]
-
-
-def choose_base_image(cuda: str | None, os: str, toolkit: str | None, *, cudnn: bool) -> str:
-    """Return the image to build a cell on.
-
-    Without a `toolkit`, this is NVIDIA's smallest image, because torch wheels include their own CUDA libraries.
-    If NVIDIA has deleted the requested patch release, the newest one of the same minor version is used.
-    """
-    if cuda is None or (toolkit is None and split_version(cuda) < OLDEST_CUDA_IMAGE):
-        return _IMAGES_WITHOUT_CUDA.get(os) or os.replace("ubuntu", "ubuntu:")
-    cudnn = cudnn and toolkit is not None
-    column = "cudnn_os" if cudnn and os.startswith("ubuntu") else "os"
-    known = [row for row in _list_cuda_images(cuda) if os in row[column].split()]
-    if cuda.count(".") == 2 and all(split_version(cuda) > split_version(row["cuda"]) for row in known):
-        version = cuda  # This patch release is newer than the table.
-    else:
-        version = known[0]["cuda"] if known else f"{cuda}.0"
-    flavor = toolkit or "base"
-    if cudnn:
-        cudnn_token = known[0]["cudnn_token"] if known else "cudnn"
-        flavor = f"{cudnn_token}-{flavor}"
-    return f"nvidia/cuda:{version}-{flavor}-{os}"
 
 
 @cache

@@ -24,8 +24,9 @@ from dlc_matrix.images.extension import describe_existing_image, plan_extension_
 from dlc_matrix.images.image import Image, compute_tags, describe_built_image, describe_extended_image
 from dlc_matrix.images.inspection import ImageInfo, probe_image
 from dlc_matrix.images.layer_build import build_layer
-from dlc_matrix.images.layers import Layer, choose_base, plan_layers
+from dlc_matrix.images.layers import Layer, plan_layers
 from dlc_matrix.images.registry import Registry
+from dlc_matrix.locking.bases import choose_base
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode

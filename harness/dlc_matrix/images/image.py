@@ -1,7 +1,7 @@
 """Describes the environment that a cell runs in, from its lock and from what was found inside the image."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError
 from dlc_matrix.images.bases import BOOTSTRAP_DESCRIPTION
@@ -10,6 +10,7 @@ from dlc_matrix.images.inspection import ImageInfo
 from dlc_matrix.images.layers import Layer, plan_layers
 from dlc_matrix.images.registry import ImageMetadata, id_metadata_tag, info_metadata_tag
 from dlc_matrix.images.verification import Check, check_built_image, check_extended_image
+from dlc_matrix.locking.bases import describe_base_choice, find_base_deviations
 from dlc_matrix.locking.conda import PREFIX
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Deviation
@@ -85,11 +86,11 @@ def describe_built_image(
     if identity != base:
         metadata[id_metadata_tag(base)] = {"id": identity}
     return Image(
-        locked=locked,
+        locked=replace(locked, notes=(*locked.notes, *(() if substituted else describe_base_choice(locked)))),
         tag=tags[-1],
         base=BOOTSTRAP_DESCRIPTION if substituted else base,
         framework_tag=by_kind.get("framework", by_kind["python"]),
-        substitutions=(*substituted, *locked.deviations),
+        substitutions=(*(substituted or find_base_deviations(locked)), *locked.deviations),
         checks=tuple(check_built_image(locked, info) if info else ()),
         layers=tuple(tags),
         metadata=metadata,

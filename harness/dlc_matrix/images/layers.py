@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from dlc_matrix.catalog.frameworks import CPU, choose_base_image
 from dlc_matrix.catalog.specs import DLC_DIRECTORIES, DlcSpec, build_dlc_environment, build_dlc_labels
 from dlc_matrix.locking.model import SOURCE, LockedCell, Pin, Target
 from dlc_matrix.matrix.cell import Cell
@@ -92,29 +91,6 @@ def dockerfile_path(name: str) -> Path:
     packaged = Path(__file__).with_name("Dockerfiles")
     # The Dockerfiles are beside this file in an installed package, and at the root of a source checkout.
     return (packaged if packaged.is_dir() else Path(__file__).parents[3] / "Dockerfiles") / f"{name}.Dockerfile"
-
-
-def choose_toolkit(locked: LockedCell) -> str | None:
-    """Return the CUDA toolkit that the base image needs: "devel", "runtime" or None."""
-    cell = locked.cell
-    if cell.toolkit:
-        return cell.toolkit
-    # DeepSpeed compiles CUDA code, as packages built without isolation often do, and a DLC includes nvcc.
-    if cell.spec or "deepspeed" in locked.versions or not all(options.isolated for options in cell.options.values()):
-        return "devel"
-    # Only torch's wheels bring their own CUDA libraries.
-    return None if cell.framework == "torch" else "runtime"
-
-
-def choose_base(locked: LockedCell) -> str:
-    cell = locked.cell
-    cuda = cell.axes.get("toolkit-cuda") or cell.axes.get("cuda", locked.cuda)
-    if cell.spec and cell.spec.base_cuda and "cuda" in cell.implied and cuda != CPU:
-        cuda = cell.spec.base_cuda
-    cudnn = cell.framework == "tensorflow" or cell.spec is not None
-    return cell.settings.base or choose_base_image(
-        None if cuda == CPU else cuda, locked.os, choose_toolkit(locked), cudnn=cudnn
-    )
 
 
 def plan_layers(locked: LockedCell) -> list[Layer]:

@@ -13,7 +13,7 @@ from dlc_matrix.images.builder import Step
 from dlc_matrix.images.extension import describe_existing_image, plan_extension_layers
 from dlc_matrix.images.image import Image, compute_tags, describe_built_image, describe_extended_image
 from dlc_matrix.images.inspection import ImageInfo
-from dlc_matrix.images.layers import choose_base, plan_layers
+from dlc_matrix.images.layers import plan_layers
 from dlc_matrix.images.registry import (
     ImageMetadata,
     Registry,
@@ -24,6 +24,7 @@ from dlc_matrix.images.registry import (
     push_metadata,
     remote_name,
 )
+from dlc_matrix.locking.bases import choose_base
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.reasons import ReasonCode

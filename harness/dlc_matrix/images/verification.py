@@ -8,7 +8,7 @@ from dlc_matrix.catalog.specs import DLC_DIRECTORIES, DlcSpec, build_dlc_environ
 from dlc_matrix.catalog.tables import split_version, truncate_to_minor
 from dlc_matrix.images.extension import list_preserved_packages
 from dlc_matrix.images.inspection import ImageInfo
-from dlc_matrix.images.layers import choose_toolkit
+from dlc_matrix.locking.bases import find_published_base, get_base_needs
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.axes import is_package
 from dlc_matrix.matrix.cell import Deviation
@@ -43,7 +43,10 @@ def check_built_image(locked: LockedCell, info: ImageInfo) -> list[Check]:
         axes |= derive_axes(spec.uri)
     checks = list(_check_axes(axes, cell.framework, info))
     nvcc = truncate_to_minor(cell.axes.get("toolkit-cuda", axes["cuda"]))
-    if nvcc != CPU and choose_toolkit(locked) == "devel":
+    needs, base = get_base_needs(locked), find_published_base(locked)
+    if nvcc != CPU and needs.toolkit == "devel":
+        if needs.cudnn and base and base.cuda:  # The base may have another CUDA version, for the sake of its cuDNN.
+            nvcc = truncate_to_minor(base.cuda)
         checks.append(Check("nvcc", nvcc, info.nvcc or NONE, info.nvcc == nvcc))
     checks.append(_summarize("lock", "every pin", _compare_versions(locked.releases, info.packages)))
     checks.append(_summarize("pip-check", "clean", ["no pip"] if info.pip_complaints is None else info.pip_complaints))

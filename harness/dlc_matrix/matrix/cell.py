@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
+from dlc_matrix.catalog.base_images import choose_default_os
 from dlc_matrix.catalog.frameworks import (
     CPU,
     DEFAULT_PYTHON,
     FRAMEWORKS,
     X86_64,
-    choose_default_os,
     choose_default_python,
     defaults_to_cpu,
     find_release,

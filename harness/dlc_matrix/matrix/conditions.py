@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from dlc_matrix.catalog.frameworks import CPU, choose_default_os, find_release
+from dlc_matrix.catalog.base_images import choose_default_os
+from dlc_matrix.catalog.frameworks import CPU, find_release
 from dlc_matrix.matrix.axes import IMAGE_AXES, is_package, parse_axis_value
 from dlc_matrix.matrix.cell import Cell, ChooseVersion
 from dlc_matrix.matrix.document import InvalidValueError, KeyPath

@@ -4,16 +4,21 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from dlc_matrix.catalog.base_images import (
+    explain_missing_image,
+    find_base_image,
+    find_nearest_cuda_image,
+    list_cuda_systems,
+)
 from dlc_matrix.catalog.frameworks import (
     CPU,
     FRAMEWORKS,
     explain_missing_framework,
     explain_missing_transformers,
-    find_nearest_cuda_image,
-    list_cuda_systems,
 )
 from dlc_matrix.errors import CellError
 from dlc_matrix.matrix.axes import IMAGE_AXES, sort_axes
+from dlc_matrix.matrix.bases import predict_base_needs
 from dlc_matrix.matrix.cell import Cell, ChooseVersion
 from dlc_matrix.matrix.conditions import Condition
 from dlc_matrix.matrix.document import KeyPath
@@ -256,4 +261,10 @@ def _explain_missing_base(cell: Cell) -> str | None:
     cuda, os = toolkit or cell.axes.get("cuda", CPU), cell.axes.get("os")
     if cuda != CPU and os and not cell.settings.base and (systems := list_cuda_systems(cuda)) and os not in systems:
         return f"NVIDIA has no CUDA {cuda} image for {os}; it has {join_names(systems)}"
+    # These settings let a cell run without CUDA's libraries, so it is kept, and it is refused only if it must be built.
+    if cell.settings.base or cell.settings.substitutes or cell.settings.without_gpu == "cpu":
+        return None
+    needs = predict_base_needs(cell)
+    if needs and not find_base_image(needs):
+        return f"{explain_missing_image(needs)}; set `base` to an image of your own"
     return None

@@ -17,8 +17,9 @@ from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.context import RunContext
-from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, filter_by_model, find_suitable_gpus
+from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, filter_by_model
 from dlc_matrix.scheduling.leases import decide_gpu_count
+from dlc_matrix.scheduling.suitability import find_suitable_gpus, list_gpu_warnings
 from dlc_matrix.util.concurrency import Once
 from dlc_matrix.util.text import join_names
 
@@ -42,6 +43,7 @@ class Preflight:
     gpus: int = 0
     eligible: tuple[Gpu, ...] = ()
     placement: Placement = field(default_factory=Placement)
+    warnings: tuple[str, ...] = ()  # about those GPUs
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ class Runtime(ABC):
     """
 
     name: ClassVar[str]
+    # Whether a cell runs on its base image, and so has the CUDA libraries of that image.
+    uses_base_image: ClassVar[bool] = False
 
     def __init__(self, context: RunContext) -> None:
         self.context = context
@@ -151,8 +155,10 @@ class Runtime(ABC):
             return self.check_build(cell)
         matching = filter_by_model(cell, self._gpus.get(None, self.discover_gpus))
         count, shortage = decide_gpu_count(cell, len(matching))
-        eligible = find_suitable_gpus(cell, locked, matching, count)
-        return Preflight(self, (*self.check_build(cell).deviations, *shortage), count, eligible)
+        eligible = find_suitable_gpus(cell, locked, matching, count, in_container=self.uses_base_image)
+        deviations = (*self.check_build(cell).deviations, *shortage)
+        warnings = list_gpu_warnings(cell, locked, eligible if count else ())
+        return Preflight(self, deviations, count, eligible, warnings=warnings)
 
     def discover_gpus(self) -> tuple[Gpu, ...]:
         """Return the GPUs that cells can lease. This is called at most once."""

@@ -28,11 +28,13 @@ from dlc_matrix.runtimes.gpu_probe import find_remote_nvidia_smi
 from dlc_matrix.runtimes.payload import Variables, build_payload
 from dlc_matrix.runtimes.streams import EVENTS, GRACE_SECONDS, Relay, pack_files, unpack_results
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus
+from dlc_matrix.scheduling.suitability import filter_by_image_requirement
 from dlc_matrix.util.concurrency import Cancellation, Once
 
 
 class DockerRuntime(Runtime):
     name = "docker"
+    uses_base_image = True
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
@@ -55,7 +57,8 @@ class DockerRuntime(Runtime):
     def check(self, cell: Cell, locked: LockedCell | None = None) -> Preflight:
         preflight = super().check(cell, locked)
         resolve_host_mounts(cell, self.context.root)  # raises if a mount is missing
-        return preflight
+        eligible = filter_by_image_requirement(cell, locked, preflight.eligible, preflight.gpus)
+        return dataclasses.replace(preflight, eligible=eligible)
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
         return self._get_builder().prepare_image(locked, step, verify=False)

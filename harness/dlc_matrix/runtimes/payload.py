@@ -16,7 +16,7 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.settings import INSTALL_PROJECT
 from dlc_matrix.projects.model import LocalInstall
 from dlc_matrix.runtimes.base import Job
-from dlc_matrix.scheduling.gpus import DISABLE_DRIVER_CHECK
+from dlc_matrix.scheduling.suitability import DISABLE_DRIVER_CHECK
 from dlc_matrix.util.text import digest
 
 # "install" stops after that step, and "test" leaves it out.
@@ -31,7 +31,7 @@ _HOST_ONLY = frozenset(
     {"PATH", "HOME", "PWD", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV"}
     | {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "HF_HUB_CACHE"}
 )
-_CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
+_CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 @dataclass(frozen=True)
@@ -155,6 +155,9 @@ def _build_cache_variables(job: Job, directory: str) -> dict[str, str]:
         "TORCH_HOME": f"{directory}/models/torch",
         "TORCH_EXTENSIONS_DIR": f"{directory}/extensions/{compiled}/torch",
         "TRITON_CACHE_DIR": f"{directory}/extensions/{compiled}/triton",
+        # The driver stores here the code that it compiles from PTX. Its default limit is too small for TensorFlow's.
+        "CUDA_CACHE_PATH": f"{directory}/extensions/{compiled}/cuda",
+        "CUDA_CACHE_MAXSIZE": str(4 * 2**30),
     }
 
 

@@ -7,11 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlc_matrix.catalog.frameworks import CPU, X86_64, find_release
-from dlc_matrix.catalog.hardware import explain_unsupported_gpu, find_compute_capability, find_oldest_driver
-from dlc_matrix.catalog.tables import split_version
 from dlc_matrix.errors import HostError
-from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reasons import ReasonCode
 
@@ -114,7 +110,6 @@ def _make_unusable_error(message: str) -> HostError:
     )
 
 
-DISABLE_DRIVER_CHECK = "NVIDIA_DISABLE_REQUIRE"
 _STAR = re.escape("*")
 
 
@@ -127,51 +122,3 @@ def matches_model(cell: Cell, name: str) -> bool:
     words = re.split("[ -]", cell.axes.get("gpu-model", ""))
     patterns = [rf"(?<![A-Z0-9]){re.escape(word).replace(_STAR, '.*')}(?!\d)" for word in words if word]
     return all(re.search(pattern, name.upper()) for pattern in patterns)
-
-
-def find_suitable_gpus(cell: Cell, locked: LockedCell | None, gpus: Sequence[Gpu], count: int) -> tuple[Gpu, ...]:
-    """Return the GPUs that the cell can use. Raise HostError if there are fewer than `count`.
-
-    Until the cell is locked, only the versions that the matrix states are checked.
-    """
-    version, cuda = get_framework_build(cell, locked)
-    if count and "toolkit-cuda" in cell.axes:
-        _check_driver(cell, cell.axes["toolkit-cuda"], gpus[0].driver, "toolkit-cuda")
-    if cuda in (None, CPU) or not count:
-        return tuple(gpus)
-    _check_driver(cell, str(cuda), gpus[0].driver, "cuda")
-    # The table of supported GPUs covers only torch's public x86_64 wheels. An image may have another build.
-    if cell.framework != "torch" or cell.image or version is None or cell.planned_platform != X86_64:
-        return tuple(gpus)
-    reasons = {gpu: _explain_unsuitable(version, str(cuda), gpu) for gpu in gpus}
-    suitable = tuple(gpu for gpu, reason in reasons.items() if not reason)
-    if len(suitable) < count:
-        raise HostError(ReasonCode.GPU_UNSUPPORTED, next(filter(None, reasons.values())))
-    return suitable
-
-
-def get_framework_build(cell: Cell, locked: LockedCell | None) -> tuple[str | None, str | None]:
-    """Return the framework's version and its CUDA version. Each is None if it is not known yet."""
-    if locked and not cell.image:
-        return locked.versions.get(cell.framework or "", "").partition("+")[0] or None, locked.cuda
-    wanted = cell.packages.get(cell.framework or "")
-    version = (wanted.exact or wanted.minor) if wanted else None
-    release = None if cell.image else find_release(cell.framework, version, cell.planned_platform)
-    return version, cell.cuda or (release.default_cuda if release else None)
-
-
-def _check_driver(cell: Cell, cuda: str, driver: str, axis: str) -> None:
-    oldest = find_oldest_driver(cuda)
-    waived = cell.env.get(DISABLE_DRIVER_CHECK, os.environ.get(DISABLE_DRIVER_CHECK, "")).lower() in ("1", "t", "true")
-    if oldest and not waived and driver.replace(".", "").isdigit() and split_version(driver) < split_version(oldest):
-        raise HostError(
-            ReasonCode.DRIVER_TOO_OLD,
-            f"CUDA {cuda} needs NVIDIA driver {oldest} or later, and this host has {driver}; upgrade the driver, "
-            f"choose an older {axis}, or set {DISABLE_DRIVER_CHECK}=1 if the image has forward-compatibility libraries",
-        )
-
-
-def _explain_unsuitable(torch: str, cuda: str, gpu: Gpu) -> str | None:
-    reported = gpu.capability if gpu.capability and gpu.capability[0].isdigit() else None  # it may read [N/A]
-    capability = reported or find_compute_capability(gpu.name)
-    return explain_unsupported_gpu(torch, cuda, gpu.name, capability) if capability else None

@@ -4,17 +4,19 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dlc_matrix.catalog.frameworks import CPU, DEFAULT_OS, choose_base_image, load_releases
+from dlc_matrix.catalog.base_images import BaseNeeds, find_base_image, get_plain_image
+from dlc_matrix.catalog.frameworks import CPU, DEFAULT_OS, load_releases
 from dlc_matrix.errors import CellError, UsageError
-from dlc_matrix.images.layers import choose_base
 from dlc_matrix.images.venvs import find_python
+from dlc_matrix.locking.bases import choose_base
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.request import choose_torch_index
 from dlc_matrix.locking.resolver import UpdatePolicy
-from dlc_matrix.matrix.cell import Cell, choose_os
+from dlc_matrix.matrix.bases import predict_base_needs
+from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.runtimes.registry import get_runtime_info
-from dlc_matrix.scheduling.gpus import get_framework_build
+from dlc_matrix.scheduling.suitability import get_framework_build
 from dlc_matrix.workflows.project import Project
 
 _DOCKER_CHECKS = ("engine", "builder", "toolkit", "registry")
@@ -70,16 +72,16 @@ def list_base_images(project: Project) -> list[str]:
         if locked:
             with contextlib.suppress(CellError):
                 return choose_base(locked)
-        if toolkit := cell.axes.get("toolkit-cuda"):
-            return choose_base_image(toolkit, choose_os(cell, None), cell.toolkit, cudnn=cell.framework == "tensorflow")
-        plain = cell.cpu_build or not (cell.cuda or cell.framework)
-        return choose_base_image(None, choose_os(cell, None), None, cudnn=False) if plain else get_usual_base()
+        needs = predict_base_needs(cell)
+        base = needs and find_base_image(needs)
+        return base.reference if base else get_usual_base()
 
     return list(dict.fromkeys(find_image(cell, locked) for cell, locked in _plan_from_lock(project, Selection())))
 
 
 def get_usual_base() -> str:
-    return choose_base_image(load_releases("torch")["2.8"].default_cuda, DEFAULT_OS, None, cudnn=False)
+    base = find_base_image(BaseNeeds(DEFAULT_OS, load_releases("torch")["2.8"].default_cuda))
+    return (base or get_plain_image(DEFAULT_OS)).reference
 
 
 def _plan_from_lock(project: Project, selection: Selection) -> _Cells:

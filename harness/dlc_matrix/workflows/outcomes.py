@@ -72,7 +72,7 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
     events = _merge_events([outcome.events for outcome in outcomes])
     status, reason = stopped or _decide(setup, outcomes, events)
     locked = image.locked if image else None
-    notes = [*cell.notes, *setup.warnings]
+    notes = [*cell.notes, *setup.warnings, *(setup.preflight.warnings if setup.preflight else ())]
     if locked:
         notes += [*locked.notes, *locked.warnings, *_describe_replaced_packages(locked, events.installed)]
     gpus = dict.fromkeys(gpu for outcome in outcomes for gpu in outcome.gpus)

@@ -271,6 +271,8 @@ class _Stages:
             # Check again, because the versions in an existing image are known only now.
             preflight = self._runtimes.check(image.locked.cell, image.locked)
             setup = collector.update(replace(setup, preflight=preflight))
+            for warning in preflight.warnings:
+                self._progress.warn(f"{cell.id}: {warning}")
             scheduler.submit_task(Task(cell), partial(self._test, setup, preflight, image))
             if cell.settings.registry and not self._options.trial:
                 scheduler.submit_push(partial(self._push, preflight.runtime, image))

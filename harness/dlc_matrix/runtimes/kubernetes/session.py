@@ -26,7 +26,8 @@ from dlc_matrix.runtimes.kubernetes.manifests import CELL, SIDECAR
 from dlc_matrix.runtimes.kubernetes.stream import SidecarStream
 from dlc_matrix.runtimes.payload import INCELL, build_payload
 from dlc_matrix.runtimes.streams import GRACE_SECONDS, MAX_ARTIFACT_BYTES, Relay, pack_files, unpack_results
-from dlc_matrix.scheduling.gpus import Gpu, filter_by_model, find_suitable_gpus, query_gpus
+from dlc_matrix.scheduling.gpus import Gpu, filter_by_model, query_gpus
+from dlc_matrix.scheduling.suitability import find_suitable_gpus
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import format_duration, pluralize
 
@@ -122,7 +123,7 @@ class JobSession:
             raise HostError(
                 ReasonCode.NO_GPU, f"the node gave a {gpus[0].name}, which is no {cell.axes['gpu-model']}; {fix}"
             )
-        return find_suitable_gpus(cell, job.locked, gpus, len(gpus))
+        return find_suitable_gpus(cell, job.locked, gpus, len(gpus), in_container=True)
 
     def _send_files(self, job: Job) -> None:
         files = build_payload(job, CONTAINER_PATHS, "all")
