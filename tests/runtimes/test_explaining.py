@@ -62,7 +62,7 @@ def test_explain_uses_user_rules_and_does_not_guess(project):
     project.write("matrix.rules.toml", f"format = 1\n[[rule]]\n{rule}")
     (project.root / "log.txt").write_text("é the flux capacitor is empty", encoding="utf-16")
     project.in_process = False
-    assert "flux, down to this host" in project.cli("explain", "log.txt", LC_ALL="C", PYTHONUTF8="0").stdout
+    assert "flux, probably due to this host" in project.cli("explain", "log.txt", LC_ALL="C", PYTHONUTF8="0").stdout
 
 
 def packages(index, *names):

@@ -337,3 +337,8 @@ def test_the_counts_are_the_same_in_every_report(project, report):
     texts = [report("in", exits=1), *((project.root / "reports" / n).read_text() for n in ("summary.md", "index.html"))]
     assert project.results["x1"]["tests"] == {"passed": 2, "failed": 1, "errors": 0, "skipped": 2}
     assert all("2 passed (1 flaky), 1 failed, 2 skipped (1 not reached)" in text for text in texts)
+
+
+def test_a_cell_that_now_fails_for_another_reason_has_changed():
+    refused = cell({}, status=Status.FAILED, reason=Reason("pytest-refused", "pytest would not start"))
+    assert changes(cell({}, passed(), failed()), refused) == [{"reason": "tests-failed -> pytest-refused"}]

@@ -41,6 +41,7 @@ class CellChange:
     began_to_skip: tuple[str, ...] = ()
     metrics: tuple[MetricChange, ...] = ()
     packages: tuple[PackageChange, ...] = ()
+    reasons: tuple[str, ...] = ()  # the old and the new reason code, if they differ while the status is the same
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ def _compare_cell(earlier: CellResult, current: CellResult, *, same_tests: bool)
     current_files = {test.partition("::")[0] for test in new}
     collectable_again = [test for test in old if test in failed_before and test not in new and test in current_files]
     skipped = (test for test, case in new.items() if case.outcome is Outcome.SKIPPED and not case.not_reached)
+    codes = (str(earlier.reason.code), str(current.reason.code))
     return CellChange(
         current.id,
         earlier.status,
@@ -95,6 +97,7 @@ def _compare_cell(earlier: CellResult, current: CellResult, *, same_tests: bool)
         tuple(test for test in skipped if test in ran_before),
         _compare_metrics(earlier, current, complete=complete),
         _compare_packages(earlier, current),
+        codes if earlier.status == current.status and codes[0] != codes[1] else (),
     )
 
 

@@ -139,7 +139,7 @@ def format_title(cause: Cause) -> str:
 
 
 def describe_blame(diagnosis: Diagnosis) -> str:
-    return f"{diagnosis.kind}, down to {_BLAME_NAMES[diagnosis.blame]}"
+    return f"{diagnosis.kind}, probably due to {_BLAME_NAMES[diagnosis.blame]}"
 
 
 def describe_main_finding(explanation: RunResult) -> str | None:
@@ -203,6 +203,7 @@ def describe_changes(change: CellChange, most: int) -> list[tuple[str, str]]:
     packages = [f"{one.name} {one.before or 'none'} -> {one.after or 'none'}" for one in change.packages]
     items: dict[str, Sequence[str]] = {
         "status": [f"{change.before} -> {change.after}"] * (change.before != change.after),
+        "reason": [" -> ".join(change.reasons)] if change.reasons else [],
         "new failures": list(map(shorten_test_id, change.new_failures)),
         "fixed": list(map(shorten_test_id, change.fixed)),
         "vanished": list(map(shorten_test_id, change.vanished)),
