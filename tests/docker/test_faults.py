@@ -88,7 +88,7 @@ def test_a_fault_in_the_cell(repo, containers, fault):
     repo.tables(f'[[matrix]]\nname = "{fault}"\n{more}')
     assert_as_documented(repo, fault, repo.cli("run", exits=DOCUMENTED[fault][1]).returncode)
     assert expected in (None, outcomes(repo.junit(fault)))
-    assert repo.results[fault]["flaky"] == ["test_it.py::test_b"] * (fault == "flaky")
+    assert repo.results[fault]["flaky"] == (["test_it.py::test_b"] if fault == "flaky" else [])
     assert bool(repo.junit(fault).root.findall(".//flakyFailure")) is (fault == "flaky")
     assert containers(fault) == []
 

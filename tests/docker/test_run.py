@@ -175,7 +175,7 @@ def test_caches_outlive_the_container(repo, unique):
 def test_without_its_gpu_a_cell_is_partial_and_strict_builds_nothing(repo, unique):
     repo.write("test_gpu.py", "import pytest\n@pytest.mark.gpus(1)\ndef test_gpu(): assert False")
     repo.tables('[[matrix]]\ngpus = 1\nwithout-gpu = "cpu"')
-    assert "1 test skipped for want of GPUs" in repo.cli("run").stdout
+    assert "1 test skipped for lack of GPUs" in repo.cli("run").stdout
     assert repo.verdicts == {"gpus1": ("partial", "deviations")}
     assert repo.results["gpus1"]["deviations"] == [{"kind": "gpus", "wanted": "1", "got": "0"}]
 

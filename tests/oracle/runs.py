@@ -9,7 +9,6 @@ from pathlib import Path
 import tomli_w
 
 from dlc_matrix.reports.loader import load_runs
-from dlc_matrix.results.model import NOT_REACHED
 from oracle.environments import ENVIRONMENT
 from support.incell import run_cell, run_process
 
@@ -124,7 +123,7 @@ def run_command_line(suite, python, folder):
 
 
 def _cell(green, reason, cases, log):
-    outcomes = {case.id: str(case.outcome) for case in cases if not case.message.startswith(NOT_REACHED)}
+    outcomes = {case.id: str(case.outcome) for case in cases if not case.not_reached}
     return Cell(green, f"{reason.code}: {reason.message}", outcomes, [case.id for case in cases if case.flaky], log)
 
 

@@ -217,8 +217,8 @@ class _Generator:
 
     def add_module(self, module):
         makers = [self.plain_test] * self.random.randint(1, 3)
-        makers += [self.fixture_tests] * self.chance(0.3)
-        makers += [self.dependent_tests] * 2 * ("dependency" in self.suite.plugins)
+        makers += [self.fixture_tests] if self.chance(0.3) else []
+        makers += [self.dependent_tests] * 2 if "dependency" in self.suite.plugins else []
         templates = [make() for make in makers]
         for table, share in ((PLUGIN_TESTS, 1), (FAILING_PLUGIN_TESTS, self.failures * 1.5)):
             plugins = [name for name in self.suite.plugins if name in table and self.chance(share)]
@@ -231,10 +231,10 @@ class _Generator:
             parts.append(self.random.choice(SKIPPED_MODULES))
         for template in templates:
             parts.append(self.filled(template, module))
-            snapshots += [f"test_n{self.names}"] * ("snapshot" in template)
+            snapshots += [f"test_n{self.names}"] if "snapshot" in template else []
         self.suite.files[f"{module}.py"] = "\n".join(parts) + "\n"
         if snapshots:
-            self.add_snapshots(module, snapshots + ["test_removed"] * self.chance(0.15))
+            self.add_snapshots(module, [*snapshots, "test_removed"] if self.chance(0.15) else snapshots)
 
     def filled(self, template, module):
         self.names += 1

@@ -106,7 +106,7 @@ def test_a_retry_follows_when_an_old_xdist_stops_in_the_middle_of_a_test(cell):
 
 @pytest.mark.parametrize(("stale", "verdict"), [(False, GREEN), (True, ("failed", "pytest-failed"))])
 def test_syrupy_fails_a_retried_session_only_for_a_stale_snapshot(cell, project, stale, verdict):
-    names = ["test_a", "test_flaky", *["test_removed"] * stale]
+    names = ["test_a", "test_flaky", "test_removed"] if stale else ["test_a", "test_flaky"]
     snapshots = "".join(f"# name: {name}\n  1\n# ---\n" for name in names)
     project.write("__snapshots__/test_it.ambr", "# serializer version: 1\n" + snapshots)
     tests = "def test_a(snapshot): assert snapshot == 1\ndef test_flaky(snapshot): once('a'); assert snapshot == 1"

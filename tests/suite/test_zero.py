@@ -13,7 +13,9 @@ TOLERANCE = {"fp32": 2e-3, "fp16": 0.01, "bf16": 0.03}
 def each_setup():
     for ranks in (1, 2):
         for dtype in TOLERANCE:
-            marks = [with_ranks(ranks)] + [pytest.mark.slow] * ((dtype, ranks) != ("fp32", 1))
+            marks = [with_ranks(ranks)]
+            if (dtype, ranks) != ("fp32", 1):
+                marks.append(pytest.mark.slow)
             yield pytest.param(dtype, ranks, marks=marks, id=f"{dtype}-{ranks}rank")
 
 

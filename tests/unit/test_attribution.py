@@ -56,7 +56,7 @@ terms = st.sampled_from(
         (name, sign, value)
         for name in AXES
         for value in AXES[name]
-        for sign in ["==", ">=", "<="][: 3 - 2 * ("." in name)]
+        for sign in (["=="] if "." in name else ["==", ">=", "<="])
     ]
 )
 matrices = st.lists(st.sampled_from(range(len(EVERY_CELL))), min_size=2, max_size=40, unique=True).map(
@@ -255,7 +255,8 @@ def test_a_default_value_equals_the_same_value_given_explicitly():
 )
 def test_failures_are_grouped_by_cause(one, other, lines, causes):
     cases = [
-        failed(TEST, message, f"t.py:{line}: " * bool(line)) for message, line in zip((one, other), lines, strict=True)
+        failed(TEST, message, f"t.py:{line}: " if line else "")
+        for message, line in zip((one, other), lines, strict=True)
     ]
     sentences = [
         describe_finding(found) for found in findings(*(cell({"x": str(n)}, case) for n, case in enumerate(cases)))

@@ -32,4 +32,4 @@ def test_links_resolve_and_example_matrices_parse(page):
     for block in re.findall(r"```toml\n(.*?)```", text, re.S):
         sections = tomllib.loads(block).keys()
         if sections & {"matrix", "defaults"}:
-            assert cells(block + "\n[[matrix]]" * ("matrix" not in sections))
+            assert cells(block if "matrix" in sections else f"{block}\n[[matrix]]")

@@ -41,7 +41,8 @@ def lock(project, index):
     [("all", "1.1.0 1.1.1 1.2.0 2.0.0"), ("minors", "1.1.1 1.2.0 2.0.0"), ("ends", "1.1.0 2.0.0")],
 )
 def test_pick_makes_a_cell_for_each_release_and_follows_the_lock(project, index, lock, pick, releases):
-    lock(f'packages = {{ lib = {{ range = ">=1.1{",<3" * (pick != "ends")}", pick = "{pick}" }} }}')
+    bounds = ">=1.1" if pick == "ends" else ">=1.1,<3"
+    lock(f'packages = {{ lib = {{ range = "{bounds}", pick = "{pick}" }} }}')
     index.add("lib", "2.5.0")
     index.requests.clear()
     cells = json.loads(project.cli("plan", "--json").stdout)["cells"]

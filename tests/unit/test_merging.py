@@ -11,7 +11,7 @@ from dlc_matrix.cli.main import main
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.reports.text import describe_changes
 from dlc_matrix.results.junit_reader import BadReport, read_external_report
-from dlc_matrix.results.model import Case, Outcome, Reason, Status
+from dlc_matrix.results.model import Case, CaseKind, Outcome, Reason, Status
 from support.junit import SCHEMA
 from support.project import CHECKOUT
 from support.results import cell, explained, failed, passed, skipped, write_run
@@ -45,7 +45,7 @@ def test_a_failure_in_a_cancelled_run_counts_and_a_test_that_it_cut_short_does_n
     def cancelled(case):
         return replace(GREEN, status=Status.NOT_RUN, reason=Reason("cancelled", "cancelled"), cases=(case,))
 
-    cut = Case("t.py::test_it", Outcome.ERROR, message="did not finish: cancelled")
+    cut = Case("t.py::test_it", Outcome.ERROR, message="did not finish: cancelled", kind=CaseKind.UNFINISHED)
     later = write_run(project.root / "later", GREEN)
     report(write_run(project.root / "cut", cancelled(cut)), later, exits=0)
     report(write_run(project.root / "red", cancelled(failed())), later, exits=1)
@@ -287,7 +287,7 @@ def test_a_run_at_any_depth_counts(project, report):
 def test_runs_that_were_copied_into_one_directory_are_refused(project, report):
     write_run(project.root / "in", RED)
     shutil.copytree(write_run(project.root / "other", OTHER), project.root / "in", dirs_exist_ok=True)
-    assert "several runs were copied into one folder" in report("in", exits=2)
+    assert "several runs were copied into one directory" in report("in", exits=2)
 
 
 def test_the_junit_files_of_a_run_count_once_without_its_other_files(project, report):
@@ -332,7 +332,7 @@ def test_separate_runs_may_choose_different_tests_and_the_report_says_so(project
 
 def test_the_counts_are_the_same_in_every_report(project, report):
     flaky = replace(passed("t.py::flaky"), flaky="failed once")
-    unreached = Case("t.py::late", Outcome.SKIPPED, message="not reached: stopped")
+    unreached = Case("t.py::late", Outcome.SKIPPED, message="not reached: stopped", kind=CaseKind.NOT_REACHED)
     write_run(project.root / "in", cell({"x": "1"}, passed(), flaky, failed(), skipped("t.py::s"), unreached))
     texts = [report("in", exits=1), *((project.root / "reports" / n).read_text() for n in ("summary.md", "index.html"))]
     assert project.results["x1"]["tests"] == {"passed": 2, "failed": 1, "errors": 0, "skipped": 2}

@@ -52,4 +52,4 @@ def test_a_collection_error_is_reported_by_its_exception(cell):
 
 def test_what_a_test_printed_is_not_taken_for_the_cause_of_a_crash(cell):
     ran = cell("import traceback\ndef test_b(): traceback.print_stack(limit=1); print('Oops'); os._exit(1)", "-s")
-    assert ran.reason.message == "pytest exited with 1 before its session was over, during test_it.py::test_b"
+    assert ran.reason.message == "pytest exited with 1 before its session finished, during test_it.py::test_b"

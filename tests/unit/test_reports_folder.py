@@ -125,7 +125,7 @@ def test_a_refused_run_invalidates_the_previous_verdict(repo, words):
 
 
 def test_a_refused_run_leaves_the_reports_of_an_active_run_alone(repo):
-    with ReportDirectory(green_run(repo.root / "reports")).held():
+    with ReportDirectory(green_run(repo.root / "reports")).locked():
         repo.cli("run", "--no-such-flag", exits=2)
         assert "another run is writing" in repo.cli("run", exits=2).stderr
     assert repo.verdicts == {CELL: ("passed", "passed")}

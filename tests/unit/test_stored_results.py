@@ -8,7 +8,7 @@ import pytest
 
 from dlc_matrix.matrix.gates import Gate, Margin
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import Case, CellResult, Outcome, Reason, Status
+from dlc_matrix.results.model import Case, CaseKind, CellResult, Outcome, Reason, Status
 from dlc_matrix.results.store import load_result, render_result
 
 SURROGATE = "caf\udce9"
@@ -37,6 +37,27 @@ def reload(tmp_path):
 def test_unusual_values_are_read_back_exactly(reload):
     assert reload(RESULT) == RESULT
     assert math.isnan(reload(replace(RESULT, log_metrics=(("loss", math.nan),))).log_metrics[0][1])
+
+
+@pytest.mark.parametrize(
+    ("outcome", "message", "kind"),
+    [
+        ("skipped", "not reached: cancelled", CaseKind.NOT_REACHED),
+        ("error", "did not finish: its process died", CaseKind.UNFINISHED),
+        ("failed", "missing: the metric loss", CaseKind.MISSING_METRIC),
+        ("failed", "not reached", None),
+    ],
+)
+def test_a_case_stored_without_a_kind_gets_it_from_its_message(reload, outcome, message, kind):
+    assert reload(RESULT, cases=[{"id": "t", "outcome": outcome, "message": message}]).cases[0].kind is kind
+
+
+def test_the_kind_of_a_new_case_does_not_depend_on_its_message(reload):
+    cases = (
+        Case("skips itself", Outcome.SKIPPED, message="not reached on this platform"),
+        Case("reworded", Outcome.SKIPPED, message="never started", kind=CaseKind.NOT_REACHED),
+    )
+    assert [case.not_reached for case in reload(replace(RESULT, cases=cases)).cases] == [False, True]
 
 
 def test_a_later_release_may_add_reason_codes_and_keys(reload):

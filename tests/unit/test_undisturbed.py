@@ -46,7 +46,7 @@ def test_a_projects_own_mark_may_take_other_arguments(cell, project):
 @pytest.mark.parametrize("file", ["conftest.py", "own_plugin.py"])
 def test_a_projects_own_fixture_wins(cell, project, file):
     project.write(file, "import pytest\n@pytest.fixture\ndef record_metric(): return 'own'")
-    project.write("pytest.ini", "[pytest]\n" + "addopts = -p own_plugin" * (file == "own_plugin.py"))
+    project.write("pytest.ini", "[pytest]\naddopts = -p own_plugin" if file == "own_plugin.py" else "[pytest]\n")
     assert cell("def test_a(record_metric): assert record_metric == 'own'").verdict == ("passed", "passed")
 
 

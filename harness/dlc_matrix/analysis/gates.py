@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.gates import Gate, Margin
@@ -12,6 +13,7 @@ from dlc_matrix.results.model import (
     MISSING_METRIC,
     NOT_REACHED,
     Case,
+    CaseKind,
     CellResult,
     Outcome,
     Reason,
@@ -21,6 +23,11 @@ from dlc_matrix.results.verdict import judge_pass
 from dlc_matrix.util.text import find_nearest, pluralize
 
 _GATE_DEVIATION = "gate"
+
+
+class _Violation(NamedTuple):
+    message: str
+    kind: CaseKind | None = None
 
 
 def apply_gates(result: CellResult, cells: Mapping[str, CellResult]) -> CellResult:
@@ -33,10 +40,8 @@ def apply_gates(result: CellResult, cells: Mapping[str, CellResult]) -> CellResu
     if result.only_failed or not (result.status.passing or result.explained_by_cases):
         why = "--last-failed ran only some tests" if result.only_failed else "the cell did not finish"
         message = f"{NOT_REACHED}: {why}"
-        return replace(
-            result,
-            gate_cases=tuple(Case(_format_case_id(gate), Outcome.SKIPPED, message=message) for gate in result.gates),
-        )
+        skipped = Case("", Outcome.SKIPPED, message=message, kind=CaseKind.NOT_REACHED)
+        return replace(result, gate_cases=tuple(replace(skipped, id=_format_case_id(gate)) for gate in result.gates))
     cases = {gate: _evaluate_gate(gate, result, cells) for gate in result.gates}
     missing_baselines = dict.fromkeys(
         str(gate.baseline) for gate, case in cases.items() if case.outcome is Outcome.SKIPPED
@@ -80,18 +85,20 @@ def _select_values(gate: Gate, result: CellResult) -> dict[str | None, float]:
 def _evaluate_gate(gate: Gate, result: CellResult, cells: Mapping[str, CellResult]) -> Case:
     values = _select_values(gate, result)
     if not values:
-        return Case(_format_case_id(gate), Outcome.FAILED, message=_describe_missing(gate, result))
+        message = _describe_missing(gate, result)
+        return Case(_format_case_id(gate), Outcome.FAILED, message=message, kind=CaseKind.MISSING_METRIC)
     baseline = result if gate.baseline == result.id else cells.get(str(gate.baseline))
     compared = baseline is not None and baseline.status is not Status.NOT_RUN
     violations = [
-        violation
+        _Violation(message)
         for test, value in values.items()
-        for violation in _check_limits(gate, _format_label(gate, test), value)
+        for message in _check_limits(gate, _format_label(gate, test), value)
     ]
     if gate.drift and baseline and compared:
         violations += _check_drift(gate, gate.drift, values, _select_values(gate, baseline))
     if violations:
-        return Case(_format_case_id(gate), Outcome.FAILED, message=violations[0], text="\n".join(violations))
+        first, text = violations[0], "\n".join(violation.message for violation in violations)
+        return Case(_format_case_id(gate), Outcome.FAILED, message=first.message, text=text, kind=first.kind)
     if gate.drift and not compared:
         return Case(_format_case_id(gate), Outcome.SKIPPED, message=f"not compared: {gate.baseline} has not run")
     return Case(_format_case_id(gate), Outcome.PASSED)
@@ -131,15 +138,17 @@ def _check_limits(gate: Gate, label: str, value: float) -> Iterator[str]:
 
 def _check_drift(
     gate: Gate, limit: Margin, values: Mapping[str | None, float], baseline: Mapping[str | None, float]
-) -> Iterator[str]:
+) -> Iterator[_Violation]:
     for test in dict.fromkeys([*values, *baseline]):
         label = _format_label(gate, test)
-        if test not in values:
-            yield f"{MISSING_METRIC}: {label}, which {gate.baseline} recorded but this cell did not"
-        elif test not in baseline:
-            yield f"{MISSING_METRIC}: {label}, which this cell recorded but {gate.baseline} did not"
+        if test not in values or test not in baseline:
+            has, lacks = ("this cell", gate.baseline) if test in values else (gate.baseline, "this cell")
+            message = f"{MISSING_METRIC}: {label}, which {has} recorded but {lacks} did not"
+            yield _Violation(message, CaseKind.MISSING_METRIC)
         elif not _is_within(values[test], baseline[test], limit):
-            yield f"{label} is {values[test]:.12g}, more than {limit} from the {baseline[test]:.12g} of {gate.baseline}"
+            yield _Violation(
+                f"{label} is {values[test]:.12g}, more than {limit} from the {baseline[test]:.12g} of {gate.baseline}"
+            )
 
 
 def _is_within(value: float, centre: float, margin: Margin) -> bool:

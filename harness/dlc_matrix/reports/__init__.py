@@ -1,1 +1,1 @@
-"""Results as files and tables."""
+"""Writes a run's reports in each format, and loads them again."""

@@ -1,4 +1,4 @@
-"""The reports folder. It describes the latest run alone, and is valid at every moment of it."""
+"""The reports directory. It describes only the latest run, and its files are valid at every moment of that run."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from dlc_matrix.reports.html import render_page
 from dlc_matrix.reports.markdown import render_summary
 from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.results.model import CellResult, Reason, RunMetadata, Status, collect_durations
-from dlc_matrix.results.store import FILE_NAME as _KEPT
+from dlc_matrix.results.store import FILE_NAME as _RESULT_FILE
 from dlc_matrix.results.store import load_artifact_names, load_result, render_result
 from dlc_matrix.scheduling import durations
 from dlc_matrix.util.files import write_atomically
@@ -32,7 +32,9 @@ class ReportDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.history = HistoryStore(path / HISTORY_DIRECTORY)
-        self._earlier = path / ".dlc-matrix-earlier"
+        # Results of earlier runs that --resume may reuse.
+        self._stash = path / ".dlc-matrix-earlier"
+        # A file that reserves disk space, so that the reports can be written even if the disk fills up.
         self._reserve = path / ".dlc-matrix-reserve"
 
     def cell(self, cell_id: str) -> Path:
@@ -44,20 +46,20 @@ class ReportDirectory:
     def artifacts(self, cell_id: str) -> Path:
         return self.cell(cell_id) / "artifacts"
 
-    def create(self, *inner: str) -> Path:
-        """Make the folder, or one inside it."""
+    def create(self, *parts: str) -> Path:
+        """Create the directory, or a subdirectory of it."""
         try:
             if not self.path.exists():
-                # Or one run's reports would be part of the code in a run with another --out.
+                # Otherwise these reports would be copied as part of the code in a run with a different --out.
                 write_atomically(self.path / ".gitignore", "*\n")
-            self.path.joinpath(*inner).mkdir(parents=True, exist_ok=True)
+            self.path.joinpath(*parts).mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise self._unwritable(error) from None
-        return self.path.joinpath(*inner)
+            raise self._make_write_error(error) from None
+        return self.path.joinpath(*parts)
 
     @contextlib.contextmanager
-    def held(self, *, reserve: bool = True) -> Iterator[None]:
-        """For one run at a time, with some room set aside for its reports."""
+    def locked(self, *, reserve: bool = True) -> Iterator[None]:
+        """Lock the directory against other runs, and reserve disk space for the reports."""
         descriptor = os.open(self.create("cells"), os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -77,85 +79,87 @@ class ReportDirectory:
     def check_ownership(self, cell_ids: Iterable[str], untouched: Sequence[Path] = ()) -> None:
         """Refuse if writing the reports of these cells would replace or remove a file that we did not write."""
         found = ownership.find_external_files(self.path, cell_ids)
-        if foreign := [path for path in found if not any(map(path.is_relative_to, untouched))]:
-            others = f" and {pluralize(len(foreign) - 1, 'other file')}" * (len(foreign) > 1)
+        if external := [path for path in found if not any(map(path.is_relative_to, untouched))]:
+            others = f" and {pluralize(len(external) - 1, 'other file')}" if len(external) > 1 else ""
             raise UsageError(
-                f"the reports would replace {foreign[0]}{others}, which dlc-matrix did not write; "
-                "choose another folder with --out, or move that away"
+                f"the reports would replace {external[0]}{others}, which dlc-matrix did not write; "
+                "choose another directory with --out, or move the file"
             )
 
     def contains_run(self) -> bool:
         reports = (self.path / name for name in ownership.SIGNATURES)
         return any(map(ownership.is_own_report, reports)) or bool(ownership.find_own_cells(self.path))
 
-    def withdraw(self, reason: Reason, *, merged: bool = False) -> None:
+    def invalidate(self, reason: Reason, *, merged: bool = False) -> None:
         """Mark the last run's cells as not run. Their results are set aside for --resume, and the durations stay."""
         results = []
         files: dict[Path, str | bytes] = {}
         try:
-            for folder in ownership.find_own_cells(self.path):
-                kept = load_result(folder / _KEPT)
-                results.append(CellResult(folder.name, kept.axes if kept else {}, Status.NOT_RUN, reason))
-                foreign = set(ownership.find_external_cell_files(folder))
-                if kept and kept.status is not Status.NOT_RUN and not foreign:
-                    _move_cell(folder, self._earlier / folder.name)
-                files |= {path: text for path, text in self._cell_reports(results[-1]).items() if path not in foreign}
+            for directory in ownership.find_own_cells(self.path):
+                stored = load_result(directory / _RESULT_FILE)
+                results.append(CellResult(directory.name, stored.axes if stored else {}, Status.NOT_RUN, reason))
+                external = set(ownership.find_external_cell_files(directory))
+                if stored and stored.status is not Status.NOT_RUN and not external:
+                    _move_cell(directory, self._stash / directory.name)
+                files |= {
+                    path: text for path, text in self._render_cell_reports(results[-1]).items() if path not in external
+                }
             for name, content in _render_run_reports(RunResult(results, ExitCode.NOT_RUN, None, merged=merged)).items():
                 if name != durations.NAME and ownership.is_own_report(self.path / name):
                     files[self.path / name] = content
             for path, content in files.items():
                 self._write(path, content)
         except OSError as error:
-            raise self._unwritable(error) from None
+            raise self._make_write_error(error) from None
 
     def begin(
-        self, placeholders: Sequence[CellResult], origin: RunMetadata | None = None, *, resume: bool = False
+        self, placeholders: Sequence[CellResult], metadata: RunMetadata | None = None, *, resume: bool = False
     ) -> None:
-        """Replace the last run's reports, so that none of its green outlives it even if this run is killed."""
+        """Replace the last run's reports with placeholders, so that no old pass remains if this run is killed."""
         self.check_ownership(result.id for result in placeholders)
         self.create("cells")
         try:
             if not resume:
-                shutil.rmtree(self._earlier, ignore_errors=True)
-            for folder in ownership.find_own_cells(self.path):
-                if resume and (kept := load_result(folder / _KEPT)) and kept.status.passing:
-                    _move_cell(folder, self._earlier / folder.name)
-                _delete_cell(folder)
-            self.write_run(RunResult(placeholders, ExitCode.NOT_RUN, origin))
+                shutil.rmtree(self._stash, ignore_errors=True)
+            for directory in ownership.find_own_cells(self.path):
+                if resume and (stored := load_result(directory / _RESULT_FILE)) and stored.status.passing:
+                    _move_cell(directory, self._stash / directory.name)
+                _delete_cell(directory)
+            self.write_run(RunResult(placeholders, ExitCode.NOT_RUN, metadata))
             for result in placeholders:
-                self.write_cell(result)  # first, because these files mark the folder as ours
+                self.write_cell(result)  # first, because these files mark the directory as ours
                 self.artifacts(result.id).mkdir(exist_ok=True)
                 self.log(result.id).write_bytes(b"")
         except OSError as error:
-            raise self._unwritable(error) from None
+            raise self._make_write_error(error) from None
 
     def load_withdrawn(self, cell_id: str) -> CellResult | None:
-        """Return the cell's result that `withdraw` set aside, or its pass that `begin` kept for --resume."""
-        return load_result(self._earlier / cell_id / _KEPT)
+        """Return the cell's result that `invalidate` set aside, or its pass that `begin` kept for --resume."""
+        return load_result(self._stash / cell_id / _RESULT_FILE)
 
     def reuse(self, cell_id: str, fingerprint: str) -> CellResult | None:
-        """An earlier pass on the same inputs, whose log and artifacts are put back."""
-        kept = self.load_withdrawn(cell_id)
-        if not (kept and kept.status.passing and kept.fingerprint == fingerprint):
+        """Return an earlier passing result with the same fingerprint, and restore its log and artifacts."""
+        stored = self.load_withdrawn(cell_id)
+        if not (stored and stored.status.passing and stored.fingerprint == fingerprint):
             return None
-        _move_cell(self._earlier / cell_id, self.cell(cell_id))
-        return dataclasses.replace(kept, reused=True)
+        _move_cell(self._stash / cell_id, self.cell(cell_id))
+        return dataclasses.replace(stored, reused=True)
 
-    def forget_earlier(self, cell_ids: Iterable[str]) -> None:
-        """The passes of cells that this run did not select are kept for the next --resume."""
+    def delete_earlier_results(self, cell_ids: Iterable[str]) -> None:
+        """Delete the earlier results of these cells. Those of other cells are kept for the next --resume."""
         for cell_id in cell_ids:
-            _delete_cell(self._earlier / cell_id)
+            _delete_cell(self._stash / cell_id)
         with contextlib.suppress(OSError):
-            self._earlier.rmdir()
+            self._stash.rmdir()
 
-    def forget_cell(self, cell_id: str) -> None:
+    def delete_cell(self, cell_id: str) -> None:
         _delete_cell(self.cell(cell_id))
 
     def remove(self) -> None:
-        """Remove the reports, and the folder if nothing else is in it."""
+        """Remove the reports, and also the directory if nothing else is in it."""
         self.check_ownership(())
-        for folder in ownership.find_own_cells(self.path):
-            _delete_cell(folder)
+        for directory in ownership.find_own_cells(self.path):
+            _delete_cell(directory)
         for name in ownership.SIGNATURES:
             (self.path / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
@@ -164,27 +168,30 @@ class ReportDirectory:
             shutil.rmtree(self.path)
 
     def write_cell(self, result: CellResult) -> None:
-        for path, content in self._cell_reports(result).items():
+        for path, content in self._render_cell_reports(result).items():
             self._write(path, content)
 
-    def write_run(self, explanation: RunResult) -> None:
-        for name, content in _render_run_reports(explanation).items():
+    def write_run(self, run: RunResult) -> None:
+        for name, content in _render_run_reports(run).items():
             self._write(self.path / name, content)
 
-    def write_progress(self, explanation: RunResult, changed: Iterable[CellResult]) -> None:
-        """Write what is known so far, in case the run is killed. A full disk is left for the final reports to meet."""
-        files = {path: content for result in changed for path, content in self._cell_reports(result).items()}
-        files |= {self.path / name: content for name, content in _render_run_reports(explanation).items()}
+    def write_progress(self, run: RunResult, changed: Iterable[CellResult]) -> None:
+        """Write the results so far, in case the run is killed. Errors are ignored until the final write."""
+        files = {path: content for result in changed for path, content in self._render_cell_reports(result).items()}
+        files |= {self.path / name: content for name, content in _render_run_reports(run).items()}
         with contextlib.suppress(OSError):
             for path, content in files.items():
                 write_atomically(path, content)
 
-    def _cell_reports(self, result: CellResult) -> dict[Path, str | bytes]:
-        folder = self.cell(result.id)
-        artifacts = load_artifact_names(folder / _KEPT)
-        if artifacts is None and result.status is not Status.NOT_RUN:  # or more may still be on their way
-            artifacts = ownership.list_artifacts(folder)
-        return {folder / "junit.xml": junit.render_cell(result), folder / _KEPT: render_result(result, artifacts)}
+    def _render_cell_reports(self, result: CellResult) -> dict[Path, str | bytes]:
+        directory = self.cell(result.id)
+        artifacts = load_artifact_names(directory / _RESULT_FILE)
+        if artifacts is None and result.status is not Status.NOT_RUN:  # an unfinished cell may add more
+            artifacts = ownership.list_artifacts(directory)
+        return {
+            directory / "junit.xml": junit.render_cell(result),
+            directory / _RESULT_FILE: render_result(result, artifacts),
+        }
 
     def _write(self, path: Path, content: str | bytes) -> None:
         try:
@@ -192,29 +199,29 @@ class ReportDirectory:
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            # Only as much as it takes: a log that is still growing would swallow the rest.
+            # Release only the space that is needed, because a log that is still growing would use up the rest.
             with contextlib.suppress(OSError):
                 os.truncate(self._reserve, max(0, self._reserve.stat().st_size - len(content) - 2**16))
             write_atomically(path, content)
 
-    def _unwritable(self, error: OSError) -> UsageError:
-        return UsageError(f"cannot write reports to {self.path}: {error.strerror}; choose another folder with --out")
+    def _make_write_error(self, error: OSError) -> UsageError:
+        return UsageError(f"cannot write reports to {self.path}: {error.strerror}; choose another directory with --out")
 
 
-def _render_run_reports(explanation: RunResult) -> dict[str, str | bytes]:
+def _render_run_reports(run: RunResult) -> dict[str, str | bytes]:
     return {
-        results_json.FILE_NAME: results_json.render_results(explanation),
-        "junit.xml": junit.render_run(explanation.results, list_omissions(explanation)),
-        "summary.md": render_summary(explanation),
-        "index.html": render_page(explanation),
-        durations.NAME: durations.render_durations(collect_durations(explanation.results)),
+        results_json.FILE_NAME: results_json.render_results(run),
+        "junit.xml": junit.render_run(run.results, list_omissions(run)),
+        "summary.md": render_summary(run),
+        "index.html": render_page(run),
+        durations.NAME: durations.render_durations(collect_durations(run.results)),
     }
 
 
 def _move_cell(source: Path, destination: Path) -> None:
     _delete_cell(destination)
     destination.mkdir(parents=True, exist_ok=True)
-    for name in ("log.txt", "artifacts", _KEPT):
+    for name in ("log.txt", "artifacts", _RESULT_FILE):
         with contextlib.suppress(FileNotFoundError):
             (source / name).rename(destination / name)
 
@@ -222,7 +229,7 @@ def _move_cell(source: Path, destination: Path) -> None:
 def _delete_cell(cell: Path) -> None:
     """Delete only what a run writes."""
     shutil.rmtree(cell / "artifacts", ignore_errors=True)
-    for name in ("log.txt", "junit.xml", _KEPT):
+    for name in ("log.txt", "junit.xml", _RESULT_FILE):
         (cell / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         cell.rmdir()

@@ -1,4 +1,4 @@
-"""Finds other tools' JUnit files in a folder, and reads them as one cell."""
+"""Finds other tools' JUnit files in a directory, and reads them as one cell."""
 
 import re
 from collections.abc import Sequence
@@ -16,9 +16,9 @@ _ROOT_ELEMENT = re.compile(rb"<(?:\w+:)?testsuites?[\s/>]")
 _HEAD_BYTES = 4096
 
 
-def find_junit_files(folder: Path) -> list[Path]:
-    """Return the XML files that are named or begin as JUnit reports. Others, such as coverage.xml, are left out."""
-    candidates = (path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".xml" and not path.is_dir())
+def find_junit_files(directory: Path) -> list[Path]:
+    """Return the XML files whose name or content marks them as JUnit reports, unlike coverage.xml."""
+    candidates = (path for path in sorted(directory.iterdir()) if path.suffix.lower() == ".xml" and not path.is_dir())
     return [path for path in candidates if not path.name.startswith("._") and _is_junit(path)]
 
 
@@ -27,9 +27,9 @@ def _is_junit(path: Path) -> bool:
         return True
     try:
         with path.open("rb") as file:
-            return bool(_ROOT_ELEMENT.search(file.read(_HEAD_BYTES).replace(b"\0", b"")))  # the zeros are UTF-16's
+            return bool(_ROOT_ELEMENT.search(file.read(_HEAD_BYTES).replace(b"\0", b"")))  # UTF-16 has zero bytes
     except OSError:
-        return True  # reading it gives the error
+        return True  # the error is reported when the file is read
 
 
 def read_cell(name: str, files: Sequence[Path]) -> CellResult:
@@ -46,14 +46,14 @@ def read_file(cell_id: str, path: Path) -> CellResult:
 
 
 def combine_files(results: Sequence[CellResult]) -> CellResult:
-    """Combine the files of one cell. One whose tests were all skipped is no failure if a test passed in another."""
-    green = next((result for result in results if result.status.passing), None)
+    """Combine the files of one cell. A file with only skipped tests is not a failure if another file passed."""
+    passing = next((result for result in results if result.status.passing), None)
 
-    def judged(result: CellResult) -> CellResult:
+    def excuse_skipped(result: CellResult) -> CellResult:
         skipped = result.reason.code == ReasonCode.NO_TEST_PASSED and result.cases
-        return replace(green, cases=result.cases) if green and skipped else result
+        return replace(passing, cases=result.cases) if passing and skipped else result
 
-    return merge_results(list(map(judged, results)))
+    return merge_results(list(map(excuse_skipped, results)))
 
 
 def judge_unreadable_report(path: Path, state: str) -> tuple[Status, Reason]:

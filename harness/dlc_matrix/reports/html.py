@@ -1,4 +1,4 @@
-"""index.html: one file, whose script draws the run from the data in it."""
+"""Renders index.html, a single file whose script draws the report from embedded data."""
 
 import base64
 import hashlib
@@ -39,16 +39,16 @@ from dlc_matrix.util.text import first_line, format_duration
 
 _SCRIPTS = ("elements.js", "overview.js", "tests.js", "plots.js", "history.js", "main.js")
 _LETTERS = {Outcome.PASSED: "p", Outcome.FAILED: "f", Outcome.ERROR: "e", Outcome.SKIPPED: "s"}
-# So that a run in which everything fails still opens at once. Each cell's JUnit file has every traceback.
+# These limits keep the page fast when everything fails. Each cell's JUnit file has every traceback.
 _MAX_LOGS, _MAX_LOG_LENGTH, _MAX_MESSAGES, _MAX_CHANGES = 300, 8000, 20_000, 50
 
 
-def render_page(explanation: RunResult) -> str:
+def render_page(run: RunResult) -> str:
     script = "".join(map(_read_page_file, _SCRIPTS))
-    # With no `<` in it, nothing in the data can end its element.
-    data = json.dumps(_encode_run(explanation), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    # Escaping `<` prevents the data from closing its script element.
+    data = json.dumps(_encode_run(run), separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return Template(_read_page_file("index.html")).substitute(
-        headline=html.escape(format_headline(explanation)),
+        headline=html.escape(format_headline(run)),
         hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         style=_read_page_file("style.css"),
         data=data,
@@ -60,29 +60,31 @@ def _read_page_file(name: str) -> str:
     return (resources.files(__package__) / "page" / name).read_text(encoding="utf-8")
 
 
-def _encode_run(explanation: RunResult) -> dict[str, object]:
-    results, comparison = explanation.results, explanation.comparison
-    at = {result.id: place for place, result in enumerate(results)}
-    logs = iter(range(_MAX_LOGS))
+def _encode_run(run: RunResult) -> dict[str, object]:
+    results, comparison = run.results, run.comparison
+    cell_index = {result.id: index for index, result in enumerate(results)}
     return {
-        "code": explanation.code,
-        "lead": describe_main_finding(explanation),
-        "omissions": list(map(vars, list_omissions(explanation))),
+        "code": run.code,
+        "lead": describe_main_finding(run),
+        "omissions": list(map(vars, list_omissions(run))),
         "cells": list(map(_encode_cell, results)),
         "grids": [
-            {**vars(grid), "rows": [(label, [cell and at[cell.id] for cell in row]) for label, row in grid.rows]}
+            {
+                **vars(grid),
+                "rows": [(label, [cell and cell_index[cell.id] for cell in row]) for label, row in grid.rows],
+            }
             for grid in build_grids(results)
         ],
-        "causes": [_encode_cause(cause, explanation, at, next(logs, None) is not None) for cause in explanation.causes],
+        "causes": [_encode_cause(cause, run, cell_index, n < _MAX_LOGS) for n, cause in enumerate(run.causes)],
         "changes": comparison
         and {
             "summary": summarize_comparison(comparison),
-            "cells": [(at[one.cell], describe_changes(one, _MAX_CHANGES)) for one in comparison.cells],
+            "cells": [(cell_index[change.cell], describe_changes(change, _MAX_CHANGES)) for change in comparison.cells],
         },
         **_encode_tests(results),
         "axes": _encode_axes(results),
         "metrics": _encode_metrics(results),
-        "history": encode_trends(explanation.trends, at),
+        "history": encode_trends(run.trends, at),
     }
 
 
@@ -104,10 +106,10 @@ def _encode_cell(result: CellResult) -> dict[str, object]:
     }
 
 
-def _encode_cause(cause: Cause, explanation: RunResult, at: dict[str, int], with_log: bool) -> dict[str, object]:
-    example = cause.findings[0]
-    parts = [example.example.text, example.example.output]
-    parts += [] if example.tests else [explanation.log_ends.get(example.cells[0], "")]
+def _encode_cause(cause: Cause, run: RunResult, cell_index: dict[str, int], with_log: bool) -> dict[str, object]:
+    first = cause.findings[0]
+    parts = [first.example.text, first.example.output]
+    parts += [] if first.tests else [run.log_ends.get(first.cells[0], "")]
     log = make_printable("\n\n".join(filter(None, parts)))
     half = _MAX_LOG_LENGTH // 2
     return {
@@ -119,8 +121,8 @@ def _encode_cause(cause: Cause, explanation: RunResult, at: dict[str, int], with
                 "sentence": describe_finding(finding),
                 "evidence": describe_evidence(finding),
                 "tests": finding.tests,
-                "cells": [at[cell] for cell in finding.cells],
-                "commands": suggest_commands(finding, explanation.metadata),
+                "cells": [cell_index[cell] for cell in finding.cells],
+                "commands": suggest_commands(finding, run.metadata),
             }
             for finding in cause.findings
         ],
@@ -128,19 +130,19 @@ def _encode_cause(cause: Cause, explanation: RunResult, at: dict[str, int], with
 
 
 def _encode_tests(results: Sequence[CellResult]) -> dict[str, object]:
-    """A letter for each test in each cell. What a test said is kept once for each outcome."""
+    """Encode each test as one letter for each cell, and one message for each outcome that it had."""
     rows: dict[str, list[str]] = {}
-    said: dict[str, dict[str, str]] = {}
-    room = _MAX_MESSAGES
-    for place, result in enumerate(results):
+    messages: dict[str, dict[str, str]] = {}
+    remaining = _MAX_MESSAGES
+    for index, result in enumerate(results):
         for case in result.checks:
             if case.id not in rows:
                 rows[case.id] = ["-"] * len(results)
-            rows[case.id][place] = letter = _encode_outcome(case)
-            if letter != "p" and room and letter not in said.setdefault(case.id, {}):
-                said[case.id][letter] = make_printable(first_line(case.message or case.flaky)[:300])
-                room -= 1
-    return {"tests": [(test, "".join(letters), said.get(test, {})) for test, letters in rows.items()]}
+            rows[case.id][index] = letter = _encode_outcome(case)
+            if letter != "p" and remaining and letter not in messages.setdefault(case.id, {}):
+                messages[case.id][letter] = make_printable(first_line(case.message or case.flaky)[:300])
+                remaining -= 1
+    return {"tests": [(test, "".join(letters), messages.get(test, {})) for test, letters in rows.items()]}
 
 
 def _encode_outcome(case: Case) -> str:
@@ -148,13 +150,15 @@ def _encode_outcome(case: Case) -> str:
 
 
 def _encode_axes(results: Sequence[CellResult]) -> list[dict[str, object]]:
-    """Those that vary among the cells with metrics, by what really ran."""
-    traits, named = collect_traits(results)
+    """Encode the traits that vary among the cells with metrics, using the installed versions."""
+    traits, primary = collect_traits(results)
     axes: list[dict[str, object]] = []
-    for name in named:
+    for name in primary:
         values = [traits[result.id][name] or "unknown" if result.metrics else None for result in results]
         distinct = sorted({value for value in values if value})
-        ranked = sorted((place, value) for value in distinct if (place := parse_ordered_value(name, value)) is not None)
+        ranked = sorted(
+            (version, value) for value in distinct if (version := parse_ordered_value(name, value)) is not None
+        )
         if len(distinct) > 1:
             order = list(dict.fromkeys([*(value for _, value in ranked), *distinct]))
             axes.append({"name": name, "values": values, "order": order})
@@ -163,13 +167,13 @@ def _encode_axes(results: Sequence[CellResult]) -> list[dict[str, object]]:
 
 def _encode_metrics(results: Sequence[CellResult]) -> list[dict[str, Any]]:
     plots: dict[tuple[str | None, str], dict[str, Any]] = {}
-    for place, result in enumerate(results):
+    for index, result in enumerate(results):
         for (test, name), value in result.final_metrics.items():
             plot = plots.setdefault((test, name), {"name": name, "test": shorten_test_id(test or ""), "points": []})
-            plot["points"].append((place, encode_number(value)))
+            plot["points"].append((index, encode_number(value)))
             for gate in (gate for gate in result.gates if applies_to(gate, result, test, name)):
                 limits = [gate.min, gate.max]
                 if gate.value is not None and gate.tolerance:
                     limits += [gate.value + sign * gate.tolerance.around(gate.value) for sign in (-1, 1)]
-                plot["limits"] = sorted({*plot.get("limits", ()), *(one for one in limits if one is not None)})
+                plot["limits"] = sorted({*plot.get("limits", ()), *(limit for limit in limits if limit is not None)})
     return sorted(plots.values(), key=lambda plot: "limits" not in plot)

@@ -1,4 +1,4 @@
-"""JUnit XML, as junit-10.xsd has it."""
+"""Renders JUnit XML that conforms to junit-10.xsd."""
 
 from collections.abc import Sequence
 from xml.etree import ElementTree
@@ -19,7 +19,7 @@ def render_cell(result: CellResult) -> bytes:
 
 
 def render_run(results: Sequence[CellResult], omissions: Sequence[Omission] = ()) -> bytes:
-    # Readers merge cases by class and name, whatever suite they are in.
+    # JUnit readers merge cases with the same class and name across suites, so each class starts with its cell's id.
     suites = [_build_suite(result, prefix=f"{result.id}.") for result in results]
     return _render_document([*suites, _build_omissions_suite(omissions)] if omissions else suites)
 
@@ -74,14 +74,14 @@ def _collect_properties(result: CellResult) -> dict[str, str]:
         "digest": result.digest,
         "gpus": ", ".join(result.gpus),
         "skipped-for-gpus": str(result.skipped_for_gpus or ""),
-        "reused": "true" * result.reused,
+        "reused": "true" if result.reused else None,
         "diagnosis": result.diagnosis.kind if result.diagnosis else None,
     }
     return {**result.key_versions, **{f"{HARNESS_NAME}.{name}": value for name, value in own.items() if value}}
 
 
 def _list_harness_cases(result: CellResult) -> list[Case]:
-    """What the tests alone would not show."""
+    """Return extra cases for the deviations, and for a cell failure that no test shows."""
     cases = [Case(f"{HARNESS_NAME}::deviation[{d.kind}]", Outcome.SKIPPED, message=str(d)) for d in result.deviations]
     if result.only_failed:
         cases.append(Case(ONLY_FAILED_CASE, Outcome.SKIPPED, message=ONLY_FAILED_NOTE))
@@ -110,7 +110,7 @@ def _build_case(case: Case, prefix: str) -> Element:
 
 
 def split_test_id(test_id: str) -> tuple[str, str]:
-    """The class and name that pytest's own report gives this test."""
+    """Return the class name and test name that pytest's own JUnit report would use."""
     address, bracket, parameters = test_id.partition("[")
     path, *inner = address.split("::")
     *classes, name = [path.removesuffix(".py").replace("/", "."), *inner]

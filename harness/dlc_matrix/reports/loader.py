@@ -1,4 +1,4 @@
-"""Reads folders of reports back: this tool's runs, and other tools' JUnit files."""
+"""Loads directories of reports: runs of dlc-matrix, and other tools' JUnit files."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,57 +20,62 @@ from dlc_matrix.results import store
 from dlc_matrix.results.junit_reader import BadReport, parse_report
 from dlc_matrix.results.model import COVER, HARNESS_NAME, LAST_FAILED, CellResult, LeftOutCell, RunMetadata
 
-# A run's cells are read through its results.json. The other folders hold later looks at single cells.
-_PARTS_OF_A_RUN = ("cells", HISTORY_DIRECTORY, RERUN_DIRECTORY, "bisect", "by-hand")
+# A run's cells are read through its results.json. The other subdirectories contain history and reruns.
+_RUN_SUBDIRECTORIES = ("cells", HISTORY_DIRECTORY, RERUN_DIRECTORY, "bisect", "by-hand")
 
 
 @dataclass(frozen=True)
 class StoredRun:
     path: Path
-    cells: tuple[tuple[CellResult, Path], ...]  # each with its folder
+    cells: tuple[tuple[CellResult, Path], ...]  # each result with its directory
     metadata: RunMetadata | None = None
     cancelled: bool = False
-    foreign: bool = False
+    external: bool = False
 
 
-def load_runs(path: Path, *, but_for: Path | None = None) -> list[StoredRun]:
-    """Return every run and every JUnit file under a folder. An earlier merge in `but_for` is passed over."""
+def load_runs(path: Path, *, exclude: Path | None = None) -> list[StoredRun]:
+    """Return every run and every JUnit file under a directory, except an earlier merge's output in `exclude`."""
     if not path.is_dir():
-        fix = f"name its folder, {path.parent}" if path.exists() else "check the path"
-        raise UsageError(f"{path} is not a folder of reports; {fix}")
-    spare = but_for.resolve() if but_for and but_for.is_dir() and _is_merge_output(but_for) else None
+        fix = f"pass its directory, {path.parent}" if path.exists() else "check the path"
+        raise UsageError(f"{path} is not a directory of reports; {fix}")
+    excluded = exclude.resolve() if exclude and exclude.is_dir() and _is_merge_output(exclude) else None
     try:
-        runs, files, own_files = _search(path, spare)
-        cells = _load_external_cells(path, runs, files, spare) if runs or files else ()
+        runs, files, own_files = _search(path, excluded)
+        cells = _load_external_cells(path, runs, files, excluded) if runs or files else ()
     except OSError as error:
-        raise UsageError(f"cannot read {error.filename}: {error.strerror}; it may hold reports, so fix that") from None
+        raise UsageError(
+            f"cannot read {error.filename}: {error.strerror}; it may contain reports, so make it readable"
+        ) from None
     if not (runs or cells):
-        raise UsageError(f"{path} holds no reports; name the --out of a run, or a folder of <cell>/{JUNIT}")
+        raise UsageError(f"{path} contains no reports; pass the --out of a run, or a directory of <cell>/{JUNIT}")
     return [
         *map(_load_run, runs),
-        *([StoredRun(path, cells, _read_left_out(own_files), foreign=True)] if cells else []),
+        *([StoredRun(path, cells, _read_left_out(own_files), external=True)] if cells else []),
     ]
 
 
-def _search(top: Path, spare: Path | None) -> tuple[list[Path], dict[Path, list[Path]], list[Path]]:
-    """Return the folders of this tool's runs, the other JUnit files by folder, and those that this tool wrote."""
+def _search(top: Path, excluded: Path | None) -> tuple[list[Path], dict[Path, list[Path]], list[Path]]:
+    """Return the directories of runs, the other JUnit files by directory, and those that dlc-matrix wrote."""
     runs, files, own_files, pending = [], {}, [], [top]
     while pending:
-        folder = pending.pop(0)
-        found, inner = find_junit_files(folder), [one for one in _list_directories(folder) if one.resolve() != spare]
-        if _is_run(folder):
-            runs.append(folder)
+        directory = pending.pop(0)
+        found, children = (
+            find_junit_files(directory),
+            [child for child in _list_directories(directory) if child.resolve() != excluded],
+        )
+        if _is_run(directory):
+            runs.append(directory)
             found = [file for file in found if file.name != JUNIT]
-            inner = [one for one in inner if one.name not in _PARTS_OF_A_RUN]
-        elif folder / JUNIT in found and _is_from_this_tool(folder / JUNIT):
-            # The files that a cell's tests left are not reports, and a run's file only repeats those of its cells.
-            inner = [one for one in inner if one.name != "artifacts"]
+            children = [child for child in children if child.name not in _RUN_SUBDIRECTORIES]
+        elif directory / JUNIT in found and _is_from_this_tool(directory / JUNIT):
+            # A cell's artifacts are not reports, and a run's junit.xml only repeats the files of its cells.
+            children = [child for child in children if child.name != "artifacts"]
             found = [file for file in found if not _repeats_cells(file)]
-            own_files.append(folder / JUNIT)
+            own_files.append(directory / JUNIT)
         if found:
-            files[folder] = found
-        ancestors = {one.resolve() for one in (folder, *folder.parents)}
-        pending += [one for one in inner if one.resolve() not in ancestors]  # a link may lead back up
+            files[directory] = found
+        ancestors = {child.resolve() for child in (directory, *directory.parents)}
+        pending += [child for child in children if child.resolve() not in ancestors]  # a link may lead back up
     return runs, files, own_files
 
 
@@ -101,41 +106,45 @@ def _read_left_out(files: Sequence[Path]) -> RunMetadata | None:
 
 
 def _load_external_cells(
-    path: Path, runs: Sequence[Path], files: dict[Path, list[Path]], spare: Path | None
+    path: Path, runs: Sequence[Path], files: dict[Path, list[Path]], excluded: Path | None
 ) -> tuple[tuple[CellResult, Path], ...]:
-    """Each folder with JUnit files is a cell, and is named by its path from the top."""
+    """Load each directory with JUnit files as a cell, named after its path relative to `path`."""
     files = dict(files)
-    for folder in list(_find_unfinished(path, runs, files, spare)):
-        files[folder] = [folder / JUNIT, *files.get(folder, ())]
+    for directory in list(_find_unfinished(path, runs, files, excluded)):
+        files[directory] = [directory / JUNIT, *files.get(directory, ())]
 
-    def name_of(folder: Path) -> str:
-        parts = [part for part in folder.relative_to(path).parts if part != "cells"]
-        return "-".join(parts) or folder.resolve().name
+    def make_cell_name(directory: Path) -> str:
+        parts = [part for part in directory.relative_to(path).parts if part != "cells"]
+        return "-".join(parts) or directory.resolve().name
 
-    return tuple((read_cell(name_of(folder), found), folder) for folder, found in sorted(files.items()))
+    return tuple((read_cell(make_cell_name(directory), found), directory) for directory, found in sorted(files.items()))
 
 
 def _find_unfinished(
-    path: Path, runs: Sequence[Path], files: dict[Path, list[Path]], spare: Path | None
+    path: Path, runs: Sequence[Path], files: dict[Path, list[Path]], excluded: Path | None
 ) -> Iterator[Path]:
-    """Yield the folders that lack a report although those beside them have one, as a job that died leaves them."""
+    """Yield the directories that have no report although their siblings do. A job that died leaves such a directory."""
     top = path / "cells" if (path / "cells").is_dir() else path
-    holders = {parent for folder in (*runs, *files) for parent in folder.parents}
-    standard = {*runs, *(folder for folder, found in files.items() if folder / JUNIT in found)}
-    lists = {folder.parent for folder in standard if folder != path}
-    # The folders inside a run or a cell are its own, such as one with coverage data.
-    for parent in (lists | {top}) - (files.keys() - (lists & {top})):
+    report_ancestors = {parent for directory in (*runs, *files) for parent in directory.parents}
+    standard = {*runs, *(directory for directory, found in files.items() if directory / JUNIT in found)}
+    cell_parents = {directory.parent for directory in standard if directory != path}
+    # Subdirectories of a run or a cell, such as one with coverage data, are not cells.
+    for parent in (cell_parents | {top}) - (files.keys() - (cell_parents & {top})):
         if not any(map(parent.is_relative_to, runs)):
-            for folder in _list_directories(parent):
-                has_reports = folder in holders or folder in standard or (folder in files and parent not in lists)
-                if not (has_reports or HistoryStore(folder).list_files()) and folder.resolve() != spare:
-                    yield folder
+            for directory in _list_directories(parent):
+                has_reports = (
+                    directory in report_ancestors
+                    or directory in standard
+                    or (directory in files and parent not in cell_parents)
+                )
+                if not (has_reports or HistoryStore(directory).list_files()) and directory.resolve() != excluded:
+                    yield directory
 
 
-def load_last_run(folder: ReportDirectory) -> StoredRun | None:
-    """Whatever is wrong with it, it must not stand in the way of the next."""
+def load_last_run(directory: ReportDirectory) -> StoredRun | None:
+    """Return the last run, or None if it cannot be read. A damaged run must not block the next one."""
     try:
-        return _load_run(folder.path, checked=False) if _is_run(folder.path) else None
+        return _load_run(directory.path, checked=False) if _is_run(directory.path) else None
     except UsageError:
         return None
 
@@ -154,7 +163,9 @@ def _is_run(path: Path) -> bool:
 def _is_merge_output(out: Path) -> bool:
     if document := results_json.load_document(out / results_json.FILE_NAME):
         return bool(document.get("merged"))
-    return not (_is_run(out) or any(find_junit_files(folder) for folder in (out, *out.rglob("*")) if folder.is_dir()))
+    return not (
+        _is_run(out) or any(find_junit_files(directory) for directory in (out, *out.rglob("*")) if directory.is_dir())
+    )
 
 
 def _load_run(path: Path, *, checked: bool = True) -> StoredRun:
@@ -165,47 +176,52 @@ def _load_run(path: Path, *, checked: bool = True) -> StoredRun:
         if document["format"] > results_json.FORMAT:
             raise UsageError(f"{path} has format {document['format']}, from a newer dlc-matrix; upgrade dlc-matrix")
         stored = document.get("run") and {**document["run"], "left_out": document.get("left_out", ())}
-        origin = msgspec.convert(stored, RunMetadata) if stored else None
+        metadata = msgspec.convert(stored, RunMetadata) if stored else None
         if not all(
-            SAFE_ID.fullmatch(name) for name in (*_list_ids(document["cells"]), *(origin.planned if origin else ()))
+            SAFE_ID.fullmatch(name) for name in (*_list_ids(document["cells"]), *(metadata.planned if metadata else ()))
         ):
-            raise ValueError("it names a cell that no matrix could have")
+            raise ValueError("it contains an invalid cell id")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         file = path / results_json.FILE_NAME
-        raise UsageError(f"cannot read {file}: {error}; fetch that run again, or repeat it") from None
-    folders = [path / "cells" / name for name in _list_ids(document["cells"])]
-    if checked and (unlisted := sorted({file.parent for file in path.glob(f"cells/*/{JUNIT}")} - set(folders))):
+        raise UsageError(f"cannot read {file}: {error}; download that run again, or rerun it") from None
+    directories = [path / "cells" / name for name in _list_ids(document["cells"])]
+    if checked and (unlisted := sorted({file.parent for file in path.glob(f"cells/*/{JUNIT}")} - set(directories))):
         raise UsageError(
             f"{unlisted[0]} is not in {path / results_json.FILE_NAME}, "
-            "as when several runs were copied into one folder; give each run a folder of its own, or move that away"
+            "probably because several runs were copied into one directory; "
+            "give each run its own directory, or move that cell elsewhere"
         )
-    cells = [_load_cell(*pair, checked=checked) for pair in zip(document["cells"], folders, strict=True)]
+    cells = [_load_cell(*pair, checked=checked) for pair in zip(document["cells"], directories, strict=True)]
     cancelled = document.get("exit_code") == ExitCode.CANCELLED
-    return StoredRun(path, tuple(zip(cells, folders, strict=True)), origin, cancelled)
+    return StoredRun(path, tuple(zip(cells, directories, strict=True)), metadata, cancelled)
 
 
 def _list_ids(cells: Sequence[dict[str, Any]]) -> list[str]:
     return [cell["id"] for cell in cells]
 
 
-def _load_cell(listed: dict[str, Any], folder: Path, *, checked: bool) -> CellResult:
-    """The cell's own files are the newer: a run that is killed has written those, and not results.json."""
-    result = store.load_result(folder / store.FILE_NAME)
+def _load_cell(listed: dict[str, Any], directory: Path, *, checked: bool) -> CellResult:
+    """Load a cell from its own files, which are newer than results.json if the run was killed."""
+    result = store.load_result(directory / store.FILE_NAME)
     if result is None or result.id != listed["id"]:
-        state = "cannot be read" if (folder / store.FILE_NAME).exists() else "is missing"
+        state = "cannot be read" if (directory / store.FILE_NAME).exists() else "is missing"
         axes = listed["axes"] if isinstance(listed.get("axes"), dict) else {}
-        return CellResult(listed["id"], axes, *judge_unreadable_report(folder / store.FILE_NAME, state))
+        return CellResult(listed["id"], axes, *judge_unreadable_report(directory / store.FILE_NAME, state))
     try:
-        root = parse_report(str(folder / JUNIT)) if checked else None
-        if root is not None and result.status.passing and any(one.tag in ("failure", "error") for one in root.iter()):
+        root = parse_report(str(directory / JUNIT)) if checked else None
+        if (
+            root is not None
+            and result.status.passing
+            and any(other.tag in ("failure", "error") for other in root.iter())
+        ):
             raise BadReport(f"shows a failure that {store.FILE_NAME} does not")
     except BadReport as error:
-        status, reason = judge_unreadable_report(folder / JUNIT, str(error))
+        status, reason = judge_unreadable_report(directory / JUNIT, str(error))
         return replace(result, status=status, reason=reason, allowed=False, diagnosis=None)
-    others = [file for file in find_junit_files(folder) if file.name != JUNIT] if checked else []
-    # Another report may add failures, but its passes must not stand for a cell that did not run.
+    others = [file for file in find_junit_files(directory) if file.name != JUNIT] if checked else []
+    # Another report may add failures, but its passes must not make a cell that did not run pass.
     found = [read_file(result.id, file) for file in others]
-    red = [one for one in found if one.status.failing and one.reason.code != ReasonCode.NO_TEST_PASSED]
+    failing = [other for other in found if other.status.failing and other.reason.code != ReasonCode.NO_TEST_PASSED]
     return merge_results(
-        [result, *(replace(result, status=one.status, reason=one.reason, cases=one.cases) for one in red)]
+        [result, *(replace(result, status=other.status, reason=other.reason, cases=other.cases) for other in failing)]
     )

@@ -1,4 +1,4 @@
-"""summary.md."""
+"""Renders summary.md."""
 
 import re
 from collections.abc import Iterator
@@ -26,23 +26,23 @@ from dlc_matrix.reports.text import (
 from dlc_matrix.results.model import CellResult
 from dlc_matrix.util.text import format_duration
 
-# GitHub drops a step's summary whole if it is over 1 MiB.
+# GitHub discards a step summary that is larger than 1 MiB.
 MAX_BYTES = 1000 * 1024
 _MAX_CAUSES, _MAX_FINDINGS, _MAX_ITEMS, _MAX_LEFT_OUT = 20, 5, 10, 50
 
 
-def render_summary(explanation: RunResult) -> str:
-    results = explanation.results
-    omissions = list_omissions(explanation)
-    lines = [f"## {format_headline(explanation)}"]
+def render_summary(run: RunResult) -> str:
+    results = run.results
+    omissions = list_omissions(run)
+    lines = [f"## {format_headline(run)}"]
     for omission in omissions:
         lines += ["", f"**{omission.message}.**"]
     for grid in build_grids(results):
         lines += _render_grid(grid) if grid.column_title else ()
-    for cause in explanation.causes[:_MAX_CAUSES]:
-        lines += _render_cause(cause, explanation)
-    lines += _mention_omitted(len(explanation.causes) - _MAX_CAUSES, "causes")
-    lines += _render_changes(explanation.comparison) if explanation.comparison else ()
+    for cause in run.causes[:_MAX_CAUSES]:
+        lines += _render_cause(cause, run)
+    lines += _mention_omitted(len(run.causes) - _MAX_CAUSES, "causes")
+    lines += _render_changes(run.comparison) if run.comparison else ()
     lines += ["", "### Cells", "", "| Cell | Status | Tests | Time | Versions |", "|---|---|---|---|---|"]
     lines += map(_render_cell_row, results)
     for result in results:
@@ -53,7 +53,7 @@ def render_summary(explanation: RunResult) -> str:
                 "",
                 *(f"- {_format_code(note)}" for note in notes),
             ]
-    lines += _render_left_out([cell.id for cell in explanation.left_out])
+    lines += _render_left_out([cell.id for cell in run.left_out])
     return _truncate("\n".join(lines) + "\n")
 
 
@@ -63,20 +63,23 @@ def format_code_block(text: str) -> str:
 
 
 def _render_grid(grid: Grid) -> Iterator[str]:
-    heads = [grid.table or "", *(f"{grid.column_title} {column}" for column in grid.columns)]
-    yield from ("", _format_row(list(map(_escape, heads))), "|---" * len(heads) + "|")
+    headings = [grid.table or "", *(f"{grid.column_title} {column}" for column in grid.columns)]
+    yield from ("", _format_row(list(map(_escape, headings))), "|---" * len(headings) + "|")
     for label, cells in grid.rows:
         yield _format_row(
-            [_escape(label), *(f"{STATUS_SYMBOLS[c.status]} {format_status(c)}" if c else "" for c in cells)]
+            [
+                _escape(label),
+                *(f"{STATUS_SYMBOLS[cell.status]} {format_status(cell)}" if cell else "" for cell in cells),
+            ]
         )
 
 
-def _render_cause(cause: Cause, explanation: RunResult) -> Iterator[str]:
+def _render_cause(cause: Cause, run: RunResult) -> Iterator[str]:
     yield from ("", f"### {_format_code(format_title(cause))}", "")
     for finding in cause.findings[:_MAX_FINDINGS]:
         yield f"- **{_escape(describe_finding(finding))}.** {_escape(describe_evidence(finding))}".rstrip()
         yield from (
-            f"  - {why}: {_format_code(line)}" for why, line in suggest_commands(finding, explanation.metadata).items()
+            f"  - {purpose}: {_format_code(line)}" for purpose, line in suggest_commands(finding, run.metadata).items()
         )
     yield from _mention_omitted(len(cause.findings) - _MAX_FINDINGS, "groups of tests")
     if found := cause.diagnosis:
@@ -127,21 +130,24 @@ def _truncate(text: str) -> str:
     content = text.encode()
     if len(content) <= MAX_BYTES:
         return text
-    return content[:MAX_BYTES].rpartition(b"\n")[0].decode() + "\n\nCut short here; index.html has it all.\n"
+    return (
+        content[:MAX_BYTES].rpartition(b"\n")[0].decode()
+        + "\n\nThis summary is truncated; index.html has the full report.\n"
+    )
 
 
 def _escape(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~@#!:$]", lambda sign: f"\\{sign[0]}", " ".join(make_printable(text).split()))
+    return re.sub(r"[\\`*_\[\]<>|&~@#!:$]", lambda match: f"\\{match[0]}", " ".join(make_printable(text).split()))
 
 
 def _escape_prose(text: str) -> str:
-    """What is between backticks stays code."""
+    """Escape text, but keep the parts between backticks as code."""
     parts = re.split("`([^`]+)`", text)
     return " ".join(_format_code(part) if n % 2 else _escape(part) for n, part in enumerate(parts)).replace("` .", "`.")
 
 
 def _format_code(text: str) -> str:
-    """A code span, in which no markup, link or mention is live."""
+    """Return a code span, in which GitHub interprets no markup, links or mentions."""
     fence = "`" * (_count_backticks(text) + 1)
     return f"{fence} {' '.join(make_printable(text).split())} {fence}"
 

@@ -1,6 +1,6 @@
-"""Tells the files that dlc-matrix wrote in a reports folder from everyone else's.
+"""Distinguishes the files that dlc-matrix wrote in a reports directory from other files.
 
-They are recognised by their content, which also works for earlier releases and for folders that CI has copied.
+Files are recognised by their content, which also works for earlier releases and for directories that CI has copied.
 """
 
 import json
@@ -13,7 +13,7 @@ from dlc_matrix.reports.history import HISTORY_DIRECTORY, HistoryStore
 from dlc_matrix.results import store
 
 CELLS, ARTIFACTS, LOG, JUNIT = "cells", "artifacts", "log.txt", "junit.xml"
-# How each file that a run writes at the top of the folder begins. A new report needs an entry here.
+# How each file that a run writes at the top of the directory begins. A new report needs an entry here.
 SIGNATURES = {
     "results.json": rb'\{\s*"format": \d+,\s*"dlc_matrix":',
     JUNIT: rb'<\?xml[^>]*>\s*<testsuites name="dlc-matrix"',
@@ -22,19 +22,21 @@ SIGNATURES = {
     "durations.json": rb'\{\s*"format": \d+,\s*"cells": \{',
 }
 _HEAD_BYTES = 2**16
-# File managers and Python leave these wherever they look.
-_LITTER = (".DS_Store", "Thumbs.db", "__pycache__")
+# File managers and Python create these files automatically.
+_IGNORED_NAMES = (".DS_Store", "Thumbs.db", "__pycache__")
 
 
 def is_own_report(path: Path) -> bool:
     return re.match(SIGNATURES[path.name], _read_head(path), re.S) is not None
 
 
-def is_own_cell(folder: Path) -> bool:
-    """A copy of a cell's folder under another name is the user's."""
-    result = rb'\{"format": \d+, "id": ' + re.escape(json.dumps(folder.name).encode())
-    suite = SIGNATURES[JUNIT] + rb'[^>]*>\s*<testsuite name="' + re.escape(os.fsencode(folder.name)) + b'"'
-    return bool(re.match(result, _read_head(folder / store.FILE_NAME)) or re.match(suite, _read_head(folder / JUNIT)))
+def is_own_cell(directory: Path) -> bool:
+    """Return whether dlc-matrix wrote this cell directory. A copy under a different name belongs to the user."""
+    result = rb'\{"format": \d+, "id": ' + re.escape(json.dumps(directory.name).encode())
+    suite = SIGNATURES[JUNIT] + rb'[^>]*>\s*<testsuite name="' + re.escape(os.fsencode(directory.name)) + b'"'
+    return bool(
+        re.match(result, _read_head(directory / store.FILE_NAME)) or re.match(suite, _read_head(directory / JUNIT))
+    )
 
 
 def find_own_cells(out: Path) -> list[Path]:
@@ -42,12 +44,12 @@ def find_own_cells(out: Path) -> list[Path]:
 
 
 def list_artifacts(cell: Path) -> list[str]:
-    found = ((Path(folder), name) for folder, _, files in os.walk(cell / ARTIFACTS) for name in files)
-    return sorted((folder / name).relative_to(cell / ARTIFACTS).as_posix() for folder, name in found)
+    found = ((Path(directory), name) for directory, _, files in os.walk(cell / ARTIFACTS) for name in files)
+    return sorted((directory / name).relative_to(cell / ARTIFACTS).as_posix() for directory, name in found)
 
 
 def find_external_cell_files(cell: Path) -> Iterator[Path]:
-    """Yield what is not ours among the paths that a run would replace in this cell's folder."""
+    """Yield the files in a cell's directory that a run would replace but dlc-matrix did not write."""
     if os.path.lexists(cell) and not cell.is_dir():
         yield cell
         return
@@ -62,26 +64,29 @@ def find_external_cell_files(cell: Path) -> Iterator[Path]:
         # Release 0.1.0 recorded no names, and neither does a cell that has not finished.
         recorded = store.load_artifact_names(cell / store.FILE_NAME) if own else []
         added = set(names).difference(names if recorded is None else recorded)
-        yield from (cell / ARTIFACTS / name for name in sorted(added) if set(name.split("/")).isdisjoint(_LITTER))
+        yield from (
+            cell / ARTIFACTS / name for name in sorted(added) if set(name.split("/")).isdisjoint(_IGNORED_NAMES)
+        )
 
 
 def find_external_files(out: Path, cell_ids: Iterable[str]) -> list[Path]:
-    """Return what is not ours among the paths that a run of these cells would replace or remove."""
+    """Return the files that a run of these cells would replace or remove but dlc-matrix did not write."""
     present = [path for name in SIGNATURES if os.path.lexists(path := out / name)]
-    foreign = [path for path in present if not is_own_report(path)]
-    if len(foreign) < len(present):  # a crash of the machine can leave one of our files empty
-        foreign = [path for path in foreign if path.is_symlink() or not path.is_file() or path.stat().st_size]
+    external = [path for path in present if not is_own_report(path)]
+    if len(external) < len(present):  # a crash of the machine can leave one of our files empty
+        external = [path for path in external if path.is_symlink() or not path.is_file() or path.stat().st_size]
     cells = dict.fromkeys([*(out / CELLS / cell_id for cell_id in cell_ids), *find_own_cells(out)])
-    return foreign + [path for cell in cells for path in find_external_cell_files(cell)]
+    return external + [path for cell in cells for path in find_external_cell_files(cell)]
 
 
 def find_own_paths(out: Path) -> list[Path]:
-    """Return the fewest paths that cover what dlc-matrix wrote in this folder, and nothing else of substance."""
+    """Return the fewest paths that cover what dlc-matrix wrote in this directory."""
     if not out.is_dir():
-        return [out] * (not out.exists())
+        return [] if out.exists() else [out]
     own = [out / name for name in SIGNATURES if is_own_report(out / name)]
     own += out.glob(".dlc-matrix-*")
-    own += [out / ".gitignore"] * (_read_head(out / ".gitignore") == b"*\n")
+    if _read_head(out / ".gitignore") == b"*\n":
+        own.append(out / ".gitignore")
     history = HistoryStore(out / HISTORY_DIRECTORY)
     runs = history.list_files()
     own += [history.path] if history.path.is_dir() and len(runs) == len(list(history.path.iterdir())) else runs
@@ -91,7 +96,7 @@ def find_own_paths(out: Path) -> list[Path]:
 
 
 def _read_head(path: Path) -> bytes:
-    """Return nothing for a link, which dlc-matrix never writes."""
+    """Return the start of a regular file. A symlink counts as empty, because dlc-matrix never writes one."""
     try:
         if path.is_symlink() or not path.is_file():
             return b""

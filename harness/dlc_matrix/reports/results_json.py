@@ -1,4 +1,4 @@
-"""results.json."""
+"""Renders and loads results.json."""
 
 import dataclasses
 import json
@@ -18,26 +18,24 @@ FORMAT = 1
 FILE_NAME = "results.json"
 
 
-def render_results(explanation: RunResult) -> str:
+def render_results(run: RunResult) -> str:
     document = {
         "format": FORMAT,
         "dlc_matrix": __version__,
-        "exit_code": explanation.code,
-        "cells": list(map(_encode_cell, explanation.results)),
-        "failures": [
-            _encode_failure(cause, one, explanation) for cause in explanation.causes for one in cause.findings
-        ],
-        "changes": _encode_comparison(explanation.comparison) if explanation.comparison else None,
-        "merged": explanation.merged,
-        "omissions": [{"kind": one.kind, "message": one.message} for one in list_omissions(explanation)],
-        "left_out": list(map(vars, explanation.left_out)),
-        "run": _encode_metadata(explanation.metadata) if explanation.metadata else None,
+        "exit_code": run.code,
+        "cells": list(map(_encode_cell, run.results)),
+        "failures": [_encode_failure(cause, item, run) for cause in run.causes for item in cause.findings],
+        "changes": _encode_comparison(run.comparison) if run.comparison else None,
+        "merged": run.merged,
+        "omissions": [{"kind": item.kind, "message": item.message} for item in list_omissions(run)],
+        "left_out": list(map(vars, run.left_out)),
+        "run": _encode_metadata(run.metadata) if run.metadata else None,
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
 
 def load_document(path: Path) -> dict[str, Any] | None:
-    """None if the file is absent, damaged or someone else's."""
+    """Return the parsed file, or None if it is missing, damaged or was not written by dlc-matrix."""
     try:
         document = json.loads(path.read_bytes())
         cells = [cell for cell in document["cells"] if isinstance(cell["id"], str)]
@@ -51,7 +49,7 @@ def encode_diagnosis(diagnosis: Diagnosis | None) -> dict[str, object]:
 
 
 def encode_number(value: float | None) -> float | str | None:
-    """JSON has no NaN, and a loss that became one must not vanish."""
+    """Return NaN and infinity as strings, because JSON has no such numbers."""
     return value if value is None or math.isfinite(value) else str(value)
 
 
@@ -90,7 +88,7 @@ def _encode_cell(result: CellResult) -> dict[str, object]:
     }
 
 
-def _encode_failure(cause: Cause, finding: Finding, explanation: RunResult) -> dict[str, object]:
+def _encode_failure(cause: Cause, finding: Finding, run: RunResult) -> dict[str, object]:
     attribution = finding.attribution
     rules = (attribution.rule, *attribution.alternatives) if attribution and attribution.rule else ()
     return {
@@ -100,12 +98,12 @@ def _encode_failure(cause: Cause, finding: Finding, explanation: RunResult) -> d
         "message": cause.message,
         "rules": [list(map(dataclasses.asdict, rule)) for rule in rules],
         "diagnosis": encode_diagnosis(cause.diagnosis),
-        "commands": suggest_commands(finding, explanation.metadata),
+        "commands": suggest_commands(finding, run.metadata),
     }
 
 
 def _encode_comparison(comparison: Comparison) -> dict[str, object]:
     document = dataclasses.asdict(comparison)
     for metric in (metric for cell in document["cells"] for metric in cell["metrics"]):
-        metric |= {end: encode_number(metric[end]) for end in ("before", "after")}
+        metric |= {key: encode_number(metric[key]) for key in ("before", "after")}
     return document

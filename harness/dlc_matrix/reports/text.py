@@ -1,4 +1,4 @@
-"""The words that every report uses for a result."""
+"""The text that all report formats share: headlines, notes, findings, suggested commands and changes."""
 
 import re
 import shlex
@@ -15,11 +15,11 @@ from dlc_matrix.results.model import HARNESS_NAME, NOT_REACHED, CellResult, Diag
 from dlc_matrix.runtimes.registry import uses_lock
 from dlc_matrix.util.text import first_line, join_names, pluralize
 
-# So that no report relies on colour.
+# Each status has a symbol, so that no report relies on colour.
 STATUS_SYMBOLS = dict.fromkeys(Status, "✗") | {Status.PASSED: "✓", Status.PARTIAL: "◐", Status.NOT_RUN: "○"}
 _MAX_FLAKY = 10
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-# What XML 1.0 forbids, and what a terminal would act on.
+# Characters that XML 1.0 forbids, and terminal control characters.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -35,28 +35,34 @@ def format_headline(run: RunResult) -> str:
         parts += f"; {len(run.left_out)} more left out"
     if any(result.only_failed for result in results):
         parts += "; only the tests that failed last time"
-    return f"{pluralize(len(results), 'cell')}: {parts} ({'cancelled, ' * (code is ExitCode.CANCELLED)}exit {code})"
+    ending = f"cancelled, exit {code}" if code is ExitCode.CANCELLED else f"exit {code}"
+    return f"{pluralize(len(results), 'cell')}: {parts} ({ending})"
 
 
 def format_status(result: CellResult) -> str:
-    return result.status + " (allowed)" * result.allowed + " (reused)" * result.reused
+    text = str(result.status)
+    if result.allowed:
+        text += " (allowed)"
+    if result.reused:
+        text += " (reused)"
+    return text
 
 
 def format_test_counts(result: CellResult) -> str:
     unreached = sum(case.not_reached for case in result.cases)
     # The numbers are those of results.json, where a flaky test has passed and one that was not reached is skipped.
-    among = {"passed": (len(result.flaky), "flaky"), "skipped": (unreached, NOT_REACHED)}
-    words = []
+    subsets = {"passed": (len(result.flaky), "flaky"), "skipped": (unreached, NOT_REACHED)}
+    parts = []
     for outcome, count in result.counts.items():
-        some, remark = among.get(outcome, (0, ""))
+        subset_size, remark = subsets.get(outcome, (0, ""))
         if count:
-            tally = pluralize(count, "error") if outcome == "errors" else f"{count} {outcome}"
-            words.append(f"{tally} ({some} {remark})" if some else tally)
-    return ", ".join(words) or "none ran"
+            text = pluralize(count, "error") if outcome == "errors" else f"{count} {outcome}"
+            parts.append(f"{text} ({subset_size} {remark})" if subset_size else text)
+    return ", ".join(parts) or "none ran"
 
 
 def list_notes(result: CellResult) -> list[str]:
-    """All that keeps a cell from a plain pass, a line each. Its failed tests are told with their causes."""
+    """Return one line for each thing that qualifies the cell's status. Failed tests are reported with their causes."""
     notes = (
         []
         if result.status.passing or result.reason.code == ReasonCode.TESTS_FAILED
@@ -71,7 +77,7 @@ def list_notes(result: CellResult) -> list[str]:
     if len(result.flaky) > _MAX_FLAKY:
         notes.append(f"flaky: {len(result.flaky) - _MAX_FLAKY} more, which results.json lists")
     if result.skipped_for_gpus:
-        notes.append(f"{pluralize(result.skipped_for_gpus, 'test')} skipped for want of GPUs")
+        notes.append(f"{pluralize(result.skipped_for_gpus, 'test')} skipped for lack of GPUs")
     if result.skipped_for_packages:
         notes.append(f"{pluralize(result.skipped_for_packages, 'test')} skipped by dlc-matrix's requires mark")
     notes += [
@@ -83,7 +89,7 @@ def list_notes(result: CellResult) -> list[str]:
 
 
 _MAX_NAMES = 2
-# Apart from `reports`, so that a look at one failure leaves the whole run to compare with.
+# Suggested reruns write to this subdirectory, so that they do not replace the full run's reports.
 RERUN_DIRECTORY = "again"
 _BLAME_NAMES = {"host": "this host", "image": "the image", "test": "the test", "versions": "the versions"}
 _STATUS_VERBS = {
@@ -96,11 +102,14 @@ _STATUS_VERBS = {
 
 def describe_finding(finding: Finding) -> str:
     several = len(finding.tests or finding.cells) > 1
-    verb = _STATUS_VERBS.get(finding.status, ("fails", "fail"))[several] + " in this way" * bool(finding.other_failures)
+    verb = _STATUS_VERBS.get(finding.status, ("fails", "fail"))[several]
+    if finding.other_failures:
+        verb += " in this way"
     if finding.tests:
-        names = list(dict.fromkeys(map(shorten_test_id, finding.tests)))
-        rest = len(finding.tests) - len(names[:_MAX_NAMES])
-        subject = join_names([*names[:_MAX_NAMES], *[f"{rest} more"] * bool(rest)])
+        names = list(dict.fromkeys(map(shorten_test_id, finding.tests)))[:_MAX_NAMES]
+        if rest := len(finding.tests) - len(names):
+            names.append(f"{rest} more")
+        subject = join_names(names)
     else:
         subject = pluralize(len(finding.cells), "cell")
     attribution = finding.attribution
@@ -115,16 +124,16 @@ def describe_finding(finding: Finding) -> str:
 
 
 def describe_evidence(finding: Finding) -> str:
-    """How much the sentence stands on."""
+    """Say how many cells support the finding's rule, and which other rules fit as well."""
     unsettled = (
         "The reduced grid cannot tell which axis causes this; "
         f"the settle command runs {len(finding.settling_cells)} cells that vary each suspect axis in turn."
     )
     if not (finding.attribution and finding.attribution.rule):
         return unsettled if finding.settling_cells else ""
-    otherwise = f"; another cause hides it in {finding.other_failures}" * bool(finding.other_failures)
-    tally = f"Seen in {pluralize(len(finding.cells), 'cell')}, and absent from {finding.passing}{otherwise}."
-    return " ".join(filter(None, [tally, finding.attribution.caveat, unsettled if finding.settling_cells else ""]))
+    hidden = f"; another cause hides it in {finding.other_failures}" if finding.other_failures else ""
+    counts = f"Seen in {pluralize(len(finding.cells), 'cell')}, and absent from {finding.passing}{hidden}."
+    return " ".join(filter(None, [counts, finding.attribution.caveat, unsettled if finding.settling_cells else ""]))
 
 
 def shorten_test_id(test: str) -> str:
@@ -142,47 +151,50 @@ def describe_blame(diagnosis: Diagnosis) -> str:
     return f"{diagnosis.kind}, probably due to {_BLAME_NAMES[diagnosis.blame]}"
 
 
-def describe_main_finding(explanation: RunResult) -> str | None:
-    """The one sentence, if there is a failure to tell of."""
-    return next((describe_finding(found) for cause in explanation.causes for found in cause.findings), None)
+def describe_main_finding(run: RunResult) -> str | None:
+    """Return the sentence for the most widespread failure, or None if nothing failed."""
+    return next((describe_finding(found) for cause in run.causes for found in cause.findings), None)
 
 
-def suggest_commands(finding: Finding, origin: RunMetadata | None) -> dict[str, str]:
-    """By what each is for. Nothing is known of how another tool's reports came to be."""
-    if origin is None or finding.attribution is None or finding.cells[0] not in origin.planned:
+def suggest_commands(finding: Finding, metadata: RunMetadata | None) -> dict[str, str]:
+    """Return the commands that investigate a finding, by purpose. There are none for other tools' reports."""
+    if metadata is None or finding.attribution is None or finding.cells[0] not in metadata.planned:
         return {}
-    options = ["-f", origin.file] * (origin.file != "matrix.toml") + ["--strict"] * origin.strict
-    options += ["--runtime", origin.runtime] if origin.runtime else []
-    options += [word for replacement in origin.replacements for word in ("--with", replacement)]
-    narrowed = _build_pytest_args(origin, _select_failed_test(finding))
-    # A gate fails without its metric, so `run` keeps the tests that record it. `bisect` allows for that itself.
-    tail = _build_pytest_args(origin, []) if finding.has_gates else narrowed
-    rerun = [*options, "--out", f"reports/{RERUN_DIRECTORY}", *tail]
-    locked = uses_lock(origin.runtime)
+    options = ["-f", metadata.file] if metadata.file != "matrix.toml" else []
+    options += ["--strict"] if metadata.strict else []
+    options += ["--runtime", metadata.runtime] if metadata.runtime else []
+    options += [word for replacement in metadata.replacements for word in ("--with", replacement)]
+    narrowed = _build_pytest_args(metadata, _select_failed_test(finding))
+    # A gate fails without its metric, so `run` keeps the tests that record it. `bisect` handles that itself.
+    pytest_args = _build_pytest_args(metadata, []) if finding.has_gates else narrowed
+    rerun = [*options, "--out", f"reports/{RERUN_DIRECTORY}", *pytest_args]
+    locked = uses_lock(metadata.runtime)
     # The host runtime often has only one cell, which needs no name unless a cover might leave it out.
-    cells = [finding.cells[0], *finding.baselines] if locked or origin.left_out else []
+    cells = [finding.cells[0], *finding.baselines] if locked or metadata.left_out else []
     commands = {"repeat": ["run", *cells, *rerun]}
     if finding.settling_cells:
         commands["settle"] = ["run", *dict.fromkeys([*finding.settling_cells, *finding.baselines]), *rerun]
-    # A bisection runs one cell, which has nothing to drift from.
+    # `bisect` runs a single cell, so it cannot evaluate a gate that needs a baseline.
     if (
         locked
         and (gap := finding.attribution.bisect_range)
         and finding.status is not Status.BUILD_FAILED
         and not finding.baselines
     ):
-        ends = ["--package", gap.package, "--good", gap.good, "--bad", gap.bad]
-        commands["bisect"] = ["bisect", gap.cell, *ends, *options, *narrowed]
-    return {purpose: shlex.join(["dlc-matrix", *words]) for purpose, words in commands.items()}
+        bounds = ["--package", gap.package, "--good", gap.good, "--bad", gap.bad]
+        commands["bisect"] = ["bisect", gap.cell, *bounds, *options, *narrowed]
+    return {purpose: shlex.join(["dlc-matrix", *argv]) for purpose, argv in commands.items()}
 
 
-def _build_pytest_args(origin: RunMetadata, choice: list[str]) -> list[str]:
-    chosen = [*origin.pytest_args, *choice * (list(origin.pytest_args[-2:]) != choice)]
-    return ["--", *chosen] if chosen else []
+def _build_pytest_args(metadata: RunMetadata, selection: list[str]) -> list[str]:
+    arguments = list(metadata.pytest_args)
+    if arguments[-2:] != selection:
+        arguments += selection
+    return ["--", *arguments] if arguments else []
 
 
 def _select_failed_test(finding: Finding) -> list[str]:
-    """By -k: a node id would add to the matrix's `tests`, not choose among them."""
+    """Return `-k` arguments for the first failed test, or no arguments if `-k` cannot select it."""
     test = finding.tests[0] if finding.tests else ""
     if test.startswith((f"{HARNESS_NAME}::", "command")) or "::" not in test:
         return []
@@ -192,17 +204,21 @@ def _select_failed_test(finding: Finding) -> list[str]:
 
 
 def summarize_comparison(comparison: Comparison) -> str:
-    new = f"; {pluralize(len(comparison.new_cells), 'cell')} new" * bool(comparison.new_cells)
-    other = "; pytest had other arguments, so no test counts as vanished" * (not comparison.same_tests)
-    changed = f"{len(comparison.cells)} of {pluralize(comparison.compared, 'cell')} changed"
-    return f"Against {comparison.baseline}: {changed}{new}{other}"
+    parts = [f"{len(comparison.cells)} of {pluralize(comparison.compared, 'cell')} changed"]
+    if comparison.new_cells:
+        parts.append(f"{pluralize(len(comparison.new_cells), 'cell')} new")
+    if not comparison.same_tests:
+        parts.append("pytest had different arguments, so no test counts as vanished")
+    return f"Against {comparison.baseline}: {'; '.join(parts)}"
 
 
-def describe_changes(change: CellChange, most: int) -> list[tuple[str, str]]:
-    """Each a heading and what is under it, with at most `most` items."""
-    packages = [f"{one.name} {one.before or 'none'} -> {one.after or 'none'}" for one in change.packages]
+def describe_changes(change: CellChange, max_items: int) -> list[tuple[str, str]]:
+    """Return a heading and its text for each kind of change, with at most `max_items` items in each."""
+    packages = [
+        f"{package.name} {package.before or 'none'} -> {package.after or 'none'}" for package in change.packages
+    ]
     items: dict[str, Sequence[str]] = {
-        "status": [f"{change.before} -> {change.after}"] * (change.before != change.after),
+        "status": [f"{change.before} -> {change.after}"] if change.before != change.after else [],
         "reason": [" -> ".join(change.reasons)] if change.reasons else [],
         "new failures": list(map(shorten_test_id, change.new_failures)),
         "fixed": list(map(shorten_test_id, change.fixed)),
@@ -211,16 +227,17 @@ def describe_changes(change: CellChange, most: int) -> list[tuple[str, str]]:
         "packages": packages,
         "metrics": list(map(_describe_metric_change, change.metrics)),
     }
-    return [
-        (heading, ", ".join(found[:most]) + f" and {len(found) - most} more" * (len(found) > most))
-        for heading, found in items.items()
-        if found
-    ]
+    return [(heading, _join_first(found, max_items)) for heading, found in items.items() if found]
+
+
+def _join_first(items: Sequence[str], count: int) -> str:
+    text = ", ".join(items[:count])
+    return f"{text} and {len(items) - count} more" if len(items) > count else text
 
 
 def _describe_metric_change(change: MetricChange) -> str:
-    ends = (change.before, change.after)
-    # With as many digits as it takes to see the change.
-    digits = next((n for n in (4, 8) if len({f"{v:.{n}g}" if v is not None else "" for v in ends}) > 1), 17)
-    before, after = ("none" if value is None else f"{value:.{digits}g}" for value in ends)
+    values = (change.before, change.after)
+    # Use enough digits to make the change visible.
+    digits = next((n for n in (4, 8) if len({f"{v:.{n}g}" if v is not None else "" for v in values}) > 1), 17)
+    before, after = ("none" if value is None else f"{value:.{digits}g}" for value in values)
     return f"{change.name}{f' of {shorten_test_id(change.test)}' if change.test else ''} {before} -> {after}"

@@ -1,1 +1,1 @@
-"""From a cell's events to its verdict, and the stored form of that."""
+"""Turns a cell's events into its result, and stores that result."""

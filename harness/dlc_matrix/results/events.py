@@ -1,4 +1,4 @@
-"""Folds a cell's events, as they come, into what is known of it."""
+"""Builds the state of a cell's test run from its events, as they arrive."""
 
 import json
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import DID_NOT_FINISH, NOT_REACHED, Case, Outcome, Reason
+from dlc_matrix.results.model import DID_NOT_FINISH, NOT_REACHED, Case, CaseKind, Outcome, Reason
 from dlc_matrix.util.text import first_line
 from dlc_matrix.util.tracebacks import find_last_exception
 
@@ -17,12 +17,12 @@ _RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 class PytestProcess:
     """One pytest process."""
 
-    session_began: bool = False
+    session_started: bool = False
     session_status: int | None = None
     exit_code: int | None = None
-    # It was ended for a test's time limit, so how it ended says nothing more than its tests do.
-    excused: bool = False
-    output: str = ""  # the end of it
+    # The process was killed because a test timed out. That test is reported, so the exit code is ignored.
+    killed_for_timeout: bool = False
+    output: str = ""  # the end of its output
 
 
 @dataclass
@@ -36,13 +36,14 @@ class TestRunState:
     dead_workers: int = 0
     gpus_work: bool = False
     ended: bool = False
-    # Dictionaries for their order.
+    # These dictionaries serve as ordered sets.
     collected: dict[str, None] = field(default_factory=dict)
     running: dict[str, None] = field(default_factory=dict)
+    # The result of each test so far.
     reported: dict[str, Case] = field(default_factory=dict)
     # The tests that were running when their process crashed.
     victims: list[str] = field(default_factory=list)
-    # Of the tests that were running when the cell's time ran out.
+    # The stack traces of the tests that were running when the cell timed out.
     stack: str = ""
     # The first failure of each test that was tried again, and the tests whose next attempt has not begun.
     retried: dict[str, Case] = field(default_factory=dict)
@@ -51,11 +52,11 @@ class TestRunState:
     collection_errors: dict[str, str] = field(default_factory=dict)
     on_host: bool = False  # whether the cell runs outside a container
     mask: Callable[[str], str] = str
-    # Takes the name of a part of the tests' output, lines of it, and whether they replace its earlier lines.
+    # Called with the fields of each `Printed` event.
     printed: Callable[[str, str, bool], None] = lambda *_: None
 
     def read(self, line: bytes) -> bool:
-        """Take in one line. False if it is no event, such as the half that a killed process left."""
+        """Apply one line. Return False if it is not an event, such as a partial line from a killed process."""
         try:
             event = json.loads(line)
             # Text is masked before anything shortens it. Ids stay whole until the result is made.
@@ -70,11 +71,15 @@ class TestRunState:
         return [test for test in self.collected if test not in self.reported and test not in self.running]
 
     def cases(self, why_stopped: str) -> tuple[Case, ...]:
-        """Every test that was collected or reported, with an outcome."""
-        cases = {test: Case(test, Outcome.SKIPPED, message=f"{NOT_REACHED}: {why_stopped}") for test in self.collected}
+        """Return a case for every test that was collected or reported."""
+        cases = {
+            test: Case(test, Outcome.SKIPPED, message=f"{NOT_REACHED}: {why_stopped}", kind=CaseKind.NOT_REACHED)
+            for test in self.collected
+        }
         cases |= self.reported
         for test in self.running:
-            unfinished = Case(test, Outcome.ERROR, message=f"{DID_NOT_FINISH}: {why_stopped}", text=self.stack)
+            message = f"{DID_NOT_FINISH}: {why_stopped}"
+            unfinished = Case(test, Outcome.ERROR, message=message, text=self.stack, kind=CaseKind.UNFINISHED)
             cases[test] = _merge_cases(self.reported.get(test), unfinished)
         return tuple(cases.values())
 
@@ -110,7 +115,7 @@ class TestRunState:
         if kind == "launch":
             self.launches.append(PytestProcess())
         elif kind == "session":
-            self.launches[-1].session_began = True
+            self.launches[-1].session_started = True
         elif kind == "finish":
             self.launches[-1].session_status = event["status"]
         elif kind == "exit":
@@ -136,11 +141,14 @@ class TestRunState:
     def _died(self, event: dict[str, Any]) -> None:
         test, limit = event["test"], event["timed_out"]
         how = f"it ran past the test-timeout of {limit:g}s" if limit else "its process died"
-        case = Case(test, Outcome.ERROR, float(limit), f"{DID_NOT_FINISH}: {how}", event["text"])
+        case = Case(
+            test, Outcome.ERROR, float(limit), f"{DID_NOT_FINISH}: {how}", event["text"], kind=CaseKind.UNFINISHED
+        )
         self.reported[test] = _merge_cases(self.reported.get(test), case)
         self.running.pop(test, None)
-        self.victims += [test] * (not limit)
-        self.launches[-1].excused |= bool(limit and event.get("alone"))
+        if not limit:
+            self.victims.append(test)
+        self.launches[-1].killed_for_timeout |= bool(limit and event.get("alone"))
 
     def _report(self, event: dict[str, Any]) -> None:
         test, phase, said = event["test"], event["phase"], event["outcome"]
@@ -149,7 +157,7 @@ class TestRunState:
         if said == "failed":
             outcome = Outcome.FAILED if phase in ("call", "subtest") else Outcome.ERROR
         else:
-            # A setup or teardown that went well proves nothing, so it ranks lowest. So does a rerun plugin's retry.
+            # Only a passed call is a pass. A passed setup or teardown, or a plugin's "rerun", gets the lowest outcome.
             outcome = Outcome.PASSED if (said, phase) == ("passed", "call") else Outcome.SKIPPED
         message = event["message"] if said in ("failed", "skipped") else ""
         if said == "failed" and phase == "collect":
@@ -172,7 +180,7 @@ class TestRunState:
 
 
 def _resolve_retry(first: Case, last: Case) -> Case:
-    """Only a pass makes up for a failure."""
+    """Return the result of a retried test. A retry that is skipped leaves the first failure in place."""
     if last.outcome is Outcome.PASSED:
         return replace(last, flaky=first.message or "failed", text=first.text)
     return last if last.outcome.failing else first

@@ -1,4 +1,4 @@
-"""Another tool's JUnit report, as a cell's result."""
+"""Reads another tool's JUnit report as a cell's result."""
 
 import contextlib
 import re
@@ -9,7 +9,16 @@ from dlc_matrix.matrix.axes import parse_axis_value
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.document import InvalidValueError
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import HARNESS_NAME, ONLY_FAILED_CASE, Case, CellResult, Outcome, Reason, Status
+from dlc_matrix.results.model import (
+    HARNESS_NAME,
+    ONLY_FAILED_CASE,
+    Case,
+    CellResult,
+    Outcome,
+    Reason,
+    Status,
+    infer_case_kind,
+)
 from dlc_matrix.results.verdict import Verdict, judge_pass
 from dlc_matrix.util.text import pluralize
 
@@ -21,12 +30,15 @@ _SHORT_NAMES = {"py": "python", "cu": "cuda", "pytorch": "torch"}
 def read_external_report(cell_id: str, path: Path) -> CellResult:
     root = parse_report(str(path))
     cases = list(map(_convert_case, read_cases(root)))
-    # A cell's report from this tool, which someone took out of its folder.
-    notes = [case for case in cases if case.id.startswith(f"{HARNESS_NAME}::deviation[")]
-    deviations = tuple(_parse_deviation(case.message) for case in notes)
-    cases = [case for case in cases if case not in notes] if notes else cases
-    stated = {one.get("name", ""): one.get("value", "") for one in root.iterfind(".//testsuite/properties/property")}
-    versions = {name: value for name, value in stated.items() if re.fullmatch(r"\d+\.\d[\w.+]*", value)}
+    # The file may be one that dlc-matrix wrote, copied without its result.json. Its deviations still count.
+    deviation_cases = [case for case in cases if case.id.startswith(f"{HARNESS_NAME}::deviation[")]
+    deviations = tuple(_parse_deviation(case.message) for case in deviation_cases)
+    cases = [case for case in cases if case not in deviation_cases] if deviation_cases else cases
+    properties = {
+        element.get("name", ""): element.get("value", "")
+        for element in root.iterfind(".//testsuite/properties/property")
+    }
+    versions = {name: value for name, value in properties.items() if re.fullmatch(r"\d+\.\d[\w.+]*", value)}
     axes = _parse_axes(cell_id)
     return CellResult(
         cell_id,
@@ -34,7 +46,7 @@ def read_external_report(cell_id: str, path: Path) -> CellResult:
         *_decide_status(cases, deviated=bool(deviations)),
         deviations,
         tuple(cases),
-        {**axes, **(versions if f"{HARNESS_NAME}.status" in stated else {})},
+        {**axes, **(versions if f"{HARNESS_NAME}.status" in properties else {})},
         seconds=sum(case.seconds for case in cases),
         only_failed=any(case.id == ONLY_FAILED_CASE for case in cases),
     )
@@ -45,8 +57,8 @@ def _decide_status(cases: list[Case], *, deviated: bool) -> Verdict:
         return Status.CRASHED, Reason(
             ReasonCode.LEFT_EARLY, "the run was interrupted: its report has a test with no result"
         )
-    if bad := sum(case.outcome.failing for case in cases):
-        return Status.FAILED, Reason(ReasonCode.TESTS_FAILED, f"{pluralize(bad, 'test')} failed")
+    if failed := sum(case.outcome.failing for case in cases):
+        return Status.FAILED, Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed")
     if passed := sum(case.outcome is Outcome.PASSED for case in cases):
         return judge_pass(passed, deviated=deviated)
     return Status.FAILED, Reason(
@@ -56,7 +68,9 @@ def _decide_status(cases: list[Case], *, deviated: bool) -> Verdict:
 
 def _convert_case(found: JunitCase) -> Case:
     test = "::".join(filter(None, [found.classname, found.name]))
-    return Case(test, Outcome(found.outcome), found.seconds, found.message, found.text, found.output, flaky=found.flaky)
+    outcome = Outcome(found.outcome)
+    kind = infer_case_kind(outcome, found.message)
+    return Case(test, outcome, found.seconds, found.message, found.text, found.output, flaky=found.flaky, kind=kind)
 
 
 def _parse_deviation(message: str) -> Deviation:
@@ -65,7 +79,7 @@ def _parse_deviation(message: str) -> Deviation:
 
 
 def _parse_axes(name: str) -> dict[str, str]:
-    """The versions in a name such as py310-torch2.1-cu118."""
+    """Return the versions in a name such as py310-torch2.1-cu118."""
     axes = {}
     for word, version in re.findall(r"(?<![^-_ ])([a-z]+)[-_=]?(\d+(?:\.\d+)*)(?![^-_ ])", name.lower()):
         axis = _SHORT_NAMES.get(word, word)

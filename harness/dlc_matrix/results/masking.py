@@ -1,4 +1,4 @@
-"""Takes secrets out of a cell's result, without changing what it counts or what its gates see."""
+"""Masks secrets in a cell's result, without changing its test counts or the outcomes of its gates."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
@@ -10,26 +10,26 @@ from dlc_matrix.results.model import Case, CellResult
 
 
 def mask_result(result: CellResult, masker: Masker, root: Path) -> CellResult:
-    """`root` is the folder of the code under test."""
+    """Return the result with its secrets masked. `root` is the directory of the code under test."""
     if not masker:
         return result
     in_source = _make_source_check((root / result.workdir, root))
 
-    def test_id(test: str) -> str:
+    def mask_test_id(test: str) -> str:
         address, bracket, parameters = test.partition("[")
         if masker.name(address) != address and in_source(address):
             return address + bracket + masker.name(parameters)
         return masker.name(test)
 
-    # A name that a gate spells out is in the matrix file, so it is no secret.
+    # A metric name that a gate uses is written in the matrix file, so it is not a secret.
     gated = {gate.metric for gate in result.gates}
-    ids = _mask_distinctly([case.id for case in result.cases], test_id)
+    ids = _mask_distinctly([case.id for case in result.cases], mask_test_id)
     names = _mask_distinctly(
         [name for case in result.cases for name, _ in case.metrics],
         lambda name: name if name in gated else masker.name(name),
     )
 
-    def case_of(case: Case) -> Case:
+    def mask_case(case: Case) -> Case:
         return replace(
             case,
             id=ids[case.id],
@@ -42,36 +42,39 @@ def mask_result(result: CellResult, masker: Masker, root: Path) -> CellResult:
 
     patterns = {gate.test: gate for gate in result.gates if gate.test}
     matches = {
-        shown: [pattern for pattern, gate in patterns.items() if gate.selects(test)]
-        for test, shown in ids.items()
-        if patterns and shown != test
+        masked: [pattern for pattern, gate in patterns.items() if gate.selects(test)]
+        for test, masked in ids.items()
+        if patterns and masked != test
     }
     return replace(
         result,
         reason=replace(result.reason, message=masker.text(result.reason.message)),
-        cases=tuple(map(case_of, result.cases)),
+        cases=tuple(map(mask_case, result.cases)),
         masked_matches=matches,
     )
 
 
 def _mask_distinctly(originals: Collection[str], mask: Callable[[str], str]) -> dict[str, str]:
-    """Each name as it is shown. Those that would become equal are numbered."""
-    shown = {original: mask(original) for original in originals}
-    taken = {original for original in shown if shown[original] == original}
-    for original in sorted(shown.keys() - taken):
-        name, number = shown[original], 1
-        while shown[original] in taken:
+    """Map each name to its masked form. Names that would become equal get a number."""
+    masked = {original: mask(original) for original in originals}
+    taken = {original for original in masked if masked[original] == original}
+    for original in sorted(masked.keys() - taken):
+        name, number = masked[original], 1
+        while masked[original] in taken:
             number += 1
-            shown[original] = f"{name} ({number})"
-        taken.add(shown[original])
-    return shown
+            masked[original] = f"{name} ({number})"
+        taken.add(masked[original])
+    return masked
 
 
 def _make_source_check(roots: Iterable[Path]) -> Callable[[str], bool]:
-    """Tells whether the code has the file, class and function of an address, so that they are no secret."""
+    """Return a function that checks whether a test's file, class and function appear in the source code.
+
+    Such names are not secrets, even if they contain a secret's value.
+    """
 
     @cache
-    def source_of(path: str) -> bytes | None:
+    def read_source(path: str) -> bytes | None:
         for root in roots:
             try:
                 return (root / path).read_bytes()
@@ -81,7 +84,7 @@ def _make_source_check(roots: Iterable[Path]) -> Callable[[str], bool]:
 
     def in_source(address: str) -> bool:
         path, *names = address.split("::")
-        source = source_of(path)
+        source = read_source(path)
         return source is not None and all(name.encode(errors="replace") in source for name in names)
 
     return in_source

@@ -1,4 +1,7 @@
-"""What a cell came to."""
+"""The result of a cell, and the metadata of a run.
+
+The field names of these classes are keys of result.json and results.json, so they must not change.
+"""
 
 import re
 from collections import Counter
@@ -48,7 +51,7 @@ class Diagnosis:
     blame: str  # one of BLAMES
     cause: str
     fix: str
-    evidence: tuple[str, ...] = ()  # the lines that show it
+    evidence: tuple[str, ...] = ()  # the log lines that support it
     confidence: Confidence = Confidence.LIKELY
     exception: str | None = None  # The type of the root exception.
     raised_in: str | None = None  # The installed package that raised it.
@@ -61,14 +64,15 @@ class Diagnosis:
 NOT_REACHED = "not reached"
 DID_NOT_FINISH = "did not finish"
 MISSING_METRIC = "missing"
-# Starts the ids of the cases that the harness adds.
+# The prefix of the ids of the cases that the harness adds.
 HARNESS_NAME = "dlc-matrix"
 ONLY_FAILED_CASE = f"{HARNESS_NAME}::left-out[tests]"
 # The reasons for which a selected cell is left out of a run.
 COVER, LAST_FAILED = "cover", "last-failed"
+# pytest passes on only the text of a skip reason, so the skips of our marks are recognised by that.
 _NEEDS_GPUS = re.compile(r"needs (\d+|a) GPU")
-_BY_REQUIRES = re.compile(r"needs [\w.-]+(\s*[\[(<>=!~;@].*)?, has (none|\d\S*)")
-_BY_A_SHARED_MARK = re.compile(r"needs .+ \(dlc-matrix took over the project's own (\w+) mark\)")
+_NEEDS_PACKAGE = re.compile(r"needs [\w.-]+(\s*[\[(<>=!~;@].*)?, has (none|\d\S*)")
+_SHARED_MARK = re.compile(r"needs .+ \(dlc-matrix took over the project's own (\w+) mark\)")
 
 
 class Status(StrEnum):
@@ -90,7 +94,7 @@ class Status(StrEnum):
 
 
 class Outcome(StrEnum):
-    """From best to worst: a test with several reports gets the worst."""
+    """Ordered by precedence: a test with several reports gets the outcome that is listed last."""
 
     SKIPPED = "skipped"
     PASSED = "passed"
@@ -102,8 +106,29 @@ class Outcome(StrEnum):
         return self in (Outcome.ERROR, Outcome.FAILED)
 
 
+class CaseKind(StrEnum):
+    """Marks a case whose outcome was set by the harness for a reason that other code needs to know."""
+
+    NOT_REACHED = "not-reached"
+    UNFINISHED = "unfinished"
+    MISSING_METRIC = "missing-metric"
+
+
+def infer_case_kind(outcome: Outcome, message: str) -> CaseKind | None:
+    """Return the kind of a case that was read from a file without one. The prefixes are those of release 0.1.0."""
+    if outcome is Outcome.SKIPPED and message.startswith("not reached"):
+        return CaseKind.NOT_REACHED
+    if message.startswith("did not finish"):
+        return CaseKind.UNFINISHED
+    if message.startswith("missing"):
+        return CaseKind.MISSING_METRIC
+    return None
+
+
 @dataclass(frozen=True)
 class Case:
+    """The result of one test or gate."""
+
     id: str
     outcome: Outcome
     seconds: float = 0.0
@@ -111,39 +136,38 @@ class Case:
     text: str = ""
     output: str = ""
     metrics: tuple[tuple[str, float], ...] = ()
-    flaky: str = ""  # how it failed, before it passed on a retry
-
-    # Stored results have only the message, so these properties are the one place where it is parsed.
+    flaky: str = ""  # the first failure's message, if the test passed on a retry
+    kind: CaseKind | None = None
 
     @property
     def not_reached(self) -> bool:
         """Whether the cell stopped before this test started."""
-        return self.outcome is Outcome.SKIPPED and self.message.startswith(NOT_REACHED)
+        return self.kind is CaseKind.NOT_REACHED
 
     @property
     def unfinished(self) -> bool:
         """Whether the test started, but its process or cell ended first."""
-        return self.message.startswith(DID_NOT_FINISH)
+        return self.kind is CaseKind.UNFINISHED
 
     @property
     def lacks_metric(self) -> bool:
         """Whether this gate failed because its metric was not recorded."""
-        return self.message.startswith(MISSING_METRIC)
+        return self.kind is CaseKind.MISSING_METRIC
 
 
 @dataclass(frozen=True)
 class Reason:
     code: ReasonCode
-    message: str  # its first line stands alone
+    message: str  # the first line is a complete summary
 
 
 @dataclass(frozen=True)
 class ExitStatus:
-    """How the runtime saw the cell end."""
+    """How the cell's process ended, as seen by the runtime."""
 
     exit_code: int
     out_of_memory: bool = False
-    # The runtime stopped it, because it outlived its own time limit.
+    # The runtime stopped it, because it failed to enforce its own timeout.
     overdue: bool = False
 
 
@@ -165,19 +189,19 @@ class CellResult:
     image: str | None = None
     digest: str | None = None  # of the existing image that an `image` cell started from
     gpus: tuple[str, ...] = ()
-    # A hash of all that the verdict depends on, and whether --resume took the verdict from an earlier run for it.
+    # A hash of everything that the result depends on. --resume reuses an earlier result with the same fingerprint.
     fingerprint: str | None = None
     reused: bool = False
     table: str | None = None
     workdir: str = "."
     pins: Mapping[str, str] = field(default_factory=dict)  # as locked
     log_metrics: tuple[tuple[str, float], ...] = ()
-    # With what it takes to judge them again, once a baseline from another shard is at hand.
+    # The gates are stored so that they can be evaluated again when a baseline from another shard is available.
     gates: tuple[Gate, ...] = ()
     gate_cases: tuple[Case, ...] = ()
     allow_failure: bool = False
     diagnosis: Diagnosis | None = None
-    # What decided its versions besides the matrix, such as a bound, a known limit or --with.
+    # Anything besides the matrix that affected the versions, such as a bound, a known limit or --with.
     notes: tuple[str, ...] = ()
     # For each test with a masked id, the `test` patterns of the gates that match its real id.
     masked_matches: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -197,7 +221,7 @@ class CellResult:
 
     @property
     def metrics(self) -> list[tuple[str | None, str, float]]:
-        """Each with its test, or with None if it was read from the log."""
+        """Each value as (test, name, value). The test is None for a metric that was read from the log."""
         recorded = [(case.id, name, value) for case in self.cases for name, value in case.metrics]
         return [*recorded, *((None, name, value) for name, value in self.log_metrics)]
 
@@ -207,9 +231,9 @@ class CellResult:
 
     @property
     def explained_by_cases(self) -> bool:
-        """Whether its failed tests and gates are all that is wrong with it."""
+        """Whether the cell failed only because tests or gates failed."""
         return self.reason.code in (ReasonCode.TESTS_FAILED, ReasonCode.GATES_FAILED) and any(
-            c.outcome.failing for c in self.checks
+            case.outcome.failing for case in self.checks
         )
 
     @property
@@ -218,46 +242,46 @@ class CellResult:
 
     @property
     def skipped_for_gpus(self) -> int:
-        return sum(c.outcome is Outcome.SKIPPED and bool(_NEEDS_GPUS.match(c.message)) for c in self.cases)
+        return sum(case.outcome is Outcome.SKIPPED and bool(_NEEDS_GPUS.match(case.message)) for case in self.cases)
 
     @property
     def skipped_for_packages(self) -> int:
         messages = (case.message for case in self.cases if case.outcome is Outcome.SKIPPED)
-        return sum(bool(_BY_REQUIRES.fullmatch(message)) for message in messages)
+        return sum(bool(_NEEDS_PACKAGE.fullmatch(message)) for message in messages)
 
     @property
     def skipped_by_shared_marks(self) -> Counter[str]:
         """How many tests were skipped by each of our marks whose name the project also registers."""
-        found = (_BY_A_SHARED_MARK.fullmatch(case.message) for case in self.cases if case.outcome is Outcome.SKIPPED)
+        found = (_SHARED_MARK.fullmatch(case.message) for case in self.cases if case.outcome is Outcome.SKIPPED)
         return Counter(match[1] for match in found if match)
 
     @property
     def counts(self) -> dict[str, int]:
-        tally = Counter(case.outcome for case in self.cases)
+        outcomes = Counter(case.outcome for case in self.cases)
         return {
-            "passed": tally[Outcome.PASSED],
-            "failed": tally[Outcome.FAILED],
-            "errors": tally[Outcome.ERROR],
-            "skipped": tally[Outcome.SKIPPED],
+            "passed": outcomes[Outcome.PASSED],
+            "failed": outcomes[Outcome.FAILED],
+            "errors": outcomes[Outcome.ERROR],
+            "skipped": outcomes[Outcome.SKIPPED],
         }
 
     @property
     def key_versions(self) -> dict[str, str]:
-        """The versions that the matrix is about: as imported, where a test imported them."""
+        """The versions of the packages that the matrix names. An imported version overrides the installed one."""
         names = dict.fromkeys([*self.axes, *self.imported, "python", "cuda"])
         return {name: self.imported.get(name, self.versions[name]) for name in names if name in self.versions}
 
 
 def collect_durations(results: Sequence[CellResult]) -> dict[str, float]:
-    """Of the cells that came as far as their tests."""
+    """Return the duration of each cell that ran its whole test suite."""
     return {result.id: result.seconds for result in results if result.cases and not result.only_failed}
 
 
 def exit_code(results: Sequence[CellResult], *, cancelled: bool = False) -> ExitCode:
     if cancelled:
         return ExitCode.CANCELLED
-    # With no test run there is nothing to show for the run, whatever the matrix allows.
-    any_test_ran = any(case.outcome in (Outcome.PASSED, Outcome.FAILED) for r in results for case in r.cases)
+    # A run in which no test ran cannot succeed, even if the matrix allows every cell to fail.
+    any_test_ran = any(case.outcome in (Outcome.PASSED, Outcome.FAILED) for result in results for case in result.cases)
     counted = [result.status for result in results if not (result.allowed and any_test_ran)]
     if any(status.failing for status in counted):
         return ExitCode.FAILED
@@ -276,13 +300,15 @@ class LeftOutCell:
 
 @dataclass(frozen=True)
 class RunMetadata:
-    file: str = "matrix.toml"  # as typed
-    runtime: str | None = None  # if one was asked for
+    """The inputs of a run."""
+
+    file: str = "matrix.toml"  # as given on the command line
+    runtime: str | None = None  # the value of --runtime
     pytest_args: tuple[str, ...] = ()
     strict: bool = False
     shard: str | None = None
     planned: tuple[str, ...] = ()  # the cells of all the shards
-    # Hashes. The lock's are of each answer by its question, since a run may add to a lock and leave the rest.
+    # Hashes of the inputs. Each lock entry is hashed separately, because a run may add entries to the lock.
     code: str | None = None
     matrix: str | None = None
     lock: Mapping[str, str] = field(default_factory=dict)
@@ -291,10 +317,10 @@ class RunMetadata:
     last_failed: bool = False  # whether --last-failed found failures to repeat
 
     def differs_from(self, other: "RunMetadata") -> str | None:
-        """In what, if the results of the two must not be shown as one."""
+        """Name the input that prevents merging the two runs, or return None if they can be merged."""
         if set(self.replacements) != set(other.replacements):
             return "--with arguments"
-        if any(other.lock.get(question, answer) != answer for question, answer in self.lock.items()):
+        if any(other.lock.get(key, pins) != pins for key, pins in self.lock.items()):
             return "locks"
         hashes = {"matrix files": (self.matrix, other.matrix), "code": (self.code, other.code)}
         return next((name for name, (one, two) in hashes.items() if one and two and one != two), None)

@@ -1,4 +1,4 @@
-"""Reads why pytest stopped from the end of its output. A plugin cannot tell, since many errors come before it loads."""
+"""Finds out from pytest's output why it stopped. A plugin cannot do this, as many errors occur before it loads."""
 
 import re
 
@@ -10,24 +10,24 @@ _INTERNAL = "INTERNALERROR> "
 # Only a traceback that ended `python -m pytest` has this frame. Any other was printed by a test or a warning.
 _OUTERMOST_FRAME = ", in _run_module_as_main"
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-_SHOWN_LINES, _LONGEST_SUMMARY = 40, 400
+_MAX_LINES, _MAX_SUMMARY_LENGTH = 40, 400
 
 
-def find_pytest_error(launch: PytestProcess) -> str | None:
-    """One line with the exception or usage error, and then the end of the output."""
-    lines = _COLOURS.sub("", launch.output).strip().splitlines()
+def find_pytest_error(process: PytestProcess) -> str | None:
+    """Return a line with the exception or usage error followed by the end of the output, or None."""
+    lines = _COLOURS.sub("", process.output).strip().splitlines()
     # The exit code does not show an internal error in an xdist worker.
     if internal := [line.removeprefix(_INTERNAL) for line in lines if line.startswith(_INTERNAL)]:
         lines, summary = internal, _find_exception(internal)
-    elif launch.exit_code == _USAGE_ERROR:
+    elif process.exit_code == _USAGE_ERROR:
         summary = _find_usage_error(lines)
-    elif launch.exit_code == _UNCAUGHT and lines and not launch.session_began:
+    elif process.exit_code == _UNCAUGHT and lines and not process.session_started:
         summary = _find_exception(lines) or lines[-1]  # sys.exit() in conftest.py leaves only its message
-    elif launch.exit_code == _UNCAUGHT and _OUTERMOST_FRAME in launch.output:
+    elif process.exit_code == _UNCAUGHT and _OUTERMOST_FRAME in process.output:
         summary = _find_exception(lines)
     else:
         return None
-    return "\n".join([summary[:_LONGEST_SUMMARY], *lines[-_SHOWN_LINES:]]) if summary else None
+    return "\n".join([summary[:_MAX_SUMMARY_LENGTH], *lines[-_MAX_LINES:]]) if summary else None
 
 
 def _find_exception(lines: list[str]) -> str | None:
@@ -36,15 +36,15 @@ def _find_exception(lines: list[str]) -> str | None:
 
 
 def _find_usage_error(lines: list[str]) -> str | None:
-    """pytest gives this exit code to a conftest.py that cannot be imported, too."""
+    """Return the usage error. pytest uses the same exit code when it cannot import a conftest.py."""
     last = max((number for number, line in enumerate(lines) if line.startswith(("ERROR: ", "E "))), default=None)
     if last is None:
         return None
     if lines[last].startswith("E "):
         return _find_exception(lines) or lines[last].removeprefix("E ").strip()
     text = "\n".join(lines[last:]).removeprefix("ERROR: ")
-    if text.startswith("usage: ") and (refusal := re.search(r": error: (.+)", text)):
+    if text.startswith("usage: ") and (error := re.search(r": error: (.+)", text)):
         file = re.search(r"^\s*inifile: (?!None$)(.+)", text, re.M)
-        return f"{refusal[1]} (the configuration file is {file[1]})" if file else refusal[1]
+        return f"{error[1]} (the configuration file is {file[1]})" if file else error[1]
     heading, _, trace = text.partition("Traceback (most recent call last):")
     return " ".join([*heading.split(), *filter(None, [_find_exception(trace.splitlines())])])

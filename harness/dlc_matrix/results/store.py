@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from dlc_matrix.results.model import CellResult
+from dlc_matrix.results.model import Case, CellResult, Outcome, infer_case_kind
 
 FORMAT = 1
 FILE_NAME = "result.json"
@@ -21,7 +21,7 @@ def render_result(result: CellResult, artifacts: list[str] | None = None) -> str
     # The cases are converted separately, because there may be thousands and `asdict` copies every value.
     document = dataclasses.asdict(dataclasses.replace(result, cases=(), gate_cases=()))
     for key in ("cases", "gate_cases"):
-        document[key] = [{**vars(case), "metrics": _encode_metrics(case.metrics)} for case in getattr(result, key)]
+        document[key] = [_encode_case(case) for case in getattr(result, key)]
     if artifacts is not None:
         document["artifacts"] = artifacts
     return json.dumps({"format": FORMAT, **document, "log_metrics": _encode_metrics(result.log_metrics)}) + "\n"
@@ -33,8 +33,10 @@ def load_result(path: Path) -> CellResult | None:
         document = json.loads(path.read_bytes())
         if document["format"] != FORMAT:
             return None
+        for case in (*document.get("cases", ()), *document.get("gate_cases", ())):
+            case.setdefault("kind", infer_case_kind(Outcome(case["outcome"]), case.get("message", "")))
         return msgspec.convert(document, CellResult, strict=False)
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
@@ -44,6 +46,14 @@ def load_artifact_names(path: Path) -> list[str] | None:
         return msgspec.convert(json.loads(path.read_bytes())["artifacts"], list[str])
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def _encode_case(case: Case) -> dict[str, object]:
+    """Format 1 began without `kind`, so the key is written only if the message does not imply its value."""
+    encoded = {**vars(case), "metrics": _encode_metrics(case.metrics)}
+    if case.kind is infer_case_kind(case.outcome, case.message):
+        del encoded["kind"]
+    return encoded
 
 
 def _encode_metrics(metrics: tuple[tuple[str, float], ...]) -> list[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""Decides a cell's status. Green needs proof of everything; any gap is red."""
+"""Decides a cell's status. A cell passes only if its events show that everything ran and succeeded."""
 
 import signal
 
@@ -13,8 +13,8 @@ from dlc_matrix.util.text import pluralize
 
 Verdict = tuple[Status, Reason]
 
-_INTERRUPTED, _INTERNAL_ERROR, _USAGE, _NO_TESTS = 2, 3, 4, 5
-_SHOWN_OUTPUT = 4000
+_INTERRUPTED, _INTERNAL_ERROR, _USAGE_ERROR, _NO_TESTS = 2, 3, 4, 5
+_MAX_OUTPUT_LENGTH = 4000
 _STATUS_OF_PROBLEM = {
     ReasonCode.GPU_UNUSABLE: Status.NOT_RUN,
     ReasonCode.TIMEOUT: Status.TIMED_OUT,
@@ -22,20 +22,20 @@ _STATUS_OF_PROBLEM = {
 }
 
 
-def judge_cell_error(problem: CellError) -> Verdict:
-    status = Status.BUILD_FAILED if isinstance(problem, BuildError) else Status.NOT_RUN
-    return status, Reason(problem.code, problem.message)
+def judge_cell_error(error: CellError) -> Verdict:
+    status = Status.BUILD_FAILED if isinstance(error, BuildError) else Status.NOT_RUN
+    return status, Reason(error.code, error.message)
 
 
-def judge_run(record: TestRunState, ending: ExitStatus, *, had_gpus: bool, deviated: bool) -> Verdict:
-    if red := _check_stopped(record, ending):
-        return red
-    if red := _check_crashed(record, ending) or _check_tests(record):
-        status, reason = red
-        return status, _add_pytest_error(reason, record)
-    if had_gpus and not record.gpus_work:
-        return Status.NOT_RUN, Reason(ReasonCode.GPU_UNUSABLE, "the cell never showed that it can use its GPU")
-    passed = sum(case.outcome is Outcome.PASSED for case in record.reported.values())
+def judge_run(state: TestRunState, exit_status: ExitStatus, *, had_gpus: bool, deviated: bool) -> Verdict:
+    if failure := _check_stopped(state, exit_status):
+        return failure
+    if failure := _check_crashed(state, exit_status) or _check_tests(state):
+        status, reason = failure
+        return status, _add_pytest_error(reason, state)
+    if had_gpus and not state.gpus_work:
+        return Status.NOT_RUN, Reason(ReasonCode.GPU_UNUSABLE, "the cell's GPU check did not finish")
+    passed = sum(case.outcome is Outcome.PASSED for case in state.reported.values())
     return judge_pass(passed, deviated=deviated)
 
 
@@ -46,20 +46,20 @@ def judge_pass(tests: int, *, deviated: bool) -> Verdict:
     return Status.PASSED, Reason(ReasonCode.PASSED, f"{passed} passed")
 
 
-def _add_pytest_error(reason: Reason, record: TestRunState) -> Reason:
+def _add_pytest_error(reason: Reason, state: TestRunState) -> Reason:
     """Add the exception or usage error that stopped pytest."""
-    if reason.code in (ReasonCode.TESTS_FAILED, ReasonCode.OUT_OF_MEMORY) or not record.launches:
+    if reason.code in (ReasonCode.TESTS_FAILED, ReasonCode.OUT_OF_MEMORY) or not state.launches:
         return reason
-    error = find_pytest_error(record.launches[-1])
+    error = find_pytest_error(state.launches[-1])
     # The error takes the place of the general advice after the semicolon.
     return Reason(reason.code, f"{reason.message.partition('; ')[0]}: {error}") if error else reason
 
 
-def _check_stopped(record: TestRunState, ending: ExitStatus) -> Verdict | None:
-    if record.problems:
-        problem = record.problems[-1]
+def _check_stopped(state: TestRunState, exit_status: ExitStatus) -> Verdict | None:
+    if state.problems:
+        problem = state.problems[-1]
         if problem.code in (ReasonCode.INSTALL_FAILED, ReasonCode.BEFORE_FAILED):
-            problem = _add_command_error(problem, record.on_host)
+            problem = _add_command_error(problem, state.on_host)
         if (
             problem.code == ReasonCode.INSTALL_FAILED
             and "pip " in problem.message
@@ -69,13 +69,13 @@ def _check_stopped(record: TestRunState, ending: ExitStatus) -> Verdict | None:
                 ReasonCode.NO_INDEX, f"install could not reach a package index\n{problem.message}"
             )
         return _STATUS_OF_PROBLEM.get(problem.code, Status.FAILED), problem
-    if ending.overdue:
+    if exit_status.overdue:
         return Status.TIMED_OUT, Reason(ReasonCode.TIMEOUT, "the cell ran past its timeout and had to be killed")
     return None
 
 
 def _add_command_error(problem: Reason, on_host: bool) -> Reason:
-    """The cell sends one line about the command, and then the end of its output."""
+    """Add the cause of a failed command. The message has one line about the command, then the end of its output."""
     command, _, output = problem.message.partition("\n")
     if not output.strip():
         return problem
@@ -83,60 +83,62 @@ def _add_command_error(problem: Reason, on_host: bool) -> Reason:
         heading = f"{summary}\n{command}"
     else:
         heading = f"{command}: {describe_failure(output, on_host=on_host)}"
-    return Reason(problem.code, f"{heading}\n{output[-_SHOWN_OUTPUT:]}")
+    return Reason(problem.code, f"{heading}\n{output[-_MAX_OUTPUT_LENGTH:]}")
 
 
-def _check_crashed(record: TestRunState, ending: ExitStatus) -> Verdict | None:
-    deaths = [how for launch in record.launches if (how := _describe_crash(launch))]
-    if not record.ended or not record.launches:
-        deaths.insert(0, f"the cell {_describe_exit(ending.exit_code)} before it was done")
-    if record.dead_workers:
-        deaths.append(f"{pluralize(record.dead_workers, 'pytest worker')} died")
-    if not deaths:
+def _check_crashed(state: TestRunState, exit_status: ExitStatus) -> Verdict | None:
+    crashes = [crash for process in state.launches if (crash := _describe_crash(process))]
+    if not state.ended or not state.launches:
+        crashes.insert(0, f"the cell {_describe_exit(exit_status.exit_code)} before it finished")
+    if state.dead_workers:
+        crashes.append(f"{pluralize(state.dead_workers, 'pytest worker')} died")
+    if not crashes:
         return None
-    during = "".join(f", during {test}" for test in [*record.victims, *record.running][:1])
-    if ending.out_of_memory:
-        return Status.CRASHED, Reason(ReasonCode.OUT_OF_MEMORY, f"out of memory: {deaths[0]}{during}; raise memory")
-    return Status.CRASHED, Reason(ReasonCode.CRASHED, deaths[0] + during)
+    during = "".join(f", during {test}" for test in [*state.victims, *state.running][:1])
+    if exit_status.out_of_memory:
+        return Status.CRASHED, Reason(ReasonCode.OUT_OF_MEMORY, f"out of memory: {crashes[0]}{during}; raise memory")
+    return Status.CRASHED, Reason(ReasonCode.CRASHED, crashes[0] + during)
 
 
-def _describe_crash(launch: PytestProcess) -> str | None:
-    code = launch.exit_code
-    if launch.excused:
+def _describe_crash(process: PytestProcess) -> str | None:
+    code = process.exit_code
+    if process.killed_for_timeout:
         return None
     if code is None:
-        return "pytest never ended"
+        return "pytest did not exit"
     if code == _INTERNAL_ERROR:
         return "pytest stopped on an internal error"
-    if launch.session_status is None:
-        refused = code == _USAGE or (code == 1 and not launch.session_began)
-        return None if refused else f"pytest {_describe_exit(code)} before its session was over"
-    # A plugin may set any exit status, but those above 128 stand for signals.
+    if process.session_status is None:
+        refused = code == _USAGE_ERROR or (code == 1 and not process.session_started)
+        return None if refused else f"pytest {_describe_exit(code)} before its session finished"
+    # A plugin may set any exit status, but values above 128 mean a signal.
     return None if 0 <= code <= 128 else f"pytest {_describe_exit(code)} after its last test"
 
 
-def _check_tests(record: TestRunState) -> Verdict | None:
-    cases = record.reported.values()
+def _check_tests(state: TestRunState) -> Verdict | None:
+    cases = state.reported.values()
     codes = [
-        launch.exit_code for launch in record.launches if not launch.excused and launch.exit_code not in (0, _NO_TESTS)
+        process.exit_code
+        for process in state.launches
+        if not process.killed_for_timeout and process.exit_code not in (0, _NO_TESTS)
     ]
-    if bad := [case for case in cases if case.outcome.failing]:
+    if failing := [case for case in cases if case.outcome.failing]:
         return Status.FAILED, Reason(
-            ReasonCode.TESTS_FAILED, _describe_failed_tests(len(bad), record.collection_errors)
+            ReasonCode.TESTS_FAILED, _describe_failed_tests(len(failing), state.collection_errors)
         )
-    if _USAGE in codes or not all(launch.session_began for launch in record.launches):
+    if _USAGE_ERROR in codes or not all(process.session_started for process in state.launches):
         advice = "check the arguments after --, tests, pytest-args and conftest.py; log.txt has pytest's output"
         return Status.FAILED, Reason(ReasonCode.PYTEST_REFUSED, f"pytest would not start; {advice}")
-    if record.collected and not (cases or record.running or codes):
-        why = f"pytest collected {pluralize(len(record.collected), 'test')} and ran none, as with --collect-only"
-        return Status.FAILED, Reason(ReasonCode.NO_TEST_PASSED, why)
-    if (missing := len(record.unreached) + len(record.running)) or _INTERRUPTED in codes:
+    if state.collected and not (cases or state.running or codes):
+        message = f"pytest collected {pluralize(len(state.collected), 'test')} and ran none, as with --collect-only"
+        return Status.FAILED, Reason(ReasonCode.NO_TEST_PASSED, message)
+    if (missing := len(state.unreached) + len(state.running)) or _INTERRUPTED in codes:
         return Status.CRASHED, Reason(
-            ReasonCode.LEFT_EARLY, f"pytest stopped early, with {pluralize(missing, 'test')} to go"
+            ReasonCode.LEFT_EARLY, f"pytest stopped early, with {pluralize(missing, 'test')} remaining"
         )
     if not any(case.outcome is Outcome.PASSED for case in cases):
-        why = "every test was skipped" if cases else "no test was collected"
-        return Status.FAILED, Reason(ReasonCode.NO_TEST_PASSED, why)
+        message = "every test was skipped" if cases else "no test was collected"
+        return Status.FAILED, Reason(ReasonCode.NO_TEST_PASSED, message)
     if codes:
         return Status.FAILED, Reason(
             ReasonCode.PYTEST_FAILED, f"no test failed, but pytest exited with {codes[0]}; see log.txt"

@@ -34,13 +34,13 @@ def report(paths: Sequence[Path], options: ReportOptions, warn: Callable[[str], 
     planned, left_out = _read_plan(options.plan) if options.plan else ({}, [])
     # With a plan, a missing or empty directory is not an error, because its cells are reported as missing.
     present = [path for path in dict.fromkeys(paths) if not options.plan or (path.exists() and not _is_empty(path))]
-    runs = [add_times(run) for path in present for run in load_runs(path, but_for=reports.path)]
+    runs = [add_times(run) for path in present for run in load_runs(path, exclude=reports.path)]
     _check_out_is_separate(runs, reports.path)
     merged = merge_runs(runs, planned, left_out)
     cells, sources = merged.results, merged.sources
     explainer = Explainer(reports, options.rules, options.baseline)
-    with reports.held():
-        in_place = any(run.path.resolve() == reports.path.resolve() and not run.foreign for run in runs)
+    with reports.locked():
+        in_place = any(run.path.resolve() == reports.path.resolve() and not run.external for run in runs)
         if in_place:
             staying = [cell for cell in cells if not _source_to_copy(sources[cell], reports.cell(cell))]
             reports.check_ownership(cells, untouched=list(map(reports.artifacts, staying)))
@@ -94,7 +94,7 @@ def _check_out_is_separate(runs: Sequence[StoredRun], out: Path) -> None:
         in_place = run.path.resolve() == out.resolve()
         directories = [cell.resolve() for _, cell in run.cells]
         inside = any(cell == out.resolve() or cell.is_relative_to(out.resolve() / "cells") for cell in directories)
-        if (run.foreign and in_place) or (inside and (run.foreign or not in_place)):
+        if (run.external and in_place) or (inside and (run.external or not in_place)):
             raise UsageError(f"{out} holds reports that would be written over; choose another directory with --out")
 
 
@@ -109,7 +109,7 @@ def _copy_cell_files(sources: Sources, reports: ReportDirectory, cell_id: str) -
     destination = reports.cell(cell_id)
     if not (source := _source_to_copy(sources, destination)):
         return
-    reports.forget_cell(cell_id)
+    reports.delete_cell(cell_id)
     reports.write_cell(CellResult(cell_id, {}, Status.NOT_RUN, MISSING))
     # Links are not followed, so that a downloaded directory cannot bring this machine's files into the report.
     if (log := source / "log.txt").is_file() and not log.is_symlink():

@@ -108,7 +108,7 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
     for warning in describe_missing_files(project.root, cells):
         progress.warn(warning)
     folder.check_ownership(cell.id for cell in cells)
-    with folder.held(), tempfile.TemporaryDirectory(prefix=this_run().prefix) as scratch:
+    with folder.locked(), tempfile.TemporaryDirectory(prefix=this_run().prefix) as scratch:
         own_files = (project.file.name, project.lock_path.name)
         sources = Snapshots(project, cells, folder.path, Path(scratch), own_files)
         for warning in dict.fromkeys(warning for found in sources.warnings.values() for warning in found):
@@ -139,7 +139,7 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
         folder.write_run(run)
 
         if run.code is not ExitCode.CANCELLED and not options.trial:
-            folder.forget_earlier(result.id for result in results if not result.over_budget)
+            folder.delete_earlier_results(result.id for result in results if not result.over_budget)
             save_local_durations(project.file, collect_durations(run.results))
     return run
 

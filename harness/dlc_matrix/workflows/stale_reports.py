@@ -47,5 +47,5 @@ def record_refusal(reports: ReportDirectory, error: Exception, *, merged: bool =
 
 def _withdraw(reports: ReportDirectory, reason: Reason, *, merged: bool = False) -> None:
     if reports.contains_run():
-        with reports.held(reserve=False):
-            reports.withdraw(reason, merged=merged)
+        with reports.locked(reserve=False):
+            reports.invalidate(reason, merged=merged)

@@ -2,10 +2,10 @@ const shortTime = (time) => `${time.slice(0, 10)} ${time.slice(11, 16)}`;
 
 function flakyCard() {
   const body = el("tbody");
-  const draw = ([test, place, flaky, runs]) => el("tr", {},
-    el("th", { scope: "row" }, test), el("td", {}, cellLink(place)),
+  const draw = ([test, cellIndex, flaky, runs]) => el("tr", {},
+    el("th", { scope: "row" }, test), el("td", {}, cellLink(cellIndex)),
     el("td", {}, `${Math.round((100 * flaky) / runs)}%`), el("td", {}, `${flaky} of ${runs}`));
-  const more = paged(body, run.history.flaky, 25, draw);
+  const more = paginate(body, run.history.flaky, 25, draw);
   const head = el("tr", {}, ["Flaky test", "Cell", "Rate", "Runs"].map((title) => el("th", { scope: "col" }, title)));
   return el("div", { class: "card scroll" }, el("table", { class: "flaky" }, el("thead", {}, head), body), more);
 }
@@ -19,11 +19,11 @@ function timePlotCard(metric, seriesOf) {
   const ticks = ticksFor(finite.length > 0 ? finite.map(([, value]) => value) : [0]);
   const x = (time) => PLOT.left + ((times.indexOf(time) + 0.5) * (end - PLOT.left)) / times.length;
   const y = (value) => floor - ((value - ticks[0]) / (ticks.at(-1) - ticks[0])) * (floor - PLOT.top);
-  const describe = ([place, value, time]) => `${value} in ${run.cells[place].id} at ${shortTime(run.history.times[time])}`;
-  const lines = [...new Set(finite.map(([place]) => place))].map((place) => {
-    const own = finite.filter(([other]) => other === place);
+  const describe = ([cellIndex, value, time]) => `${value} in ${run.cells[cellIndex].id} at ${shortTime(run.history.times[time])}`;
+  const lines = [...new Set(finite.map(([cellIndex]) => cellIndex))].map((cellIndex) => {
+    const own = finite.filter(([other]) => other === cellIndex);
     const points = own.map(([, value, time]) => [x(time), y(value)]);
-    return [stroke(seriesOf.get(place), points), own.map((point, n) => dot(seriesOf.get(place), points[n], describe(point)))];
+    return [stroke(seriesOf.get(cellIndex), points), own.map((point, n) => dot(seriesOf.get(cellIndex), points[n], describe(point)))];
   });
   const label = (time, at, anchor) => svg("text", { x: at, y: PLOT.height - 6, "text-anchor": anchor }, shortTime(run.history.times[time]));
   return el("figure", { class: "card" },
@@ -39,21 +39,21 @@ function timePlotCard(metric, seriesOf) {
 }
 
 function timePlots() {
-  const places = [...new Set(run.history.metrics.flatMap((metric) => metric.points.map(([place]) => place)))].sort((one, other) => one - other);
-  const seriesOf = new Map(places.map((place, series) => [place, series]));
+  const places = [...new Set(run.history.metrics.flatMap((metric) => metric.points.map(([cellIndex]) => cellIndex)))].sort((one, other) => one - other);
+  const seriesOf = new Map(places.map((cellIndex, series) => [cellIndex, series]));
   const search = el("input", { type: "search", placeholder: "Metric or test", "aria-label": "Search the history", input: draw });
-  const where = select("Cells to plot", [["all", "All cells"], ...places.map((place) => [place, run.cells[place].id])], draw);
+  const where = select("Cells to plot", [["all", "All cells"], ...places.map((cellIndex) => [cellIndex, run.cells[cellIndex].id])], draw);
   const [legend, plots, more] = [el("div", { class: "legend" }), el("div", { class: "plots" }), el("div")];
 
   function draw() {
-    const shown = (place) => where.value === "all" || place === Number(where.value);
-    legend.replaceChildren(...places.filter(shown).slice(0, 20).map((place) =>
-      el("span", {}, svg("svg", { viewBox: "0 0 34 12" }, stroke(seriesOf.get(place), [[0, 6], [34, 6]]), dot(seriesOf.get(place), [17, 6])), run.cells[place].id)));
+    const shown = (cellIndex) => where.value === "all" || cellIndex === Number(where.value);
+    legend.replaceChildren(...places.filter(shown).slice(0, 20).map((cellIndex) =>
+      el("span", {}, svg("svg", { viewBox: "0 0 34 12" }, stroke(seriesOf.get(cellIndex), [[0, 6], [34, 6]]), dot(seriesOf.get(cellIndex), [17, 6])), run.cells[cellIndex].id)));
     const chosen = run.history.metrics
       .filter((metric) => `${metric.name} ${metric.test}`.toLowerCase().includes(search.value.toLowerCase()))
-      .map((metric) => ({ ...metric, points: metric.points.filter(([place]) => shown(place)) }))
+      .map((metric) => ({ ...metric, points: metric.points.filter(([cellIndex]) => shown(cellIndex)) }))
       .filter((metric) => metric.points.length > 0);
-    more.replaceChildren(paged(plots, chosen, 6, (metric) => timePlotCard(metric, seriesOf)));
+    more.replaceChildren(paginate(plots, chosen, 6, (metric) => timePlotCard(metric, seriesOf)));
   }
 
   draw();

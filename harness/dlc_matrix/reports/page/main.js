@@ -17,7 +17,7 @@ function verdictMark() {
 function deviationsLead() {
   const deviating = run.cells.filter((cell) => cell.deviations.length > 0);
   const kinds = [...new Set(deviating.flatMap((cell) => cell.deviations))].join(", ");
-  return kinds && `${counted(deviating.length, "cell")} deviated from what the matrix asks for, in ${kinds}.`;
+  return kinds && `${pluralize(deviating.length, "cell")} deviated from what the matrix asks for, in ${kinds}.`;
 }
 
 function openTarget() {
@@ -27,12 +27,12 @@ function openTarget() {
 }
 
 document.querySelector("h1").prepend(mark(verdictMark()));
-filled(document.getElementById("verdict"), {}, [
+populate(document.getElementById("verdict"), {}, [
   run.lead && el("p", { class: "lead" }, `${run.lead}.`),
   run.omissions.map((omission) => el("p", { class: "omission unsure" }, `${omission.message}.`)),
   deviationsLead() && el("p", { class: "dim" }, deviationsLead()),
   el("nav", {}, sections.map(([id, title]) => el("a", { href: `#${id}` }, title))),
 ]);
-filled(document.querySelector("main"), {}, sections.map(([id, title, , draw]) => el("section", { id }, el("h2", {}, title), draw())));
+populate(document.querySelector("main"), {}, sections.map(([id, title, , draw]) => el("section", { id }, el("h2", {}, title), draw())));
 addEventListener("hashchange", openTarget);
 openTarget();

@@ -1,15 +1,15 @@
-function tile(place) {
-  const cell = run.cells[place];
+function tile(cellIndex) {
+  const cell = run.cells[cellIndex];
   const deviations = cell.deviations.length > 0 && el("small", {}, `deviates in ${cell.deviations.join(", ")}`);
-  const link = { class: `tile ${cell.tone}`, href: `#cell-${place}`, title: `${cell.id}: ${cell.tests}` };
+  const link = { class: `tile ${cell.tone}`, href: `#cell-${cellIndex}`, title: `${cell.id}: ${cell.tests}` };
   return el("a", link, el("b", {}, `${cell.mark} ${cell.label}`), el("small", { class: "counts" }, cell.tests), deviations);
 }
 
 function gridCard(grid) {
   const head = el("tr", {}, el("th", { class: "dim" }, grid.table && `table ${grid.table}`),
     grid.columns.map((column) => el("th", { scope: "col" }, el("span", { class: "dim" }, grid.column_title), ` ${column}`)));
-  const rows = grid.rows.map(([label, places]) =>
-    el("tr", {}, el("th", { scope: "row" }, label), places.map((place) => el("td", {}, place !== null && tile(place)))));
+  const rows = grid.rows.map(([label, cellIndexes]) =>
+    el("tr", {}, el("th", { scope: "row" }, label), cellIndexes.map((cellIndex) => el("td", {}, cellIndex !== null && tile(cellIndex)))));
   return el("div", { class: "card scroll" },
     el("table", { class: run.cells.length > 24 ? "grid compact" : "grid" }, el("thead", {}, head), el("tbody", {}, rows)));
 }
@@ -18,23 +18,23 @@ function commandLine(line) {
   const text = el("pre", {}, line);
   async function copy({ target }) {
     getSelection().selectAllChildren(text);
-    // A page that is not served securely has no clipboard, and then the line is left selected.
+    // The clipboard API needs a secure context. Without it, the line stays selected for the user to copy.
     await navigator.clipboard?.writeText(line).then(() => (target.textContent = "Copied"), () => {});
   }
   return el("div", { class: "command" }, text, el("button", { click: copy }, "Copy"));
 }
 
-function few(items, noun, draw) {
+function collapsibleList(items, noun, draw) {
   if (items.length === 0) return null;
   if (items.length <= 3) return items.map((item) => el("div", {}, draw(item)));
-  return folded({}, counted(items.length, noun), () => list(items.map(draw)));
+  return lazyDetails({}, pluralize(items.length, noun), () => list(items.map(draw)));
 }
 
-function findingTerms(finding) {
-  const where = (place) => [cellLink(place), " · ", fileLink(run.cells[place], "log.txt")];
+function findingDetails(finding) {
+  const where = (cellIndex) => [cellLink(cellIndex), " · ", fileLink(run.cells[cellIndex], "log.txt")];
   return [
-    ["Tests", few(finding.tests, "test", (test) => el("code", {}, test))],
-    ["Cells", few(finding.cells, "cell", where)],
+    ["Tests", collapsibleList(finding.tests, "test", (test) => el("code", {}, test))],
+    ["Cells", collapsibleList(finding.cells, "cell", where)],
     ["Repeat", finding.commands.repeat && commandLine(finding.commands.repeat)],
     ["Settle", finding.commands.settle && commandLine(finding.commands.settle)],
     ["Bisect", finding.commands.bisect && commandLine(finding.commands.bisect)],
@@ -44,51 +44,51 @@ function findingTerms(finding) {
 function causeCard(cause) {
   const [first, ...others] = cause.findings;
   const found = cause.diagnosis;
-  const told = (finding) => [el("h3", {}, finding.sentence), finding.evidence && el("p", { class: "dim" }, finding.evidence)];
+  const heading = (finding) => [el("h3", {}, finding.sentence), finding.evidence && el("p", { class: "dim" }, finding.evidence)];
   const more = () => {
-    const holder = el("div");
-    const draw = (finding) => el("div", { class: "finding" }, told(finding), terms(findingTerms(finding)));
-    return el("div", {}, holder, paged(holder, others, 20, draw));
+    const container = el("div");
+    const draw = (finding) => el("div", { class: "finding" }, heading(finding), definitionList(findingDetails(finding)));
+    return el("div", {}, container, paginate(container, others, 20, draw));
   };
   return el("article", { class: `card cause ${run.cells[first.cells[0]].tone}` },
-    told(first),
-    terms([
+    heading(first),
+    definitionList([
       ["Error", el("code", {}, cause.title)],
-      ["Cause", found && [prose(found.cause), " ", el("span", { class: "dim" }, `(${found.blame})`)]],
-      ["Fix", found && prose(found.fix)],
-      ["Shown by", found?.evidence.some((line) => !line.includes(cause.title)) && el("pre", {}, found.evidence.join("\n"))],
-      ...findingTerms(first),
+      ["Cause", found && [withInlineCode(found.cause), " ", el("span", { class: "dim" }, `(${found.blame})`)]],
+      ["Fix", found && withInlineCode(found.fix)],
+      ["Evidence", found?.evidence.some((line) => !line.includes(cause.title)) && el("pre", {}, found.evidence.join("\n"))],
+      ...findingDetails(first),
     ]),
-    cause.log && folded({ class: "log" }, `Output in ${run.cells[first.cells[0]].id}`, () => el("pre", {}, cause.log)),
-    others.length > 0 && folded({}, `The same cause, in ${counted(others.length, "more group")} of tests`, more));
+    cause.log && lazyDetails({ class: "log" }, `Output in ${run.cells[first.cells[0]].id}`, () => el("pre", {}, cause.log)),
+    others.length > 0 && lazyDetails({}, `The same cause, in ${pluralize(others.length, "more group")} of tests`, more));
 }
 
 function causesSection() {
-  const holder = el("div");
-  return [holder, paged(holder, run.causes, 20, causeCard)];
+  const container = el("div");
+  return [container, paginate(container, run.causes, 20, causeCard)];
 }
 
 function changesSection() {
-  const holder = el("div");
-  const draw = ([place, lines]) => el("div", { class: "card" }, cellLink(place),
-    terms(lines.map(([heading, text]) => [heading[0].toUpperCase() + heading.slice(1), text.replaceAll(" -> ", " → ")])));
-  return [el("p", {}, `${run.changes.summary}.`), holder, paged(holder, run.changes.cells, 10, draw)];
+  const container = el("div");
+  const draw = ([cellIndex, lines]) => el("div", { class: "card" }, cellLink(cellIndex),
+    definitionList(lines.map(([heading, text]) => [heading[0].toUpperCase() + heading.slice(1), text.replaceAll(" -> ", " → ")])));
+  return [el("p", {}, `${run.changes.summary}.`), container, paginate(container, run.changes.cells, 10, draw)];
 }
 
 function leftOutSection() {
   return run.omissions.filter((omission) => omission.cells.length > 0).map((omission) => {
     const names = () => {
-      const holder = el("ul");
-      return el("div", {}, holder, paged(holder, omission.cells, 200, (id) => el("li", {}, id)));
+      const container = el("ul");
+      return el("div", {}, container, paginate(container, omission.cells, 200, (id) => el("li", {}, id)));
     };
-    return folded({ class: "card" }, `${counted(omission.cells.length, "cell")}, by --${omission.kind}`, names);
+    return lazyDetails({ class: "card" }, `${pluralize(omission.cells.length, "cell")}, by --${omission.kind}`, names);
   });
 }
 
-function cellCard(cell, place) {
+function cellCard(cell, cellIndex) {
   const title = [mark(cell), el("b", {}, cell.label), el("span", {}, cell.id),
     el("span", { class: "dim" }, [cell.tests, cell.time].filter(Boolean).join(" · "))];
-  return folded({ class: "card cell", id: `cell-${place}` }, title, () => terms([
+  return lazyDetails({ class: "card cell", id: `cell-${cellIndex}` }, title, () => definitionList([
     ["Notes", cell.notes.length > 0 && list(cell.notes)],
     ["Versions", Object.entries(cell.versions).map((pair) => pair.join(" ")).join(", ")],
     ["GPUs", cell.gpus.join(", ")],
