@@ -1,12 +1,12 @@
 """Runs the real entry script and pytest plugins on this Python, and derives the verdict from their events."""
 
-import json
 import os
 import subprocess
 import sys
 
 import pytest
 
+from dlc_matrix.incell.protocol import JobSpec, encode_job
 from dlc_matrix.results.events import TestRunState
 from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.results.verdict import judge_run
@@ -20,7 +20,7 @@ class CellRun:
         self.log = finished.stdout.decode(errors="replace")
         assert all(map(self.record.read, finished.stderr.splitlines())), finished.stderr
         ending = ExitStatus(finished.returncode)
-        status, self.reason = judge_run(self.record, ending, had_gpus=bool(job["gpus"]), deviated=False)
+        status, self.reason = judge_run(self.record, ending, had_gpus=bool(job.gpus), deviated=False)
         self.verdict = (status, self.reason.code)
         self.cases = {case.id.rpartition("::")[2]: case for case in self.record.cases("stopped")}
         self.outcomes = {name: case.outcome for name, case in self.cases.items()}
@@ -32,34 +32,13 @@ def run_process(command, cwd, env):
 
 def run_cell(python, root, directory, env, arguments, run=run_process, **changes):
     """Run the tests in `root` as a runtime would, with the cell's own files in `directory`."""
-    job = {
-        "workspace": str(root),
-        "results": str(directory / "out"),
-        "scratch": str(directory / "tmp"),
-        "stage": "all",
-        "by_hand": False,
-        "install": [],
-        "before": [],
-        "commands": [],
-        "workdir": ".",
-        "pytest": list(arguments),
-        "selection": {"tests": [], "command_line": []},
-        "workers": "0",
-        "timeout": 120,
-        "test_timeout": 0,
-        "retries": 0,
-        "own_extensions": False,
-        "framework": None,
-        "packages": [],
-        "expected": {},
-        "gpus": [],
-        **changes,
-    }
-    for name, content in {**read_entry_files(), "job.json": json.dumps(job).encode()}.items():
+    job = JobSpec(str(root), str(directory / "out"), str(directory / "tmp"), timeout=120, pytest_args=arguments)
+    job = job._replace(**changes)
+    for name, content in {**read_entry_files(), "job.json": encode_job(job)}.items():
         path = directory / "harness" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-    env = {**env, "DLC_MATRIX_JOB": str(directory / "harness/job.json"), "DLC_MATRIX_GPUS": str(len(job["gpus"]))}
+    env = {**env, "DLC_MATRIX_JOB": str(directory / "harness/job.json"), "DLC_MATRIX_GPUS": str(len(job.gpus))}
     return CellRun(run([python, directory / "harness"], directory, env), job)
 
 

@@ -5,11 +5,11 @@ checks that the same suites give the same results here and in the real runtimes.
 """
 
 import contextlib
-import json
 import signal
 from dataclasses import dataclass, field
 
 from dlc_matrix.images.image import Image
+from dlc_matrix.incell import protocol
 from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.base import Runtime
 from dlc_matrix.runtimes.registry import RuntimeInfo
@@ -84,41 +84,41 @@ class MemorySession:
         self._script.started.append(job.cell.id)
         [path] = job.cell.settings.tests or ["test_it.py"]
         tests = {f"{path}::{test.name}": test for test in self._script.tests(job)}
-        self._send("installed", versions={**job.locked.versions, "python": job.locked.target.python})
+        self._send(protocol.Installed(versions={**job.locked.versions, "python": job.locked.target.python}))
         if job.gpus:
-            self._send("gpus-work")
+            self._send(protocol.GpuCheckPassed())
         self._launch_pytest(tests)
         for test_id, test in tests.items():
             self._run_test(test_id, test)
         failed = any(test.outcome == "failed" for test in tests.values())
         code = int(failed) if tests else NO_TESTS_COLLECTED
-        self._send("finish", status=code)
-        self._send("exit", code=code)
-        self._send("end")
+        self._send(protocol.SessionFinished(status=code))
+        self._send(protocol.ProcessExited(code=code))
+        self._send(protocol.CellEnded())
         return ExitStatus(code)
 
     def _launch_pytest(self, test_ids):
-        self._send("launch")
-        self._send("session")
-        self._send("collected", tests=list(test_ids))
+        self._send(protocol.ProcessStarted())
+        self._send(protocol.SessionStarted())
+        self._send(protocol.Collected(tests=list(test_ids)))
 
     def _run_test(self, test_id, test):
-        self._send("start", test=test_id)
+        self._send(protocol.CaseStarted(test=test_id))
         self._cancellation.sleep(test.seconds)
         self._cancellation.check()
         for name, text in test.artifacts.items():
             self._artifacts.mkdir(parents=True, exist_ok=True)
             (self._artifacts / name).write_text(text)
         if test.outcome == "crashed":
-            self._send("exit", code=-signal.SIGSEGV)
-            self._send("died", test=test_id, timed_out=0, text="Fatal Python error: Segmentation fault", alone=True)
+            self._send(protocol.ProcessExited(code=-signal.SIGSEGV))
+            self._send(protocol.CaseDied(test_id, 0, "Fatal Python error: Segmentation fault", main_process=True))
             self._launch_pytest([])  # the remaining tests run in a new process
             return
         message = f"RuntimeError: {test.message}" if test.outcome == "failed" else test.message
-        report = {"test": test_id, "seconds": 0, "text": "", "output": "", "metrics": list(test.metrics.items())}
-        self._send("report", phase="call", outcome=test.outcome, message=message, **report)
-        self._send("report", phase="teardown", outcome="passed", message="", **report)
+        metrics = list(test.metrics.items())
+        self._send(protocol.Report(test_id, "call", test.outcome, message=message, metrics=metrics))
+        self._send(protocol.Report(test_id, "teardown", "passed", metrics=metrics))
         self._output.log(f"{test_id} {test.outcome} {message}\n".encode())
 
-    def _send(self, kind, **fields):
-        self._output.event(json.dumps({"event": kind, **fields}).encode())
+    def _send(self, event):
+        self._output.event(protocol.encode_event(event).rstrip())

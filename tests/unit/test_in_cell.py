@@ -174,7 +174,9 @@ def install(project, name, version, source=""):
 def test_versions_are_recorded_as_installed_and_as_imported(cell, project):
     install(project, "used", "1.0")
     install(project, "unused", "2.0")
-    ran = cell("def test_a(): import used", packages=["used", "unused"], expected={"used": "1.0.0", "absent": None})
+    ran = cell(
+        "def test_a(): import used", packages=["used", "unused"], expected_versions={"used": "1.0.0", "absent": None}
+    )
     assert ran.verdict == ("passed", "passed")
     assert ran.record.imported == {"used": "1.0+local"}
     assert ran.record.installed.items() >= {"unused": "2.0", "python": platform.python_version()}.items()
@@ -184,7 +186,7 @@ def test_versions_are_recorded_as_installed_and_as_imported(cell, project):
 def test_a_wrong_version_fails_before_any_test(cell, project, expected):
     install(project, "torch", "2.8.0")
     project.write("site/torch/version.py", "cuda: Optional[str] = '12.8'\n")
-    ran = cell(three("pass"), expected=expected)
+    ran = cell(three("pass"), expected_versions=expected)
     assert (ran.verdict, ran.cases, ran.record.installed["cuda"]) == (("failed", "wrong-version"), {}, "12.8")
 
 

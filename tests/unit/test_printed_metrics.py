@@ -1,13 +1,11 @@
 """Metrics come from what the tests printed, and from nothing else in the log."""
 
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dlc_matrix.analysis.metrics import PrintedMetrics
-from dlc_matrix.incell import output
+from dlc_matrix.incell import output, protocol
 from dlc_matrix.matrix.gates import Metric
 
 FLAKY = "def flaky(): assert os.path.exists('once') or open('once', 'w').close()\n"
@@ -16,11 +14,11 @@ FLAKY = "def flaky(): assert os.path.exists('once') or open('once', 'w').close()
 @pytest.fixture
 def loss(cell, tmp_path):
     def run(tests, *arguments, **changes):
-        assert cell(tests, *arguments, metrics=True, **changes).verdict == ("passed", "passed")
+        assert cell(tests, *arguments, reads_metrics=True, **changes).verdict == ("passed", "passed")
         metrics = PrintedMetrics([Metric("loss", r"loss=([\d.]+)")])
-        for event in map(json.loads, (tmp_path / "out/events.jsonl").read_text().splitlines()):
-            if event["event"] == "printed":
-                metrics.add(event["part"], event["lines"], event["replaces"])
+        for event in map(protocol.parse_event, (tmp_path / "out/events.jsonl").read_bytes().splitlines()):
+            if isinstance(event, protocol.Printed):
+                metrics.add(event.part, event.lines, event.replaces)
         return dict(metrics.values).get("loss")
 
     return run
@@ -72,7 +70,7 @@ def test_the_summary_of_a_plugin_counts_but_not_that_of_a_retry(loss, project):
 
 def test_the_log_is_the_same_with_metrics(cell):
     tests = "def test_a(): print('caf\u00e9' * 500); assert 0"
-    logs = [cell(tests, "-qq", metrics=metrics).record.launches[0].output for metrics in (False, True)]
+    logs = [cell(tests, "-qq", reads_metrics=metrics).record.launches[0].output for metrics in (False, True)]
     assert logs[0] == logs[1]
     assert "caf\u00e9" * 500 in logs[0]
 

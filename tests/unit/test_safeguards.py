@@ -104,8 +104,8 @@ def test_a_manual_run_masks_its_junit_and_keeps_its_numbers(cell, project, tmp_p
     monkeypatch.setenv("HF_TOKEN", "hush<&>hush")
     monkeypatch.setenv("MAX_TOKENS", "1024")
     tests = "def test_a(record_metric): record_metric('n', 1024); raise OSError(os.environ['HF_TOKEN'])"
-    folders = {"source": str(project.root), "workspace": str(tmp_path / "copy"), "ignored": [], "copied": []}
-    cell(tests, by_hand=True, deviations=[], passed=["HF_TOKEN", "MAX_TOKENS"], **folders)
+    folders = {"source": str(project.root), "workspace": str(tmp_path / "copy")}
+    cell(tests, manual=True, secret_variables=["HF_TOKEN", "MAX_TOKENS"], **folders)
     assert not [path for path in (tmp_path / "out").glob("*.*") if "hush" in path.read_text()]
     assert (tmp_path / "out/events.jsonl").read_text() == ""
     report = ElementTree.parse(tmp_path / "out/junit.xml")

@@ -29,7 +29,7 @@ def test_path_arguments_narrow_the_selection(cell, project, tests, pytest_args, 
     project.write("tests/test_b.py", "def test_b(): pass")
     project.write("more/test_c.py", "def test_c(): pass")
     project.write("tests_extra/test_d.py", "def test_d(): pass")
-    selection = {"tests": tests.split(), "command_line": command_line.split()}
-    ran = cell("", *f"{tests} {pytest_args} {command_line}".split(), selection=selection)
+    selection = {"tests": tests.split(), "command_line_args": command_line.split()}
+    ran = cell("", *f"{tests} {pytest_args} {command_line}".split(), **selection)
     assert ran.outcomes == {f"test_{name}": "passed" for name in expected.split()}
     assert ran.verdict == ("passed", "passed")

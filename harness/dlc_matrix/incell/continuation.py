@@ -7,7 +7,16 @@ from typing import Any, Dict, Iterator, List, Optional, Set
 
 import pytest
 
-from .job import MANY_GPUS, ONE_GPU, Events, Job, Launch, scratch_path
+from .protocol import (
+    MANY_GPUS,
+    ONE_GPU,
+    AlwaysSkipped,
+    EventWriter,
+    JobSpec,
+    LaunchSpec,
+    SessionChecks,
+    scratch_path,
+)
 
 # The words of -x and --maxfail, with or without xdist, and of --stepwise.
 _FAILURE_LIMIT = re.compile(r"stopping after \d+ failures|Test failed, continuing from this test")
@@ -24,13 +33,13 @@ def failure_limit(config: "pytest.Config") -> int:
     return min(filter(None, limits), default=0)
 
 
-def resume(config: "pytest.Config", launch: Launch) -> None:
+def resume(config: "pytest.Config", launch: LaunchSpec) -> None:
     """Adjust the options of a process that is not the first. This must come before other plugins read them."""
-    if launch["tests"] is None:
+    if launch.tests is None:
         return
     limit = failure_limit(config)
     if limit:
-        config.option.maxfail = max(1, limit - launch["earlier_failures"])
+        config.option.maxfail = max(1, limit - launch.earlier_failures)
     # These would choose tests by what the previous process left in pytest's cache.
     for name in ("lf", "stepwise", "stepwise_skip", "stepwise_reset"):
         if config.getoption(name, False):
@@ -40,10 +49,10 @@ def resume(config: "pytest.Config", launch: Launch) -> None:
 class Remainder:
     """In each process that runs tests: keeps those that are still to run, and reports what a retry must know."""
 
-    def __init__(self, job: Job, launch: Launch) -> None:
-        self._retries = job["retries"]
-        self._tests = launch["tests"]
-        self._events = Events(job)
+    def __init__(self, job: JobSpec, launch: LaunchSpec) -> None:
+        self._retries = job.retries
+        self._tests = launch.tests
+        self._events = EventWriter(job)
         self._reported_checks = False
         self._started: Set[str] = set()
         self._failed: Set[str] = set()
@@ -57,7 +66,7 @@ class Remainder:
     def pytest_collection_finish(self, session: "pytest.Session") -> None:
         if not self._retries:
             return
-        self._events.add("always-skipped", tests=[item.nodeid for item in session.items if _always_skipped(item)])
+        self._events.add(AlwaysSkipped(tests=[item.nodeid for item in session.items if _always_skipped(item)]))
         hooks = session.config.hook
         for hook in (hooks.pytest_runtestloop, hooks.pytest_sessionfinish, hooks.pytest_unconfigure):
             modules = [getattr(each.function, "__module__", None) or "" for each in hook.get_hookimpls()]
@@ -93,7 +102,7 @@ class Remainder:
     def _report_checks(self) -> None:
         if not self._reported_checks:
             self._reported_checks = True
-            self._events.add("session-checks")
+            self._events.add(SessionChecks())
 
 
 def _always_skipped(item: "pytest.Item") -> bool:
@@ -113,7 +122,7 @@ class Failures:
     Any other status than 0 is then a failure of the whole session, which no retry excuses.
     """
 
-    def __init__(self, job: Job, launch: Launch) -> None:
+    def __init__(self, job: JobSpec, launch: LaunchSpec) -> None:
         self._job = job
         self._launch = launch
         self._session: Optional["pytest.Session"] = None
@@ -151,13 +160,13 @@ class Failures:
         outcome = yield
         error = outcome.excinfo[1] if outcome.excinfo else None
         self.at_failure_limit = error is not None and bool(_FAILURE_LIMIT.match(str(error)))
-        exhausted = set(self._launch["no_retries_left"]).intersection(self._counts)
-        retry = self._job["retries"] and self._counts and not (self._final or exhausted)
+        exhausted = set(self._launch.no_retries_left).intersection(self._counts)
+        retry = self._job.retries and self._counts and not (self._final or exhausted)
         if retry and (error is None or self.at_failure_limit):
             session.testsfailed = max(0, session.testsfailed - sum(self._counts.values()))
             outcome.force_result(True)
-        gpu_pass = self._launch["gpu_pass"] == ONE_GPU and os.path.exists(scratch_path(self._job, MANY_GPUS))
-        if retry or gpu_pass or self._launch["retry_pending"]:
+        gpu_pass = self._launch.gpu_pass == ONE_GPU and os.path.exists(scratch_path(self._job, MANY_GPUS))
+        if retry or gpu_pass or self._launch.retry_pending:
             _postpone_coverage_check(session.config)
 
     def _total(self) -> int:

@@ -5,14 +5,16 @@ import glob
 import itertools
 import os
 
-from .job import Job
+from .protocol import (
+    JobSpec,
+)
 
 VARIABLE = "TORCH_EXTENSIONS_DIR"
 
 
-def take_a_folder(job: Job) -> None:
+def take_a_folder(job: JobSpec) -> None:
     """One that no other cell is using, so that any lock file in it is stale. It is held until this process ends."""
-    if not job["own_extensions"]:
+    if not job.manages_extensions:
         return
     for number in itertools.count():
         folder = os.path.join(os.environ[VARIABLE], str(number))
@@ -29,7 +31,7 @@ def take_a_folder(job: Job) -> None:
             return
 
 
-def break_locks(job: Job) -> None:
-    if job["own_extensions"]:
+def break_locks(job: JobSpec) -> None:
+    if job.manages_extensions:
         for path in glob.glob(os.path.join(glob.escape(os.environ[VARIABLE]), "*", "lock")):
             os.remove(path)

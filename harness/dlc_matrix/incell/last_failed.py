@@ -4,13 +4,13 @@ from typing import List
 
 import pytest
 
-from .job import load_plugin_job
+from .protocol import load_plugin_job
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: "pytest.Config", items: List["pytest.Item"]) -> None:
     """If none of those tests exists any more, all tests run, as they do with pytest's own --last-failed."""
-    failed = set(load_plugin_job()["last_failed"])
+    failed = set(load_plugin_job().last_failed)
     # An id may not be found because its parameters are random or were masked, or because xdist added a group to it.
     functions = {_get_function(test) for test in failed.difference(item.nodeid for item in items)}
     wanted = [item.nodeid in failed or _get_function(item.nodeid) in functions for item in items]

@@ -4,9 +4,19 @@ import os
 from typing import List, Optional, Set
 
 from . import extensions, stacks
-from .job import Events, Job, relative_to_code, save_launch
 from .plugins import PACKAGE
 from .processes import Supervisor
+from .protocol import (
+    CaseDied,
+    EventWriter,
+    JobSpec,
+    LaunchSpec,
+    ProcessExited,
+    ProcessStarted,
+    Retry,
+    relative_to_code,
+    save_launch,
+)
 from .retries import Retries
 from .tally import Tally
 
@@ -18,14 +28,14 @@ MOST_CRASHES = 10
 class PytestRun:
     """One pass over the tests. `report` names its JUnit files, in a run by hand."""
 
-    def __init__(self, job: Job, events: Events, supervisor: Supervisor, workdir: str, report: str) -> None:
+    def __init__(self, job: JobSpec, events: EventWriter, supervisor: Supervisor, workdir: str, report: str) -> None:
         self._job = job
         self._events = events
         self._supervisor = supervisor
         self._workdir = workdir
         self._report = report
         self._tally = Tally(job)
-        self._retries = Retries(job["retries"], self._tally)
+        self._retries = Retries(job.retries, self._tally)
         self._launches = 0
         self._deaths = 0
         # The tests that failed and have not passed since.
@@ -83,7 +93,7 @@ class PytestRun:
                 "\ndlc-matrix: a skipped test may need tests that the retry left out, so all of them run again",
                 flush=True,
             )
-        self._events.add("retry", tests=sorted(failed), repeated=sorted(again - failed))
+        self._events.add(Retry(failed=sorted(failed), repeated=sorted(again - failed)))
         tally.forget(again)
         return again | unreached
 
@@ -91,36 +101,36 @@ class PytestRun:
         self._deaths += 1
         timed_out, stack = stacks.of_the_dead(self._job, "main")
         print("\n" + stack, flush=True)
-        limit = timed_out and self._job["test_timeout"]
+        limit = self._job.test_timeout if timed_out else 0
         for test in sorted(self._tally.running):
-            self._events.add("died", test=test, timed_out=limit, text=stack, alone=True)
+            self._events.add(CaseDied(test=test, exceeded_timeout=limit, text=stack, main_process=True))
         self._tally.read()
 
     def _launch(self, options: List[str], tests: Optional[Set[str]], gpu_pass: Optional[str]) -> int:
         job = self._job
         self._launches += 1
-        launch = {
-            "tests": None if tests is None else sorted(tests),
-            "gpu_pass": gpu_pass,
-            "earlier_failures": len(self._tally.failed),
-            "retry_pending": bool(self._retries.pending),
-            "no_retries_left": sorted(self._retries.exhausted),
-        }
+        launch = LaunchSpec(
+            tests=None if tests is None else sorted(tests),
+            gpu_pass=gpu_pass,
+            earlier_failures=len(self._tally.failed),
+            retry_pending=bool(self._retries.pending),
+            no_retries_left=sorted(self._retries.exhausted),
+        )
         save_launch(job, launch)
         # The first plugin is this same code, where the cell has dlc-matrix installed.
         command = ["-m", "pytest", "-p", "no:dlc_matrix", "-p", PACKAGE + ".marks", "-p", PACKAGE + ".recorder"]
-        if job["selection"]["tests"] and job["selection"]["command_line"]:
+        if job.tests and job.command_line_args:
             command += ["-p", PACKAGE + ".selection"]
-        if job.get("last_failed"):
+        if job.last_failed:
             command += ["-p", PACKAGE + ".last_failed"]
-        if job.get("metrics"):
+        if job.reads_metrics:
             command += ["-p", PACKAGE + ".printing"]
-        if job["by_hand"]:
+        if job.manual:
             junit = "{}{}.xml".format(self._report, "-{}".format(self._launches) * (self._launches > 1))
-            command.append("--junitxml=" + os.path.join(job["results"], junit))
+            command.append("--junitxml=" + os.path.join(job.results, junit))
         stacks.forget(job)
         extensions.break_locks(job)
-        self._events.add("launch")
-        code, printed = self._supervisor.python(command + options + job["pytest"], self._workdir)
-        self._events.add("exit", code=code, output=relative_to_code(job, printed))
+        self._events.add(ProcessStarted())
+        code, printed = self._supervisor.python([*command, *options, *job.pytest_args], self._workdir)
+        self._events.add(ProcessExited(code=code, output=relative_to_code(job, printed)))
         return code if code >= 0 else 128 - code

@@ -7,7 +7,10 @@ from typing import Any, Callable, Dict, List, Optional
 
 import pytest
 
-from .job import load_plugin_job, plugin_job_path
+from .protocol import (
+    load_plugin_job,
+    plugin_job_path,
+)
 
 METRIC = "metric:"
 _DISABLE_VARIABLE = "DLC_MATRIX_DISABLE_MARKS"
@@ -16,8 +19,8 @@ _DESCRIPTIONS = {
     "requires": "requires(*requirements): skip unless these are installed, as in 'torch>=2'",
 }
 # Read now, since a conftest.py may clear the environment. In a cell, that may have happened before this process began.
-_JOB = load_plugin_job() if os.path.exists(plugin_job_path()) else {}
-_DISABLED = (os.environ.get(_DISABLE_VARIABLE) or _JOB.get("disabled_marks", "")).replace(",", " ").split()
+_JOB = load_plugin_job() if os.path.exists(plugin_job_path()) else None
+_DISABLED = (os.environ.get(_DISABLE_VARIABLE) or (_JOB.disabled_marks if _JOB else "")).replace(",", " ").split()
 
 
 def pytest_configure(config: "pytest.Config") -> None:
@@ -90,7 +93,7 @@ def _gpus_here() -> int:
     if "DLC_MATRIX_GPUS" in os.environ:
         return int(os.environ["DLC_MATRIX_GPUS"])
     if _JOB:
-        return len(_JOB["gpus"])
+        return len(_JOB.gpus)
     try:
         listing = subprocess.check_output(["nvidia-smi", "-L"], stderr=subprocess.DEVNULL, timeout=60)
     except (OSError, subprocess.SubprocessError):

@@ -9,7 +9,10 @@ import re
 import threading
 from typing import Optional, Set
 
-from .job import Events
+from .protocol import (
+    EventWriter,
+    Printed,
+)
 
 # The kinds of frame.
 LOG_ONLY, METRICS_ONLY, TEST_BEGINS, TEST_ENDS, _PROCESS_ENDS = b"l", b"m", b"b", b"e", b"x"
@@ -25,10 +28,10 @@ def frame(kind: bytes, content: bytes = b"") -> bytes:
     return _PREFIX + kind + content.replace(b"\0", b"\\x00") + b"\0"
 
 
-class Printed:
+class PrintedOutput:
     """Sends what the tests print as events, in parts. A test's part is replaced when the test runs again."""
 
-    def __init__(self, events: Events) -> None:
+    def __init__(self, events: EventWriter) -> None:
         self._events = events
         self._part: Optional[str] = None
         self._unfinished = b""
@@ -64,17 +67,17 @@ class Printed:
         self._send(self._unfinished)
         self._part, self._unfinished = part, b""
         if part and announce:
-            self._events.add("printed", part=part, lines="", replaces=True)
+            self._events.add(Printed(part=part, lines="", replaces=True))
 
     def _send(self, lines: bytes) -> None:
         if lines and self._part:
-            self._events.add("printed", part=self._part, lines=lines.decode(errors="replace"), replaces=False)
+            self._events.add(Printed(part=self._part, lines=lines.decode(errors="replace"), replaces=False))
 
 
 class Reader:
     """Reads one process's pipe. It goes on after `close` for as long as a server of that process holds the pipe."""
 
-    def __init__(self, printed: Optional[Printed]) -> None:
+    def __init__(self, printed: Optional[PrintedOutput]) -> None:
         self._printed = printed
         self._source, self.pipe = os.pipe()
         self._tail = b""

@@ -7,13 +7,21 @@ from typing import List
 
 import pytest
 
-from .job import MANY_GPUS, Events, Job, load_launch, load_plugin_job, scratch_path
 from .marks import gpus_needed
+from .protocol import (
+    MANY_GPUS,
+    Collected,
+    EventWriter,
+    JobSpec,
+    load_launch,
+    load_plugin_job,
+    scratch_path,
+)
 
 
-def _claim_a_card(job: Job) -> None:
+def _claim_a_card(job: JobSpec) -> None:
     """By a lock that dies with the worker, since its replacement gets a new number."""
-    cards = job["gpus"]
+    cards = job.gpus
     for card in cards:
         descriptor = os.open(scratch_path(job, card), os.O_CREAT | os.O_RDWR)
         try:
@@ -32,17 +40,17 @@ def _claim_a_card(job: Job) -> None:
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: List["pytest.Item"]) -> None:
     job = load_plugin_job()
-    several = [item for item in items if 1 < gpus_needed(item) <= len(job["gpus"])]
-    if load_launch(job)["gpu_pass"] == MANY_GPUS:
+    several = [item for item in items if 1 < gpus_needed(item) <= len(job.gpus)]
+    if load_launch(job).gpu_pass == MANY_GPUS:
         items[:] = several
     elif several:
         # Counted as collected now, so that they are missed if the second pass never comes.
-        Events(job).add("collected", tests=[item.nodeid for item in several], later=True)
+        EventWriter(job).add(Collected(tests=[item.nodeid for item in several], deferred=True))
         open(scratch_path(job, MANY_GPUS), "w").close()
         later = set(several)
         items[:] = [item for item in items if item not in later]
 
 
 # At import, which is before any conftest.py can touch CUDA.
-if "PYTEST_XDIST_WORKER" in os.environ and load_launch(load_plugin_job())["gpu_pass"] != MANY_GPUS:
+if "PYTEST_XDIST_WORKER" in os.environ and load_launch(load_plugin_job()).gpu_pass != MANY_GPUS:
     _claim_a_card(load_plugin_job())

@@ -7,13 +7,18 @@ import py_compile
 import site
 import sysconfig
 
-from .job import JOB_FILE, JOB_VARIABLE, Job, scratch_path
+from .protocol import (
+    JOB_FILE,
+    JOB_VARIABLE,
+    JobSpec,
+    scratch_path,
+)
 
 PACKAGE = __name__.rpartition(".")[0]
 _SOURCE = os.path.dirname(os.path.abspath(__file__))
 
 
-def compile_plugins(job: Job) -> None:
+def compile_plugins(job: JobSpec) -> None:
     """coverage.py takes a file name in angle brackets for generated code, whatever the project's settings are."""
     for path in glob.glob(os.path.join(glob.escape(_SOURCE), "*.py")):
         name = os.path.basename(path)
@@ -24,7 +29,7 @@ def compile_plugins(job: Job) -> None:
         os.symlink(os.path.abspath(os.environ[JOB_VARIABLE]), link)
 
 
-def compiled_path(job: Job) -> str:
+def compiled_path(job: JobSpec) -> str:
     """The PYTHONPATH for the cell's own Python."""
     return _before_python_path(_compiled_folder(job))
 
@@ -34,9 +39,9 @@ def source_path() -> str:
     return _before_python_path(os.path.dirname(_SOURCE))
 
 
-def add_to_site_packages(job: Job) -> None:
+def add_to_site_packages(job: JobSpec) -> None:
     """Let the cell's Python find the plugins even if a command sets PYTHONPATH."""
-    if not job.get("disposable_python"):
+    if not job.disposable_python:
         return
     line = "import sys; sys.path.insert(0, {})\n".format(ascii(_compiled_folder(job)))
     # A pod that does not run as root cannot write to the first.
@@ -48,7 +53,7 @@ def add_to_site_packages(job: Job) -> None:
             return
 
 
-def _compiled_folder(job: Job) -> str:
+def _compiled_folder(job: JobSpec) -> str:
     return scratch_path(job, "plugins")
 
 

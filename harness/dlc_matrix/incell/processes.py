@@ -12,9 +12,17 @@ import time
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 from . import stacks
-from .job import Events, Job, events_path, scratch_path
-from .output import Printed, Reader
+from .output import PrintedOutput, Reader
 from .plugins import PACKAGE, compiled_path, source_path
+from .protocol import (
+    EventWriter,
+    GpuCheckPassed,
+    JobSpec,
+    ProblemCode,
+    TimeoutStack,
+    events_path,
+    scratch_path,
+)
 
 _INSTALL_SECONDS = "install-seconds"
 
@@ -25,7 +33,7 @@ class Stop(Exception):
         self.code = code
 
 
-def _read_install_seconds(job: Job) -> float:
+def _read_install_seconds(job: JobSpec) -> float:
     """Return how long the install took, if it ran as a stage of its own."""
     try:
         with open(scratch_path(job, _INSTALL_SECONDS), encoding="utf-8") as file:
@@ -35,14 +43,14 @@ def _read_install_seconds(job: Job) -> float:
 
 
 class Supervisor:
-    def __init__(self, job: Job, events: Events) -> None:
+    def __init__(self, job: JobSpec, events: EventWriter) -> None:
         self._job = job
         self._events = events
         self._started = time.monotonic()
-        self._deadline = self._started + job["timeout"] - _read_install_seconds(job)
+        self._deadline = self._started + job.timeout - _read_install_seconds(job)
         self._gpu_check: Optional["subprocess.Popen[bytes]"] = None
         self._relayed = 0
-        self._printed = Printed(events) if job.get("metrics") else None
+        self._printed = PrintedOutput(events) if job.reads_metrics else None
 
     def save_install_seconds(self) -> None:
         """Leave the install stage's duration for the test stage, because the two share one timeout."""
@@ -85,12 +93,12 @@ class Supervisor:
 
     @contextlib.contextmanager
     def checking_gpus(self) -> Iterator[None]:
-        if not self._job["gpus"]:
+        if not self._job.gpus:
             yield
             return
-        command = [sys.executable, "-m", PACKAGE + ".gpu_check", self._job["framework"] or ""]
+        command = [sys.executable, "-m", PACKAGE + ".gpu_check", self._job.framework or ""]
         with open(scratch_path(self._job, "gpu-check.txt"), "wb") as output, _process(
-            [*command, str(len(self._job["gpus"]))], "/", output, {}
+            [*command, str(len(self._job.gpus))], "/", output, {}
         ) as self._gpu_check:
             yield
             # pytest may end first, and a broken GPU is then the truer cause.
@@ -98,7 +106,7 @@ class Supervisor:
 
     def relay(self) -> None:
         """Standard error carries the events as they come; all that is printed goes to standard output."""
-        if self._job["by_hand"] or not os.path.exists(events_path(self._job)):
+        if self._job.manual or not os.path.exists(events_path(self._job)):
             return
         with open(events_path(self._job), "rb") as file:
             file.seek(self._relayed)
@@ -116,13 +124,13 @@ class Supervisor:
             self._judge_gpus()
             if code is not None or time.monotonic() > until:
                 return code
-            if self._job["test_timeout"]:
+            if self._job.test_timeout:
                 stacks.end_overdue_tests(self._job, process.pid)
             if time.monotonic() > self._deadline:
                 stack = stacks.of_the_living(self._job, process.pid)
                 print("\n" + stack, flush=True)
-                self._events.add("stack", text=stack)
-                raise Stop("timeout", "the cell ran past its timeout of {:g}s".format(self._job["timeout"]))
+                self._events.add(TimeoutStack(text=stack))
+                raise Stop(ProblemCode.TIMEOUT, "the cell ran past its timeout of {:g}s".format(self._job.timeout))
 
     def _judge_gpus(self) -> None:
         proof = scratch_path(self._job, "gpus-work")
@@ -133,8 +141,8 @@ class Supervisor:
                 output = file.read().strip()
             errors = [line for line in output.splitlines() if "Error" in line.partition(":")[0]]
             cause = errors[-1] if errors else "the check ended with code {}".format(self._gpu_check.returncode)
-            raise Stop("gpu-unusable", "the cell cannot use its GPU: {}\n{}".format(cause, output[-4000:]))
-        self._events.add("gpus-work")
+            raise Stop(ProblemCode.GPU_UNUSABLE, "the cell cannot use its GPU: {}\n{}".format(cause, output[-4000:]))
+        self._events.add(GpuCheckPassed())
         open(proof, "w").close()
 
 

@@ -2,13 +2,31 @@
 
 import os
 import time
-from typing import Any, Dict, Iterator, List, Optional, Set
+from typing import Any, Iterator, List, Optional, Set
 
 import pytest
 
 from . import continuation, stacks, versions
-from .job import Events, Job, Launch, load_launch, load_plugin_job, relative_to_code, scratch_path
 from .marks import METRIC
+from .protocol import (
+    CaseDied,
+    CaseStarted,
+    Collected,
+    EventWriter,
+    Imported,
+    JobSpec,
+    LaunchSpec,
+    Problem,
+    ProblemCode,
+    Report,
+    SessionFinished,
+    SessionStarted,
+    WorkerDied,
+    load_launch,
+    load_plugin_job,
+    relative_to_code,
+    scratch_path,
+)
 
 _LONGEST_TEXT = 32_000
 
@@ -35,9 +53,9 @@ def pytest_configure(config: "pytest.Config") -> None:
 class _Witness:
     """In each process that runs tests: holds them until the GPUs are proved, and says what they imported."""
 
-    def __init__(self, job: Job, worker: str) -> None:
+    def __init__(self, job: JobSpec, worker: str) -> None:
         self._job = job
-        self._events = Events(job)
+        self._events = EventWriter(job)
         self._stack = stacks.OwnStack(job, worker)
         self._told: object = None
 
@@ -51,7 +69,7 @@ class _Witness:
     def pytest_collection_finish(self) -> None:
         self._tell_imports()
         # If the check fails, the entry script ends this process.
-        while self._job["gpus"] and not os.path.exists(scratch_path(self._job, "gpus-work")):
+        while self._job.gpus and not os.path.exists(scratch_path(self._job, "gpus-work")):
             time.sleep(0.05)
 
     @pytest.hookimpl(tryfirst=True)
@@ -59,19 +77,19 @@ class _Witness:
         self._tell_imports()
 
     def _tell_imports(self) -> None:
-        found, shadowed = versions.imported(self._job["packages"])
+        found, shadowed = versions.imported(self._job.packages)
         if found != self._told:
             self._told = found
-            self._events.add("imported", versions=found)
+            self._events.add(Imported(versions=found))
             if shadowed:
-                self._events.add("problem", code="wrong-version", message="; ".join(shadowed))
+                self._events.add(Problem(code=ProblemCode.WRONG_VERSION, message="; ".join(shadowed)))
 
 
 class _Recorder:
-    def __init__(self, job: Job, launch: Launch, failures: continuation.Failures) -> None:
+    def __init__(self, job: JobSpec, launch: LaunchSpec, failures: continuation.Failures) -> None:
         self._job = job
         self._launch = launch
-        self._events = Events(job)
+        self._events = EventWriter(job)
         self._failures = failures
         self._collected: Optional[List[str]] = None
         self._dead_workers: Set[str] = set()
@@ -81,9 +99,10 @@ class _Recorder:
     def pytest_sessionstart(self, session: "pytest.Session") -> None:
         limit = continuation.failure_limit(session.config)
         self._events.add(
-            "session",
-            coverage=session.config.pluginmanager.hasplugin("_cov"),
-            failure_limit=limit + self._launch["earlier_failures"] if limit else 0,
+            SessionStarted(
+                coverage=session.config.pluginmanager.hasplugin("_cov"),
+                failure_limit=limit + self._launch.earlier_failures if limit else 0,
+            )
         )
 
     def pytest_collectreport(self, report: Any) -> None:
@@ -100,7 +119,7 @@ class _Recorder:
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         rerun = nodeid in self._reruns and not self._failures.still_counts(nodeid)
         self._reruns.discard(nodeid)
-        self._events.add("start", test=nodeid, rerun=rerun)
+        self._events.add(CaseStarted(test=nodeid, rerun=rerun))
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.outcome == "rerun":
@@ -113,12 +132,12 @@ class _Recorder:
         if worker in self._dead_workers:
             timed_out, stack = stacks.of_the_dead(self._job, worker)
             report.longrepr = "{}\n{}".format(report.longrepr, stack)
-            limit = timed_out and self._job["test_timeout"]
-            self._events.add("died", test=report.nodeid, timed_out=limit, text=stack)
+            limit = self._job.test_timeout if timed_out else 0
+            self._events.add(CaseDied(test=report.nodeid, exceeded_timeout=limit, text=stack))
         else:
             report.longrepr = "{}\n{}".format(report.longrepr, stacks.of_a_child(self._job, worker))
             self._report(report, "call")
-            self._events.add("report", **_empty_teardown(report.nodeid))
+            self._events.add(Report(report.nodeid, "teardown", "passed"))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
@@ -127,38 +146,34 @@ class _Recorder:
         self._dead_workers.add(node.gateway.id)
         if not stacks.of_the_dead(self._job, node.gateway.id)[0]:
             self._failures.worker_crashed()
-            self._events.add("worker-died", message=str(error))
+            self._events.add(WorkerDied(message=str(error)))
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_sessionfinish(self, exitstatus: int) -> Iterator[None]:
         yield
-        self._events.add("finish", status=int(exitstatus), at_failure_limit=self._failures.at_failure_limit)
+        self._events.add(SessionFinished(status=int(exitstatus), at_failure_limit=self._failures.at_failure_limit))
 
     def _collect(self, ids: List[str]) -> None:
         if ids != self._collected:  # every worker sends the same list
             self._collected = ids
-            self._events.add("collected", tests=ids)
+            self._events.add(Collected(tests=ids))
 
     def _report(self, report: Any, phase: str) -> None:
         failed = report.outcome == "failed"
         properties = [pair for pair in getattr(report, "user_properties", ()) if str(pair[0]).startswith(METRIC)]
         text = report.longreprtext if failed else ""
         self._events.add(
-            "report",
-            test=report.nodeid,
-            phase=phase,
-            outcome=report.outcome,
-            seconds=0 if phase == "subtest" else getattr(report, "duration", 0),  # a subtest's is in its test's
-            message=_clipped(_message(report), 2000),
-            text=_clipped(relative_to_code(self._job, text) if phase == "collect" else text),
-            output=_clipped("".join("--- {} ---\n{}\n".format(*s) for s in report.sections)) if failed else "",
-            metrics=[(name[len(METRIC) :], value) for name, value in properties],
+            Report(
+                test=report.nodeid,
+                phase=phase,
+                outcome=report.outcome,
+                seconds=0 if phase == "subtest" else getattr(report, "duration", 0),  # a subtest's is in its test's
+                message=_clipped(_message(report), 2000),
+                text=_clipped(relative_to_code(self._job, text) if phase == "collect" else text),
+                output=_clipped("".join("--- {} ---\n{}\n".format(*s) for s in report.sections)) if failed else "",
+                metrics=[(name[len(METRIC) :], value) for name, value in properties],
+            )
         )
-
-
-def _empty_teardown(test: str) -> Dict[str, Any]:
-    texts = dict.fromkeys(("message", "text", "output"), "")
-    return {"test": test, "phase": "teardown", "outcome": "passed", "seconds": 0, "metrics": [], **texts}
 
 
 def _message(report: Any) -> str:

@@ -5,7 +5,9 @@ from typing import List, Sequence
 
 import pytest
 
-from .job import load_plugin_job
+from .protocol import (
+    load_plugin_job,
+)
 
 
 class _Selection:
@@ -15,8 +17,8 @@ class _Selection:
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: "pytest.Config") -> None:
         """By now the parser knows the options of every plugin and conftest.py, so it can tell a value from a path."""
-        selection = load_plugin_job()["selection"]
-        entries, chosen = self._positional(selection["tests"]), self._positional(selection["command_line"])
+        job = load_plugin_job()
+        entries, chosen = self._positional(job.tests), self._positional(job.command_line_args)
         # The command line comes last. If pytest read it differently in context, its reading stands.
         if not chosen or config.args[-len(chosen) :] != chosen:
             return

@@ -8,7 +8,10 @@ import signal
 import time
 from typing import List, Tuple
 
-from .job import Job, scratch_path
+from .protocol import (
+    JobSpec,
+    scratch_path,
+)
 
 # One that no library is likely to want.
 _DUMP = signal.SIGRTMAX - 3
@@ -18,10 +21,10 @@ _TIMED_OUT = "dlc-matrix: timed out"
 class OwnStack:
     """In a process that runs tests."""
 
-    def __init__(self, job: Job, worker: str) -> None:
+    def __init__(self, job: JobSpec, worker: str) -> None:
         self._path = scratch_path(job, "stack-{}-{}".format(worker, os.getpid()))
         self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        self._limited = bool(job["test_timeout"])
+        self._limited = bool(job.test_timeout)
         self._mkdir, self._rmdir = os.mkdir, os.rmdir  # a test may have these mocked
         faulthandler.register(_DUMP, self._descriptor)
 
@@ -37,10 +40,10 @@ class OwnStack:
                 self._rmdir(self._path + ".busy")
 
 
-def end_overdue_tests(job: Job, session: int) -> None:
+def end_overdue_tests(job: JobSpec, session: int) -> None:
     for path in _files(job):
         with contextlib.suppress(OSError):
-            if time.time() - os.path.getmtime(path + ".busy") > job["test_timeout"]:
+            if time.time() - os.path.getmtime(path + ".busy") > job.test_timeout:
                 os.rmdir(path + ".busy")
                 _dump([path], session)
                 with open(path, "a", encoding="utf-8") as file:
@@ -50,19 +53,19 @@ def end_overdue_tests(job: Job, session: int) -> None:
                     _signal(pid, session, signal.SIGKILL)
 
 
-def of_the_living(job: Job, session: int) -> str:
+def of_the_living(job: JobSpec, session: int) -> str:
     paths = _files(job)
     _dump(paths, session)
     return "\n".join(map(_read, paths)).strip()
 
 
-def of_the_dead(job: Job, worker: str) -> Tuple[bool, str]:
+def of_the_dead(job: JobSpec, worker: str) -> Tuple[bool, str]:
     """Whether it was ended for its test's time limit, and its stack."""
     text = "".join(map(_read, _files(job, worker)))
     return text.endswith(_TIMED_OUT), text.replace(_TIMED_OUT, "").strip()
 
 
-def of_a_child(job: Job, worker: str) -> str:
+def of_a_child(job: JobSpec, worker: str) -> str:
     """A forked child writes to its parent's file, which is emptied for the next crash."""
     text = of_the_dead(job, worker)[1]
     for path in _files(job, worker):
@@ -70,13 +73,13 @@ def of_a_child(job: Job, worker: str) -> str:
     return text
 
 
-def forget(job: Job) -> None:
+def forget(job: JobSpec) -> None:
     for path in _files(job):
         os.remove(path)
 
 
-def _files(job: Job, worker: str = "*") -> List[str]:
-    return sorted(glob.glob(os.path.join(glob.escape(job["scratch"]), "stack-{}-*[0-9]".format(worker))))
+def _files(job: JobSpec, worker: str = "*") -> List[str]:
+    return sorted(glob.glob(os.path.join(glob.escape(job.scratch), "stack-{}-*[0-9]".format(worker))))
 
 
 def _dump(paths: List[str], session: int) -> None:

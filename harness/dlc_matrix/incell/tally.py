@@ -1,10 +1,25 @@
 """Reads the events of a cell's pytest processes, to tell which tests still have to run."""
 
-import json
+import contextlib
 import os
-from typing import Any, Dict, List, Optional, Set
+from typing import Dict, List, Optional, Set
 
-from .job import Job, events_path
+from .protocol import (
+    AlwaysSkipped,
+    CaseDied,
+    CaseStarted,
+    Collected,
+    Event,
+    JobSpec,
+    ProcessStarted,
+    Report,
+    SessionChecks,
+    SessionFinished,
+    SessionStarted,
+    WorkerDied,
+    events_path,
+    parse_event,
+)
 
 
 class Attempt:
@@ -36,7 +51,7 @@ class Process:
 class Tally:
     """What the events say, from the moment that this is made."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobSpec) -> None:
         self._path = events_path(job)
         self._offset = os.path.getsize(self._path)
         self.collected: Set[str] = set()
@@ -69,50 +84,49 @@ class Tally:
         with open(self._path, "rb") as file:
             file.seek(self._offset)
             for line in file:
-                try:
-                    self._apply(json.loads(line.decode()))
-                except (ValueError, KeyError, TypeError):
-                    continue
+                with contextlib.suppress(ValueError, TypeError):
+                    self._apply(parse_event(line))
             self._offset = file.tell()
 
-    def _apply(self, event: Dict[str, Any]) -> None:
-        kind = event["event"]
-        if kind == "start":
-            earlier = self.attempts.get(event["test"])
-            if earlier is None or event.get("rerun"):
-                self.attempts[event["test"]] = Attempt(self._any_failure)
+    def _apply(self, event: Event) -> None:
+        if isinstance(event, CaseStarted):
+            earlier = self.attempts.get(event.test)
+            if earlier is None or event.rerun:
+                self.attempts[event.test] = Attempt(self._any_failure)
             else:
                 earlier.finished = False
-        elif kind == "report":
-            self._report(event, self.attempts.get(event["test"]))
-        elif kind == "died":
-            attempt = self.attempts.setdefault(event["test"], Attempt(self._any_failure))
+        elif isinstance(event, Report):
+            self._apply_report(event, self.attempts.get(event.test))
+        elif isinstance(event, CaseDied):
+            attempt = self.attempts.setdefault(event.test, Attempt(self._any_failure))
             attempt.finished = attempt.failed = self._any_failure = True
-            attempt.final = attempt.final or not event["timed_out"]
-            self.process.had_timeout = self.process.had_timeout or bool(event["timed_out"])
-        elif kind == "collected" and not event.get("later"):
-            self.collected.update(event["tests"])
-        elif kind == "always-skipped":
-            self.always_skipped.update(event["tests"])
+            if event.exceeded_timeout:
+                self.process.had_timeout = True
+            else:
+                attempt.final = True
+        elif isinstance(event, Collected) and not event.deferred:
+            self.collected.update(event.tests)
+        elif isinstance(event, AlwaysSkipped):
+            self.always_skipped.update(event.tests)
         else:
-            self._process(kind, event)
+            self._apply_process_event(event)
 
-    def _process(self, kind: str, event: Dict[str, Any]) -> None:
-        if kind == "launch":
+    def _apply_process_event(self, event: Event) -> None:
+        if isinstance(event, ProcessStarted):
             self.process = Process()
-        elif kind == "session":
-            self.coverage = event["coverage"]
-            self.process.failure_limit = event["failure_limit"]
-        elif kind == "session-checks":
+        elif isinstance(event, SessionStarted):
+            self.coverage = event.coverage
+            self.process.failure_limit = event.failure_limit
+        elif isinstance(event, SessionChecks):
             self.process.has_session_checks = True
-        elif kind == "finish":
+        elif isinstance(event, SessionFinished):
             self.process.finished = True
-            self.process.at_failure_limit = event["at_failure_limit"]
-        elif kind == "worker-died":
+            self.process.at_failure_limit = event.at_failure_limit
+        elif isinstance(event, WorkerDied):
             self.red = True
 
-    def _report(self, event: Dict[str, Any], attempt: Optional[Attempt]) -> None:
-        phase, outcome = event["phase"], event["outcome"]
+    def _apply_report(self, event: Report, attempt: Optional[Attempt]) -> None:
+        phase, outcome = event.phase, event.outcome
         if attempt is None or phase == "collect":
             self.red = self.red or outcome == "failed"
             return
@@ -122,6 +136,6 @@ class Tally:
         elif outcome == "passed":
             attempt.passed = attempt.passed or phase == "call"
         elif outcome == "skipped":
-            attempt.skip_reasons.append(event["message"])
+            attempt.skip_reasons.append(event.message)
             attempt.skipped_in_setup = attempt.skipped_in_setup or phase == "setup"
         attempt.finished = attempt.finished or phase == "teardown"

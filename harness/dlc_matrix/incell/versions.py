@@ -10,7 +10,13 @@ from typing import Any, Dict, Iterable, List, Optional, Tuple
 from packaging.specifiers import SpecifierSet
 
 from . import facts
-from .job import Events, Job
+from .protocol import (
+    EventWriter,
+    Installed,
+    JobSpec,
+    Problem,
+    ProblemCode,
+)
 
 if sys.version_info >= (3, 8):
     from importlib import metadata
@@ -49,21 +55,21 @@ def _notice_user_site() -> None:
         sys.path.insert(min(places, default=len(sys.path)), folder)
 
 
-def still_as_locked(job: Job, events: Events, after: str) -> bool:
+def still_as_locked(job: JobSpec, events: EventWriter, after: str) -> bool:
     """Checks again after something that may have installed packages, and reports what it finds."""
     found = installed()
-    events.add("installed", versions=found)
+    events.add(Installed(versions=found))
     wrong = "; ".join(mismatches(job, found))
     if wrong:
         message = "after {}, {}; set versions in the matrix, or install into another environment".format(after, wrong)
         print("\ndlc-matrix: " + message, flush=True)
-        events.add("problem", code="wrong-version", message=message)
+        events.add(Problem(code=ProblemCode.WRONG_VERSION, message=message))
     return not wrong
 
 
-def mismatches(job: Job, found: Dict[str, str]) -> List[str]:
+def mismatches(job: JobSpec, found: Dict[str, str]) -> List[str]:
     wrong = []
-    for name, wanted in job["expected"].items():
+    for name, wanted in job.expected_versions.items():
         got = found.get(name)
         if wanted is None or got is None or name == "cuda":
             same = got == wanted

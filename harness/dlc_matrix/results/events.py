@@ -1,10 +1,9 @@
 """Builds the state of a cell's test run from its events, as they arrive."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
+from dlc_matrix.incell import protocol
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import DID_NOT_FINISH, NOT_REACHED, Case, CaseKind, Outcome, Reason
 from dlc_matrix.util.text import first_line
@@ -58,10 +57,8 @@ class TestRunState:
     def read(self, line: bytes) -> bool:
         """Apply one line. Return False if it is not an event, such as a partial line from a killed process."""
         try:
-            event = json.loads(line)
-            # Text is masked before anything shortens it. Ids stay whole until the result is made.
-            event |= {key: self.mask(event[key]) for key in ("message", "text", "output", "flaky") if key in event}
-            self._apply(event["event"], event)
+            # Text is masked now, before anything can shorten a secret. Test ids are masked in the final result.
+            self._apply(protocol.parse_event(line, self.mask))
         except (ValueError, KeyError, TypeError, IndexError, AttributeError):
             return False
         return True
@@ -83,54 +80,61 @@ class TestRunState:
             cases[test] = _merge_cases(self.reported.get(test), unfinished)
         return tuple(cases.values())
 
-    def _apply(self, kind: str, event: dict[str, Any]) -> None:
-        if kind == "report":
-            self._report(event)
-        elif kind == "start":
-            self.running[event["test"]] = None
-            if event.get("rerun") or event["test"] in self.awaiting_retry:
-                self.reported.pop(event["test"], None)
-                self.awaiting_retry.discard(event["test"])
-        elif kind == "died":
-            self._died(event)
-        elif kind == "retry":
-            self._retry(event["tests"], event["repeated"])
-        elif kind == "printed":
-            self.printed(event["part"], event["lines"], event["replaces"])
-        elif kind == "stack":
-            self.stack = event["text"]
-        elif kind == "replaced":  # a command, by the cases of its report
-            self.running.pop(event["test"])
-            self.collected.pop(event["test"])
-        elif kind == "collected":
-            self.collected |= dict.fromkeys(event["tests"])
-        elif kind in ("installed", "imported"):
-            getattr(self, kind).update(event["versions"])
-        elif kind == "problem":
-            self.problems.append(Reason(ReasonCode(event["code"]), event["message"]))
-        else:
-            self._process(kind, event)
+    def _apply(self, event: protocol.Event) -> None:
+        match event:
+            case protocol.Collected():
+                self.collected |= dict.fromkeys(event.tests)
+            case protocol.CaseStarted():
+                self.running[event.test] = None
+                if event.rerun or event.test in self.awaiting_retry:
+                    self.reported.pop(event.test, None)
+                    self.awaiting_retry.discard(event.test)
+            case protocol.Report():
+                self._apply_report(event)
+            case protocol.CaseDied():
+                self._apply_death(event)
+            case protocol.CommandReplaced():
+                del self.running[event.test], self.collected[event.test]
+            case protocol.Retry():
+                self._apply_retry(event.failed, event.repeated)
+            case _:
+                self._apply_process_event(event)
 
-    def _process(self, kind: str, event: dict[str, Any]) -> None:
-        if kind == "launch":
-            self.launches.append(PytestProcess())
-        elif kind == "session":
-            self.launches[-1].session_started = True
-        elif kind == "finish":
-            self.launches[-1].session_status = event["status"]
-        elif kind == "exit":
-            self.launches[-1].exit_code = event["code"]
-            self.launches[-1].output = event.get("output", "")
-        elif kind == "worker-died":
-            self.dead_workers += 1
-        elif kind == "gpus-work":
-            self.gpus_work = True
-        elif kind == "end":
-            self.ended = True
-        elif kind not in ("always-skipped", "session-checks"):  # these are for the entry script
-            raise KeyError(kind)
+    def _apply_process_event(self, event: protocol.Event) -> None:
+        match event:
+            case protocol.ProcessStarted():
+                self.launches.append(PytestProcess())
+            case protocol.SessionStarted():
+                self.launches[-1].session_started = True
+            case protocol.WorkerDied():
+                self.dead_workers += 1
+            case protocol.SessionFinished():
+                self.launches[-1].session_status = event.status
+            case protocol.ProcessExited():
+                self.launches[-1].exit_code = event.code
+                self.launches[-1].output = event.output
+            case _:
+                self._apply_cell_event(event)
 
-    def _retry(self, failed: list[str], repeated: list[str]) -> None:
+    def _apply_cell_event(self, event: protocol.Event) -> None:
+        """AlwaysSkipped and SessionChecks are ignored here, because only the cell's own retries need them."""
+        match event:
+            case protocol.Installed():
+                self.installed.update(event.versions)
+            case protocol.Imported():
+                self.imported.update(event.versions)
+            case protocol.GpuCheckPassed():
+                self.gpus_work = True
+            case protocol.Problem():
+                self.problems.append(Reason(ReasonCode(event.code), event.message))
+            case protocol.TimeoutStack():
+                self.stack = event.text
+            case protocol.Printed():
+                self.printed(event.part, event.lines, event.replaces)
+            case protocol.CellEnded():
+                self.ended = True
+
+    def _apply_retry(self, failed: Sequence[str], repeated: Sequence[str]) -> None:
         self.retried = {test: self.reported[test] for test in failed} | self.retried
         self.awaiting_retry.update(failed, repeated)
         for test in repeated:
@@ -138,38 +142,34 @@ class TestRunState:
             if test in self.reported and self.reported[test].outcome is Outcome.SKIPPED:
                 del self.reported[test]
 
-    def _died(self, event: dict[str, Any]) -> None:
-        test, limit = event["test"], event["timed_out"]
+    def _apply_death(self, event: protocol.CaseDied) -> None:
+        test, limit = event.test, event.exceeded_timeout
         how = f"it ran past the test-timeout of {limit:g}s" if limit else "its process died"
-        case = Case(
-            test, Outcome.ERROR, float(limit), f"{DID_NOT_FINISH}: {how}", event["text"], kind=CaseKind.UNFINISHED
-        )
+        case = Case(test, Outcome.ERROR, float(limit), f"{DID_NOT_FINISH}: {how}", event.text, kind=CaseKind.UNFINISHED)
         self.reported[test] = _merge_cases(self.reported.get(test), case)
         self.running.pop(test, None)
         if not limit:
             self.victims.append(test)
-        self.launches[-1].killed_for_timeout |= bool(limit and event.get("alone"))
+        self.launches[-1].killed_for_timeout |= bool(limit and event.main_process)
 
-    def _report(self, event: dict[str, Any]) -> None:
-        test, phase, said = event["test"], event["phase"], event["outcome"]
-        if phase == "subtest" and said != "failed":
+    def _apply_report(self, event: protocol.Report) -> None:
+        test, phase, pytest_outcome = event.test, event.phase, event.outcome
+        if phase == "subtest" and pytest_outcome != "failed":
             return  # the test's own report says whether it passed or was skipped
-        if said == "failed":
+        if pytest_outcome == "failed":
             outcome = Outcome.FAILED if phase in ("call", "subtest") else Outcome.ERROR
         else:
             # Only a passed call is a pass. A passed setup or teardown, or a plugin's "rerun", gets the lowest outcome.
-            outcome = Outcome.PASSED if (said, phase) == ("passed", "call") else Outcome.SKIPPED
-        message = event["message"] if said in ("failed", "skipped") else ""
-        if said == "failed" and phase == "collect":
-            raised = find_last_exception(event["text"])
+            outcome = Outcome.PASSED if (pytest_outcome, phase) == ("passed", "call") else Outcome.SKIPPED
+        message = event.message if pytest_outcome in ("failed", "skipped") else ""
+        if pytest_outcome == "failed" and phase == "collect":
+            raised = find_last_exception(event.text)
             self.collection_errors[test] = str(raised) if raised else first_line(message)
             message = raised.exception if raised else message
-        if said == "failed" and phase in ("collect", "setup", "teardown"):
+        if pytest_outcome == "failed" and phase in ("collect", "setup", "teardown"):
             message = f"in {phase}: {message}"
-        metrics = tuple((name, float(value)) for name, value in event["metrics"])
-        case = Case(
-            test, outcome, event["seconds"], message, event["text"], event["output"], metrics, event.get("flaky", "")
-        )
+        metrics = tuple((name, float(value)) for name, value in event.metrics)
+        case = Case(test, outcome, event.seconds, message, event.text, event.output, metrics, event.flaky)
         earlier = self.reported.get(test)
         # Each xdist worker reports the same collection error.
         self.reported[test] = case if phase == "collect" else _merge_cases(earlier, case)

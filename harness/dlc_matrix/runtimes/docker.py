@@ -16,6 +16,7 @@ from dlc_matrix.host.architecture import require_architecture
 from dlc_matrix.images.builder import ImageBuilder, Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.images.publishing import ImagePublisher
+from dlc_matrix.incell.protocol import EVENTS_FILE
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
@@ -26,7 +27,7 @@ from dlc_matrix.runtimes.container_labels import find_busy_gpus, make_labels
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.gpu_probe import find_remote_nvidia_smi
 from dlc_matrix.runtimes.payload import Variables, build_payload
-from dlc_matrix.runtimes.streams import EVENTS, GRACE_SECONDS, Relay, pack_files, unpack_results
+from dlc_matrix.runtimes.streams import GRACE_SECONDS, Relay, pack_files, unpack_results
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus
 from dlc_matrix.scheduling.suitability import filter_by_image_requirement
 from dlc_matrix.util.concurrency import Cancellation, Once
@@ -148,7 +149,7 @@ class _Session:
                     relay.feed(*frame)
                 exited = engine.wait(name)
         # A cancelled run has no time for artifacts, but keeps the tests that finished.
-        path = f"{CONTAINER_PATHS.results}/{EVENTS}" if self.cancellation.requested else CONTAINER_PATHS.results
+        path = f"{CONTAINER_PATHS.results}/{EVENTS_FILE}" if self.cancellation.requested else CONTAINER_PATHS.results
         if archive_chunks := engine.copy_out(name, path):  # None if the cell died before creating it
             unpack_results(archive_chunks, relay.relayed_bytes, self.output, self.artifacts)
         self.cancellation.check()

@@ -11,6 +11,7 @@ from typing import Literal
 
 from dlc_matrix.host.network import CERTIFICATE_VARIABLES, NO_TELEMETRY
 from dlc_matrix.host.snapshot import SnapshotContents
+from dlc_matrix.incell.protocol import INSTALLER_FILE, JOB_FILE, JOB_VARIABLE, JobSpec, encode_job
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.settings import INSTALL_PROJECT
@@ -22,8 +23,6 @@ from dlc_matrix.util.text import digest
 # "install" stops after that step, and "test" leaves it out.
 Stage = Literal["all", "install", "test", "shell"]
 CODE = "code"
-# May hold passwords. The entry script deletes it before anything else runs.
-INSTALLER_FILE = "installer.json"
 # Not "dlc_matrix", which the code under test may have installed too.
 INCELL = "dlc_matrix_incell"
 # A glob in `pass-env` never matches these. They describe the host, and would break the cell or pick the wrong GPU.
@@ -74,7 +73,7 @@ def build_variables(job: Job, paths: CellPaths) -> Variables:
         **dict.fromkeys(certificates, f"{paths.harness}/certificates.pem"),
     }
     fixed = {
-        "DLC_MATRIX_JOB": f"{paths.harness}/job.json",
+        JOB_VARIABLE: f"{paths.harness}/{JOB_FILE}",
         "DLC_MATRIX_CELL": cell.id,
         "DLC_MATRIX_GPUS": str(len(job.gpus)),
         "DLC_MATRIX_ARTIFACTS": f"{paths.results}/artifacts",
@@ -133,7 +132,7 @@ def build_payload(
     `by_hand` is given for a manual run, which copies the code from a mount. `more` holds extra variables for `install`.
     """
     files = read_entry_files()
-    files["job.json"] = json.dumps(_orders(job, paths, stage, by_hand), indent=2).encode()
+    files[JOB_FILE] = encode_job(_build_job_spec(job, paths, stage, by_hand))
     if job.network.certificates:
         files["certificates.pem"] = job.network.certificates.read_bytes()
     if stage != "test" and list_install_commands(job.locked):
@@ -173,7 +172,7 @@ def _build_installer_settings(job: Job, more: Mapping[str, str]) -> dict[str, ob
     return {"env": env, "netrc": network.netrc.read_text(errors="replace") if network.netrc else None}
 
 
-def _orders(job: Job, paths: CellPaths, stage: Stage, by_hand: SnapshotContents | None) -> dict[str, object]:
+def _build_job_spec(job: Job, paths: CellPaths, stage: Stage, by_hand: SnapshotContents | None) -> JobSpec:
     locked, cell, settings = job.locked, job.cell, job.cell.settings
     expected: dict[str, str | None] = {name: locked.releases[name] for name in cell.packages if name in locked.releases}
     expected |= {"python": locked.target.python, **dict.fromkeys(cell.absent)}
@@ -182,35 +181,36 @@ def _orders(job: Job, paths: CellPaths, stage: Stage, by_hand: SnapshotContents 
     copied = list(by_hand.copied) if by_hand else []
     if by_hand and by_hand.history:
         copied.append(".git")
-    return {
-        "stage": stage,
-        "source": paths.source,
-        "workspace": f"{paths.top}/{CODE}",
-        "results": paths.results,
-        "scratch": f"{paths.top}/scratch",
-        "by_hand": by_hand is not None,
-        "ignored": by_hand.ignored if by_hand else [],
-        "copied": copied,
-        "install": list_install_commands(locked) if stage != "test" else [],
-        "before": settings.before,
-        "commands": settings.command,
+    return JobSpec(
+        stage=stage,
+        source=paths.source,
+        workspace=f"{paths.top}/{CODE}",
+        results=paths.results,
+        scratch=f"{paths.top}/scratch",
+        manual=by_hand is not None,
+        ignored_paths=by_hand.ignored if by_hand else [],
+        copied_paths=copied,
+        install=list_install_commands(locked) if stage != "test" else [],
+        before=settings.before,
+        commands=settings.command,
         # Every runtime gives a cell with commands an environment of its own.
-        "disposable_python": bool(settings.command),
-        "workdir": settings.workdir,
-        "pytest": [*(() if settings.command else (*settings.tests, *settings.pytest_args)), *job.pytest_args],
-        "selection": {"tests": settings.tests, "command_line": job.pytest_args},
-        "last_failed": job.last_failed,
-        "disabled_marks": cell.env.get("DLC_MATRIX_DISABLE_MARKS", ""),
-        "workers": settings.workers,
-        "timeout": settings.timeout,
-        "test_timeout": settings.test_timeout,
-        "retries": settings.retries,
-        "own_extensions": bool(paths.caches) and "TORCH_EXTENSIONS_DIR" not in (*cell.env, *settings.pass_env),
-        "framework": cell.framework,
-        "metrics": bool(settings.metrics) and by_hand is None,
-        "passed": sorted(match_pass_env(cell)) if by_hand else [],
-        "packages": list(cell.packages),
-        "expected": expected,
-        "gpus": [gpu.uuid for gpu in job.gpus],
-        "deviations": list(map(str, job.deviations)),
-    }
+        disposable_python=bool(settings.command),
+        workdir=settings.workdir,
+        pytest_args=[*(() if settings.command else (*settings.tests, *settings.pytest_args)), *job.pytest_args],
+        tests=settings.tests,
+        command_line_args=job.pytest_args,
+        last_failed=job.last_failed,
+        disabled_marks=cell.env.get("DLC_MATRIX_DISABLE_MARKS", ""),
+        workers=settings.workers,
+        timeout=settings.timeout,
+        test_timeout=settings.test_timeout,
+        retries=settings.retries,
+        manages_extensions=bool(paths.caches) and "TORCH_EXTENSIONS_DIR" not in (*cell.env, *settings.pass_env),
+        framework=cell.framework,
+        reads_metrics=bool(settings.metrics) and by_hand is None,
+        secret_variables=sorted(match_pass_env(cell)) if by_hand else [],
+        packages=list(cell.packages),
+        expected_versions=expected,
+        gpus=[gpu.uuid for gpu in job.gpus],
+        deviations=list(map(str, job.deviations)),
+    )

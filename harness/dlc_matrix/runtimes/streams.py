@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from dlc_matrix.incell.protocol import EVENTS_FILE
 from dlc_matrix.runtimes.base import Output
 
-EVENTS = "events.jsonl"
 MAX_ARTIFACT_BYTES = 2 * 2**30
 # Extra time before the host kills a cell that failed to enforce its own timeout.
 GRACE_SECONDS = 30
@@ -39,7 +39,7 @@ def unpack_results(chunks: Iterable[bytes], relayed_bytes: int, output: Output, 
         for member in tar:
             parts = PurePosixPath(member.name).parts[1:]
             content = tar.extractfile(member) if member.isfile() else None
-            if content and (parts or (member.name,)) == (EVENTS,):
+            if content and (parts or (member.name,)) == (EVENTS_FILE,):
                 for line in content:
                     relayed_bytes -= len(line)
                     if relayed_bytes < 0:

@@ -9,6 +9,7 @@ from dlc_matrix.errors import CellError, HostError, UsageError
 from dlc_matrix.host.snapshot import plan_snapshot
 from dlc_matrix.images.image import Image
 from dlc_matrix.images.publishing import describe_locked_image, is_determined_by_lock
+from dlc_matrix.incell.protocol import EVENTS_FILE
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.runtimes.base import Job
@@ -18,7 +19,6 @@ from dlc_matrix.runtimes.kubernetes.manifests import build_job_manifest, make_jo
 from dlc_matrix.runtimes.kubernetes.runtime import KubernetesRuntime
 from dlc_matrix.runtimes.manual import build_run_command
 from dlc_matrix.runtimes.registry import DEFAULT_RUNTIME
-from dlc_matrix.runtimes.streams import EVENTS
 from dlc_matrix.util.text import digest, join_names
 from dlc_matrix.workflows.build import build
 from dlc_matrix.workflows.lock import lock_missing
@@ -76,7 +76,7 @@ def prepare_results_directory(reports: ReportDirectory, cell_id: str) -> Path:
     reports.create()
     results = ReportDirectory(reports.path / "by-hand").create(cell_id)
     files = (path for path in results.rglob("*") if not path.is_dir())
-    if not (results / EVENTS).exists() and (external := next(files, None)):
+    if not (results / EVENTS_FILE).exists() and (external := next(files, None)):
         raise UsageError(f"dlc-matrix did not write {external}; choose another directory with --out, or move that away")
     return results
 

@@ -11,7 +11,7 @@ function flakyCard() {
 }
 
 // Each cell is one series, and each run is one column.
-function timePlotCard(metric, seriesOf) {
+function timePlotCard(metric, seriesByCell) {
   const times = [...new Set(metric.points.map(([, , time]) => time))].sort((one, other) => one - other);
   const floor = PLOT.height - PLOT.bottom;
   const end = PLOT.width - PLOT.right;
@@ -23,7 +23,7 @@ function timePlotCard(metric, seriesOf) {
   const lines = [...new Set(finite.map(([cellIndex]) => cellIndex))].map((cellIndex) => {
     const own = finite.filter(([other]) => other === cellIndex);
     const points = own.map(([, value, time]) => [x(time), y(value)]);
-    return [stroke(seriesOf.get(cellIndex), points), own.map((point, n) => dot(seriesOf.get(cellIndex), points[n], describe(point)))];
+    return [stroke(seriesByCell.get(cellIndex), points), own.map((point, n) => dot(seriesByCell.get(cellIndex), points[n], describe(point)))];
   });
   const label = (time, at, anchor) => svg("text", { x: at, y: PLOT.height - 6, "text-anchor": anchor }, shortTime(run.history.times[time]));
   return el("figure", { class: "card" },
@@ -39,21 +39,21 @@ function timePlotCard(metric, seriesOf) {
 }
 
 function timePlots() {
-  const places = [...new Set(run.history.metrics.flatMap((metric) => metric.points.map(([cellIndex]) => cellIndex)))].sort((one, other) => one - other);
-  const seriesOf = new Map(places.map((cellIndex, series) => [cellIndex, series]));
+  const cellIndexes = [...new Set(run.history.metrics.flatMap((metric) => metric.points.map(([cellIndex]) => cellIndex)))].sort((one, other) => one - other);
+  const seriesByCell = new Map(cellIndexes.map((cellIndex, series) => [cellIndex, series]));
   const search = el("input", { type: "search", placeholder: "Metric or test", "aria-label": "Search the history", input: draw });
-  const where = select("Cells to plot", [["all", "All cells"], ...places.map((cellIndex) => [cellIndex, run.cells[cellIndex].id])], draw);
+  const where = select("Cells to plot", [["all", "All cells"], ...cellIndexes.map((cellIndex) => [cellIndex, run.cells[cellIndex].id])], draw);
   const [legend, plots, more] = [el("div", { class: "legend" }), el("div", { class: "plots" }), el("div")];
 
   function draw() {
     const shown = (cellIndex) => where.value === "all" || cellIndex === Number(where.value);
-    legend.replaceChildren(...places.filter(shown).slice(0, 20).map((cellIndex) =>
-      el("span", {}, svg("svg", { viewBox: "0 0 34 12" }, stroke(seriesOf.get(cellIndex), [[0, 6], [34, 6]]), dot(seriesOf.get(cellIndex), [17, 6])), run.cells[cellIndex].id)));
+    legend.replaceChildren(...cellIndexes.filter(shown).slice(0, 20).map((cellIndex) =>
+      el("span", {}, svg("svg", { viewBox: "0 0 34 12" }, stroke(seriesByCell.get(cellIndex), [[0, 6], [34, 6]]), dot(seriesByCell.get(cellIndex), [17, 6])), run.cells[cellIndex].id)));
     const chosen = run.history.metrics
       .filter((metric) => `${metric.name} ${metric.test}`.toLowerCase().includes(search.value.toLowerCase()))
       .map((metric) => ({ ...metric, points: metric.points.filter(([cellIndex]) => shown(cellIndex)) }))
       .filter((metric) => metric.points.length > 0);
-    more.replaceChildren(paginate(plots, chosen, 6, (metric) => timePlotCard(metric, seriesOf)));
+    more.replaceChildren(paginate(plots, chosen, 6, (metric) => timePlotCard(metric, seriesByCell)));
   }
 
   draw();
