@@ -132,7 +132,7 @@ def test_a_broken_connection_loses_and_repeats_nothing(repo):
     repo.tables(ONE)
     process = repo.launch()
     until(lambda: "line 2000 " in repo.printed("one"), process)
-    [link] = [pid for pid, line in children_of(process).items() if "courier.py" in line]
+    [link] = [pid for pid, line in children_of(process).items() if "sidecar.py" in line]
     os.kill(link, signal.SIGKILL)
     finish(process, 0)
     # More than the 10 MiB at which a kubelet rotates a container's log.

@@ -18,7 +18,7 @@ def test_a_secret_is_stored_only_in_its_own_object_and_is_deleted_with_the_job(r
     admin("exec", pod["metadata"]["name"], "--container=cell", "--", "touch", "/go")
     visible += "".join(process.communicate(timeout=120)) + repo.log("one")
     assert process.returncode == 0, visible
-    assert "courier.py" in visible
+    assert "sidecar.py" in visible
     assert (token in visible, password in visible) == (False, False)
     assert (repo.root / "reports/cells/one/artifacts/seen").read_text() == f"{token}\n"
 

@@ -75,7 +75,7 @@ def _why_different(suite, plain, cell, test):
         return "retry-needs-pass"
     if _broken_by_another(plain, cell, test):
         return "retry-alone"
-    retried = "dlc-matrix: trying the failed tests again" in cell.log
+    retried = "dlc-matrix: retrying the failed tests" in cell.log
     if retried and "wide teardown" in suite.traits and not cell.green and {expected, found} & set(BAD):
         return "retry-and-teardown"
     if cell.green or (plain.exit_code == 0 and not _why_red(plain)):

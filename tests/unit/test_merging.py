@@ -184,7 +184,7 @@ def public_files():
 
 
 REFUSED = {
-    "enricomi__no-cases-but-tests.xml": "declares 6 tests and holds none",
+    "enricomi__no-cases-but-tests.xml": "declares 6 tests but contains none",
     "enricomi__non-junit.xml": "is not JUnit",
     "junit-10.xsd": "is not JUnit",
 }

@@ -88,6 +88,6 @@ PIECES = st.sampled_from([b"a", b"\0", b"\0dlc", b"\n", output.frame(output.LOG_
 def test_frames_are_found_wherever_a_read_ends(pieces, size):
     reader, data, held = output.Reader(None), b"".join(pieces) + b".", b""
     for start in range(0, len(data), size):
-        held = reader._take(held + data[start : start + size])
+        held = reader._consume(held + data[start : start + size])
     reader.close()
     assert reader.tail.encode() == data.replace(output.frame(output.LOG_ONLY, b"own"), b"own")

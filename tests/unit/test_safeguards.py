@@ -16,7 +16,7 @@ from dlc_matrix.errors import BuildError, HostError
 from dlc_matrix.host.disk import require_disk_space
 from dlc_matrix.host.locks import temporary_prefix, this_run
 from dlc_matrix.host.secrets import Masker
-from dlc_matrix.incell.secret_forms import forms_of_variable
+from dlc_matrix.incell.secret_forms import list_variable_forms
 from dlc_matrix.results.masking import mask_result
 from dlc_matrix.results.store import load_result, render_result
 from dlc_matrix.runtimes import streams
@@ -97,7 +97,7 @@ def test_test_ids_stay_distinct_after_masking(tmp_path):
 
 @pytest.mark.parametrize(("name", "value"), [("TOKENIZERS_PARALLELISM", "false"), ("USE_AUTH", "1"), ("MODE", "fast")])
 def test_a_boolean_variable_is_not_treated_as_a_secret(name, value):
-    assert not forms_of_variable(name, value)
+    assert not list_variable_forms(name, value)
 
 
 def test_a_manual_run_masks_its_junit_and_keeps_its_numbers(cell, project, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from urllib.parse import unquote
 
 from dlc_matrix.host.network import Network
-from dlc_matrix.incell.secret_forms import MASK, SECRET_NAME, forms_of, forms_of_variable
+from dlc_matrix.incell.secret_forms import MASK, SECRET_NAME, list_forms, list_variable_forms
 
 _LOOKS_LIKE_A_TOKEN = re.compile(r"[^/\s]\S{15,}")
 
@@ -23,9 +23,9 @@ def find_secrets(passed: Iterable[str], network: Network) -> dict[str, str]:
     if network.netrc:
         with contextlib.suppress(OSError, netrc.NetrcParseError, UnicodeError):
             passwords |= {entry[2] or "" for entry in netrc.netrc(network.netrc).hosts.values()}
-    found = {form: "" for password in passwords for form in forms_of(password)}
+    found = {form: "" for password in passwords for form in list_forms(password)}
     for name in sorted(set(passed) - set(network.proxies), reverse=True):
-        found |= dict.fromkeys(forms_of_variable(name, os.environ[name]), name)
+        found |= dict.fromkeys(list_variable_forms(name, os.environ[name]), name)
     return found
 
 

@@ -1,1 +1,1 @@
-"""Runs inside the cell: Python 3.6, with only the standard library, pytest and what pytest needs."""
+"""Code that runs inside a cell. It must work on Python 3.6 with only the standard library and pytest's dependencies."""

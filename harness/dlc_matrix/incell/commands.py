@@ -1,4 +1,4 @@
-"""The matrix's `command`: each is one test, by its exit code, unless it writes a JUnit report."""
+"""Runs the matrix's `command`. Each command counts as one test, unless it writes a JUnit report."""
 
 import os
 import shlex
@@ -8,7 +8,6 @@ from typing import Callable, Dict, List
 
 from .junit import ERROR, BadReport, JunitCase, parse_report, read_cases
 from .plugins import PACKAGE
-from .processes import Supervisor, ended_with
 from .protocol import (
     CaseStarted,
     Collected,
@@ -23,7 +22,8 @@ from .protocol import (
     SessionFinished,
     SessionStarted,
 )
-from .versions import still_as_locked
+from .supervisor import Supervisor, describe_exit
+from .versions import recheck_versions
 
 _METRIC = "metric:"
 
@@ -34,21 +34,21 @@ def run_commands(job: JobSpec, workdir: str, events: EventWriter, supervisor: Su
     events.add(SessionStarted())
     events.add(Collected(tests=tests))
     failed = False
-    in_junit: List[str] = []
+    junit_outcomes: List[str] = []
     for number, (test, command) in enumerate(zip(tests, job.commands), 1):
         junit = os.path.join(job.results if job.manual else job.scratch, "junit-{}.xml".format(number))
         events.add(CaseStarted(test=test))
-        reports = _with_retries(job, partial(_attempt, job, supervisor, workdir, test, command, junit, number))
+        reports = _run_with_retries(job, partial(_run_command, job, supervisor, workdir, test, command, junit, number))
         if all(report.test != test for report in reports):
             events.add(CommandReplaced(test=test))
         for report in reports:
             events.add(report)
             events.add(Report(report.test, "teardown", "passed"))
             failed = failed or report.outcome == "failed"
-        in_junit += [report.outcome for report in reports if report.test != test]
-        failed = not still_as_locked(job, events, "command {}".format(number)) or failed
-    # A command that only prepares something must not make up for reports in which no test ran.
-    if in_junit and not failed and "passed" not in in_junit:
+        junit_outcomes += [report.outcome for report in reports if report.test != test]
+        failed = not recheck_versions(job, events, "command {}".format(number)) or failed
+    # If the reports contain only skipped tests, a passing setup command must not make the cell pass.
+    if junit_outcomes and not failed and "passed" not in junit_outcomes:
         events.add(Problem(code=ProblemCode.NO_TEST_PASSED, message="every test was skipped"))
         failed = True
     events.add(SessionFinished(status=int(failed)))
@@ -56,21 +56,23 @@ def run_commands(job: JobSpec, workdir: str, events: EventWriter, supervisor: Su
     return int(failed)
 
 
-def _attempt(
+def _run_command(
     job: JobSpec, supervisor: Supervisor, workdir: str, test: str, command: str, junit: str, number: int
 ) -> List[Report]:
     if os.path.exists(junit):
         os.remove(junit)
     started = time.monotonic()
-    code, printed = supervisor.shell(command, workdir, _variables(job, junit), job.test_timeout, test=test)
-    own = Report(test, "call", "passed", time.monotonic() - started, ended_with(code))
+    code, output = supervisor.run_shell(command, workdir, _build_variables(job, junit), job.test_timeout, test=test)
+    command_report = Report(test, "call", "passed", time.monotonic() - started, describe_exit(code))
     if code != 0:
-        own = own._replace(outcome="failed", text=printed)
-    return _told_by(junit, own, "command{}.".format(number)) if os.path.exists(junit) else [own]
+        command_report = command_report._replace(outcome="failed", text=output)
+    return (
+        _read_junit(junit, command_report, "command{}.".format(number)) if os.path.exists(junit) else [command_report]
+    )
 
 
-def _with_retries(job: JobSpec, attempt: Callable[[], List[Report]]) -> List[Report]:
-    """A retry counts only if each case that had failed passes in it."""
+def _run_with_retries(job: JobSpec, attempt: Callable[[], List[Report]]) -> List[Report]:
+    """Run a command, and retry it if it fails. A retry counts only if every failed case passes in it."""
     reports = attempt()
     failed = {report.test: report.message or "failed" for report in reports if report.outcome == "failed"}
     for _ in range(job.retries if failed else 0):
@@ -81,32 +83,35 @@ def _with_retries(job: JobSpec, attempt: Callable[[], List[Report]]) -> List[Rep
     return reports
 
 
-def _variables(job: JobSpec, junit: str) -> Dict[str, str]:
-    """A command that runs pytest has the marks, and the arguments from the command line."""
-    more = {
+def _build_variables(job: JobSpec, junit: str) -> Dict[str, str]:
+    """Return the variables that give a command's pytest the marks and the arguments after `--`."""
+    additions = {
         "PYTEST_ADDOPTS": (" ", " ".join(map(shlex.quote, job.pytest_args))),
         "PYTEST_PLUGINS": (",", PACKAGE + ".marks"),
     }
-    joined = {name: sign.join(filter(None, [os.environ.get(name), text])) for name, (sign, text) in more.items()}
+    joined = {
+        name: separator.join(filter(None, [os.environ.get(name), text]))
+        for name, (separator, text) in additions.items()
+    }
     return dict(joined, DLC_MATRIX_JUNIT=junit)
 
 
-def _told_by(junit: str, own: Report, prefix: str) -> List[Report]:
-    """The report's cases, and the command's own where the report would hide that it failed."""
+def _read_junit(junit: str, command_report: Report, prefix: str) -> List[Report]:
+    """Return the cases of the JUnit report. Add the command's own result if the report hides that it failed."""
     try:
-        cases = [_report_of_case(case, prefix) for case in read_cases(parse_report(junit))]
+        cases = [_convert_case(case, prefix) for case in read_cases(parse_report(junit))]
     except BadReport as error:
-        return [own._replace(outcome="failed", message="its JUnit report {}".format(error))]
+        return [command_report._replace(outcome="failed", message="its JUnit report {}".format(error))]
     except ValueError as error:  # a metric that is not a number
-        return [own._replace(outcome="failed", message="its JUnit report cannot be read: {}".format(error))]
+        return [command_report._replace(outcome="failed", message="its JUnit report cannot be read: {}".format(error))]
     if not cases:
-        return [own._replace(outcome="failed", message="its JUnit report has no test")]
-    if own.outcome == "failed" and all(case.outcome != "failed" for case in cases):
-        cases.append(own)
+        return [command_report._replace(outcome="failed", message="its JUnit report has no test")]
+    if command_report.outcome == "failed" and all(case.outcome != "failed" for case in cases):
+        cases.append(command_report)
     return cases
 
 
-def _report_of_case(case: JunitCase, prefix: str) -> Report:
+def _convert_case(case: JunitCase, prefix: str) -> Report:
     test = "{}::{}".format((prefix + case.classname).rstrip("."), case.name)
     phase, outcome = ("setup", "failed") if case.outcome == ERROR else ("call", case.outcome)
     text = case.text if outcome == "failed" else ""

@@ -1,4 +1,4 @@
-"""The part of the plugin that makes a cell's several pytest processes behave as one session."""
+"""The part of the recorder plugin that makes a cell's successive pytest processes behave like one session."""
 
 import contextlib
 import os
@@ -18,13 +18,13 @@ from .protocol import (
     scratch_path,
 )
 
-# The words of -x and --maxfail, with or without xdist, and of --stepwise.
+# The messages with which -x, --maxfail and --stepwise stop a session, with or without xdist.
 _FAILURE_LIMIT = re.compile(r"stopping after \d+ failures|Test failed, continuing from this test")
 _WITHOUT_SESSION_CHECKS = ("_pytest", "xdist", __name__.partition(".")[0])
 
 
-def failure_limit(config: "pytest.Config") -> int:
-    """The number of failures at which this process stops, or 0."""
+def get_failure_limit(config: "pytest.Config") -> int:
+    """Return the number of failures at which this process stops, or 0 if there is no limit."""
     limits = [config.option.maxfail]
     if config.getoption("stepwise_skip", False):
         limits.append(2)
@@ -34,10 +34,10 @@ def failure_limit(config: "pytest.Config") -> int:
 
 
 def resume(config: "pytest.Config", launch: LaunchSpec) -> None:
-    """Adjust the options of a process that is not the first. This must come before other plugins read them."""
+    """Adjust the options of any process after the first. Call this before other plugins read them."""
     if launch.tests is None:
         return
-    limit = failure_limit(config)
+    limit = get_failure_limit(config)
     if limit:
         config.option.maxfail = max(1, limit - launch.earlier_failures)
     # These would choose tests by what the previous process left in pytest's cache.
@@ -46,8 +46,11 @@ def resume(config: "pytest.Config", launch: LaunchSpec) -> None:
             setattr(config.option, name, False)
 
 
-class Remainder:
-    """In each process that runs tests: keeps those that are still to run, and reports what a retry must know."""
+class RemainingTests:
+    """Deselects the tests that need not run again, and reports what is needed to plan a retry.
+
+    It is registered in every process that runs tests.
+    """
 
     def __init__(self, job: JobSpec, launch: LaunchSpec) -> None:
         self._retries = job.retries
@@ -66,10 +69,12 @@ class Remainder:
     def pytest_collection_finish(self, session: "pytest.Session") -> None:
         if not self._retries:
             return
-        self._events.add(AlwaysSkipped(tests=[item.nodeid for item in session.items if _always_skipped(item)]))
+        self._events.add(AlwaysSkipped(tests=[item.nodeid for item in session.items if _is_always_skipped(item)]))
         hooks = session.config.hook
         for hook in (hooks.pytest_runtestloop, hooks.pytest_sessionfinish, hooks.pytest_unconfigure):
-            modules = [getattr(each.function, "__module__", None) or "" for each in hook.get_hookimpls()]
+            modules = [
+                getattr(implementation.function, "__module__", None) or "" for implementation in hook.get_hookimpls()
+            ]
             if any(module.partition(".")[0] not in _WITHOUT_SESSION_CHECKS for module in modules):
                 self._report_checks()
 
@@ -87,7 +92,7 @@ class Remainder:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_sessionfinish(self, session: "pytest.Session") -> Iterator[None]:
-        """syrupy fails a session for unused snapshots, except those of skipped tests. The retry checks the rest."""
+        """Tell syrupy that the tests which await a retry were skipped, or it would fail on their unused snapshots."""
         snapshots = getattr(session.config, "_syrupy", None)
         if self._retries and self._failed and snapshots is not None:
             postponed = set(self._failed)
@@ -105,8 +110,8 @@ class Remainder:
             self._events.add(SessionChecks())
 
 
-def _always_skipped(item: "pytest.Item") -> bool:
-    """Whether it was known at collection that the test would be skipped."""
+def _is_always_skipped(item: "pytest.Item") -> bool:
+    """Return whether it was already known at collection that the test would be skipped."""
     conditions = [condition for mark in item.iter_markers("skipif") for condition in mark.args]
     owners = (getattr(item, "function", None), getattr(item, "cls", None))
     return (
@@ -116,10 +121,10 @@ def _always_skipped(item: "pytest.Item") -> bool:
     )
 
 
-class Failures:
-    """In the main process: keeps the failures that will be retried out of pytest's exit status.
+class FailureTracker:
+    """Keeps the failures that will be retried out of pytest's exit status. It is registered in the main process.
 
-    Any other status than 0 is then a failure of the whole session, which no retry excuses.
+    A non-zero status then means that the session as a whole failed, which a retry cannot fix.
     """
 
     def __init__(self, job: JobSpec, launch: LaunchSpec) -> None:
@@ -128,31 +133,33 @@ class Failures:
         self._session: Optional["pytest.Session"] = None
         # What each test has added to pytest's count of failures.
         self._counts: Dict[str, int] = {}
-        self._final = False
+        self._cannot_retry = False
         self.at_failure_limit = False
 
     def pytest_sessionstart(self, session: "pytest.Session") -> None:
         self._session = session
 
     def pytest_collectreport(self, report: Any) -> None:
-        self._final = self._final or report.failed
+        self._cannot_retry = self._cannot_retry or report.failed
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_logreport(self, report: Any) -> Iterator[None]:
-        before = self._total()
+        before = self._count_failures()
         yield
-        if self._total() > before:
-            self._counts[report.nodeid] = self._counts.get(report.nodeid, 0) + self._total() - before
-        self._final = self._final or (report.failed and report.when == "teardown")
+        if self._count_failures() > before:
+            self._counts[report.nodeid] = self._counts.get(report.nodeid, 0) + self._count_failures() - before
+        self._cannot_retry = self._cannot_retry or (report.failed and report.when == "teardown")
 
     def still_counts(self, test: str) -> bool:
-        """Whether a failure stands when a plugin reruns the test. pytest-rerunfailures takes back those of subtests."""
-        if test in self._counts and self._total() < sum(self._counts.values()):
+        """Return whether a failure still counts after a plugin's rerun. pytest-rerunfailures withdraws those of
+        subtests.
+        """
+        if test in self._counts and self._count_failures() < sum(self._counts.values()):
             del self._counts[test]
         return test in self._counts
 
     def worker_crashed(self) -> None:
-        self._final = True
+        self._cannot_retry = True
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtestloop(self, session: "pytest.Session") -> Any:
@@ -161,7 +168,7 @@ class Failures:
         error = outcome.excinfo[1] if outcome.excinfo else None
         self.at_failure_limit = error is not None and bool(_FAILURE_LIMIT.match(str(error)))
         exhausted = set(self._launch.no_retries_left).intersection(self._counts)
-        retry = self._job.retries and self._counts and not (self._final or exhausted)
+        retry = self._job.retries and self._counts and not (self._cannot_retry or exhausted)
         if retry and (error is None or self.at_failure_limit):
             session.testsfailed = max(0, session.testsfailed - sum(self._counts.values()))
             outcome.force_result(True)
@@ -169,7 +176,7 @@ class Failures:
         if retry or gpu_pass or self._launch.retry_pending:
             _postpone_coverage_check(session.config)
 
-    def _total(self) -> int:
+    def _count_failures(self) -> int:
         return self._session.testsfailed if self._session else 0
 
 

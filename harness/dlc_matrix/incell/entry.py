@@ -1,17 +1,23 @@
-"""The cell's one command: installs the code, checks the cell, and runs the tests."""
+"""The cell's entry point. It installs the code, checks the environment and runs the tests."""
 
+import glob
+import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+from typing import Dict, List, Sequence
+from xml.etree import ElementTree
 
-from . import extensions, folders, plugins, preparation, versions
+from . import plugins, versions
 from .commands import run_commands
-from .launches import FAILED, NO_TESTS, PytestRun
 from .plugins import PACKAGE
-from .processes import Stop, Supervisor
 from .protocol import (
+    INSTALLER_FILE,
+    JOB_VARIABLE,
     MANY_GPUS,
     ONE_GPU,
     CellEnded,
@@ -20,37 +26,43 @@ from .protocol import (
     JobSpec,
     Problem,
     ProblemCode,
+    events_path,
     load_job,
+    relative_to_code,
     scratch_path,
 )
+from .pytest_runner import FAILED, NO_TESTS, PytestRun
+from .secret_forms import MASK, list_variable_forms
+from .supervisor import CellError, Supervisor, claim_extensions_directory, describe_exit
 
-_NOT_RUN = 3
+_JUNIT_NUMBERS = ("tests", "errors", "failures", "skipped", "time", "timestamp", "line")
+_EXIT_NOT_RUN = 3
 
 
 def main() -> int:
     job = load_job()
     os.makedirs(os.path.join(job.results, "artifacts"), exist_ok=True)
     os.makedirs(job.scratch, exist_ok=True)
-    # Inherited from a pytest that started the harness, this would make our controller look like a worker.
+    # If a pytest worker started the harness, this variable would make the cell's xdist controller act as a worker.
     os.environ.pop("PYTEST_XDIST_WORKER", None)
-    _put_own_python_first(job)
-    extensions.take_a_folder(job)
+    _put_python_on_path(job)
+    claim_extensions_directory(job)
     if not job.manual:
         return _Cell(job).run()
-    folders.forget_last_run(job)
-    folders.copy_source(job)
+    _delete_old_results(job)
+    _copy_source(job)
     try:
         return _Cell(job).run()
     finally:
-        folders.mask_results(job)
-        folders.hand_back_results(job)
+        _mask_results(job)
+        _restore_ownership(job)
         for deviation in job.deviations:
-            print("dlc-matrix: not as the matrix asks: " + deviation)
+            print("dlc-matrix: deviation from the matrix: " + deviation)
 
 
-def _put_own_python_first(job: JobSpec) -> None:
+def _put_python_on_path(job: JobSpec) -> None:
     first = [os.path.dirname(sys.executable)]
-    if not os.path.exists(os.path.join(first[0], "python")):  # Debian has python3 alone
+    if not os.path.exists(os.path.join(first[0], "python")):  # Debian has only python3
         first.append(job.scratch)
         if not os.path.lexists(scratch_path(job, "python")):
             os.symlink(sys.executable, scratch_path(job, "python"))
@@ -66,42 +78,44 @@ class _Cell:
     def run(self) -> int:
         job = self._job
         try:
-            preparation.install(job, self._supervisor)
+            _run_install(job, self._supervisor)
             if job.stage == "install":
                 self._supervisor.save_install_seconds()
-                return 0  # with no event: the cell is not at its end
+                return 0  # no CellEnded event, because the test stage follows
             plugins.compile_plugins(job)
-            preparation.before(job, self._supervisor)
-            code = 0 if job.stage == "shell" else self._test()
-        except Stop as stop:
-            print("\ndlc-matrix: " + str(stop).partition("\n")[0], flush=True)
-            self._events.add(Problem(code=stop.code, message=str(stop)))
-            code = _NOT_RUN if stop.code == ProblemCode.GPU_UNUSABLE else FAILED
+            _run_before(job, self._supervisor)
+            code = 0 if job.stage == "shell" else self._check_and_test()
+        except CellError as error:
+            print("\ndlc-matrix: " + str(error).partition("\n")[0], flush=True)
+            self._events.add(Problem(code=error.code, message=str(error)))
+            code = _EXIT_NOT_RUN if error.code == ProblemCode.GPU_UNUSABLE else FAILED
         self._events.add(CellEnded())
         self._supervisor.relay()
-        # Even after a failed install, which is when a shell is most wanted.
-        return self._shell() if job.stage == "shell" else code
+        # The shell also opens after a failed install, so that the user can investigate.
+        return self._open_shell() if job.stage == "shell" else code
 
-    def _test(self) -> int:
+    def _check_and_test(self) -> int:
         job = self._job
-        found = versions.installed()
+        found = versions.collect_installed()
         self._events.add(Installed(versions=found))
-        wrong = versions.mismatches(job, found)
-        if wrong:
-            raise Stop(ProblemCode.WRONG_VERSION, "; ".join(wrong) + "; check what base, setup, install and env change")
+        mismatches = versions.find_mismatches(job, found)
+        if mismatches:
+            raise CellError(
+                ProblemCode.WRONG_VERSION, "; ".join(mismatches) + "; check what base, setup, install and env change"
+            )
         workdir = os.path.join(job.workspace, job.workdir)
         if not os.path.isdir(workdir):
-            raise Stop(
+            raise CellError(
                 ProblemCode.NO_WORKDIR, 'workdir "{}" is not in the code; is it ignored by git?'.format(job.workdir)
             )
         with self._supervisor.checking_gpus():
             if not job.commands:
-                code = self._all_passes(workdir)
-                return code if versions.still_as_locked(job, self._events, "the tests") else FAILED
+                code = self._run_pytest(workdir)
+                return code if versions.recheck_versions(job, self._events, "the tests") else FAILED
         plugins.add_to_site_packages(job)
         return run_commands(job, workdir, self._events, self._supervisor)
 
-    def _all_passes(self, workdir: str) -> int:
+    def _run_pytest(self, workdir: str) -> int:
         job = self._job
         run = PytestRun(job, self._events, self._supervisor, workdir, "junit")
         if job.workers != "per-gpu" or len(job.gpus) < 2:
@@ -111,14 +125,135 @@ class _Cell:
         first = run.run([*plugin, "-n", str(len(job.gpus))], ONE_GPU)
         if not os.path.exists(scratch_path(job, MANY_GPUS)):
             return first
-        options = [*plugin, "-n", "0", *["--cov-append"] * run.measured_coverage]
+        options = [*plugin, "-n", "0"]
+        if run.measured_coverage:
+            options.append("--cov-append")
         second = PytestRun(job, self._events, self._supervisor, workdir, "junit-many-gpus").run(options, MANY_GPUS)
         return second if first in (0, NO_TESTS) else first
 
-    def _shell(self) -> int:
+    def _open_shell(self) -> int:
         job = self._job
         workdir = os.path.join(job.workspace, job.workdir)
         env = dict(os.environ, PYTHONPATH=plugins.source_path(), PYTEST_PLUGINS=PACKAGE + ".marks")
-        signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the shell's
-        folder = workdir if os.path.isdir(workdir) else job.workspace
-        return subprocess.call([shutil.which("bash") or "sh"], cwd=folder, env=env)
+        signal.signal(signal.SIGINT, lambda *_: None)  # leave Ctrl-C to the shell
+        directory = workdir if os.path.isdir(workdir) else job.workspace
+        return subprocess.call([shutil.which("bash") or "sh"], cwd=directory, env=env)
+
+
+def _run_install(job: JobSpec, supervisor: Supervisor) -> None:
+    if not job.install:
+        return
+    path = os.path.join(os.path.dirname(os.environ[JOB_VARIABLE]), INSTALLER_FILE)
+    with open(path, encoding="utf-8") as file:
+        installer = json.load(file)
+    if not job.manual:
+        os.remove(path)  # it may contain passwords, and this container may be committed as an image
+    env = {name: value for name, value in installer["env"].items() if name not in os.environ}
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as netrc:
+        if installer["netrc"]:
+            netrc.write(installer["netrc"])
+            netrc.flush()
+            env["NETRC"] = netrc.name
+        _run_setup_commands("install", job.install, job, supervisor, dict(env, UV_PYTHON=sys.executable))
+
+
+def _run_before(job: JobSpec, supervisor: Supervisor) -> None:
+    _run_setup_commands("before", job.before, job, supervisor, {})
+
+
+def _run_setup_commands(
+    key: str, commands: Sequence[str], job: JobSpec, supervisor: Supervisor, env: Dict[str, str]
+) -> None:
+    for command in commands:
+        code, output = supervisor.run_shell(command, job.workspace, env, keep_servers=key == "before")
+        if code:
+            summary = "{}: `{}` {}".format(key, " ".join(command.split())[:120], describe_exit(code))
+            raise CellError(
+                ProblemCode.BEFORE_FAILED if key == "before" else ProblemCode.INSTALL_FAILED,
+                summary + "\n" + relative_to_code(job, output),
+            )
+
+
+# The rest of this module serves manual runs, in which the source and results directories are mounted from the host.
+
+
+def _copy_source(job: JobSpec) -> None:
+    """Copy the code into the workspace, so that the tests can write to it without changing the host's files."""
+    ignored = {os.path.join(job.source, path) for path in job.ignored_paths}
+
+    def select_ignored(directory: str, names: List[str]) -> List[str]:
+        paths = {name: os.path.join(directory, name) for name in names}
+        return [name for name, path in paths.items() if path in ignored or _is_special(path)]
+
+    copy = job.workspace + ".copy"
+    shutil.copytree(job.source, copy, symlinks=True, ignore=select_ignored)
+    for path in job.copied_paths:
+        source, destination = os.path.join(job.source, path), os.path.join(copy, path)
+        if os.path.lexists(source) and not os.path.lexists(destination):
+            os.makedirs(os.path.dirname(destination), exist_ok=True)
+            if os.path.isdir(source):
+                shutil.copytree(source, destination, symlinks=True)
+            else:
+                shutil.copy2(source, destination, follow_symlinks=False)
+    # The workspace may already exist and contain mounts, which copytree refuses before Python 3.8.
+    _move_into(copy, job.workspace)
+
+
+def _delete_old_results(job: JobSpec) -> None:
+    for name in [events_path(job), *_find_junit_files(job)]:
+        if os.path.exists(name):
+            os.remove(name)
+
+
+def _mask_results(job: JobSpec) -> None:
+    """Mask the values of `pass-env` in the JUnit reports, because no harness is attached to do it."""
+    # The events may contain secrets too, and nothing reads them. The empty file marks the directory as ours.
+    open(events_path(job), "w").close()
+    passed = {name: os.environ.get(name, "") for name in job.secret_variables}
+    forms = {form: name for name, value in passed.items() for form in list_variable_forms(name, value)}
+    if not forms:
+        return
+    pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))))
+
+    def mask(text: str) -> str:
+        return pattern.sub(lambda found: MASK + forms[found.group()], text)
+
+    for path in _find_junit_files(job):
+        try:
+            report = ElementTree.parse(path)
+        except ElementTree.ParseError:
+            os.remove(path)
+            print(
+                "dlc-matrix: removed {}, which is not valid XML and may contain secrets".format(os.path.basename(path))
+            )
+            continue
+        for element in report.iter():
+            element.text = element.text and mask(element.text)
+            is_metric = element.get("name", "").startswith("metric:")
+            numbers = (*_JUNIT_NUMBERS, "value") if is_metric else _JUNIT_NUMBERS
+            element.attrib = {key: text if key in numbers else mask(text) for key, text in element.attrib.items()}
+        report.write(path, encoding="utf-8", xml_declaration=True)
+
+
+def _find_junit_files(job: JobSpec) -> List[str]:
+    return glob.glob(os.path.join(glob.escape(job.results), "junit*.xml"))
+
+
+def _restore_ownership(job: JobSpec) -> None:
+    """Give the results to the owner of the mounted directory. Otherwise only root could delete them."""
+    owner = os.stat(job.results)
+    for directory, subdirectories, files in os.walk(job.results):
+        for name in subdirectories + files:
+            os.lchown(os.path.join(directory, name), owner.st_uid, owner.st_gid)
+
+
+def _is_special(path: str) -> bool:
+    return not (os.path.islink(path) or os.path.isfile(path) or os.path.isdir(path))
+
+
+def _move_into(source: str, destination: str) -> None:
+    if not os.path.lexists(destination):
+        shutil.move(source, destination)
+    elif os.path.isdir(source) and not os.path.ismount(destination):
+        for name in os.listdir(source):
+            _move_into(os.path.join(source, name), os.path.join(destination, name))

@@ -1,4 +1,8 @@
-"""What an image holds. Run as a script in any image, so it needs the standard library alone and imports no sibling."""
+"""Prints what an image or interpreter has installed, as JSON.
+
+It runs as a script in any image, so it imports only the standard library. The JSON keys are stored in registries, so
+they must not change.
+"""
 
 import email.parser
 import glob
@@ -10,16 +14,16 @@ import subprocess
 import sys
 from typing import Any, Dict, List, Optional
 
-# The same import under another distribution's name, as in AWS's images.
+# Distributions that provide the same module as another one, as in AWS's images.
 ALIASES = {"tensorflow-gpu": "tensorflow", "tensorflow-cpu": "tensorflow", "paddlepaddle-gpu": "paddlepaddle"}
 
 
-def packages() -> Dict[str, str]:
-    """Each distribution that an import would find."""
+def find_packages() -> Dict[str, str]:
+    """Return the version of each distribution that an import would find."""
     found: Dict[str, str] = {}
-    for folder in sys.path:
+    for directory in sys.path:
         for pattern in ("*.dist-info/METADATA", "*.egg-info/PKG-INFO", "*.egg-info", "EGG-INFO/PKG-INFO"):
-            for path in glob.glob(os.path.join(glob.escape(folder), pattern)):
+            for path in glob.glob(os.path.join(glob.escape(directory), pattern)):
                 fields = email.parser.HeaderParser().parsestr(_read(path).partition("\n\n")[0])
                 if fields["Name"] and fields["Version"]:
                     found.setdefault(re.sub(r"[-_.]+", "-", str(fields["Name"])).lower(), str(fields["Version"]))
@@ -30,29 +34,29 @@ def with_aliases(found: Dict[str, str]) -> Dict[str, str]:
     return {**{ALIASES[name]: version for name, version in found.items() if name in ALIASES}, **found}
 
 
-def torch_cuda() -> Optional[str]:
-    """Read without importing torch, which takes seconds."""
-    text = _module_text("torch/version.py")
-    return (_first(r"^cuda\b.*= *['\"](\d+\.\d+)", text) or "cpu") if text else None
+def read_torch_cuda() -> Optional[str]:
+    """Return torch's CUDA version without importing torch, which takes seconds."""
+    text = _read_module("torch/version.py")
+    return (_search(r"^cuda\b.*= *['\"](\d+\.\d+)", text) or "cpu") if text else None
 
 
-def _tensorflow_cuda() -> Optional[str]:
-    return _first(r"cuda_version\w*\W+(\d+\.\d+)", _module_text("tensorflow/python/platform/build_info.py"))
+def _read_tensorflow_cuda() -> Optional[str]:
+    return _search(r"cuda_version\w*\W+(\d+\.\d+)", _read_module("tensorflow/python/platform/build_info.py"))
 
 
-def _system() -> str:
+def _read_os() -> str:
     text = _read("/etc/os-release")
-    return "".join(_first(r"^{}=\"?([^\"\n]+)".format(key), text) or "" for key in ("ID", "VERSION_ID")) or "unknown"
+    return "".join(_search(r"^{}=\"?([^\"\n]+)".format(key), text) or "" for key in ("ID", "VERSION_ID")) or "unknown"
 
 
-def _litter() -> List[str]:
-    """What AWS's own checks forbid a build to leave behind."""
+def _find_leftover_files() -> List[str]:
+    """Return the files that AWS's image checks forbid a build to leave behind."""
     patterns = ("/tmp/*", "/tmp/.*", "/var/tmp/*", "/*.py", "/root/*.py", "/root/.*history", "/root/.viminfo")
     found = [path for pattern in (*patterns, "/root/.cache/*") for path in glob.glob(pattern)]
     return sorted(path for path in found if path != "/tmp/hsperfdata_root")
 
 
-def _pip_complaints() -> Optional[List[str]]:
+def _run_pip_check() -> Optional[List[str]]:
     try:
         subprocess.check_output([sys.executable, "-m", "pip", "check"], stderr=subprocess.STDOUT, timeout=300)
     except subprocess.CalledProcessError as error:
@@ -61,15 +65,15 @@ def _pip_complaints() -> Optional[List[str]]:
     return []
 
 
-def _nvcc() -> Optional[str]:
+def _read_nvcc_version() -> Optional[str]:
     try:
-        return _first(r"release (\d+\.\d+)", subprocess.check_output(["nvcc", "--version"]).decode(errors="replace"))
+        return _search(r"release (\d+\.\d+)", subprocess.check_output(["nvcc", "--version"]).decode(errors="replace"))
     except (OSError, subprocess.CalledProcessError):
         return None
 
 
-def _module_text(path: str) -> str:
-    return next(filter(None, (_read(os.path.join(folder, path)) for folder in sys.path)), "")
+def _read_module(path: str) -> str:
+    return next(filter(None, (_read(os.path.join(directory, path)) for directory in sys.path)), "")
 
 
 def _read(path: str) -> str:
@@ -80,36 +84,36 @@ def _read(path: str) -> str:
         return ""
 
 
-def _first(pattern: str, text: str) -> Optional[str]:
+def _search(pattern: str, text: str) -> Optional[str]:
     found = re.search(pattern, text, re.M)
     return found.group(1) if found else None
 
 
-def _everything() -> Dict[str, Any]:
+def _describe_image() -> Dict[str, Any]:
     return {
-        "litter": _litter(),  # first, before pip leaves any
-        "os": _system(),
+        "litter": _find_leftover_files(),  # first, before pip leaves any
+        "os": _read_os(),
         "processor": platform.machine(),
         "python": platform.python_version(),
         "executable": sys.executable,
-        "distributions": packages(),
-        "packages": with_aliases(packages()),
-        "framework_cuda": {"torch": torch_cuda(), "tensorflow": _tensorflow_cuda()},
-        "nvcc": _nvcc(),
-        "pip_complaints": _pip_complaints(),
-        "folders": [folder for folder, _, _ in os.walk("/opt/ml")],
+        "distributions": find_packages(),
+        "packages": with_aliases(find_packages()),
+        "framework_cuda": {"torch": read_torch_cuda(), "tensorflow": _read_tensorflow_cuda()},
+        "nvcc": _read_nvcc_version(),
+        "pip_complaints": _run_pip_check(),
+        "folders": [directory for directory, _, _ in os.walk("/opt/ml")],
     }
 
 
-def _installed() -> Dict[str, Any]:
+def _describe_interpreter() -> Dict[str, Any]:
     return {
         "executable": sys.executable,
         "python": platform.python_version(),
-        "packages": with_aliases(packages()),
-        "torch_cuda": torch_cuda(),
-        "sites": [folder for folder in sys.path if folder.endswith("-packages")],
+        "packages": with_aliases(find_packages()),
+        "torch_cuda": read_torch_cuda(),
+        "sites": [directory for directory in sys.path if directory.endswith("-packages")],
     }
 
 
 if __name__ == "__main__":
-    print("\n" + json.dumps(_installed() if sys.argv[1:] == ["installed"] else _everything()))
+    print("\n" + json.dumps(_describe_interpreter() if sys.argv[1:] == ["installed"] else _describe_image()))

@@ -1,7 +1,7 @@
-"""Runs a kernel on each of the cell's GPUs. A framework that only lists a card may have no code for it.
+"""Runs a kernel on each of the cell's GPUs, because a framework can list a GPU for which it has no code.
 
-This is a process of its own, beside pytest's start-up: CUDA in the pytest process would break tests that
-fork, and tests that set the framework's variables before they import it.
+This is a separate process, which runs while pytest starts. Initialising CUDA in the pytest process would break tests
+that fork, and tests that set the framework's variables before they import it.
 """
 
 import ctypes
@@ -10,9 +10,9 @@ import sys
 from typing import Callable, Dict
 
 
-def _expect(seen: int, count: int, who: str) -> None:
+def _check_count(seen: int, count: int, name: str) -> None:
     if seen != count:
-        raise RuntimeError("{} sees {} of the cell's {} GPUs".format(who, seen, count))
+        raise RuntimeError("{} sees {} of the cell's {} GPUs".format(name, seen, count))
 
 
 def _check_sum(total: float, index: int) -> None:
@@ -20,39 +20,39 @@ def _check_sum(total: float, index: int) -> None:
         raise RuntimeError("GPU {} computed a wrong result: {}".format(index, total))
 
 
-def _torch(count: int) -> None:
+def _check_torch(count: int) -> None:
     torch = importlib.import_module("torch")
-    torch.cuda.init()  # raises with the cause, where is_available() only says no
-    _expect(torch.cuda.device_count(), count, "torch")
+    torch.cuda.init()  # this raises with the cause, whereas is_available() only returns False
+    _check_count(torch.cuda.device_count(), count, "torch")
     for index in range(count):
         ones = torch.ones(8, 8, device="cuda:{}".format(index))
         _check_sum((ones @ (ones + ones)).sum().item(), index)
 
 
-def _tensorflow(count: int) -> None:
+def _check_tensorflow(count: int) -> None:
     tf = importlib.import_module("tensorflow")
-    cards = tf.config.experimental.list_physical_devices("GPU")
-    _expect(len(cards), count, "TensorFlow")
-    tf.config.set_soft_device_placement(False)  # or it quietly uses the CPU
-    for card in cards:
-        tf.config.experimental.set_memory_growth(card, True)
+    gpus = tf.config.experimental.list_physical_devices("GPU")
+    _check_count(len(gpus), count, "TensorFlow")
+    tf.config.set_soft_device_placement(False)  # otherwise it silently falls back to the CPU
+    for gpu in gpus:
+        tf.config.experimental.set_memory_growth(gpu, True)
     for index in range(count):
         with tf.device("/GPU:{}".format(index)):
             ones = tf.ones((8, 8))
             _check_sum(float(tf.reduce_sum(tf.matmul(ones, ones + ones))), index)
 
 
-def _driver(count: int) -> None:
-    """With no framework there is no kernel to run, but the driver must offer the cards."""
+def _check_driver(count: int) -> None:
+    """Without a framework there is no kernel to run, so check only that the driver sees the GPUs."""
     driver = ctypes.CDLL("libcuda.so.1")
     seen = ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(seen))
     if status:
         raise RuntimeError("the CUDA driver failed with error {}".format(status))
-    _expect(seen.value, count, "the CUDA driver")
+    _check_count(seen.value, count, "the CUDA driver")
 
 
-_CHECKS: Dict[str, Callable[[int], None]] = {"torch": _torch, "tensorflow": _tensorflow}
+_CHECKS: Dict[str, Callable[[int], None]] = {"torch": _check_torch, "tensorflow": _check_tensorflow}
 
 if __name__ == "__main__":
-    _CHECKS.get(sys.argv[1], _driver)(int(sys.argv[2]))
+    _CHECKS.get(sys.argv[1], _check_driver)(int(sys.argv[2]))

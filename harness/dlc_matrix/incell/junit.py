@@ -17,7 +17,7 @@ _STATUSES = {
     **dict.fromkeys(["failed", "failure", "fail"], FAILED),
     **dict.fromkeys(["errored", "error", "aborted", "cancelled", "canceled", "interrupted", "timeout"], ERROR),
 }
-_LONGEST_MESSAGE, _LONGEST_TEXT = 2000, 32000
+_MAX_MESSAGE_LENGTH, _MAX_TEXT_LENGTH = 2000, 32000
 # An escape character may be written as itself, as a character reference, or as pytest's "#x1B".
 _COLOURS = r"(?:\x1b|&#0*27;|&#x0*1[bB];|#x1B)\[[0-9;?]*[A-Za-z]"
 _CONTROLS = rb"[\x00-\x08\x0b\x0c\x0e-\x1f]|&#0*(?:[0-8]|1[124-9]|2[0-9]|3[01]);|&#x0*(?i:[0-8bcef]|1[0-9a-f]);"
@@ -35,7 +35,7 @@ class JunitCase(NamedTuple):
     message: str
     text: str
     output: str
-    flaky: str  # how it failed, before it passed on a retry
+    flaky: str  # the first failure's message, if the test passed on a retry
     properties: List[Tuple[str, str]]
 
 
@@ -64,25 +64,27 @@ def _parse(content: bytes) -> Element:
 
 def read_cases(root: Element) -> List[JunitCase]:
     elements = list(root.iter("testcase"))
-    cases = [_case(element) for element in elements]
+    cases = [_read_case(element) for element in elements]
     # pytest writes a case with no name for the test that was running when it was interrupted.
-    named = any(one.get("name") for one in elements) or any(s.get("name") == "pytest" for s in root.iter("testsuite"))
+    named = any(case_element.get("name") for case_element in elements) or any(
+        suite.get("name") == "pytest" for suite in root.iter("testsuite")
+    )
     for position, element in enumerate(elements):
         if named and cases[position].outcome == PASSED and not (element.get("name") or element.get("classname")):
             cases[position] = cases[position]._replace(outcome=ERROR, message=INTERRUPTED)
-    # A suite can fail as a whole, as in its setup.
+    # A suite can fail as a whole, for example in its setup.
     for suite in (*root.iter("testsuite"), *root.iter("testsuites")):
         if suite.find("error") is not None or suite.find("failure") is not None:
-            cases.append(_case(suite)._replace(seconds=0))
+            cases.append(_read_case(suite)._replace(seconds=0))
     _check_totals(root, cases)
-    return _numbered(cases)
+    return _number_duplicates(cases)
 
 
-def _case(element: Element) -> JunitCase:
+def _read_case(element: Element) -> JunitCase:
     results = [(child, outcome) for tag, outcome in _RESULTS for child in element.findall(tag)]
     earlier = [child for child in element if child.tag in ("flakyFailure", "flakyError")]
     shown = [child for child, _ in results] or earlier
-    text = _plain("\n\n".join("".join(child.itertext()).strip() for child in shown))[-_LONGEST_TEXT:]
+    text = _strip_colours("\n\n".join("".join(child.itertext()).strip() for child in shown))[-_MAX_TEXT_LENGTH:]
     status = element.get("status", "")
     outcome = _STATUSES.get(re.sub(r"[\s_-]", "", status.lower()), PASSED)
     message = "" if outcome == PASSED else 'its status is "{}"'.format(status)
@@ -94,21 +96,21 @@ def _case(element: Element) -> JunitCase:
         element.get("classname", ""),
         element.get("name") or "unnamed",
         outcome,
-        _number(element.get("time")),
-        _plain(message)[:_LONGEST_MESSAGE],
+        _parse_number(element.get("time")),
+        _strip_colours(message)[:_MAX_MESSAGE_LENGTH],
         text,
-        _plain("\n".join(printed)).strip()[-_LONGEST_TEXT:] if outcome in (FAILED, ERROR) else "",
-        _plain(earlier[0].get("message") or "failed") if earlier else "",
+        _strip_colours("\n".join(printed)).strip()[-_MAX_TEXT_LENGTH:] if outcome in (FAILED, ERROR) else "",
+        _strip_colours(earlier[0].get("message") or "failed") if earlier else "",
         [(found.get("name", ""), found.get("value", "")) for found in element.iter("property")],
     )
 
 
-def _plain(text: str) -> str:
+def _strip_colours(text: str) -> str:
     return re.sub(_COLOURS, "", text)
 
 
-def _numbered(cases: List[JunitCase]) -> List[JunitCase]:
-    """Cases of one name stay apart, so that a later pass cannot stand for an earlier failure."""
+def _number_duplicates(cases: List[JunitCase]) -> List[JunitCase]:
+    """Number the cases that share a name, so that a later pass cannot replace an earlier failure."""
     seen: Dict[object, int] = Counter()
     numbered = []
     for case in cases:
@@ -119,17 +121,17 @@ def _numbered(cases: List[JunitCase]) -> List[JunitCase]:
 
 
 def _check_totals(root: Element, cases: List[JunitCase]) -> None:
-    """Writers count in many ways, so only totals that would hide a failure are checked against the cases."""
+    """Check the declared totals against the cases. Tools count differently, so only hidden failures are errors."""
     suites = [root, *root.iter("testsuite")]
-    tests = int(max(_number(suite.get("tests")) for suite in suites))
-    bad = int(max(_number(suite.get("failures")) + _number(suite.get("errors")) for suite in suites))
+    tests = int(max(_parse_number(suite.get("tests")) for suite in suites))
+    failures = int(max(_parse_number(suite.get("failures")) + _parse_number(suite.get("errors")) for suite in suites))
     if tests and not cases:
-        raise BadReport("declares {} test{} and holds none".format(tests, "" if tests == 1 else "s"))
-    if bad and not any(case.outcome in (FAILED, ERROR) or case.flaky for case in cases):
-        raise BadReport("declares {} failure{} and shows none".format(bad, "" if bad == 1 else "s"))
+        raise BadReport("declares {} test{} but contains none".format(tests, "" if tests == 1 else "s"))
+    if failures and not any(case.outcome in (FAILED, ERROR) or case.flaky for case in cases):
+        raise BadReport("declares {} failure{} but contains none".format(failures, "" if failures == 1 else "s"))
 
 
-def _number(text: Optional[str]) -> float:
+def _parse_number(text: Optional[str]) -> float:
     try:
         number = float((text or "0").replace(",", "" if "." in (text or "") else "."))
     except ValueError:

@@ -33,8 +33,8 @@ def pytest_configure(config: "pytest.Config") -> None:
 
 
 def pytest_collection_modifyitems(config: "pytest.Config", items: List["pytest.Item"]) -> None:
-    checks: Dict[str, Callable[["pytest.Item"], Optional[str]]] = {"gpus": _missing_gpus, "requires": _missing_package}
-    shared = {name for name in checks if _is_the_projects_too(config, name)}
+    checks: Dict[str, Callable[["pytest.Item"], Optional[str]]] = {"gpus": _check_gpus, "requires": _check_requirements}
+    shared = {name for name in checks if _is_shared_mark(config, name)}
     for item in items:
         for name, check in checks.items():
             reason = None if name in _DISABLED else check(item)
@@ -44,8 +44,8 @@ def pytest_collection_modifyitems(config: "pytest.Config", items: List["pytest.I
                 break
 
 
-def _is_the_projects_too(config: "pytest.Config", name: str) -> bool:
-    """Whether the project or another plugin registers the name, other than as a stand-in for this plugin's mark."""
+def _is_shared_mark(config: "pytest.Config", name: str) -> bool:
+    """Return whether the project or another plugin registers its own mark with this name."""
     return any(
         line.partition(":")[0].partition("(")[0].strip() == name
         and line != _DESCRIPTIONS[name]
@@ -71,25 +71,25 @@ def record_metric(request: Any) -> Callable[[str, float], None]:
     return record
 
 
-def gpus_needed(item: "pytest.Item") -> int:
+def count_needed_gpus(item: "pytest.Item") -> int:
     mark = None if "gpus" in _DISABLED else item.get_closest_marker("gpus")
     count = 0 if mark is None else mark.args[0] if mark.args else mark.kwargs.get("n", 1)
     if not isinstance(count, int) or count < 0:
-        if _is_the_projects_too(item.config, "gpus"):
+        if _is_shared_mark(item.config, "gpus"):
             return 0
         raise pytest.UsageError("{}: gpus() takes a number of GPUs, not {!r}".format(item.nodeid, count))
     return count
 
 
-def _missing_gpus(item: "pytest.Item") -> Optional[str]:
-    needed = gpus_needed(item)
-    if needed and needed > _gpus_here():
-        return "needs {} GPU{}, has {}".format(needed, "s" * (needed > 1), _gpus_here())
+def _check_gpus(item: "pytest.Item") -> Optional[str]:
+    needed = count_needed_gpus(item)
+    if needed and needed > _count_gpus():
+        return "needs {} GPU{}, has {}".format(needed, "s" if needed > 1 else "", _count_gpus())
     return None
 
 
 @lru_cache(maxsize=None)
-def _gpus_here() -> int:
+def _count_gpus() -> int:
     if "DLC_MATRIX_GPUS" in os.environ:
         return int(os.environ["DLC_MATRIX_GPUS"])
     if _JOB:
@@ -98,25 +98,25 @@ def _gpus_here() -> int:
         listing = subprocess.check_output(["nvidia-smi", "-L"], stderr=subprocess.DEVNULL, timeout=60)
     except (OSError, subprocess.SubprocessError):
         return 0
-    cards = [line for line in listing.decode(errors="replace").splitlines() if line.startswith("GPU ")]
+    gpus = [line for line in listing.decode(errors="replace").splitlines() if line.startswith("GPU ")]
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return len(cards)
+        return len(gpus)
     visible = 0
     for entry in os.environ["CUDA_VISIBLE_DEVICES"].split(","):
         entry = entry.strip()
-        if not (int(entry) < len(cards) if entry.isdigit() else entry.startswith(("GPU-", "MIG-"))):
-            break  # CUDA stops at the first entry that names no card
+        if not (int(entry) < len(gpus) if entry.isdigit() else entry.startswith(("GPU-", "MIG-"))):
+            break  # CUDA stops at the first entry that names no GPU
         visible += 1
-    return min(visible, len(cards))
+    return min(visible, len(gpus))
 
 
-def _missing_package(item: "pytest.Item") -> Optional[str]:
-    # Other projects have marks of this name that take other things than text.
+def _check_requirements(item: "pytest.Item") -> Optional[str]:
+    # Other projects have marks of this name whose arguments are not strings.
     for text in [arg for mark in item.iter_markers("requires") for arg in mark.args if isinstance(arg, str)]:
         try:
-            reason = _unmet(text)
+            reason = _check_requirement(text)
         except ValueError:
-            if _is_the_projects_too(item.config, "requires"):
+            if _is_shared_mark(item.config, "requires"):
                 continue
             message = "{}: requires() takes a requirement such as 'transformers>=4.20', not {!r}"
             raise pytest.UsageError(message.format(item.nodeid, text)) from None
@@ -126,16 +126,16 @@ def _missing_package(item: "pytest.Item") -> Optional[str]:
 
 
 @lru_cache(maxsize=None)
-def _unmet(text: str) -> Optional[str]:
-    # Imported late: every pytest run beside dlc-matrix loads this plugin.
+def _check_requirement(text: str) -> Optional[str]:
+    # These imports are deferred, because every pytest run loads this plugin if dlc-matrix is installed.
     from packaging.requirements import Requirement
 
-    from .versions import version_of
+    from .versions import get_version
 
     requirement = Requirement(text)
     if requirement.marker and not requirement.marker.evaluate():
         return None
-    version = version_of(requirement.name)
+    version = get_version(requirement.name)
     if version and requirement.specifier.contains(version, prereleases=True):
         return None
     return "needs {}, has {}".format(text, version or "none")

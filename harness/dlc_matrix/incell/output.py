@@ -1,6 +1,7 @@
-"""Copies a process's output to the log, and reports the part of it that tests printed, which `metrics` reads.
+"""Copies a process's output to the log, and sends the part that the tests printed to the host, for `metrics`.
 
-pytest's own text shares a pipe with the tests'. The `printing` plugin puts it into frames, which are taken out here.
+pytest's own output shares a pipe with that of the tests. The `printing` plugin wraps it in frames, which this module
+unwraps.
 """
 
 import contextlib
@@ -18,10 +19,10 @@ from .protocol import (
 LOG_ONLY, METRICS_ONLY, TEST_BEGINS, TEST_ENDS, _PROCESS_ENDS = b"l", b"m", b"b", b"e", b"x"
 _PREFIX = b"\0dlc-matrix:"
 _FRAME = re.compile(re.escape(_PREFIX) + b"([a-z])([^\0]*)\0")
-# A pipe keeps a write of this size in one piece.
-_LONGEST_FRAME = 4096
-_LONGEST_LINE = 2**20
-_LONGEST_TAIL = 16000
+# Writes to a pipe are atomic up to this size.
+_MAX_FRAME_LENGTH = 4096
+_MAX_LINE_LENGTH = 2**20
+_MAX_TAIL_LENGTH = 16000
 
 
 def frame(kind: bytes, content: bytes = b"") -> bytes:
@@ -29,7 +30,7 @@ def frame(kind: bytes, content: bytes = b"") -> bytes:
 
 
 class PrintedOutput:
-    """Sends what the tests print as events, in parts. A test's part is replaced when the test runs again."""
+    """Sends the output of the tests as events, in parts. A test's part is replaced when the test runs again."""
 
     def __init__(self, events: EventWriter) -> None:
         self._events = events
@@ -50,7 +51,7 @@ class PrintedOutput:
         self._switch(test)
 
     def end_test(self) -> None:
-        """What a retry prints outside its tests, such as a summary, would speak for only some of them."""
+        """End a test's part. A retry's output outside its tests is dropped, because it covers only some of them."""
         self._gaps += 1
         self._switch(None if self._retrying else "after {}".format(self._gaps), announce=False)
 
@@ -59,7 +60,7 @@ class PrintedOutput:
 
     def add(self, data: bytes) -> None:
         data = self._unfinished + data
-        end = len(data) if len(data) > _LONGEST_LINE else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        end = len(data) if len(data) > _MAX_LINE_LENGTH else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         self._unfinished = data[end:]
         self._send(data[:end])
 
@@ -75,7 +76,7 @@ class PrintedOutput:
 
 
 class Reader:
-    """Reads one process's pipe. It goes on after `close` for as long as a server of that process holds the pipe."""
+    """Reads one process's pipe. After `close`, it keeps logging while a background process has the pipe open."""
 
     def __init__(self, printed: Optional[PrintedOutput]) -> None:
         self._printed = printed
@@ -85,7 +86,7 @@ class Reader:
         threading.Thread(target=self._read, daemon=True).start()
 
     def close(self) -> None:
-        """Waits until all that was written so far is dealt with."""
+        """Wait until everything that has been written so far is processed."""
         with contextlib.suppress(BrokenPipeError):
             os.set_blocking(self.pipe, True)
             os.write(self.pipe, frame(_PROCESS_ENDS))
@@ -97,33 +98,33 @@ class Reader:
         return self._tail.decode(errors="replace")
 
     def _read(self) -> None:
-        held = b""
+        pending = b""
         try:
             for chunk in iter(lambda: os.read(self._source, 2**16), b""):
-                held = self._take(held + chunk)
+                pending = self._consume(pending + chunk)
         finally:
             os.close(self._source)
             self._caught_up.set()
 
-    def _take(self, data: bytes) -> bytes:
-        """Returns the end of the data if that may be the start of a frame."""
+    def _consume(self, data: bytes) -> bytes:
+        """Process the data, and return any trailing bytes that may be the start of a frame."""
         position = 0
         for found in _FRAME.finditer(data):
-            self._plain(data[position : found.start()])
-            self._framed(found.group(1), found.group(2))
+            self._handle_text(data[position : found.start()])
+            self._handle_frame(found.group(1), found.group(2))
             position = found.end()
         start = data.rfind(b"\0", position)
-        if start < 0 or len(data) - start > _LONGEST_FRAME or not _PREFIX.startswith(data[start:][: len(_PREFIX)]):
+        if start < 0 or len(data) - start > _MAX_FRAME_LENGTH or not _PREFIX.startswith(data[start:][: len(_PREFIX)]):
             start = len(data)
-        self._plain(data[position:start])
+        self._handle_text(data[position:start])
         return data[start:]
 
-    def _plain(self, data: bytes) -> None:
+    def _handle_text(self, data: bytes) -> None:
         self._log(data)
         if self._printed:
             self._printed.add(data)
 
-    def _framed(self, kind: bytes, content: bytes) -> None:
+    def _handle_frame(self, kind: bytes, content: bytes) -> None:
         printed = self._printed
         if kind == LOG_ONLY:
             self._log(content)
@@ -140,6 +141,6 @@ class Reader:
             printed.end_test()
 
     def _log(self, data: bytes) -> None:
-        self._tail = (self._tail + data)[-_LONGEST_TAIL:]
+        self._tail = (self._tail + data)[-_MAX_TAIL_LENGTH:]
         while data:
             data = data[os.write(1, data) :]

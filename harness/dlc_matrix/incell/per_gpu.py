@@ -1,4 +1,4 @@
-"""The plugin for `workers = "per-gpu"`: a card for each worker, then a second pass for tests that need several."""
+"""The plugin for `workers = "per-gpu"`. Each worker gets one GPU, and tests that need more run in a second pass."""
 
 import fcntl
 import os
@@ -7,7 +7,7 @@ from typing import List
 
 import pytest
 
-from .marks import gpus_needed
+from .marks import count_needed_gpus
 from .protocol import (
     MANY_GPUS,
     Collected,
@@ -19,20 +19,20 @@ from .protocol import (
 )
 
 
-def _claim_a_card(job: JobSpec) -> None:
-    """By a lock that dies with the worker, since its replacement gets a new number."""
-    cards = job.gpus
-    for card in cards:
-        descriptor = os.open(scratch_path(job, card), os.O_CREAT | os.O_RDWR)
+def _claim_gpu(job: JobSpec) -> None:
+    """Claim a GPU with a file lock, which is released if the worker dies so that its replacement can take it."""
+    gpus = job.gpus
+    for gpu in gpus:
+        descriptor = os.open(scratch_path(job, gpu), os.O_CREAT | os.O_RDWR)
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break
         except OSError:
             os.close(descriptor)
-    else:  # more workers than cards, by the user's own -n
-        card = cards[int(os.environ["PYTEST_XDIST_WORKER"][2:]) % len(cards)]
-    os.environ["CUDA_VISIBLE_DEVICES"] = card
-    with socket.socket() as probe:  # or each worker's torch.distributed would listen on 29500
+    else:  # the user's own -n asked for more workers than GPUs
+        gpu = gpus[int(os.environ["PYTEST_XDIST_WORKER"][2:]) % len(gpus)]
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    with socket.socket() as probe:  # otherwise every worker's torch.distributed would listen on port 29500
         probe.bind(("127.0.0.1", 0))
         os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
 
@@ -40,17 +40,17 @@ def _claim_a_card(job: JobSpec) -> None:
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: List["pytest.Item"]) -> None:
     job = load_plugin_job()
-    several = [item for item in items if 1 < gpus_needed(item) <= len(job.gpus)]
+    multi_gpu = [item for item in items if 1 < count_needed_gpus(item) <= len(job.gpus)]
     if load_launch(job).gpu_pass == MANY_GPUS:
-        items[:] = several
-    elif several:
-        # Counted as collected now, so that they are missed if the second pass never comes.
-        EventWriter(job).add(Collected(tests=[item.nodeid for item in several], deferred=True))
+        items[:] = multi_gpu
+    elif multi_gpu:
+        # Report them as collected now, so that they count as not reached if the second pass never runs.
+        EventWriter(job).add(Collected(tests=[item.nodeid for item in multi_gpu], deferred=True))
         open(scratch_path(job, MANY_GPUS), "w").close()
-        later = set(several)
-        items[:] = [item for item in items if item not in later]
+        deferred_items = set(multi_gpu)
+        items[:] = [item for item in items if item not in deferred_items]
 
 
-# At import, which is before any conftest.py can touch CUDA.
+# This runs at import, before any conftest.py can touch CUDA.
 if "PYTEST_XDIST_WORKER" in os.environ and load_launch(load_plugin_job()).gpu_pass != MANY_GPUS:
-    _claim_a_card(load_plugin_job())
+    _claim_gpu(load_plugin_job())

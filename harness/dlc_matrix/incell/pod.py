@@ -1,7 +1,8 @@
-"""The first process of each container of a pod. Usage: pod.py cell|courier TOP PATIENCE
+"""The first process in each container of a pod. Usage: pod.py cell|courier TOP IDLE_SECONDS
 
-The cell's runs the entry script, and the courier's only stays, so that the results can be fetched after any death.
-Both end when told to, or when the harness has not touched TOP for PATIENCE seconds. This runs by its path.
+In the cell's container, it runs the entry script. In the sidecar, it only keeps the container alive, so that the
+results can be fetched however the cell ends. Both exit when told to, or when the harness has not touched TOP for
+IDLE_SECONDS. It runs as a script, so it cannot import its siblings.
 """
 
 import json
@@ -10,15 +11,15 @@ import signal
 import sys
 import time
 
-LEFT_ALONE = 125
+EXIT_ABANDONED = 125
 
 
-def _wanted(top: str, patience: float) -> bool:
-    return not os.path.exists(os.path.join(top, "stop")) and time.time() - os.stat(top).st_mtime < patience
+def _should_continue(top: str, idle_seconds: float) -> bool:
+    return not os.path.exists(os.path.join(top, "stop")) and time.time() - os.stat(top).st_mtime < idle_seconds
 
 
 def _start_entry(top: str) -> int:
-    """It prints to files: the node's log would be rotated, and would hold secrets that the harness masks."""
+    """Start the entry script. Its output goes to files, because the node's log is rotated and is not masked."""
     harness = os.path.join(top, "harness")
     with open(os.path.join(harness, "variables.json"), encoding="utf-8") as file:
         os.environ.update(json.load(file))
@@ -30,17 +31,17 @@ def _start_entry(top: str) -> int:
     return child
 
 
-def main(role: str, top: str, patience: float) -> int:
-    signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))  # a first process ignores it otherwise
+def main(role: str, top: str, idle_seconds: float) -> int:
+    signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))  # PID 1 ignores it by default
     entry = _start_entry(top) if role == "cell" else None
-    while _wanted(top, patience):
-        # Any child, since the orphans of the tests come to this process.
+    while _should_continue(top, idle_seconds):
+        # Reap any child, because PID 1 adopts the processes that the tests orphan.
         child, status = os.waitpid(-1, os.WNOHANG) if entry else (0, 0)
         if child == entry:
             return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
         if not child:
             time.sleep(0.05)
-    return LEFT_ALONE if entry else 0
+    return EXIT_ABANDONED if entry else 0
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""The plugin that tells pytest's own output from the tests', in a cell with `metrics`.
+"""The plugin that separates pytest's own output from that of the tests, in a cell with `metrics`.
 
-A test's id, or the source line in a traceback, may look just like the line that a metric's regex is meant for.
+A test id, or a source line in a traceback, could otherwise match a metric's regular expression.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ import pytest
 from .output import LOG_ONLY, METRICS_ONLY, TEST_BEGINS, TEST_ENDS, frame
 
 # In characters, so that a frame is one write to the pipe however they are encoded.
-_LONGEST_PIECE = 600
+_MAX_PIECE_LENGTH = 600
 # pytest itself, and the plugins that print ids and tracebacks in its place.
 _PYTEST_PACKAGES = (
     "_pytest",
@@ -35,19 +35,19 @@ def pytest_sessionstart(session: "pytest.Session") -> None:
 
 class _Pipe:
     def __init__(self) -> None:
-        # Bound now: a test may redirect or mock these.
+        # These are bound now, because a test may redirect or mock them.
         self._descriptor, self._write, self._stdout = os.dup(1), os.write, sys.stdout
 
     def send(self, kind: bytes, text: str = "") -> None:
         if not self._stdout.closed:
             self._stdout.flush()
-        for start in range(0, len(text) or 1, _LONGEST_PIECE):
-            piece = text[start : start + _LONGEST_PIECE].encode("utf-8", "backslashreplace")
+        for start in range(0, len(text) or 1, _MAX_PIECE_LENGTH):
+            piece = text[start : start + _MAX_PIECE_LENGTH].encode("utf-8", "backslashreplace")
             self._write(self._descriptor, frame(kind, piece))
 
 
 class _Terminal:
-    """Stands in for the terminal's file. Live logs and the summaries of other plugins pass through as they are."""
+    """Wraps the terminal's file. Live logs and the summaries of other plugins pass through unchanged."""
 
     def __init__(self, file: Any, pipe: _Pipe) -> None:
         self._file = file
@@ -64,7 +64,7 @@ class _Terminal:
 
 
 def _written_by_pytest(caller: Optional[FrameType]) -> bool:
-    """Whether there is only pytest's code between the write and the hook call that led to it."""
+    """Return whether all frames between the write and the enclosing hook call belong to pytest."""
     while caller:
         package = caller.f_globals.get("__name__", "").partition(".")[0]
         if package not in _PYTEST_PACKAGES:
@@ -100,7 +100,7 @@ class _Separator:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        # Tests overlap under xdist, so only captured output can be put down to one.
+        # Tests overlap under xdist, so only captured output can be attributed to a test.
         if self._distributed:
             self._begin(nodeid)
         wanted = self._config.getoption("showcapture", "all")

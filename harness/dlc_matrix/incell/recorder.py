@@ -1,4 +1,4 @@
-"""The plugin that streams results. pytest writes its own report only at a clean exit."""
+"""The pytest plugin that streams results as events. pytest writes its own report only if it exits normally."""
 
 import os
 import time
@@ -28,7 +28,7 @@ from .protocol import (
     scratch_path,
 )
 
-_LONGEST_TEXT = 32_000
+_MAX_TEXT_LENGTH = 32_000
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -39,54 +39,57 @@ def pytest_cmdline_main(config: "pytest.Config") -> None:
 def pytest_configure(config: "pytest.Config") -> None:
     job = load_plugin_job()
     launch = load_launch(job)
-    config.pluginmanager.register(continuation.Remainder(job, launch), "dlc-matrix-remainder")
+    config.pluginmanager.register(continuation.RemainingTests(job, launch), "dlc-matrix-remaining-tests")
     config.pluginmanager.register(
-        _Witness(job, getattr(config, "workerinput", {}).get("workerid", "main")), "dlc-matrix-witness"
+        _ProcessMonitor(job, getattr(config, "workerinput", {}).get("workerid", "main")), "dlc-matrix-monitor"
     )
     # xdist's controller gets every worker's reports, and outlives a worker that crashes.
     if not hasattr(config, "workerinput"):
-        failures = continuation.Failures(job, launch)
+        failures = continuation.FailureTracker(job, launch)
         config.pluginmanager.register(failures, "dlc-matrix-failures")
         config.pluginmanager.register(_Recorder(job, launch, failures), "dlc-matrix-recorder")
 
 
-class _Witness:
-    """In each process that runs tests: holds them until the GPUs are proved, and says what they imported."""
+class _ProcessMonitor:
+    """Delays the tests until the GPU check has passed, records stack traces, and reports imported versions.
+
+    It is registered in every process that runs tests.
+    """
 
     def __init__(self, job: JobSpec, worker: str) -> None:
         self._job = job
         self._events = EventWriter(job)
-        self._stack = stacks.OwnStack(job, worker)
-        self._told: object = None
+        self._stack = stacks.StackFile(job, worker)
+        self._reported_versions: object = None
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self) -> Iterator[None]:
-        self._stack.test_begins()
+        self._stack.begin_test()
         yield
-        self._stack.test_ends()
+        self._stack.end_test()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self) -> None:
-        self._tell_imports()
-        # If the check fails, the entry script ends this process.
+        self._report_imports()
+        # If the check fails, the entry script kills this process.
         while self._job.gpus and not os.path.exists(scratch_path(self._job, "gpus-work")):
             time.sleep(0.05)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        self._tell_imports()
+        self._report_imports()
 
-    def _tell_imports(self) -> None:
-        found, shadowed = versions.imported(self._job.packages)
-        if found != self._told:
-            self._told = found
+    def _report_imports(self) -> None:
+        found, shadowed = versions.collect_imported(self._job.packages)
+        if found != self._reported_versions:
+            self._reported_versions = found
             self._events.add(Imported(versions=found))
             if shadowed:
                 self._events.add(Problem(code=ProblemCode.WRONG_VERSION, message="; ".join(shadowed)))
 
 
 class _Recorder:
-    def __init__(self, job: JobSpec, launch: LaunchSpec, failures: continuation.Failures) -> None:
+    def __init__(self, job: JobSpec, launch: LaunchSpec, failures: continuation.FailureTracker) -> None:
         self._job = job
         self._launch = launch
         self._events = EventWriter(job)
@@ -97,7 +100,7 @@ class _Recorder:
         self._reruns: Set[str] = set()
 
     def pytest_sessionstart(self, session: "pytest.Session") -> None:
-        limit = continuation.failure_limit(session.config)
+        limit = continuation.get_failure_limit(session.config)
         self._events.add(
             SessionStarted(
                 coverage=session.config.pluginmanager.hasplugin("_cov"),
@@ -130,12 +133,12 @@ class _Recorder:
         # This is how xdist reports the death of a worker, and pytest-forked that of its child process.
         worker = report.node.gateway.id if hasattr(report, "node") else "main"
         if worker in self._dead_workers:
-            timed_out, stack = stacks.of_the_dead(self._job, worker)
+            timed_out, stack = stacks.read_after_death(self._job, worker)
             report.longrepr = "{}\n{}".format(report.longrepr, stack)
             limit = self._job.test_timeout if timed_out else 0
             self._events.add(CaseDied(test=report.nodeid, exceeded_timeout=limit, text=stack))
         else:
-            report.longrepr = "{}\n{}".format(report.longrepr, stacks.of_a_child(self._job, worker))
+            report.longrepr = "{}\n{}".format(report.longrepr, stacks.read_after_child_death(self._job, worker))
             self._report(report, "call")
             self._events.add(Report(report.nodeid, "teardown", "passed"))
 
@@ -144,7 +147,7 @@ class _Recorder:
         if not error:
             return
         self._dead_workers.add(node.gateway.id)
-        if not stacks.of_the_dead(self._job, node.gateway.id)[0]:
+        if not stacks.read_after_death(self._job, node.gateway.id)[0]:
             self._failures.worker_crashed()
             self._events.add(WorkerDied(message=str(error)))
 
@@ -167,16 +170,18 @@ class _Recorder:
                 test=report.nodeid,
                 phase=phase,
                 outcome=report.outcome,
-                seconds=0 if phase == "subtest" else getattr(report, "duration", 0),  # a subtest's is in its test's
-                message=_clipped(_message(report), 2000),
-                text=_clipped(relative_to_code(self._job, text) if phase == "collect" else text),
-                output=_clipped("".join("--- {} ---\n{}\n".format(*s) for s in report.sections)) if failed else "",
+                seconds=0 if phase == "subtest" else getattr(report, "duration", 0),  # the parent test includes it
+                message=_truncate(_extract_message(report), 2000),
+                text=_truncate(relative_to_code(self._job, text) if phase == "collect" else text),
+                output=_truncate("".join("--- {} ---\n{}\n".format(*section) for section in report.sections))
+                if failed
+                else "",
                 metrics=[(name[len(METRIC) :], value) for name, value in properties],
             )
         )
 
 
-def _message(report: Any) -> str:
+def _extract_message(report: Any) -> str:
     if report.skipped and hasattr(report, "wasxfail"):
         return "expected failure: {}".format(report.wasxfail).rstrip(": ")
     if isinstance(report.longrepr, (tuple, list)):
@@ -190,7 +195,9 @@ def _message(report: Any) -> str:
     return str(errors[-1] if errors else lines[0] if lines else "")
 
 
-def _clipped(text: str, longest: int = _LONGEST_TEXT) -> str:
-    if len(text) <= longest:
+def _truncate(text: str, max_length: int = _MAX_TEXT_LENGTH) -> str:
+    if len(text) <= max_length:
         return text
-    return "{}\n[{} characters left out]\n{}".format(text[: longest // 2], len(text) - longest, text[-longest // 2 :])
+    return "{}\n[{} characters left out]\n{}".format(
+        text[: max_length // 2], len(text) - max_length, text[-max_length // 2 :]
+    )

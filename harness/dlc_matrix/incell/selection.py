@@ -19,7 +19,7 @@ class _Selection:
         """By now the parser knows the options of every plugin and conftest.py, so it can tell a value from a path."""
         job = load_plugin_job()
         entries, chosen = self._positional(job.tests), self._positional(job.command_line_args)
-        # The command line comes last. If pytest read it differently in context, its reading stands.
+        # The command line comes last. If pytest read it differently in context, leave its arguments unchanged.
         if not chosen or config.args[-len(chosen) :] != chosen:
             return
         if any(_is_inside(path, entry, config.getoption("pyargs")) for path in chosen for entry in entries):
@@ -44,7 +44,7 @@ pytest_addoption, pytest_configure = _selection.pytest_addoption, _selection.pyt
 
 
 def _is_inside(argument: str, entry: str, modules: bool) -> bool:
-    """Whether `entry` selects everything that `argument` does. Each is a path or a node id."""
+    """Return whether `entry` selects everything that `argument` does. Each is a path or a node id."""
     path, _, name = argument.partition("::")
     entry_path, _, entry_name = entry.partition("::")
     if entry_name and not (name == entry_name or name.startswith((entry_name + "::", entry_name + "["))):

@@ -1,4 +1,4 @@
-"""Where each pytest process was when it crashed or hung. It is written by faulthandler, which needs no GIL."""
+"""Records where each pytest process was when it crashed or hung. It uses faulthandler, which does not need the GIL."""
 
 import contextlib
 import faulthandler
@@ -13,35 +13,35 @@ from .protocol import (
     scratch_path,
 )
 
-# One that no library is likely to want.
-_DUMP = signal.SIGRTMAX - 3
+# A signal that no library is likely to use.
+_DUMP_SIGNAL = signal.SIGRTMAX - 3
 _TIMED_OUT = "dlc-matrix: timed out"
 
 
-class OwnStack:
-    """In a process that runs tests."""
+class StackFile:
+    """The file to which a process that runs tests dumps its stack. A ".busy" directory marks when its test began."""
 
     def __init__(self, job: JobSpec, worker: str) -> None:
         self._path = scratch_path(job, "stack-{}-{}".format(worker, os.getpid()))
         self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        self._limited = bool(job.test_timeout)
+        self._has_timeout = bool(job.test_timeout)
         self._mkdir, self._rmdir = os.mkdir, os.rmdir  # a test may have these mocked
-        faulthandler.register(_DUMP, self._descriptor)
+        faulthandler.register(_DUMP_SIGNAL, self._descriptor)
 
-    def test_begins(self) -> None:
+    def begin_test(self) -> None:
         faulthandler.enable(self._descriptor)  # each time, since pytest and the tests may point it elsewhere
-        if self._limited:
+        if self._has_timeout:
             with contextlib.suppress(OSError):
                 self._mkdir(self._path + ".busy")
 
-    def test_ends(self) -> None:
-        if self._limited:
+    def end_test(self) -> None:
+        if self._has_timeout:
             with contextlib.suppress(OSError):
                 self._rmdir(self._path + ".busy")
 
 
-def end_overdue_tests(job: JobSpec, session: int) -> None:
-    for path in _files(job):
+def kill_overdue_tests(job: JobSpec, session: int) -> None:
+    for path in _find_files(job):
         with contextlib.suppress(OSError):
             if time.time() - os.path.getmtime(path + ".busy") > job.test_timeout:
                 os.rmdir(path + ".busy")
@@ -49,46 +49,47 @@ def end_overdue_tests(job: JobSpec, session: int) -> None:
                 with open(path, "a", encoding="utf-8") as file:
                     file.write(_TIMED_OUT)
                 # A forked child would keep an xdist worker's pipes open, and xdist would wait for it.
-                for pid in _with_descendants(_pid_of(path)):
-                    _signal(pid, session, signal.SIGKILL)
+                for pid in _with_descendants(_get_pid(path)):
+                    _send_signal(pid, session, signal.SIGKILL)
 
 
-def of_the_living(job: JobSpec, session: int) -> str:
-    paths = _files(job)
+def dump_running(job: JobSpec, session: int) -> str:
+    """Return the current stack of each process that runs tests."""
+    paths = _find_files(job)
     _dump(paths, session)
     return "\n".join(map(_read, paths)).strip()
 
 
-def of_the_dead(job: JobSpec, worker: str) -> Tuple[bool, str]:
-    """Whether it was ended for its test's time limit, and its stack."""
-    text = "".join(map(_read, _files(job, worker)))
+def read_after_death(job: JobSpec, worker: str) -> Tuple[bool, str]:
+    """Return whether the dead process was killed because its test timed out, and its stack."""
+    text = "".join(map(_read, _find_files(job, worker)))
     return text.endswith(_TIMED_OUT), text.replace(_TIMED_OUT, "").strip()
 
 
-def of_a_child(job: JobSpec, worker: str) -> str:
-    """A forked child writes to its parent's file, which is emptied for the next crash."""
-    text = of_the_dead(job, worker)[1]
-    for path in _files(job, worker):
+def read_after_child_death(job: JobSpec, worker: str) -> str:
+    """Return the stack of a forked child. It writes to its parent's file, which is then emptied for the next crash."""
+    text = read_after_death(job, worker)[1]
+    for path in _find_files(job, worker):
         os.truncate(path, 0)
     return text
 
 
-def forget(job: JobSpec) -> None:
-    for path in _files(job):
+def delete_files(job: JobSpec) -> None:
+    for path in _find_files(job):
         os.remove(path)
 
 
-def _files(job: JobSpec, worker: str = "*") -> List[str]:
+def _find_files(job: JobSpec, worker: str = "*") -> List[str]:
     return sorted(glob.glob(os.path.join(glob.escape(job.scratch), "stack-{}-*[0-9]".format(worker))))
 
 
 def _dump(paths: List[str], session: int) -> None:
     for path in paths:
-        _signal(_pid_of(path), session, _DUMP)
-    time.sleep(0.3 * bool(paths))
+        _send_signal(_get_pid(path), session, _DUMP_SIGNAL)
+    time.sleep(0.3 if paths else 0)
 
 
-def _pid_of(path: str) -> int:
+def _get_pid(path: str) -> int:
     return int(path.rpartition("-")[2])
 
 
@@ -103,9 +104,9 @@ def _with_descendants(pid: int) -> List[int]:
     return family
 
 
-def _signal(pid: int, session: int, number: int) -> None:
+def _send_signal(pid: int, session: int, number: int) -> None:
     with contextlib.suppress(OSError):
-        if os.getsid(pid) == session:  # or the number is someone else's by now
+        if os.getsid(pid) == session:  # otherwise the pid has been reused
             os.kill(pid, number)
 
 

@@ -1,4 +1,4 @@
-"""Reads the events of a cell's pytest processes, to tell which tests still have to run."""
+"""Tracks the events of a cell's pytest processes, to determine which tests still have to run."""
 
 import contextlib
 import os
@@ -30,8 +30,8 @@ class Attempt:
         self.finished = False
         self.failed = False
         self.passed = False
-        # It crashed, or failed in teardown. A wider fixture's teardown is charged to whichever test came last,
-        # and that test alone would not repeat it.
+        # The test is not retried, because it crashed or failed in teardown. The teardown of a shared fixture is
+        # attributed to the last test that used it, and running only that test might not reproduce the failure.
         self.final = False
         self.skip_reasons: List[str] = []
         self.skipped_in_setup = False
@@ -49,7 +49,7 @@ class Process:
 
 
 class Tally:
-    """What the events say, from the moment that this is made."""
+    """The state of the tests, according to the events that were written after this object was created."""
 
     def __init__(self, job: JobSpec) -> None:
         self._path = events_path(job)
@@ -59,8 +59,8 @@ class Tally:
         self.attempts: Dict[str, Attempt] = {}
         self.process = Process()
         self.coverage = False
-        # By something that no retry makes up for, other than a test.
-        self.red = False
+        # A failure that no retry can fix, such as a collection error or a crashed worker.
+        self.failed_outside_tests = False
         self._any_failure = False
 
     @property
@@ -76,7 +76,7 @@ class Tally:
         return self.collected - set(self.attempts)
 
     def forget(self, tests: Set[str]) -> None:
-        """These tests are about to run again."""
+        """Discard the results of tests that are about to run again."""
         self.attempts = {test: attempt for test, attempt in self.attempts.items() if test not in tests}
         self._any_failure = False
 
@@ -123,12 +123,12 @@ class Tally:
             self.process.finished = True
             self.process.at_failure_limit = event.at_failure_limit
         elif isinstance(event, WorkerDied):
-            self.red = True
+            self.failed_outside_tests = True
 
     def _apply_report(self, event: Report, attempt: Optional[Attempt]) -> None:
         phase, outcome = event.phase, event.outcome
         if attempt is None or phase == "collect":
-            self.red = self.red or outcome == "failed"
+            self.failed_outside_tests = self.failed_outside_tests or outcome == "failed"
             return
         if outcome == "failed":
             attempt.failed = self._any_failure = True

@@ -1,4 +1,4 @@
-"""What is really installed, and what was really imported."""
+"""Finds the versions that are installed and imported in the cell, and compares them with the lock."""
 
 import contextlib
 import os
@@ -26,49 +26,51 @@ else:
 _MODULES = {"paddlepaddle": "paddle"}
 
 
-def version_of(name: str) -> Optional[str]:
-    distribution = _distribution(name)
+def get_version(name: str) -> Optional[str]:
+    distribution = _find_distribution(name)
     return str(distribution.version) if distribution else None
 
 
-def _distribution(name: str) -> Any:
+def _find_distribution(name: str) -> Any:
     for known_as in [name, *(alias for alias, usual in facts.ALIASES.items() if usual == name)]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             return metadata.distribution(known_as)
     return None
 
 
-def installed() -> Dict[str, str]:
-    _notice_user_site()
-    found = facts.with_aliases(facts.packages())
+def collect_installed() -> Dict[str, str]:
+    _add_user_site()
+    found = facts.with_aliases(facts.find_packages())
     found["python"] = platform.python_version()
     if "torch" in found:
-        found["cuda"] = facts.torch_cuda() or "unknown"
+        found["cuda"] = facts.read_torch_cuda() or "unknown"
     return found
 
 
-def _notice_user_site() -> None:
-    """`pip install --user` may have made this folder since Python started. A new process would search it first."""
-    folder = site.getusersitepackages()
-    if site.ENABLE_USER_SITE and folder not in sys.path and os.path.isdir(folder):
-        places = [place for place, path in enumerate(sys.path) if path in site.getsitepackages()]
-        sys.path.insert(min(places, default=len(sys.path)), folder)
+def _add_user_site() -> None:
+    """Add the user's site-packages if `pip install --user` created it after Python started, as a new process would."""
+    directory = site.getusersitepackages()
+    if site.ENABLE_USER_SITE and directory not in sys.path and os.path.isdir(directory):
+        indexes = [index for index, path in enumerate(sys.path) if path in site.getsitepackages()]
+        sys.path.insert(min(indexes, default=len(sys.path)), directory)
 
 
-def still_as_locked(job: JobSpec, events: EventWriter, after: str) -> bool:
-    """Checks again after something that may have installed packages, and reports what it finds."""
-    found = installed()
+def recheck_versions(job: JobSpec, events: EventWriter, after: str) -> bool:
+    """Check the versions after a step that may have installed packages. Report a mismatch and return False."""
+    found = collect_installed()
     events.add(Installed(versions=found))
-    wrong = "; ".join(mismatches(job, found))
-    if wrong:
-        message = "after {}, {}; set versions in the matrix, or install into another environment".format(after, wrong)
+    mismatches = "; ".join(find_mismatches(job, found))
+    if mismatches:
+        message = "after {}, {}; set versions in the matrix, or install into another environment".format(
+            after, mismatches
+        )
         print("\ndlc-matrix: " + message, flush=True)
         events.add(Problem(code=ProblemCode.WRONG_VERSION, message=message))
-    return not wrong
+    return not mismatches
 
 
-def mismatches(job: JobSpec, found: Dict[str, str]) -> List[str]:
-    wrong = []
+def find_mismatches(job: JobSpec, found: Dict[str, str]) -> List[str]:
+    mismatches = []
     for name, wanted in job.expected_versions.items():
         got = found.get(name)
         if wanted is None or got is None or name == "cuda":
@@ -76,24 +78,24 @@ def mismatches(job: JobSpec, found: Dict[str, str]) -> List[str]:
         else:
             same = SpecifierSet("==" + wanted).contains(got, prereleases=True)
         if not same:
-            wrong.append("{} should be {} but is {}".format(name, wanted or "absent", got or "absent"))
-    return wrong
+            mismatches.append("{} should be {} but is {}".format(name, wanted or "absent", got or "absent"))
+    return mismatches
 
 
-def imported(names: Iterable[str]) -> Tuple[Dict[str, str], List[str]]:
-    """The versions of those packages that this process has imported, and any that another file stood in for."""
+def collect_imported(names: Iterable[str]) -> Tuple[Dict[str, str], List[str]]:
+    """Return the versions of the named packages that this process imported, and a message for each shadowed one."""
     versions, shadowed = {}, []
     for name in names:
         module_name = _MODULES.get(name, name.replace("-", "_"))
         module: Any = sys.modules.get(module_name)
         path = getattr(module, "__file__", None)
-        if not path or version_of(name) is None:
+        if not path or get_version(name) is None:
             continue
-        home = os.path.realpath(str(_distribution(name).locate_file(module_name)))
-        if not (os.path.isdir(home) or os.path.isfile(home + ".py")):
-            continue  # the package goes by another name, and this module is someone else's
-        if not os.path.realpath(path).startswith((home + os.sep, home + ".")):
-            shadowed.append("{} was imported from {}, not from the installed {}".format(name, path, version_of(name)))
+        expected_path = os.path.realpath(str(_find_distribution(name).locate_file(module_name)))
+        if not (os.path.isdir(expected_path) or os.path.isfile(expected_path + ".py")):
+            continue  # the package's module has a different name, so this module is unrelated
+        if not os.path.realpath(path).startswith((expected_path + os.sep, expected_path + ".")):
+            shadowed.append("{} was imported from {}, not from the installed {}".format(name, path, get_version(name)))
         version = getattr(module, "__version__", None)
-        versions[name] = str(version if isinstance(version, str) else version_of(name))
+        versions[name] = str(version if isinstance(version, str) else get_version(name))
     return versions, shadowed

@@ -139,7 +139,7 @@ class JobSession:
                     raise WorkerLost(f"the code did not reach its pod ({finished.stderr.strip()[-300:]})")
 
     def _follow(self) -> ExitStatus:
-        relay, script = Relay(self._output), f"{CONTAINER_PATHS.harness}/{INCELL}/courier.py"
+        relay, script = Relay(self._output), f"{CONTAINER_PATHS.harness}/{INCELL}/sidecar.py"
         command = self._build_exec_command(
             SIDECAR, [self._job.image.python, "-I", script, CONTAINER_PATHS.top, str(MAX_ARTIFACT_BYTES)]
         )

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 
-from dlc_matrix.incell.courier import COLLECT, COMPLETE, FILES, HEADER, STAY, STOP
+from dlc_matrix.incell.sidecar import COLLECT, COMPLETE, FILES, HEADER, KEEP_ALIVE, STOP
 
 _HEARTBEAT_SECONDS = 2
 # A connection that has been silent for this long may have broken without an error, so it is replaced.
@@ -54,7 +54,7 @@ class SidecarStream:
             return
         if time.monotonic() >= self._next_heartbeat:
             self._next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
-            self._send(STAY)
+            self._send(KEEP_ALIVE)
         pipe, poll = self._process.stdout.fileno(), select.poll()
         poll.register(pipe, select.POLLIN)
         while not self.complete and (left := deadline - time.monotonic()) > 0 and poll.poll(left * 1000):
@@ -84,7 +84,7 @@ class SidecarStream:
             start_new_session=True,
         )
         self._connected_at = time.monotonic()
-        self._send(COLLECT if self._collecting else STAY)
+        self._send(COLLECT if self._collecting else KEEP_ALIVE)
 
     def _send(self, message: bytes) -> None:
         if self._process and self._process.stdin:
