@@ -84,7 +84,7 @@ def _encode_run(run: RunResult) -> dict[str, object]:
         **_encode_tests(results),
         "axes": _encode_axes(results),
         "metrics": _encode_metrics(results),
-        "history": encode_trends(run.trends, at),
+        "history": encode_trends(run.trends, cell_index),
     }
 
 
