@@ -6,7 +6,6 @@ They are UTF-8, unless a byte order mark says that they are UTF-16, which is wha
 import io
 from collections.abc import Iterator
 from functools import partial
-from typing import cast
 
 import webencodings
 
@@ -24,7 +23,7 @@ def decode_lines(stream: io.BufferedIOBase, max_length: int) -> Iterator[str]:
     chunks, _ = webencodings.iter_decode(iter(partial(stream.read1, _CHUNK_BYTES), b""), "utf-8")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     unfinished = ""
-    for chunk in cast(Iterator[str], chunks):
+    for chunk in chunks:
         buffer = io.StringIO(unfinished + newlines.decode(chunk))
         unfinished = ""
         while line := buffer.readline(max_length):
