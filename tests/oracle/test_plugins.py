@@ -48,6 +48,12 @@ def test_coverage_does_not_measure_the_harness(cell):
     assert "dlc_matrix_incell" not in ran.log
 
 
+def test_the_reason_says_that_coverage_is_too_low(cell):
+    ran = cell("def test_a(): pass\ndef unused():\n  pass", "--cov", "--cov-fail-under=100")
+    assert ran.verdict == ("failed", "pytest-failed")
+    assert "pytest exited with 1: Coverage failure: total of" in ran.reason.message
+
+
 def test_a_subtest_that_passes_on_a_rerun_has_passed(cell):
     ran = cell("def test_a(subtests):\n  with subtests.test(): once('a')", "--reruns", "1")
     assert (ran.verdict, ran.outcomes, ran.exit_code) == (GREEN, {"test_a": "passed"}, 0)

@@ -30,6 +30,13 @@ def find_pytest_error(process: PytestProcess) -> str | None:
     return "\n".join([summary[:_MAX_SUMMARY_LENGTH], *lines[-_MAX_LINES:]]) if summary else None
 
 
+def find_coverage_failure(launch: PytestProcess) -> str | None:
+    """Return pytest-cov's message if the total is below `--cov-fail-under`. A long report can push out the first."""
+    pattern = r"^(?:ERROR: (Coverage failure: .+)|FAIL (Required test coverage of .+))"
+    found = re.search(pattern, _COLOURS.sub("", launch.output), re.MULTILINE)
+    return (found[1] or found[2]).strip() if found else None
+
+
 def _find_exception(lines: list[str]) -> str | None:
     raised = find_last_exception("\n".join(lines))
     return str(raised) if raised else None

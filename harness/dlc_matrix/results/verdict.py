@@ -8,7 +8,7 @@ from dlc_matrix.host.network import UNREACHABLE
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.events import PytestProcess, TestRunState
 from dlc_matrix.results.model import ExitStatus, Outcome, Reason, Status
-from dlc_matrix.results.pytest_errors import find_pytest_error
+from dlc_matrix.results.pytest_errors import find_coverage_failure, find_pytest_error
 from dlc_matrix.util.text import pluralize
 
 Verdict = tuple[Status, Reason]
@@ -51,6 +51,8 @@ def _add_pytest_error(reason: Reason, state: TestRunState) -> Reason:
     if reason.code in (ReasonCode.TESTS_FAILED, ReasonCode.OUT_OF_MEMORY) or not state.launches:
         return reason
     error = find_pytest_error(state.launches[-1])
+    if not error and reason.code == ReasonCode.PYTEST_FAILED:
+        error = find_coverage_failure(state.launches[-1])
     # The error takes the place of the general advice after the semicolon.
     return Reason(reason.code, f"{reason.message.partition('; ')[0]}: {error}") if error else reason
 
