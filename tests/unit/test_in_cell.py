@@ -269,3 +269,13 @@ def test_the_marks_work_outside_a_cell(pytester, gpus, monkeypatch):
         "@pytest.mark.gpus(2)\ndef test_b(): pass"
     )
     pytester.runpytest_subprocess("--strict-markers").assert_outcomes(passed=1, skipped=1)
+
+
+def test_the_message_of_a_failed_doctest_says_what_went_wrong(cell):
+    ran = cell(
+        'def wrong():\n  """\n  >>> 1\n  2\n  """\ndef raises():\n  """\n  >>> {}[1]\n  """', "--doctest-modules"
+    )
+    assert {name: case.message for name, case in ran.cases.items()} == {
+        "test_it.wrong": "Expected: 2 Got: 1",
+        "test_it.raises": "UNEXPECTED EXCEPTION: KeyError(1)",
+    }

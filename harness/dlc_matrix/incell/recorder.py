@@ -191,8 +191,20 @@ def _extract_message(report: Any) -> str:
     if crash:
         return str(crash.message)
     lines = str(report.longrepr or "").strip().splitlines()
+    if lines and lines[-1].endswith((": DocTestFailure", ": UnexpectedException")):
+        return _describe_doctest_failure(lines)
     errors = [line[1:].strip() for line in lines if line.startswith("E ")]
     return str(errors[-1] if errors else lines[0] if lines else "")
+
+
+def _describe_doctest_failure(lines: List[str]) -> str:
+    """pytest prints numbered lines of the source first, then what went wrong, and last the location."""
+    for index, line in enumerate(lines):
+        if line.startswith("UNEXPECTED EXCEPTION: "):
+            return line
+        if line.startswith(("Expected", "Differences")):
+            return " ".join(" ".join(lines[index:-1]).split())
+    return lines[-1]
 
 
 def _truncate(text: str, max_length: int = _MAX_TEXT_LENGTH) -> str:
