@@ -18,6 +18,7 @@ from dlc_matrix.workflows.init import init
 from dlc_matrix.workflows.project import Project as Matrix
 from support.index import closed_port
 from support.project import Project
+from support.results import cell, passed, write_run
 
 pytestmark = pytest.mark.usefixtures("only_this_index", "releases")
 
@@ -76,6 +77,17 @@ def test_a_warning_names_the_test_files_that_the_matrix_leaves_out(project):
     library(project)
     project.write("src/demo/test_inner.py", "")
     assert "warning: `tests` leaves out src/demo/test_inner.py; to run everything" in Start(project).output
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_flat_layout_is_installed_despite_old_reports_and_warned_about_them(project, listed):
+    packages = '[tool.setuptools]\npackages = ["demo"]' if listed else ""
+    project.write("pyproject.toml", f'{BUILD}[project]\nname = "demo"\nversion = "1"\n{packages}')
+    project.write("demo/__init__.py", "")
+    write_run(project.root / "reports", cell({}, passed()))
+    start = Start(project)
+    assert start.defaults["project"] == "."
+    assert ("setuptools will take the reports directory for a package" in start.output) is not listed
 
 
 class TestDependencies:

@@ -123,4 +123,7 @@ def _find_ignored_by_rules(root: Path, directory: Path, rules: "list[tuple[Path,
         if ignored or (is_directory and os.access(path / "pyvenv.cfg", os.F_OK)):
             yield path.relative_to(root).as_posix()
         elif is_directory:
-            yield from _find_ignored_by_rules(root, path, rules)
+            inner = list(_find_ignored_by_rules(root, path, rules))
+            # As in git, a directory that holds nothing but ignored files is itself ignored.
+            is_all_ignored = inner and {root / name for name in inner} == set(path.iterdir())
+            yield from [path.relative_to(root).as_posix()] if is_all_ignored else inner

@@ -1,7 +1,7 @@
 """Decides whether a repository can be installed as a package, so that `project` can name it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -18,6 +18,7 @@ _RESERVED_DIRECTORIES = (
 _RESERVED_MODULES = (
     f"{_RESERVED} [Ss][Cc]onstruct conanfile conftest dodo fabfile noxfile pavement setup toxfile"
 ).split()
+_SETUP_CALL = re.compile(r"setuptools|distutils|skbuild|\bsetup\(")
 
 
 def is_installable(root: Path) -> bool:
@@ -50,16 +51,35 @@ def _has_module(root: Path, project: str) -> bool:
     )
 
 
-def _setuptools_accepts(root: Path, document: Table) -> bool:
+def discovers_flat_layout(root: Path) -> bool:
+    """Tell whether setuptools takes each top-level directory for a package, so that a new one breaks the build."""
+    document = read_optional_toml(root, root / "pyproject.toml")
+    is_setuptools = get_backend(root, document).startswith("setuptools")
+    return is_setuptools and not (root / "src").is_dir() and not _lists_packages(root, document)
+
+
+def _read_setup_files(root: Path) -> tuple[str, Mapping[str, Mapping[str, str]]]:
     script = read_text(root, root / "setup.py") if (root / "setup.py").is_file() else ""
     config = parse_ini(read_text(root, root / "setup.cfg"), "setup.cfg") if (root / "setup.cfg").is_file() else {}
-    has_script = bool(re.search(r"setuptools|distutils|skbuild|\bsetup\(", script))
-    if not (has_script or "name" in get_table(document, "project") or "name" in config.get("metadata", {})):
-        return False
+    return script, config
+
+
+def _lists_packages(root: Path, document: Table) -> bool:
+    script, config = _read_setup_files(root)
     keys = {*get_table(document, "tool", "setuptools"), *config.get("options", {}), *config.get("files", {})}
     if {key.replace("_", "-") for key in keys} & {"packages", "py-modules", "package-dir", "ext-modules"}:
         return True
-    if has_script and re.search(r"packages|py_modules|package_dir|ext_modules|pbr|\*\*", script):
+    return bool(
+        _SETUP_CALL.search(script) and re.search(r"packages|py_modules|package_dir|ext_modules|pbr|\*\*", script)
+    )
+
+
+def _setuptools_accepts(root: Path, document: Table) -> bool:
+    script, config = _read_setup_files(root)
+    has_script = bool(_SETUP_CALL.search(script))
+    if not (has_script or "name" in get_table(document, "project") or "name" in config.get("metadata", {})):
+        return False
+    if _lists_packages(root, document):
         return True
     declared = has_script or "build-system" in document
     if (root / "src").is_dir():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dlc_matrix.errors import BuildError, CellError, HostError
 from dlc_matrix.projects.declarations import Declarations
-from dlc_matrix.projects.discovery import is_installable
+from dlc_matrix.projects.discovery import discovers_flat_layout, is_installable
 from dlc_matrix.projects.files import has_build_files
 from dlc_matrix.projects.model import Dependency, Metadata, ProjectError, ProjectInfo
 from dlc_matrix.projects.readers import find_sources
@@ -116,6 +116,11 @@ def survey_project(root: Path, code: CodeSummary, declarations: Declarations) ->
             project = declarations.project(".")
         except ProjectError as error:
             warnings.append(f"the project is not installed in the cells: {error.message}")
+    if project and discovers_flat_layout(root):
+        warnings.append(
+            "setuptools will take the reports directory for a package, which breaks `pip install .` outside the cells; "
+            "list your packages under [tool.setuptools], or run with `--out build/reports`"
+        )
     groups, unreadable = _read_groups(root, project, declarations)
     runtime = (
         [] if project and project.requires[""] else [group for group in groups if not group.name and group.packages][:1]

@@ -77,7 +77,7 @@ def _write_matrix(file: Path, text: str) -> Iterator[str]:
         yield f"warning: no tox environment was added: {error}"
         return
     if "file://" in get_own_requirement():
-        yield "warning: its deps name a directory on this machine; before you commit, name dlc-matrix's git URL there"
+        yield "warning: tox would install dlc-matrix from a local directory; before you commit, put its git URL in deps"
 
 
 def _describe_cells(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
