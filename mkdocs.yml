@@ -38,6 +38,7 @@ nav:
       - how-to/split-a-run.md
       - how-to/reproduce.md
       - how-to/bisect.md
+      - how-to/find-a-name.md
       - how-to/gate-on-metrics.md
       - how-to/write-a-rule.md
   - Reference:
@@ -58,6 +59,7 @@ nav:
       - reference/history.md
       - reference/faults.md
       - reference/diagnosis.md
+      - reference/symbols.md
       - reference/files.md
       - reference/glossary.md
   - Explanation:

@@ -25,6 +25,7 @@ PAGES = {
     "report": "#report",
     "history": "history.md",
     "explain": "diagnosis.md",
+    "api": "../how-to/find-a-name.md",
     "bisect": "../how-to/bisect.md",
     "command": "../how-to/reproduce.md#run-the-cell-with-plain-docker",
     "shell": "../how-to/reproduce.md#open-a-shell-in-the-cell",

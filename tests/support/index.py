@@ -48,6 +48,8 @@ class Index:
         self.files = {}
         self.requests = []
         self.missing_status = 404
+        self.serves_ranges = False
+        self.bytes_sent = 0
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.index = self
         if certificate:
@@ -130,19 +132,26 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(401, b"")
         elif path in index.pages:
             self._send(200, *index.render_page(path))
+        elif index.serves_ranges and path in index.files and self.headers["Range"]:
+            content = index.files[path]
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            self._send(206, content[first : last + 1], part=f"bytes {first}-{last}/{len(content)}")
         else:
             self._send(200 if path in index.files else index.missing_status, index.files.get(path, b""))
 
     def do_HEAD(self):
         self.do_GET()
 
-    def _send(self, status, body, content_type="application/octet-stream"):
+    def _send(self, status, body, content_type="application/octet-stream", part=None):
         self.send_response(status)
+        if part:
+            self.send_header("Content-Range", part)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("Cache-Control", "no-store")
         self.end_headers()
         if self.command == "GET":
+            self.server.index.bytes_sent += len(body)
             self.wfile.write(body)
 
     def log_message(self, *_):

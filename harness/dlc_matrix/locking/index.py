@@ -81,6 +81,14 @@ class IndexListing:
             )
         )
 
+    @property
+    def session(self) -> requests.Session:
+        """The session that can download the listed files."""
+        return self._session
+
+    def list_files(self, version: Version) -> list[DistributionPackage]:
+        return [file for file in self._files.get(version, ()) if not file.is_yanked]
+
     def pythons_with_wheels(self, version: str) -> set[str]:
         """Return the Pythons that the release has a compiled Linux wheel for, such as "3.11"."""
         names = (file.filename for file in self._files.get(Version(Version(version).public), ()))
@@ -108,7 +116,8 @@ class IndexListing:
     def _read(self, address: str, network: Network) -> None:
         self._session.choose_certificates(address, network)
         try:
-            self._add(PyPISimple(address, session=self._session).get_project_page(self._name, _TIMEOUT).packages)
+            page = PyPISimple(address, session=self._session).get_project_page(self._name, _TIMEOUT)
+            self._add(_share_login(file, address) for file in page.packages)
         except requests.HTTPError as error:
             # PyTorch's index answers 403 for a package that it lacks.
             if error.response is not None and error.response.status_code == 403 and network.is_on_torch_index(address):
@@ -126,6 +135,16 @@ class IndexListing:
         for file in files:
             with contextlib.suppress(InvalidVersion):
                 self._files.setdefault(Version(Version(file.version or "").public), []).append(file)
+
+
+def _share_login(file: DistributionPackage, index: str) -> DistributionPackage:
+    """As pip does, send the login in an index's URL with the requests for files on the same server."""
+    if "@" in index:
+        server = urlsplit(index)
+        prefix = f"{server.scheme}://{server.netloc.rpartition('@')[2]}/"
+        if file.url.startswith(prefix):
+            file.url = f"{server.scheme}://{server.netloc}/{file.url.removeprefix(prefix)}"
+    return file
 
 
 def _allows(requires_python: str | None, python: str) -> bool:

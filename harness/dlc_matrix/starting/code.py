@@ -81,7 +81,7 @@ class _Files:
     """The Python files that would be copied into a cell."""
 
     def __init__(self, root: Path) -> None:
-        self.paths = sorted(_list_python_files(root))
+        self.paths = sorted(list_python_files(root))
         self.scan = cache(lambda path: scan_file(root / path))
         self._files = set(self.paths)
         self._directories = {parent for path in self.paths for parent in path.parents}
@@ -115,7 +115,7 @@ class _Files:
         return []
 
 
-def _list_python_files(root: Path) -> Iterator[PurePosixPath]:
+def list_python_files(root: Path) -> Iterator[PurePosixPath]:
     ignored = set(select_contents(root, []).ignored)
     for directory, children, names in os.walk(root):
         base = PurePosixPath(Path(directory).relative_to(root))

@@ -25,6 +25,7 @@ _OWN_STEP = re.compile(r"/run/secrets/network|/opt/conda|mkdir -p \$\{FOLDERS\} 
 _BUILT = {"venvs": r"[0-9a-f]{16}", "pythons": r"3\.\d+\.\d+\w*"}
 _SHARED = {
     "init": "uv",
+    "symbols": r"format-\d+",
     "cells": "models|extensions",
     "by-hand": r"[0-9a-f]{16}",
     checkouts.CACHE: r"[0-9a-f]{16}\.git",

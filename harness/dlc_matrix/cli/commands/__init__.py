@@ -30,6 +30,7 @@ COMMANDS = {
     "report": CommandInfo("merge runs, shards or other tools' JUnit reports into one verdict"),
     "history": CommandInfo("show which tests are flaky, and since when the others have been failing"),
     "explain": CommandInfo("name the cause of a failure in any log"),
+    "api": CommandInfo("find the releases of a package that have a name, or everything that the project uses"),
     "bisect": CommandInfo(
         "find the first bad release of a package, or the packages that broke a cell", takes_pytest_args=True
     ),
