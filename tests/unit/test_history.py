@@ -159,7 +159,7 @@ def test_a_damaged_or_unwritable_history_changes_no_verdict(project, run):
     assert "cannot add this run to the history" in run().stderr
     assert mine.read_text() == "mine"
     assert "cannot write to reports/history" in project.cli("history", "reports", "--save", exits=2).stderr
-    assert "is not a folder of reports" in project.cli("history", "nowhere", exits=2).stderr
+    assert "is not a directory of reports" in project.cli("history", "nowhere", exits=2).stderr
 
 
 def test_format_1_of_the_store_and_reports_without_times_can_be_read(project):

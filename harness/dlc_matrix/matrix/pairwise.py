@@ -197,7 +197,10 @@ class _Search:
         counts, weights, score = self._counts, self._weights, 0
         for lost, gained in zip(self._table.pairs[old], self._table.pairs[new], strict=True):
             if lost != gained:
-                score += weights[gained] * (counts[gained] == 0) - weights[lost] * (counts[lost] == 1)
+                if counts[gained] == 0:
+                    score += weights[gained]
+                if counts[lost] == 1:
+                    score -= weights[lost]
         return score
 
     def _count_layers_after(self, old: int, new: int) -> int:
