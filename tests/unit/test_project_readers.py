@@ -97,7 +97,7 @@ def test_a_byte_order_mark_gives_the_encoding(project, declare, content):
     ],
 )
 def test_unsupported_options_cause_a_warning(declare, file, content, words):
-    [warning] = declare({file: content}).of(cell(file)).warnings
+    [warning] = declare({file: content}).for_cell(cell(file)).warnings
     assert words in warning
 
 
@@ -125,7 +125,7 @@ def test_unsupported_options_cause_a_warning(declare, file, content, words):
 def test_an_error_names_its_cause(declare, monkeypatch, file, content, words):
     monkeypatch.setenv("MY_TOKEN", "hunter2")
     with pytest.raises(ProjectError, match=re.escape(words)) as raised:
-        declare({file: content}).of(cell(file))
+        declare({file: content}).for_cell(cell(file))
     assert "hunter2" not in raised.value.message
 
 
@@ -199,7 +199,7 @@ def test_a_workspace_member_takes_the_sources_and_overrides_of_the_root(declare)
         "packages/app/pyproject.toml": PROJECT + 'dependencies = ["core[fast]", "unwanted"]\n' + HATCHLING,
         "packages/lib/pyproject.toml": '[project]\nname = "core"\noptional-dependencies.fast = ["six"]\n' + HATCHLING,
     }
-    declared = declare(files).of(cell(project="packages/app"))
+    declared = declare(files).for_cell(cell(project="packages/app"))
     assert (texts(declared.dependencies), texts(declared.overrides)) == (["six"], ["idna==3.7"])
     assert (declared.excluded, declared.unisolated) == (("core", "unwanted"), ("flash-attn",))
     assert declared.installation.local == (("packages/lib", True, True),)
@@ -352,8 +352,8 @@ def test_a_conda_export_keeps_only_its_python_packages(declare):
 def test_the_projects_lock_gives_versions_and_commits(declare, file, content):
     locked = cell("requirements.txt", resolution="locked")
     with pytest.raises(ProjectError, match="needs the project's own lock"):
-        declare({"requirements.txt": "tip @ git+https://h.invalid/tip@main"}).of(locked)
-    declared = declare({file: content}).of(locked)
+        declare({"requirements.txt": "tip @ git+https://h.invalid/tip@main"}).for_cell(locked)
+    declared = declare({file: content}).for_cell(locked)
     assert [declared.locked.versions(python, "x86_64") for python in ("3.11.9", "3.12")] == [
         {"lib": "1.0"},
         {"lib": "2.0"},
