@@ -7,12 +7,13 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.builds import builds
+from benchmarks.cover import cover
 from benchmarks.cuda import cuda
 from benchmarks.engine import Bench
 from benchmarks.scale import plan, scale
 from benchmarks.schedule import schedule
 
-PARTS = {part.__name__: part for part in (plan, scale, schedule, builds, cuda)}
+PARTS = {part.__name__: part for part in (plan, cover, scale, schedule, builds, cuda)}
 _ON_THE_ENGINE = {"builds", "cuda"}
 
 
