@@ -7,10 +7,12 @@ from dataclasses import replace
 
 import pytest
 
+from dlc_matrix.analysis.trends import find_trends
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.gates import Gate
 from dlc_matrix.reports.html import render_page
-from dlc_matrix.results.model import Status
+from dlc_matrix.results.history import format_time, make_record
+from dlc_matrix.results.model import LeftOutCell, RunMetadata, Status
 from support.results import cell, explained, failed, passed, skipped
 
 MARKUP = "</script><img src=x onerror=\"document.title='owned'\"><!--<script>${hash}"
@@ -134,6 +136,34 @@ def test_a_hundred_cells_by_five_thousand_tests_make_a_small_page(show):
     assert page.locator(".tests tbody td").count() == 100
     page.get_by_label("Search tests").fill("test_499")
     assert page.locator(".tests tbody td").all_inner_texts()[:6] == [*"✗✗✗✗✗✓"]
+
+
+def reduced_run_with_history():
+    def make_cells(day):
+        time, unsteady = format_time(day * 86_400), failed(MARKUP) if day == 2 else passed(MARKUP)
+        return [
+            cell({"torch": "2.8.0"}, passed(loss=1 / day), unsteady, run_started=time),
+            cell({"torch": "2.9.0"}, passed(loss=math.nan if day == 3 else 2 / day), run_started=time),
+        ]
+
+    records = [make_record((one, RunMetadata(code="same")) for one in make_cells(day)) for day in range(1, 5)]
+    run = explained(*make_cells(4), left_out=(LeftOutCell("torch2.7.0"),))
+    return replace(run, trends=find_trends(records, {one.id for one in run.results}))
+
+
+def test_a_reduced_run_says_so_and_the_history_shows_flaky_rates_and_metrics(show):
+    page = show(reduced_run_with_history())
+    assert page.locator("h1").inner_text() == "◐2 cells: 2 passed; 1 more left out (exit 0)"
+    assert page.locator("header .omission").inner_text().startswith("Not the full grid")
+    page.locator("#left-out summary").click()
+    assert page.locator("#left-out li").inner_text() == "torch2.7.0"
+    assert page.locator(".flaky tbody tr > *").all_inner_texts() == [MARKUP, "torch2.8.0", "25%", "1 of 4"]
+    points = page.locator("#history figure path title")
+    assert points.all_text_contents()[:2] == [f"{1 / n:g} in torch2.8.0 at 1970-01-0{n + 1} 00:00" for n in (1, 2)]
+    assert points.count() == 7
+    assert page.locator("#history figure .alarm").text_content().startswith("nan")
+    page.get_by_label("Cells to plot").select_option(label="torch2.9.0")
+    assert points.count() == 3
 
 
 def test_a_run_that_has_only_begun_has_a_page_too(show):
