@@ -17,6 +17,12 @@ inputs:
   jobs:
     description: For "plan", how many jobs to make. By default there is one for each framework layer
     default: ""
+  cover:
+    description: For "plan", "pairs" for the reduced grid or "all" for the full one. By default the matrix decides
+    default: ""
+  budget:
+    description: For "run", the GPU time that the job may spend, such as "10m". By default there is no limit
+    default: ""
   upgrade:
     description: For "plan", move the lock to the newest releases. For "run", bisect what that broke
     default: "false"
@@ -63,10 +69,14 @@ runs:
         fi
         # Outside the checkout, which is the code under test.
         work=$RUNNER_TEMP/dlc-matrix/$ARTIFACT-$STEP
-        rm -rf "$work"
-        mkdir -p "$work/plan" "$work/shards"
+        # A cache is restored only to the path that it was saved from, so every step uses the same one.
+        history=$RUNNER_TEMP/dlc-matrix/$ARTIFACT-history
+        rm -rf "$work" "$history"
+        mkdir -p "$work/plan" "$work/shards" "$history"
         {
           echo "work=$work"
+          echo "history=$history"
+          echo "cache=dlc-matrix-history-$ARTIFACT-$(cksum <<< "$FILE" | tr ' ' -)-"
           echo "lock=${FILE%.*}.lock"
           echo "bin=$RUNNER_TEMP/dlc-matrix/venv/bin"
         } >> "$GITHUB_OUTPUT"
@@ -88,6 +98,14 @@ runs:
         echo '::error::dlc-matrix needs Python 3.11 or later with its venv module; install it on this runner'
         exit 3
 
+    - name: Restore the history and the durations of earlier runs
+      if: inputs.step != 'run'
+      uses: actions/cache/restore@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+      with:
+        path: ${{ steps.check.outputs.history }}
+        key: ${{ steps.check.outputs.cache }}${{ github.run_id }}-${{ github.run_attempt }}
+        restore-keys: ${{ steps.check.outputs.cache }}
+
     - name: Lock and plan
       id: plan
       if: inputs.step == 'plan'
@@ -99,6 +117,8 @@ runs:
         FILE: ${{ inputs.file }}
         CELLS: ${{ inputs.cells }}
         JOBS: ${{ inputs.jobs }}
+        COVER: ${{ inputs.cover }}
+        HISTORY: ${{ steps.check.outputs.history }}
         UPGRADE: ${{ inputs.upgrade }}
       run: |
         read -rd '' -a cells <<< "$CELLS" || true
@@ -109,8 +129,19 @@ runs:
         matrix() { "$BIN/dlc-matrix" "$1" --file="$FILE" "${@:2}" "${cells[@]}" || [[ $? == 1 ]]; }
         matrix lock --strict "${upgrade[@]}"
         if [[ -f $LOCK ]]; then cp -- "$LOCK" "$WORK/plan/matrix.lock"; fi
-        matrix plan --github ${JOBS:+"--jobs=$JOBS"} > "$WORK/plan/jobs.json"
+        durations=()
+        if compgen -G "$HISTORY/run-*.json" > /dev/null; then
+          cp -R -- "$HISTORY" "$WORK/plan/history"
+          durations=(--durations="$HISTORY")
+        fi
+        matrix plan --github ${COVER:+"--cover=$COVER"} ${JOBS:+"--jobs=$JOBS"} "${durations[@]}" > "$WORK/plan/jobs.json"
         count=$("$BIN/python" -I -c 'import json, sys; print(len(json.load(sys.stdin)["include"]))' < "$WORK/plan/jobs.json")
+        # The verdict needs the axes of the cells that were left out. With no cells, only --github gives a plan.
+        if [[ $count == 0 ]]; then
+          cp -- "$WORK/plan/jobs.json" "$WORK/plan/cells.json"
+        else
+          matrix plan --json ${COVER:+"--cover=$COVER"} > "$WORK/plan/cells.json"
+        fi
         {
           echo "matrix=$(cat "$WORK/plan/jobs.json")"
           echo "count=$count"
@@ -142,11 +173,14 @@ runs:
         LOCK: ${{ steps.check.outputs.lock }}
         FILE: ${{ inputs.file }}
         CELLS: ${{ inputs.cells }}
+        BUDGET: ${{ inputs.budget }}
       run: |
         read -rd '' -a cells <<< "$CELLS" || true
         if [[ -f $WORK/plan/matrix.lock ]]; then cp -- "$WORK/plan/matrix.lock" "$LOCK"; fi
+        if [[ -d $WORK/plan/history ]]; then mkdir "$WORK/reports" && mv -- "$WORK/plan/history" "$WORK/reports"; fi
         # exec, since the runner signals a cancel to the step's first process alone.
-        exec "$BIN/dlc-matrix" run --strict --locked --file="$FILE" --out="$WORK/reports" "${cells[@]}"
+        exec "$BIN/dlc-matrix" run --strict --locked --file="$FILE" --out="$WORK/reports" \
+          ${BUDGET:+"--budget=$BUDGET"} "${cells[@]}"
 
     - name: Bisect what the upgrade broke
       if: ${{ failure() && steps.run.outcome == 'failure' && inputs.upgrade == 'true' }}
@@ -182,8 +216,8 @@ runs:
       # In one archive, since GitHub refuses a whole artifact for a colon in the name of one file that a test left.
       run: |
         name=${NAME//[^A-Za-z0-9._+-]/_}
-        if [[ -d $WORK/reports ]]; then
-          tar -C "$WORK/reports" -czf "$WORK/shards/$name.tar.gz" .
+        if [[ -d $WORK/reports/cells ]]; then
+          tar -C "$WORK/reports" --exclude=./history -czf "$WORK/shards/$name.tar.gz" .
           echo "name=$name" >> "$GITHUB_OUTPUT"
         fi
 
@@ -212,20 +246,29 @@ runs:
         BIN: ${{ steps.check.outputs.bin }}
         WORK: ${{ steps.check.outputs.work }}
         FILE: ${{ inputs.file }}
+        HISTORY: ${{ steps.check.outputs.history }}
       run: |
         shopt -s nullglob
         for archive in "$WORK"/shards/*.tar.gz; do
           mkdir "${archive%.tar.gz}"
           tar -C "${archive%.tar.gz}" -xzf "$archive"
         done
+        mkdir "$WORK/reports"
+        mv -- "$HISTORY" "$WORK/reports/history"
         code=0
-        "$BIN/dlc-matrix" report --github --file="$FILE" --plan="$WORK/plan/jobs.json" --out="$WORK/reports" \
+        "$BIN/dlc-matrix" report --github --file="$FILE" --plan="$WORK/plan/cells.json" --out="$WORK/reports" \
           "$WORK/shards" || code=$?
-        # Those files stay in their job's own artifact.
-        if [[ -d $WORK/reports ]]; then
-          find "$WORK/reports" -depth -name $'*[":<>|*?\r\n]*' -exec rm -rf -- {} +
-        fi
+        cp -R -- "$WORK/reports/history" "$HISTORY"
+        # GitHub refuses these names, so such files stay in their job's own artifact.
+        find "$WORK/reports" -depth -name $'*[":<>|*?\r\n]*' -exec rm -rf -- {} +
         exit "$code"
+
+    - name: Save the history and the durations for later runs
+      if: ${{ !cancelled() && (steps.report.outcome == 'success' || steps.report.outcome == 'failure') }}
+      uses: actions/cache/save@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+      with:
+        path: ${{ steps.check.outputs.history }}
+        key: ${{ steps.check.outputs.cache }}${{ github.run_id }}-${{ github.run_attempt }}
 
     - name: Keep the merged reports
       if: ${{ !cancelled() && (steps.report.outcome == 'success' || steps.report.outcome == 'failure') }}

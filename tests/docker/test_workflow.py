@@ -87,6 +87,29 @@ def test_shards_give_the_verdicts_of_a_single_run_and_a_missing_one_fails(repo, 
     assert "lib 1.2.0 is the first bad release; 1.1.0 is the last good one" in jobs["run"][0].summary
 
 
+def test_a_pull_request_gets_the_reduced_grid_and_the_night_the_full_one_with_the_history_of_both(repo, runners):
+    def run(event):
+        payload = {"pull_request": {"head": {"repo": {"full_name": "us/ours"}}}}
+        workflow = Workflow(repo.root, runners, event=event, payload=payload)
+        jobs = workflow.run()
+        assert not any(job.failed for found in jobs.values() for job in found), jobs
+        return workflow, jobs["verdict"][0]
+
+    repo.tables("[[matrix]]\nenv = { A = [1, 2], B = [1, 2], C = [1, 2] }")
+    repo.write("test_it.py", "def test_it(): pass")
+    repo.cli("init", "--github")
+    repo.commit()
+    workflow, verdict = run("pull_request")
+    assert verdict.summary.startswith("## 5 cells: 5 passed; 3 more left out (exit 0)")
+    assert commands_in(verdict.output)[0].startswith("::notice title=Not everything ran::Not the full grid")
+
+    workflow, verdict = run("schedule")
+    assert verdict.summary.startswith("## 8 cells: 8 passed (exit 0)")
+    assert len(list((workflow.artifacts / "matrix-plan/history").iterdir())) == 1
+    history = json.loads(repo.cli("history", "--json", str(workflow.artifacts / "matrix-reports/history")).stdout)
+    assert (history["runs"], sorted(test["runs"] for test in history["tests"])) == (2, [1] * 3 + [2] * 5)
+
+
 @pytest.mark.parametrize("source", [{"full_name": "them/fork"}, None])
 def test_a_fork_gets_no_self_hosted_runner(repo, runners, source):
     repo.tables("[[matrix]]")
@@ -94,7 +117,14 @@ def test_a_fork_gets_no_self_hosted_runner(repo, runners, source):
     repo.commit()
     payload = {"pull_request": {"head": {"repo": source}}}
     workflow = Workflow(repo.root, runners, event="pull_request", payload=payload)
-    assert not [event for event in workflow.definition[True] if "pull_request" in event]  # YAML reads `on` as true
+    jobs = workflow.run()
+    assert (jobs["plan"], jobs["run"]) == ([], [])
+    # GitHub would count a required check that is skipped as passed.
+    assert jobs["verdict"][0].failed
+    assert jobs["verdict"][0].output.startswith("::error::a pull request from a fork is not tested")
+
+    # The action has a check of its own, for a workflow that lacks the condition.
+    del workflow.definition["jobs"]["plan"]["if"]
     [job] = workflow.jobs("plan")
     assert job.failed
     assert job.output.startswith("::error::a fork's code gets no self-hosted runner")

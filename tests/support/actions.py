@@ -1,6 +1,6 @@
 """Runs a GitHub Actions workflow locally. Each step is a process with the runner's variables and files.
 
-It emulates the three official actions that the workflow uses, and rejects any other.
+It emulates the official actions that the workflow uses, and rejects any other.
 """
 
 import fnmatch
@@ -40,7 +40,10 @@ class Workflow:
         self.definition = self._read(repository / ".github/workflows/matrix.yml")
         self.artifacts = Path(tempfile.mkdtemp(dir=folder))
         self._repository, self._folder, self._runner = repository, folder, runner
+        # The workflow runs of one repository share its caches.
+        self._caches = repository.with_name(f"{repository.name}-caches")
         github = {"event_name": event, "event": dict(payload), "repository": "us/ours"}
+        github |= {"run_id": self.artifacts.name, "run_attempt": 1}
         self._contexts = {"github": github, "inputs": dict(inputs), "needs": {}}
 
     def run(self):
@@ -50,19 +53,22 @@ class Workflow:
     def jobs(self, key):
         job = self.definition["jobs"][key]
         needs = [job.get("needs", [])] if isinstance(job.get("needs"), str) else job.get("needs", [])
-        failed = any(self._contexts["needs"][name]["failed"] for name in needs)
+        # A job that was skipped also skips those that need it.
+        failed = any(self._contexts["needs"][name]["result"] != "success" for name in needs)
         done = []
         if _holds(job.get("if"), self._contexts, failed):
             matrix = _value(job["strategy"]["matrix"], self._contexts)["include"] if "strategy" in job else [{}]
             assert 0 < len(matrix) <= 256
             done = [self._job(job, entry) for entry in matrix]
         outputs = done[0].outputs if done else {}
-        self._contexts["needs"][key] = {"failed": any(one.failed for one in done), "outputs": outputs}
+        result = "failure" if any(one.failed for one in done) else "success" if done else "skipped"
+        self._contexts["needs"][key] = {"result": result, "outputs": outputs}
         return done
 
     def _job(self, definition, matrix):
         job = Job(Path(tempfile.mkdtemp(dir=self._folder)))
         (job.folder / "temp/dlc-matrix").mkdir(parents=True)
+        (job.folder / "work").mkdir()
         # Only the first job installs dlc-matrix. Later jobs reuse that installation to save time.
         for installed in list(self._folder.glob("*/temp/dlc-matrix/venv"))[:1]:
             (job.folder / "temp/dlc-matrix/venv").symlink_to(installed.resolve())
@@ -111,6 +117,7 @@ class Workflow:
         given = {name: _text(value, contexts) for name, value in step.get("with", {}).items()}
         if not step["uses"].startswith("./"):
             known = {"checkout": self._checkout, "upload-artifact": self._upload, "download-artifact": self._download}
+            known |= {"cache/restore": self._restore_cache, "cache/save": self._save_cache}
             return known[step["uses"].removeprefix("actions/").partition("@")[0]](given, job), {}
         path = job.folder / "work" / step["uses"]
         action = self._read(path / "action.yml")
@@ -122,6 +129,18 @@ class Workflow:
 
     def _checkout(self, given, job):
         subprocess.run(["git", "clone", "-q", self._repository, job.folder / "work"], check=True)
+        return True
+
+    def _restore_cache(self, given, job):
+        saved = sorted(self._caches.glob(f"{given['restore-keys']}*"), key=lambda path: path.stat().st_ctime_ns)
+        if saved:
+            shutil.copytree(saved[-1], given["path"], dirs_exist_ok=True)
+        return True
+
+    def _save_cache(self, given, job):
+        assert "," not in given["key"]
+        if not (self._caches / given["key"]).exists():  # a cache never changes
+            shutil.copytree(given["path"], self._caches / given["key"])
         return True
 
     def _upload(self, given, job):
