@@ -48,6 +48,7 @@ nav:
       - reference/projects.md
       - reference/dlc.md
       - reference/runtimes.md
+      - reference/engines.md
       - reference/kubernetes.md
       - reference/substitutes.md
       - reference/cells.md

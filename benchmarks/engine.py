@@ -13,6 +13,7 @@ from benchmarks.measures import Folder, call
 from dlc_matrix.engines.base import find_image_id
 from dlc_matrix.engines.docker import DockerEngine
 from dlc_matrix.engines.docker_cli import find_buildkit_client
+from dlc_matrix.engines.sockets import connect_to_docker
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.bases import bootstrap_base, bootstrap_tag, pull_image
@@ -40,7 +41,7 @@ class Bench:
 
     @cached_property
     def engine(self) -> DockerEngine:
-        return DockerEngine.connect()
+        return connect_to_docker()
 
     @cached_property
     def base(self) -> str:

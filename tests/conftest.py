@@ -36,6 +36,8 @@ def pytest_collection_modifyitems(items):
         runtime = item.callspec.params.get("runtime") if hasattr(item, "callspec") else None
         if runtime not in (None, "host", "memory") or INTEGRATION_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.integration)
+        if runtime in ("docker", "podman") or "engine" in item.fixturenames:
+            item.add_marker(pytest.mark.engine)
 
 
 @pytest.fixture(autouse=True)

@@ -2,11 +2,8 @@
 
 import shutil
 import subprocess
-import uuid
 
 import pytest
-
-from support.registry import Registry
 
 
 @pytest.fixture(autouse=True)
@@ -21,19 +18,6 @@ def repo(project, built, base):
     project.write("test_it.py", "def test_ok(): pass")
     project.tables = lambda text: project.matrix(f'[defaults]\nbase = "{base}"\n{text}')
     return project
-
-
-@pytest.fixture
-def registry(tmp_path, unavailable):
-    if not shutil.which("docker-registry"):
-        unavailable("needs the docker-registry program")
-    with Registry(tmp_path / "registry") as served:
-        yield served
-
-
-@pytest.fixture
-def unique():
-    return uuid.uuid4().hex[:12]
 
 
 @pytest.fixture

@@ -9,10 +9,11 @@ import pytest
 
 from support import memory_runtime
 from support.cluster import KUBERNETES, REGISTRY
+from support.engine import CONTAINER
 from support.project import Project
 
 
-@pytest.fixture(params=["docker", "venv", "host", *KUBERNETES])
+@pytest.fixture(params=[CONTAINER, "venv", "host", *KUBERNETES])
 def runtime(request):
     return request.param
 
@@ -37,7 +38,7 @@ def default_lock(tmp_path_factory):
 @pytest.fixture
 def repo(project, runtime, request, monkeypatch, own_cache):
     """`repo.run(tables)` writes a matrix and runs it in the runtime. `repo.cell(name)` is the id of a table's cell."""
-    if runtime in ("docker", "kubernetes"):
+    if runtime in (CONTAINER, "kubernetes"):
         defaults = f'base = "{request.getfixturevalue("base")}"'
         if runtime == "kubernetes":
             defaults += f'\nregistry = "{REGISTRY}"'
@@ -46,6 +47,7 @@ def repo(project, runtime, request, monkeypatch, own_cache):
         defaults = ""
         monkeypatch.setenv("DLC_MATRIX_CACHE", str(own_cache))
         monkeypatch.setenv("DOCKER_HOST", f"unix://{project.root}/none.sock")
+        monkeypatch.setenv("CONTAINER_HOST", f"unix://{project.root}/none.sock")
         # The host runtime takes the `python` on PATH.
         monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     if runtime == "venv":

@@ -3,9 +3,10 @@
 import pytest
 
 from support.cluster import KUBERNETES
+from support.engine import CONTAINER
 from support.memory_runtime import ScriptedTest, render_test_file
 
-pytestmark = pytest.mark.parametrize("runtime", ["memory", "docker", "venv", "host", *KUBERNETES])
+pytestmark = pytest.mark.parametrize("runtime", ["memory", CONTAINER, "venv", "host", *KUBERNETES])
 
 FIRST = ScriptedTest("test_first", metrics={"loss": 0.25}, artifacts={"curve.txt": "falls"})
 SUITES = {

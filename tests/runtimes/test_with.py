@@ -5,9 +5,10 @@ import shlex
 
 import pytest
 
+from support.engine import CONTAINER
 from support.project import Project
 
-pytestmark = pytest.mark.parametrize("runtime", ["docker", "venv"])
+pytestmark = pytest.mark.parametrize("runtime", [CONTAINER, "venv"])
 
 PYPROJECT = """
     [build-system]

@@ -1,4 +1,8 @@
-"""Fixtures for the tests that use the real Docker engine."""
+"""Fixtures for the tests that use a real container engine."""
+
+import os
+import shutil
+import uuid
 
 import pytest
 from filelock import FileLock
@@ -10,6 +14,11 @@ from dlc_matrix.images.bases import bootstrap_base, bootstrap_tag, pull_image
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import cache_directory
 from support.project import Project
+from support.registry import Registry
+
+# The engine that `scripts/engines` started for these tests, if any, and the runtime that uses it.
+TEST_ENGINE = os.environ.get("TEST_ENGINE", "")
+CONTAINER = "podman" if TEST_ENGINE.startswith("podman") else "docker"
 
 
 @pytest.fixture(scope="session")
@@ -23,7 +32,7 @@ def unavailable(pytestconfig):
 @pytest.fixture(scope="session")
 def engine(unavailable):
     try:
-        found = connect_engine()
+        found = connect_engine(CONTAINER)
         found.check_builder()
     except HostError as problem:
         unavailable(f"needs Docker: {problem.message.splitlines()[0]}")
@@ -51,3 +60,16 @@ def built(base, tmp_path_factory):
     first.matrix(f'[[matrix]]\nbase = "{base}"')
     first.image = first.cli("build").stdout.split()[1]
     return first
+
+
+@pytest.fixture
+def registry(tmp_path, unavailable):
+    if not shutil.which("docker-registry"):
+        unavailable("needs the docker-registry program")
+    with Registry(tmp_path / "registry", CONTAINER) as served:
+        yield served
+
+
+@pytest.fixture
+def unique():
+    return uuid.uuid4().hex[:12]

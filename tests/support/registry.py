@@ -15,7 +15,8 @@ HTPASSWD = "me:$2b$04$n2SwNKt1a5ogHxCaBDofhOaTvF8sQI3kUXE3JP.Bh7y9tWqAwDE.K"
 
 
 class Registry:
-    def __init__(self, directory):
+    def __init__(self, directory, client="docker"):
+        self._client = client
         self._port = closed_port()
         self.address = f"127.0.0.1:{self._port}"
         self._folder = directory
@@ -51,5 +52,7 @@ class Registry:
         """Push the image under `name`, then remove that tag from the engine."""
         remote = f"{self.address}/{name}"
         for arguments in (["tag", image, remote], ["push", remote], ["rmi", remote]):
-            subprocess.run(["docker", *arguments], env={**os.environ, **self.login}, check=True, capture_output=True)
+            subprocess.run(
+                [self._client, *arguments], env={**os.environ, **self.login}, check=True, capture_output=True
+            )
         return remote

@@ -73,7 +73,12 @@ def test_a_probe_without_an_image_is_an_error_only_if_the_engine_supports_gpus(r
         raise NotFound(name)
 
     api = SimpleNamespace(base_url="https://remote", images=lambda *_: [], inspect_image=inspect_image, pull=pull)
-    system = {"ServerVersion": "28", "Architecture": "x86_64", "DockerRootDir": "/", "Runtimes": runtimes}
+    system = {
+        "ServerVersion": "28",
+        "Architecture": "x86_64",
+        "DockerRootDir": "/",
+        "Runtimes": dict.fromkeys(runtimes),
+    }
     engine = DockerEngine(api, system)
     with pytest.raises(HostError if "nvidia" in runtimes else FileNotFoundError):
         _choose_probe_image(engine, Cancellation())

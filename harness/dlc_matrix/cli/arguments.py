@@ -82,11 +82,6 @@ def _describe_unknown_option(command: str, argument: str, parser: argparse.Argum
         return f"{message}; set {option[2:]} under [defaults] in the matrix"
     if option == "--with" and command == "lock":
         return f"{message}; --with never changes the lock, so pass it to run, or edit the matrix"
-    if option == "--runtime" and command in ("shell", "command"):
-        return (
-            f"{message}; it needs Docker. "
-            "Or source bin/activate in the directory that `build --runtime venv CELL` prints"
-        )
     if nearest := find_nearest(option, re.findall(r"--[a-z][a-z-]*", parser.format_help()), cutoff=0.8):
         return f"{message}; did you mean {nearest}?"
     if COMMANDS[command].takes_pytest_args:

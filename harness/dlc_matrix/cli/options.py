@@ -75,8 +75,23 @@ def add_shard(parser: ArgumentParser) -> None:
 
 
 def add_runtime(parser: ArgumentParser, command: str) -> None:
-    about = "what runs the cells (default: docker, with venv as its substitute)"
+    about = "what runs the cells (default: docker, or podman if only that is installed, with venv as the substitute)"
     parser.add_argument("--runtime", choices=list_runtimes(command), help=about)
+
+
+def add_container_runtime(parser: ArgumentParser, command: str) -> None:
+    choices = list_runtimes(command)
+
+    def parse(name: str) -> str:
+        if name not in choices:
+            raise ArgumentTypeError(
+                f"{command} needs {' or '.join(choices)}. "
+                "For a virtual environment, source bin/activate in the directory that `build --runtime venv` prints"
+            )
+        return name
+
+    about = "the container engine (default: docker, or podman if only that is installed)"
+    parser.add_argument("--runtime", type=parse, choices=choices, help=about)
 
 
 def add_out(parser: ArgumentParser) -> None:

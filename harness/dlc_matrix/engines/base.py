@@ -87,7 +87,10 @@ class ContainerEngine(Protocol):
         """Unpack a tar archive into a directory of the container."""
 
     def attach(self, name: str) -> contextlib.AbstractContextManager[Iterator[OutputChunk]]:
-        """Stream the container's output until it exits. Attach before `start` to miss none of it."""
+        """Stream the container's output until it exits. Attach before `start` to miss none of it.
+
+        This may raise the errors of `start`.
+        """
 
     def start(self, name: str) -> None:
         """Raise ContainerStartError, or a subclass, if the container cannot start."""

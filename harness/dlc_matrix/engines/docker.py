@@ -1,18 +1,20 @@
 """The Docker engine, driven through the Docker SDK."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar, cast
 
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest, LogConfig, Mount
 from requests import RequestException
 
 import docker
-from dlc_matrix.engines import docker_cli, docker_layers
+from dlc_matrix.engines import command_line, docker_cache, docker_cli, docker_layers, nvidia
 from dlc_matrix.engines.base import Log, OutputChunk
+from dlc_matrix.engines.docker_system import describe_docker
 from dlc_matrix.engines.errors import (
     ContainerStartError,
     CredentialsError,
@@ -37,28 +39,45 @@ from dlc_matrix.engines.model import (
 from dlc_matrix.host.architecture import normalize_architecture
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.text import digest
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
-_NAME = "Docker"
 _GPU_FAILURE = re.compile(r"device driver|CDI|nvidia|prestart hook", re.I)
+# Since version 29.3, an engine that has no NVIDIA driver tries AMD's, and reports what that one found.
+_NO_GPU_SUPPORT = re.compile(
+    "could not select device driver|failed to discover GPU vendor from CDI|AMD CDI spec not found"
+    r"|unresolvable CDI devices nvidia\.com/gpu=all"
+)
+# The settings of an image that affect what is built on it or run in it.
+_IMAGE_SETTINGS = ("Cmd", "Entrypoint", "Env", "Labels", "OnBuild", "Shell", "User", "Volumes", "WorkingDir")
 
 
 @contextlib.contextmanager
-def _translate_errors() -> Iterator[None]:
-    """Turn the SDK's exceptions into engine errors. This also serves as a decorator."""
+def _translating(engine_name: str) -> Iterator[None]:
+    """Turn the SDK's exceptions into engine errors."""
     try:
         yield
     except APIError as error:
-        raise RequestRefusedError(_NAME, _describe(error)) from None
+        raise RequestRefusedError(engine_name, _describe(error)) from None
     except (DockerException, RequestException, ConnectionError) as error:
-        message = f"the Docker engine stopped responding; check that it is running\n{error}"
+        message = f"the {engine_name} engine stopped responding; check that it is running\n{error}"
         raise EngineUnavailableError(message) from None
+
+
+def translate_errors(method: Method) -> Method:
+    @functools.wraps(method)
+    def call(engine: "DockerEngine", *arguments: object, **options: object) -> object:
+        with _translating(engine.info.name):
+            return method(engine, *arguments, **options)
+
+    return cast(Method, call)
 
 
 @contextlib.contextmanager
 def _translate_registry_errors() -> Iterator[None]:
-    with _translate_errors():
+    with _translating("Docker"):
         try:
             yield
         except APIError as error:
@@ -74,31 +93,7 @@ class DockerEngine:
     def __init__(self, api: docker.APIClient, system: Mapping[str, Any]) -> None:
         """`system` is the output of `docker info`."""
         self.api = api
-        self.info = EngineInfo(
-            name=_NAME,
-            command="docker",
-            version=system["ServerVersion"],
-            architecture=normalize_architecture(system["Architecture"]),
-            storage_directory=Path(system["DockerRootDir"]),
-            is_local=api.base_url == "http+docker://localhost",
-            lists_nvidia_support="nvidia" in str([system.get("Runtimes"), system.get("DiscoveredDevices")]),
-            can_add_layers=docker_layers.accepts_partial_archives(system),
-        )
-
-    @classmethod
-    def connect(cls) -> "DockerEngine":
-        try:
-            api = docker.from_env(timeout=300, max_pool_size=64).api
-            system = api.info()
-        except (DockerException, OSError) as error:
-            if "Permission denied" in str(error):
-                fix = "add your user to the docker group"
-            else:
-                fix = "start Docker, set DOCKER_HOST, or use --runtime venv"
-            raise EngineUnavailableError(f"cannot connect to the Docker engine; {fix}\n{error}") from None
-        if system["OSType"] != "linux":
-            raise EngineUnavailableError("the engine runs Windows containers; switch it to Linux containers")
-        return cls(api, system)
+        self.info = describe_docker(system, is_local=api.base_url == "http+docker://localhost")
 
     def check_builder(self) -> str:
         return f"BuildKit, through {docker_cli.find_buildkit_client()}"
@@ -106,7 +101,7 @@ class DockerEngine:
     def build(self, request: BuildRequest, cancellation: Cancellation, log: Log) -> BuildOutcome:
         return docker_cli.build(request, cancellation, log)
 
-    @_translate_errors()
+    @translate_errors
     def add_layer(self, request: LayerRequest, get_parent: Callable[[], str], cancellation: Cancellation) -> None:
         def inspect_parent() -> dict[str, Any]:
             parent = self._inspect_image(get_parent())
@@ -122,28 +117,19 @@ class DockerEngine:
         if self._inspect_image(request.tag) is None:
             raise EngineError(ReasonCode.ENGINE_ERROR, "the Docker engine accepted the layer, but created no image")
 
-    @_translate_errors()
+    @translate_errors
     def import_image(self, archive: Path, tag: str, instructions: Sequence[str]) -> None:
         repository, _, version = tag.rpartition(":")
         reply = self.api.import_image_from_file(str(archive), repository, version, list(instructions))
         if self._inspect_image(tag) is None:
-            raise EngineError(ReasonCode.ENGINE_ERROR, f"the Docker engine did not import {tag}\n{reply}", str(reply))
+            message = f"the {self.info.name} engine did not import {tag}\n{reply}"
+            raise EngineError(ReasonCode.ENGINE_ERROR, message, str(reply))
 
-    @_translate_errors()
+    @translate_errors
     def find_build_cache(self, step: re.Pattern[str]) -> list[str]:
-        records = self.api.df().get("BuildCache") or []
-        parents = {record["ID"]: record.get("Parents") or [record.get("Parent")] for record in records}
-        pending = [record["ID"] for record in records if step.search(record["Description"]) and not record["InUse"]]
-        # The parent entries hold on to the layers. BuildKit refuses to prune those that another build depends on.
-        found: dict[str, None] = {}
-        while pending:
-            record_id = pending.pop()
-            if record_id in parents and record_id not in found:
-                found[record_id] = None
-                pending += parents[record_id]
-        return list(found)
+        return docker_cache.select_records(self.api.df().get("BuildCache") or [], step)
 
-    @_translate_errors()
+    @translate_errors
     def remove_build_cache(self, ids: Sequence[str]) -> None:
         if ids:  # An empty filter would match every entry.
             self.api.prune_builds(filters={"id": "|".join(ids)}, all=True)  # type: ignore[arg-type]
@@ -154,35 +140,37 @@ class DockerEngine:
             return None
         config = image.get("Config") or {}
         variables = (entry.partition("=") for entry in config.get("Env") or ())
+        settings = {key: config[key] for key in _IMAGE_SETTINGS if config.get(key)}
         return ImageDetails(
             id=image["Id"],
+            content_id=digest(image["RootFS"].get("Layers"), settings, length=64),
             architecture=normalize_architecture(image.get("Architecture")),
             digests=tuple(image.get("RepoDigests") or ()),
             environment={name: value for name, _, value in variables},
             labels=config.get("Labels") or {},
         )
 
-    @_translate_errors()
+    @translate_errors
     def _inspect_image(self, reference: str) -> dict[str, Any] | None:
         try:
             return dict(self.api.inspect_image(reference))  # type: ignore[no-untyped-call]
         except NotFound:
             return None
 
-    @_translate_errors()
+    @translate_errors
     def list_images(self, repository: str) -> list[ImageSummary]:
         return [_summarize_image(image) for image in self.api.images(repository)]
 
-    @_translate_errors()
+    @translate_errors
     def list_untagged_images(self, label: str) -> list[ImageSummary]:
         return [_summarize_image(image) for image in self.api.images(filters={"label": label, "dangling": True})]
 
-    @_translate_errors()
+    @translate_errors
     def tag_image(self, reference: str, tag: str) -> None:
         repository, _, version = tag.rpartition(":")
         self.api.tag(reference, repository, version)
 
-    @_translate_errors()
+    @translate_errors
     def remove_image(self, reference: str, *, force: bool = False, keep_parents: bool = False) -> None:
         self.api.remove_image(reference, force=force, noprune=keep_parents)
 
@@ -199,11 +187,12 @@ class DockerEngine:
     def check_remote_image(self, reference: str) -> None:
         self.api.inspect_distribution(reference)  # type: ignore[no-untyped-call]
 
-    @_translate_errors()
+    @translate_errors
     def create(self, name: str, request: ContainerRequest) -> None:
         host_config = self.api.create_host_config(
             init=request.init or None,
-            device_requests=_device_requests(request),
+            device_requests=_device_requests(self.info, request),
+            runtime=nvidia.choose_runtime(self.info, request),
             shm_size=request.shm_size,
             mem_limit=request.memory,
             memswap_limit=request.memory,
@@ -222,36 +211,53 @@ class DockerEngine:
             labels=dict(request.labels),
             host_config=host_config,
         )
-        if request.gpus or request.memory:
-            _require_settings_applied(request, self.api.inspect_container(name)["HostConfig"])
+        if request.gpus and not self.api.inspect_container(name)["HostConfig"].get("DeviceRequests"):
+            raise EngineError(
+                ReasonCode.GPU_UNUSABLE, "the engine dropped the request for GPUs; use Docker 19.03 or later"
+            )
+        if request.memory:
+            self._require_memory_limit(name, request.memory)
 
-    @_translate_errors()
+    def _require_memory_limit(self, name: str, memory: int) -> None:
+        """An engine drops a limit that it cannot apply, with a warning at most."""
+        if self.api.inspect_container(name)["HostConfig"].get("Memory") != memory:
+            enable = "use cgroup v2 with systemd" if self.info.is_rootless else "enable the kernel's memory cgroup"
+            fix = f"{enable}, or remove the memory setting"
+            raise EngineError(ReasonCode.UNSUPPORTED, f"the engine dropped the cell's memory limit; {fix}")
+
+    @translate_errors
     def copy_in(self, name: str, directory: str, archive: bytes | BinaryIO) -> None:
         self.api.put_archive(name, directory, archive)
 
     @contextlib.contextmanager
     def attach(self, name: str) -> Iterator[Iterator[OutputChunk]]:
-        with _translate_errors():
+        # Podman sets the container up when a client attaches, so that is when it reports a failure to start.
+        with _translating(self.info.name), self._translate_start_errors():
             chunks = self.api.attach(name, stream=True, demux=True)
         try:
-            yield _translate_stream_errors(chunks)
+            yield _translate_stream_errors(self.info.name, chunks)
         finally:
-            with _translate_errors():
+            with _translating(self.info.name):
                 chunks.close()
 
-    @_translate_errors()
+    @translate_errors
     def start(self, name: str) -> None:
-        try:
+        with self._translate_start_errors():
             self.api.start(name)
+
+    @contextlib.contextmanager
+    def _translate_start_errors(self) -> Iterator[None]:
+        try:
+            yield
         except APIError as error:
             detail = _describe(error)
-            if "could not select device driver" in detail:
-                raise NoGpuSupportError(_NAME, detail) from None
+            if _NO_GPU_SUPPORT.search(detail):
+                raise NoGpuSupportError(self.info.name, detail) from None
             if _GPU_FAILURE.search(detail):
-                raise GpuStartError(_NAME, detail) from None
-            raise ContainerStartError(_NAME, detail) from None
+                raise GpuStartError(self.info.name, detail) from None
+            raise ContainerStartError(self.info.name, detail) from None
 
-    @_translate_errors()
+    @translate_errors
     def wait(self, name: str, timeout: int | None = None) -> ContainerExit:
         code = self.api.wait(name, timeout=timeout)["StatusCode"]
         return ContainerExit(code, self.api.inspect_container(name)["State"]["OOMKilled"])
@@ -260,41 +266,42 @@ class DockerEngine:
         with contextlib.suppress(DockerException, OSError):
             self.api.kill(name)
 
-    @_translate_errors()
+    @translate_errors
     def read_logs(self, name: str, *, stderr: bool = True, tail: int | None = None) -> str:
         return self.api.logs(name, stderr=stderr, tail="all" if tail is None else tail).decode(errors="replace")
 
-    @_translate_errors()
+    @translate_errors
     def copy_out(self, name: str, path: str) -> Iterator[bytes] | None:
         try:
             chunks, _ = self.api.get_archive(name, path)
         except NotFound:
             return None
-        return _translate_stream_errors(chunks)
+        return _translate_stream_errors(self.info.name, chunks)
 
-    @_translate_errors()
+    @translate_errors
     def commit(self, name: str) -> str:
-        return str(self.api.commit(name)["Id"])
+        return "sha256:" + str(self.api.commit(name)["Id"]).removeprefix("sha256:")  # Podman leaves the prefix out.
 
-    @_translate_errors()
+    @translate_errors
     def list_containers(self, label: str | None = None) -> list[ContainerSummary]:
         containers = self.api.containers(all=True, filters={"label": label} if label else None)
         return [_summarize_container(container) for container in containers]
 
-    @_translate_errors()
+    @translate_errors
     def remove_container(self, name: str) -> None:
         self.api.remove_container(name, force=True, v=True)
 
     def format_run_command(
         self, request: ContainerRequest, *, forwarded: Sequence[str] = (), stdin: bool = False, tty: bool = False
     ) -> list[str]:
-        return docker_cli.format_run_command(request, forwarded=forwarded, stdin=stdin, tty=tty)
+        options = docker_cli.format_gpu_options(self.info, request)
+        return command_line.format_run_command(["docker"], options, request, forwarded=forwarded, stdin=stdin, tty=tty)
 
-    @_translate_errors()
+    @translate_errors
     def list_volumes(self) -> list[str]:
         return [volume["Name"] for volume in self.api.volumes()["Volumes"] or ()]
 
-    @_translate_errors()
+    @translate_errors
     def remove_volume(self, name: str) -> None:
         self.api.remove_volume(name)
 
@@ -303,8 +310,8 @@ def _describe(error: APIError) -> str:
     return str(error.explanation or error)
 
 
-def _translate_stream_errors(stream: Iterable[T]) -> Iterator[T]:
-    with _translate_errors():
+def _translate_stream_errors(engine_name: str, stream: Iterable[T]) -> Iterator[T]:
+    with _translating(engine_name):
         # `yield from` would close the stream again when this generator is discarded.
         for item in stream:  # noqa: UP028
             yield item
@@ -320,26 +327,20 @@ def _follow_transfer(entries: Iterable[Mapping[str, Any]], cancellation: Cancell
             log(f"{entry.get('id', '')} {entry['status']}".strip())
 
 
-def _device_requests(request: ContainerRequest) -> list[DeviceRequest] | None:
-    """Return what `--gpus` sends. Without GPUs there must be no request, as an empty one can mean all of them."""
+def _device_requests(info: EngineInfo, request: ContainerRequest) -> list[DeviceRequest] | None:
+    """Return what `--device` or `--gpus` sends. Without GPUs there is no request, as an empty one can mean all."""
     if not request.gpus:
         return None
+    if devices := nvidia.choose_cdi_devices(info, request):
+        return [DeviceRequest(driver="cdi", device_ids=devices)]
     if request.gpus == "all":
         return [DeviceRequest(count=-1, capabilities=[["gpu"]])]
     return [DeviceRequest(device_ids=list(request.gpus), capabilities=[["gpu"]])]
 
 
-def _require_settings_applied(request: ContainerRequest, host_config: Mapping[str, Any]) -> None:
-    """Docker drops a setting that it cannot apply, with a warning at most."""
-    if request.gpus and not host_config.get("DeviceRequests"):
-        raise EngineError(ReasonCode.GPU_UNUSABLE, "the engine dropped the request for GPUs; use Docker 19.03 or later")
-    if request.memory and host_config.get("Memory") != request.memory:
-        fix = "enable the kernel's memory cgroup, or remove the memory setting"
-        raise EngineError(ReasonCode.UNSUPPORTED, f"the engine dropped the cell's memory limit; {fix}")
-
-
 def _summarize_image(image: Mapping[str, Any]) -> ImageSummary:
-    return ImageSummary(image["Id"], tuple(image["RepoTags"] or ()), image["Labels"] or {}, image["Created"])
+    tags = tuple(tag for tag in image["RepoTags"] or () if tag != "<none>:<none>")
+    return ImageSummary(image["Id"], tags, image["Labels"] or {}, image["Created"])
 
 
 def _summarize_container(container: Mapping[str, Any]) -> ContainerSummary:
@@ -349,5 +350,5 @@ def _summarize_container(container: Mapping[str, Any]) -> ContainerSummary:
         image_id=container["ImageID"],
         labels=container["Labels"] or {},
         volumes=frozenset(mount["Name"] for mount in container["Mounts"] or () if "Name" in mount),
-        has_exited=container["State"] == "exited",
+        has_exited=container["State"] in ("exited", "stopped"),  # Podman uses both.
     )

@@ -28,12 +28,6 @@ class _Member(NamedTuple):
     file: Path | None = None  # None for a directory
 
 
-def accepts_partial_archives(system: Mapping[str, Any]) -> bool:
-    """Return whether an archive may leave out the layers that the engine has. containerd's store forbids that."""
-    uses_containerd = "io.containerd" in str(system.get("DriverStatus"))
-    return system.get("Driver") in ("overlay2", "fuse-overlayfs") and not uses_containerd
-
-
 def stream_image_archive(
     request: LayerRequest, inspect_parent: Callable[[], Mapping[str, Any]], cancellation: Cancellation
 ) -> Iterator[bytes]:

@@ -15,21 +15,37 @@ class EngineInfo:
     command: str  # the engine's command-line program, for use in hints
     version: str
     architecture: str
+    image_store: str  # as shown to users, such as "overlay2"
     # Where the engine stores images. The directory may be on another machine.
     storage_directory: Path
+    # The disk space that a layer takes, as a multiple of the size of its files.
+    disk_factor: float
     # Whether the engine is reached through a socket, which may be mounted into the container that we run in.
     is_local: bool
-    # Whether the engine lists NVIDIA's runtime or devices. GPU requests can still work if it does not.
-    lists_nvidia_support: bool
+    is_rootless: bool
+    is_snap: bool
+    # Where a build's files must be for the engine's client to read them, or None if they can be anywhere.
+    build_directory: Path | None
+    has_nvidia_runtime: bool
+    # The GPUs that the engine offers through the Container Device Interface, by UUID, by index or as "all".
+    cdi_gpus: frozenset[str]
     # Whether `ContainerEngine.add_layer` can be used.
     can_add_layers: bool
+    # Whether `ImageDetails.digests` is filled even for an image that was never pulled or pushed.
+    has_local_digests: bool
+
+    @property
+    def lists_nvidia_support(self) -> bool:
+        """Requests for GPUs can still work if this is false."""
+        return self.has_nvidia_runtime or bool(self.cdi_gpus)
 
 
 @dataclass(frozen=True)
 class ImageDetails:
-    id: str
+    id: str  # differs between engines and image stores, and on some between two builds of the same content
+    content_id: str  # a hash of the layers and the settings, which is the same everywhere
     architecture: str
-    digests: tuple[str, ...]  # as "repository@sha256:…", for an image that was pulled or pushed
+    digests: tuple[str, ...]  # as "repository@sha256:…"
     environment: Mapping[str, str]
     labels: Mapping[str, str]
 

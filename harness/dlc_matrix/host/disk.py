@@ -16,10 +16,10 @@ def has_disk_space(directory: Path, layer_kinds: list[str]) -> bool:
     return _measure_free_gb(directory) >= _estimate_needed_gb(layer_kinds)
 
 
-def require_disk_space(directory: Path, layer_kinds: list[str]) -> None:
-    """Raise HostError unless layers of these kinds can fit in the directory."""
-    if not has_disk_space(directory, layer_kinds):
-        needed, free = _estimate_needed_gb(layer_kinds), _measure_free_gb(directory)
+def require_disk_space(directory: Path, layer_kinds: list[str], factor: float = 1) -> None:
+    """Raise HostError unless layers of these kinds, each taking `factor` times its size, can fit in the directory."""
+    needed, free = _estimate_needed_gb(layer_kinds) * factor, _measure_free_gb(directory)
+    if free < needed:
         raise HostError(
             ReasonCode.NO_DISK,
             f"the build needs at least {needed:.1f} GB, but {directory} has {free:.1f} GB free; "

@@ -1,12 +1,14 @@
 """Ensures that a cell's image exists, building only the layers that the engine lacks."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Literal, Protocol
 
 from dlc_matrix.engines.base import ContainerEngine, Log, find_image_id
+from dlc_matrix.engines.errors import RegistryError
 from dlc_matrix.errors import CancelledError, CellError, HostError
 from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.host.disk import require_disk_space
@@ -18,6 +20,7 @@ from dlc_matrix.images.bases import (
     RegistryUnreachableError,
     bootstrap_base,
     bootstrap_tag,
+    make_pull_error,
     pull_image,
 )
 from dlc_matrix.images.extension import describe_existing_image, plan_extension_layers
@@ -82,9 +85,20 @@ class ImageBuilder:
         before = self._probe(reference)
         locked = describe_existing_image(requested, before)
         layers = plan_extension_layers(locked, before)
-        tags = compute_tags(layers, before.id)
+        tags = compute_tags(layers, before.content_id)
         self._build_missing_layers(requested.cell, reference, layers, tags, step)
+        # A cluster pulls an image without additions by its digest. Every matrix for a cluster names a registry.
+        if not tags and requested.cell.settings.registry and self._engine.info.has_local_digests:
+            before = dataclasses.replace(before, digests=list(filter(self._may_be_published, before.digests)))
         return describe_extended_image(requested, before, self._probe(tags[-1] if tags else before.id), tags)
+
+    def _may_be_published(self, digest: str) -> bool:
+        """A registry that cannot be reached from here may still serve the cluster."""
+        try:
+            self._engine.check_remote_image(digest)
+        except RegistryError as error:
+            return isinstance(make_pull_error(self._engine, digest, error), RegistryUnreachableError)
+        return True
 
     def _resolve_base(
         self, locked: LockedCell, layers: list[Layer], step: Step
@@ -103,7 +117,8 @@ class ImageBuilder:
             return substitute, substitute, (Deviation("base", wanted, BOOTSTRAP_DESCRIPTION),)
         if is_user_base:
             # The user may rebuild it under the same name, and then every layer on it must be rebuilt too.
-            return wanted, find_image_id(self._engine, wanted) or wanted, ()
+            details = self._engine.inspect_image(wanted)
+            return wanted, details.content_id if details else wanted, ()
         return wanted, wanted, ()
 
     def _build_missing_layers(
@@ -114,7 +129,7 @@ class ImageBuilder:
         built = self._count_available_layers(cell, layers, tags, step)
         if built == len(layers):
             return
-        require_disk_space(self._engine.info.storage_directory, [layer.kind for layer in layers[built:]])
+        self._require_disk_space(layers[built:])
         network = self._network.with_indexes(cell.indexes)
         can_assemble = self._assembler.can_assemble(layers[built:], None if substituted else cell.settings.base)
 
@@ -156,7 +171,7 @@ class ImageBuilder:
                 return count
             try:
                 if registry and registry.contains(tag):
-                    require_disk_space(self._engine.info.storage_directory, [layer.kind for layer in layers[:count]])
+                    self._require_disk_space(layers[:count])
                     self._create_once(tag, registry.remote_name_for(tag), step, partial(registry.pull, tag), "pull")
                     return count
             except CancelledError:
@@ -165,6 +180,11 @@ class ImageBuilder:
                 # Build the layers instead. If the registry is at fault, the push will report that.
                 registry = None
         return 0
+
+    def _require_disk_space(self, layers: list[Layer]) -> None:
+        info = self._engine.info
+        if info.is_local:
+            require_disk_space(info.storage_directory, [layer.kind for layer in layers], info.disk_factor)
 
     def _pull_base(self, reference: str, step: Step) -> None:
         work = partial(pull_image, self._engine, reference, self._cancellation)

@@ -30,6 +30,7 @@ class ImageInfo:
     """What an image contains. The field names are stored in registries and hashed into tags, so do not rename them."""
 
     id: str
+    content_id: str
     digests: list[str]  # as "repository@sha256:…", for an image that was pulled or pushed
     env: dict[str, str]
     labels: dict[str, str]
@@ -47,18 +48,20 @@ class ImageInfo:
 
 
 def probe_image(engine: ContainerEngine, reference: str, cancellation: Cancellation) -> ImageInfo:
-    """Return what the image contains. The result is cached by image id, which is a hash of the content."""
+    """Return what the image contains. The result is cached by a hash of the content."""
     image = engine.inspect_image(reference)
     if image is None:
         raise BuildError(
             ReasonCode.NO_SUCH_BASE, f"the image {reference} was removed during the run; run the command again"
         )
     source = _PROBE.read_text(encoding="utf-8")
-    cached = cache_directory("facts") / f"{digest(image.id, source)}.json"
+    cached = cache_directory("facts") / f"{digest(image.content_id, source)}.json"
     if not cached.exists():
         write_atomically(cached, json.dumps(_run_probe(engine, reference, image.id, source, cancellation)))
     probed = json.loads(cached.read_text())
-    return ImageInfo(image.id, list(image.digests), dict(image.environment), dict(image.labels), **probed)
+    return ImageInfo(
+        image.id, image.content_id, list(image.digests), dict(image.environment), dict(image.labels), **probed
+    )
 
 
 def _run_probe(engine: ContainerEngine, reference: str, image_id: str, source: str, cancellation: Cancellation) -> Any:

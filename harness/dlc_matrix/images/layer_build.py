@@ -41,15 +41,16 @@ def build_layer(
     log: Log,
 ) -> None:
     engine.check_builder()  # Fail before the build context is downloaded.
-    with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
+    if directory := engine.info.build_directory:
+        directory.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="dlc-matrix-", dir=directory) as scratch:
         # Some builders identify a context by its directory name, so the name must be unique.
         context = Path(scratch, Path(scratch).name)
         context.mkdir()
-        dockerfile = dockerfile_path(layer.dockerfile)
-        if layer.appended:
-            text = "\n".join([dockerfile.read_text(encoding="utf-8"), *layer.appended, ""])
-            dockerfile = context / "Dockerfile"
-            dockerfile.write_text(text, encoding="utf-8")
+        # The Dockerfile is copied, because the engine's client may be unable to read where this package is installed.
+        dockerfile = context / "Dockerfile"
+        text = dockerfile_path(layer.dockerfile).read_text(encoding="utf-8")
+        dockerfile.write_text("\n".join([text, *layer.appended, ""]), encoding="utf-8")
         write_context(layer, context, network, cancellation, log)
         request = BuildRequest(
             dockerfile=dockerfile,

@@ -84,8 +84,8 @@ def pull_reference(image: Image) -> str:
         return remote_name(str(image.locked.cell.settings.registry), image.tag, image.locked.target.platform)
     # This is an existing image with nothing added. Use its digest, as its name may mean another image on the node.
     if not image.published:
-        fix = "push it, and include the registry in its name"
-        raise HostError(ReasonCode.NO_IMAGE, f"{image.base} exists only on this machine's engine; {fix}")
+        fix = "log in, push it with the registry in its name, and with Podman also pull it again"
+        raise HostError(ReasonCode.NO_IMAGE, f"{image.base} was found only on this machine's engine; {fix}")
     return f"{image.base.partition('@')[0]}@{image.digest}"
 
 
@@ -112,7 +112,9 @@ class PublishedImageFinder:
         locked, cell = self._locked, self._locked.cell
         if cell.image:
             before = self._fetch_info(cell.image)
-            tags = compute_tags(plan_extension_layers(describe_existing_image(locked, before), before), before.id)
+            tags = compute_tags(
+                plan_extension_layers(describe_existing_image(locked, before), before), before.content_id
+            )
             if tags and not self.contains(tags[-1]):
                 raise self._make_missing_error()
             return describe_extended_image(locked, before, self._fetch_info(tags[-1]) if tags else before, tags)
@@ -144,6 +146,8 @@ class PublishedImageFinder:
 
     def _fetch_info(self, reference: str) -> ImageInfo:
         metadata = self.fetch_metadata(info_metadata_tag(reference))
+        if metadata:  # Release 0.1.0 computed the tags from the id.
+            metadata.setdefault("content_id", metadata.get("id"))
         if not metadata or metadata.keys() != {field.name for field in dataclasses.fields(ImageInfo)}:
             raise self._make_missing_error()
         return ImageInfo(**metadata)

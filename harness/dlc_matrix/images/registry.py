@@ -203,7 +203,9 @@ def id_metadata_tag(reference: str) -> str:
 def info_metadata_tag(reference: str) -> str:
     """Return the tag of the metadata that records an image's `ImageInfo`."""
     # The field names are part of the tag, so that a release with different fields never reads this metadata.
-    return f"{REPOSITORY}:note-{digest([field.name for field in dataclasses.fields(ImageInfo)], reference)}"
+    # `content_id` is left out because it is optional.
+    names = [field.name for field in dataclasses.fields(ImageInfo) if field.name != "content_id"]
+    return f"{REPOSITORY}:note-{digest(names, reference)}"
 
 
 def parse_metadata(layer: bytes | None) -> ImageMetadata | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from dlc_matrix.engines.base import ContainerEngine, temporary_container
 from dlc_matrix.engines.errors import EngineError, GpuStartError
 from dlc_matrix.engines.model import LABEL
+from dlc_matrix.engines.nvidia import describe_fix
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.architecture import require_architecture
 from dlc_matrix.images.builder import ImageBuilder, Step
@@ -90,6 +91,12 @@ class DockerRuntime(Runtime):
                     self.engine.remove_image(session.installed, force=True, keep_parents=True)
 
 
+class PodmanRuntime(DockerRuntime):
+    """The two runtimes differ only in their engine, which the run's context provides."""
+
+    name = "podman"
+
+
 @contextlib.contextmanager
 def created(engine: ContainerEngine, container: CellContainer, cell_id: str) -> Iterator[str]:
     """Create a container and yield its name. The container is removed however the block ends."""
@@ -142,8 +149,8 @@ class _Session:
                 engine.copy_in(name, CONTAINER_PATHS.top, archive)
         self.cancellation.check()
         # Attach before starting, because the engine keeps no log and early output would be lost.
-        with engine.attach(name) as frames:
-            self._start(name, job)
+        with self._explain_gpu_errors(job), engine.attach(name) as frames:
+            engine.start(name)
             with self._kill_on_timeout(name, job.cell.settings.timeout) as overdue:
                 for frame in frames:
                     relay.feed(*frame)
@@ -155,17 +162,17 @@ class _Session:
         self.cancellation.check()
         return ExitStatus(exited.code, exited.out_of_memory, overdue.is_set())
 
-    def _start(self, name: str, job: Job) -> None:
+    @contextlib.contextmanager
+    def _explain_gpu_errors(self, job: Job) -> Iterator[None]:
         try:
-            self.engine.start(name)
+            yield
         except GpuStartError as error:
             if not job.gpus:
                 raise
             raise HostError(
                 ReasonCode.GPU_UNUSABLE,
-                "the engine could not give the cell its GPU; install the NVIDIA Container Toolkit and restart "
-                f"{self.engine.info.name}, and check that the driver is new enough for {job.image.base}"
-                f"\n{error.detail}",
+                f"the engine could not give the cell its GPU; {describe_fix(self.engine.info)}, "
+                f"and check that the driver is new enough for {job.image.base}\n{error.detail}",
             ) from None
 
     @contextlib.contextmanager

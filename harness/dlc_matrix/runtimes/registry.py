@@ -8,6 +8,8 @@ import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from dlc_matrix.engines.connection import choose_default_engine
+
 if TYPE_CHECKING:
     from dlc_matrix.runtimes.base import Runtime
     from dlc_matrix.runtimes.context import RunContext
@@ -21,8 +23,8 @@ class RuntimeInfo:
     commands: tuple[str, ...] = ("run",)
     # If false, it tests the packages that are already installed, so it needs no lock and no package index.
     uses_lock: bool = True
-    # Whether it needs a Docker engine. `doctor` checks the engine only if it does.
-    uses_docker: bool = False
+    # The container engine that it needs, if any, by its key in `engines.connection.ENGINES`.
+    engine: str | None = None
     # Whether it uses this machine's Python if the version matches, instead of downloading one.
     uses_local_python: bool = False
     # Whether a cell sees all of the caller's environment variables, whose secrets must then be masked.
@@ -31,14 +33,14 @@ class RuntimeInfo:
     fallback: str | None = None
 
 
-DEFAULT_RUNTIME = "docker"
+_CONTAINER_COMMANDS = ("run", "build", "bisect", "doctor", "verify", "command", "shell")
 
 RUNTIMES: dict[str, RuntimeInfo] = {
     "docker": RuntimeInfo(
-        "dlc_matrix.runtimes.docker:DockerRuntime",
-        commands=("run", "build", "bisect", "doctor"),
-        uses_docker=True,
-        fallback="venv",
+        "dlc_matrix.runtimes.docker:DockerRuntime", commands=_CONTAINER_COMMANDS, engine="docker", fallback="venv"
+    ),
+    "podman": RuntimeInfo(
+        "dlc_matrix.runtimes.docker:PodmanRuntime", commands=_CONTAINER_COMMANDS, engine="podman", fallback="venv"
     ),
     "venv": RuntimeInfo(
         "dlc_matrix.runtimes.venv:VenvRuntime", commands=("run", "build", "bisect", "doctor"), uses_local_python=True
@@ -50,9 +52,17 @@ RUNTIMES: dict[str, RuntimeInfo] = {
 }
 
 
+def choose_runtime(name: str | None) -> str:
+    """Return `name`, or by default the runtime of the engine that is installed."""
+    if name:
+        return name
+    engine = choose_default_engine()
+    return next(name for name, info in RUNTIMES.items() if info.engine == engine)
+
+
 def get_runtime_info(name: str | None) -> RuntimeInfo:
     """Return the entry of the named runtime, or of the default runtime for None."""
-    return RUNTIMES[name or DEFAULT_RUNTIME]
+    return RUNTIMES[choose_runtime(name)]
 
 
 def list_runtimes(command: str) -> list[str]:

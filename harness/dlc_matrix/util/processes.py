@@ -27,6 +27,7 @@ def run_process(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     on_line: Callable[[str], None] | None = None,
+    stop_signal: signal.Signals = signal.SIGTERM,
 ) -> ProcessResult:
     cancellation.check()
     lines: collections.deque[str] = collections.deque(maxlen=_MAX_OUTPUT_LINES)
@@ -45,7 +46,7 @@ def run_process(
 
         def stop() -> None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGTERM)
+                os.killpg(process.pid, stop_signal)
 
         with cancellation.stopping(stop):
             for line in process.stdout or ():

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from dlc_matrix.engines.base import ContainerEngine
-from dlc_matrix.engines.connection import connect_engine
+from dlc_matrix.engines.connection import connect_engine, list_installed_engines
 from dlc_matrix.errors import HostError
 from dlc_matrix.host import checkouts
 from dlc_matrix.host.locks import find_live_runs, temporary_prefix
@@ -41,11 +41,7 @@ class Item:
 
 def find_removable(*, leftovers_only: bool, warn: Callable[[str], None]) -> Iterator[Item]:
     """Yield what can be removed. An item is known to be unused only now, so remove it before taking the next."""
-    try:
-        engine = connect_engine()
-    except HostError:
-        warn("no Docker engine answers, so only files are cleaned")
-    else:
+    for engine in _connect_engines(warn):
         yield from _find_engine_leftovers(engine)
         if not leftovers_only:
             yield from _find_engine_caches(engine)
@@ -58,6 +54,19 @@ def find_removable(*, leftovers_only: bool, warn: Callable[[str], None]) -> Iter
         yield from (_make_directory_item(path) for path in _list_cached(_SHARED) if not find_live_runs())
         if any(cache_directory(BUILD_LOGS).iterdir()) and not find_live_runs():
             yield _make_directory_item(cache_directory(BUILD_LOGS))
+
+
+def _connect_engines(warn: Callable[[str], None]) -> list[ContainerEngine]:
+    engines = {}
+    for name in list_installed_engines():
+        try:
+            engine = connect_engine(name)
+        except HostError:
+            warn(f"no {name.capitalize()} engine answers, so its images and containers are not cleaned")
+        else:
+            # DOCKER_HOST may lead to the same Podman.
+            engines[engine.info.name, engine.info.storage_directory] = engine
+    return list(engines.values())
 
 
 def _list_cached(patterns: dict[str, str]) -> list[Path]:
@@ -86,6 +95,9 @@ def _find_engine_leftovers(engine: ContainerEngine) -> Iterator[Item]:
 
 
 def _find_engine_caches(engine: ContainerEngine) -> Iterator[Item]:
+    # This comes first, because what a killed build left can hold on to an image.
+    if not find_live_runs() and (ids := engine.find_build_cache(_OWN_STEP)):
+        yield Item("build cache", f"({len(ids)} steps)", partial(engine.remove_build_cache, ids))
     busy = [container for container in engine.list_containers() if not is_abandoned(container.labels)]
     for image in sorted(engine.list_images(REPOSITORY), key=lambda image: -image.created):
         if all(container.image_id != image.id for container in busy):
@@ -97,5 +109,3 @@ def _find_engine_caches(engine: ContainerEngine) -> Iterator[Item]:
     for volume in engine.list_volumes():
         if volume in VOLUMES.values() and volume not in mounted:
             yield Item("volume", volume, partial(engine.remove_volume, volume))
-    if ids := engine.find_build_cache(_OWN_STEP):
-        yield Item("build cache", f"({len(ids)} steps)", partial(engine.remove_build_cache, ids))

@@ -14,6 +14,7 @@ from dlc_matrix.catalog.tables import read_table, split_version
 from dlc_matrix.engines.base import ContainerEngine, find_image_id
 from dlc_matrix.engines.connection import connect_engine
 from dlc_matrix.engines.errors import RegistryError
+from dlc_matrix.engines.nvidia import check_gpu_support
 from dlc_matrix.errors import CellError, HostError
 from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.host.network import Network, mask_logins
@@ -32,10 +33,6 @@ from dlc_matrix.workflows.host_needs import HostNeeds, get_usual_base
 # The disk space for one image with a CUDA build of torch, and for two.
 LEAST_GB, AMPLE_GB = 10, 25
 _LEAST_WITHOUT_CUDA_GB, _AMPLE_WITHOUT_CUDA_GB = 2, 5
-_TOOLKIT_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-cdi-hook")
-_TOOLKIT_FIX = (
-    "install nvidia-container-toolkit, run `nvidia-ctk runtime configure --runtime=docker`, and restart Docker"
-)
 
 Level = Literal["ok", "warning", "fault", "unchecked"]
 Answer = tuple[Level, str]
@@ -49,7 +46,7 @@ class Finding:
 
 
 def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> Iterator[Finding]:
-    doctor = _Doctor(network, cancellation, uses_docker="engine" not in needs.unneeded)
+    doctor = _Doctor(network, cancellation, needs.engine)
     checks: dict[str, Callable[[], Answer]] = {
         "engine": doctor.engine,
         "builder": doctor.builder,
@@ -86,8 +83,8 @@ def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> I
 
 
 class _Doctor:
-    def __init__(self, network: Network, cancellation: Cancellation, *, uses_docker: bool) -> None:
-        self._uses_docker = uses_docker
+    def __init__(self, network: Network, cancellation: Cancellation, engine_name: str | None) -> None:
+        self._engine_name = engine_name
         self._network = network
         self._cancellation = cancellation
         self._connection: Once[ContainerEngine] = Once()
@@ -95,7 +92,7 @@ class _Doctor:
 
     @property
     def _engine(self) -> ContainerEngine:
-        return self._connection.get(None, connect_engine)
+        return self._connection.get(None, lambda: connect_engine(self._engine_name))
 
     def gpus(self) -> tuple[Gpu, ...]:
         """Return the GPUs that a run would find. With a remote engine, those are on the engine's machine."""
@@ -103,7 +100,7 @@ class _Doctor:
 
     def _discover(self) -> tuple[Gpu, ...]:
         return discover_gpus(
-            find_remote_nvidia_smi(lambda: self._engine, self._cancellation) if self._uses_docker else None
+            find_remote_nvidia_smi(lambda: self._engine, self._cancellation) if self._engine_name else None
         )
 
     def has_gpus(self) -> bool:
@@ -114,7 +111,13 @@ class _Doctor:
 
     def engine(self) -> Answer:
         info = self._engine.info
-        return "ok", f"{info.name} {info.version} on {info.architecture}"
+        traits = {"rootless": info.is_rootless, "from the snap": info.is_snap, "remote": not info.is_local}
+        parts = [f"{info.name} {info.version} on {info.architecture}", *filter(traits.get, traits)]
+        found = ", ".join([*parts, f"with {info.image_store}"])
+        if info.is_snap:
+            fix = "keep the project, its `mounts` and DLC_MATRIX_CACHE there, or install Docker's own packages"
+            return "warning", f"{found}: it can mount only visible files in your home directory; {fix}"
+        return "ok", found
 
     def builder(self) -> Answer:
         return "ok", self._engine.check_builder()
@@ -123,30 +126,32 @@ class _Doctor:
         """`optional` says that the cells can do without GPUs."""
         if optional and not self.has_gpus():
             return "unchecked", "it needs a GPU"
-        if self._engine.info.lists_nvidia_support:
-            return "ok", "the engine knows NVIDIA's runtime or devices"
-        # `--gpus` needs only this program on the engine's PATH.
-        if hook := next(filter(None, map(shutil.which, _TOOLKIT_PROGRAMS)), None):
-            return "ok", hook
-        return "fault", f"there is no sign of the NVIDIA Container Toolkit; {_TOOLKIT_FIX}"
+        try:
+            uuids = [gpu.uuid for gpu in self.gpus()]
+        except HostError:  # The check of the GPUs reports this.
+            uuids = []
+        return "ok", check_gpu_support(self._engine.info, uuids)
 
     def disk(self, *, large: bool) -> Answer:
-        directories = [cache_directory(".")]
-        if self._uses_docker:
+        directories, factor = [cache_directory(".")], 1.0
+        if self._engine_name:
             with contextlib.suppress(HostError):
-                images = self._engine.info.storage_directory
-                directories += [images] if os.access(images, os.F_OK) else []
+                info = self._engine.info
+                factor = info.disk_factor
+                directories += (
+                    [info.storage_directory] if info.is_local and os.access(info.storage_directory, os.F_OK) else []
+                )
         free, directory = min((shutil.disk_usage(directory).free / 1e9, directory) for directory in directories)
         found = f"{free:.0f} GB free in {directory}"
-        if self._uses_docker and len(directories) == 1:
+        if self._engine_name and len(directories) == 1:
             found += " (the engine's disk cannot be seen from here)"
         least, ample = (LEAST_GB, AMPLE_GB) if large else (_LEAST_WITHOUT_CUDA_GB, _AMPLE_WITHOUT_CUDA_GB)
-        if free >= ample:
+        if free >= ample * factor:
             return "ok", found
         fix = "free some space, as with `dlc-matrix clean`"
         if large:
-            fix = f"a CUDA torch takes about 6 GB, so {fix}"
-        return "warning" if free >= least else "fault", f"{found}; {fix}"
+            fix = f"a CUDA torch takes about {6 * factor:.0f} GB, so {fix}"
+        return "warning" if free >= least * factor else "fault", f"{found}; {fix}"
 
     def index(self) -> Answer:
         address = mask_logins(self._network.default_index)

@@ -19,7 +19,7 @@ from dlc_matrix.runtimes.registry import get_runtime_info
 from dlc_matrix.scheduling.suitability import get_framework_build
 from dlc_matrix.workflows.project import Project
 
-_DOCKER_CHECKS = ("engine", "builder", "toolkit", "registry")
+_ENGINE_CHECKS = ("engine", "builder", "toolkit", "registry")
 _INDEX_CHECKS = ("index", "pytorch-index", "conda-forge")
 _GPU_CHECKS = ("gpus", "driver", "toolkit")
 
@@ -41,25 +41,32 @@ class HostNeeds:
     cudas: frozenset[str] | None = None
     # Whether any cell downloads gigabytes.
     large: bool = True
+    # The container engine to check, or None if the runtime uses none.
+    engine: str | None = None
 
 
 def find_host_needs(project: Project | None, runtime: str | None, *, strict: bool = False) -> HostNeeds:
     """Work out the needs without contacting an index. With `strict`, only the runtime can make a check unneeded."""
     info = get_runtime_info(runtime)
     unneeded = {}
-    if not info.uses_docker:
-        unneeded = dict.fromkeys(_DOCKER_CHECKS, f"the {runtime} runtime does not use Docker")
+    if not info.engine:
+        unneeded = dict.fromkeys(_ENGINE_CHECKS, f"the {runtime} runtime uses no container engine")
     if not info.uses_lock:
         unneeded |= dict.fromkeys(_INDEX_CHECKS, f"the {runtime} runtime uses what is installed")
     images = list_base_images(project) if project else []
     cells = _plan_from_lock(project, Selection(everything=True)) if project and not strict else []
     if not cells:
-        return HostNeeds(unneeded, images=images)
+        return HostNeeds(unneeded, images=images, engine=info.engine)
     large = info.uses_lock and any(map(_is_large, cells))
     # The host runtime's CUDA is that of the installed framework, whatever the matrix says.
     cudas = _find_cuda_versions(cells) if info.uses_lock else None
     return HostNeeds(
-        _find_unneeded_checks(cells, runtime) | unneeded, _find_tolerated_faults(cells, runtime), images, cudas, large
+        _find_unneeded_checks(cells, runtime) | unneeded,
+        _find_tolerated_faults(cells, runtime),
+        images,
+        cudas,
+        large,
+        info.engine,
     )
 
 

@@ -12,7 +12,7 @@ from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.base import Preflight, Runtime
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.payload import match_pass_env
-from dlc_matrix.runtimes.registry import DEFAULT_RUNTIME, create_runtime, get_runtime_info
+from dlc_matrix.runtimes.registry import choose_runtime, create_runtime, get_runtime_info
 from dlc_matrix.workflows.project import Project
 
 
@@ -20,8 +20,8 @@ class RuntimeSelector:
     """Uses the runtime that the user named. If they named none, it uses the default runtime or its fallback."""
 
     def __init__(self, project: Project, name: str | None) -> None:
-        self.context = RunContext(project.root, project.network, project.cancellation)
-        self.preferred = create_runtime(name or DEFAULT_RUNTIME, self.context)
+        self.context = RunContext(project.root, project.network, project.cancellation, get_runtime_info(name).engine)
+        self.preferred = create_runtime(choose_runtime(name), self.context)
         fallback = None if name else get_runtime_info(None).fallback
         self._fallback = create_runtime(fallback, self.context) if fallback else None
 

@@ -18,7 +18,7 @@ from dlc_matrix.runtimes.kubernetes.kubectl import Object
 from dlc_matrix.runtimes.kubernetes.manifests import build_job_manifest, make_job_name
 from dlc_matrix.runtimes.kubernetes.runtime import KubernetesRuntime
 from dlc_matrix.runtimes.manual import build_run_command
-from dlc_matrix.runtimes.registry import DEFAULT_RUNTIME
+from dlc_matrix.runtimes.registry import choose_runtime
 from dlc_matrix.util.text import digest, join_names
 from dlc_matrix.workflows.build import build
 from dlc_matrix.workflows.lock import lock_missing
@@ -37,6 +37,7 @@ def build_docker_command(
     progress: Progress,
     *,
     shell: bool,
+    runtime: str | None = None,
 ) -> list[str]:
     """Return the command that runs the cell. A missing image is built first, so that the command works at once."""
     if len(plan.cells) > 1:
@@ -44,7 +45,8 @@ def build_docker_command(
         name = "shell" if shell else "command"
         raise UsageError("\n".join([f"{name} takes one cell, and {len(plan.cells)} match; name one of them", *ids]))
     [cell] = plan.cells
-    runtimes = RuntimeSelector(project, DEFAULT_RUNTIME)  # naming it turns off its fallback, which has no container
+    # Naming the runtime turns off its fallback, which has no container.
+    runtimes = RuntimeSelector(project, choose_runtime(runtime))
     runtimes.check(cell)
     results = prepare_results_directory(reports, cell.id)
     image = build(project, plan, runtimes, progress)[cell.id]

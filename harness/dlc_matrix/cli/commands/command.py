@@ -16,6 +16,7 @@ from dlc_matrix.workflows.reproduce import build_docker_command
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_cells_to_build(parser)
     options.add_out(parser)
+    options.add_container_runtime(parser, "command")
 
 
 def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
@@ -23,6 +24,8 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     with show_progress() as progress:
         plan = plan_to_build(project, options.read_plan_request(arguments), progress)
         reports = ReportDirectory(arguments.out)
-        argv = build_docker_command(project, plan, reports, arguments.pytest_args, progress, shell=False)
+        argv = build_docker_command(
+            project, plan, reports, arguments.pytest_args, progress, shell=False, runtime=arguments.runtime
+        )
     print(shlex.join(argv))
     return ExitCode.OK

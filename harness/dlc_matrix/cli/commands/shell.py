@@ -17,12 +17,15 @@ from dlc_matrix.workflows.reproduce import build_docker_command
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_cells_to_build(parser)
     options.add_out(parser)
+    options.add_container_runtime(parser, "shell")
 
 
 def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     project = Project(arguments.file, cancellation)
     with show_progress() as progress:
         plan = plan_to_build(project, options.read_plan_request(arguments), progress)
-        argv = build_docker_command(project, plan, ReportDirectory(arguments.out), (), progress, shell=True)
+        argv = build_docker_command(
+            project, plan, ReportDirectory(arguments.out), (), progress, shell=True, runtime=arguments.runtime
+        )
     sys.stdout.flush()
     os.execvp(argv[0], argv)

@@ -8,7 +8,7 @@ from dlc_matrix.cli.progress import show_progress
 from dlc_matrix.errors import CellError, ExitCode
 from dlc_matrix.images.image import Image
 from dlc_matrix.reports.text import make_printable
-from dlc_matrix.runtimes.registry import DEFAULT_RUNTIME
+from dlc_matrix.runtimes.registry import choose_runtime
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import pluralize
 from dlc_matrix.workflows.build import build
@@ -23,6 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_cells_to_build(parser)
     options.add_cover(parser)
     options.add_shard(parser)
+    options.add_container_runtime(parser, "verify")
 
 
 def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
@@ -31,7 +32,8 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     with show_progress() as progress:
         plan = restrict_to_shard(project, plan_to_build(project, request, progress), request)
         # Naming the runtime turns off its fallback, which builds no image to check.
-        outcomes = build(project, plan, RuntimeSelector(project, DEFAULT_RUNTIME), progress, verify=True)
+        runtimes = RuntimeSelector(project, choose_runtime(arguments.runtime))
+        outcomes = build(project, plan, runtimes, progress, verify=True)
     images = {cell_id: outcome for cell_id, outcome in outcomes.items() if not isinstance(outcome, CellError)}
     for cell_id, image in images.items():
         _print_checks(cell_id, image)
