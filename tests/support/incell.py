@@ -44,8 +44,8 @@ def run_cell(python, root, directory, env, arguments, run=run_process, **changes
 
 @pytest.fixture
 def cell(project, tmp_path):
-    def run(tests, *arguments, **changes):
-        project.write("test_it.py", f"import os, signal, time, pytest\n{tests}")
+    def run(source, *arguments, **changes):
+        project.write("test_it.py", f"import os, signal, time, pytest\n{source}")
         env = {
             **os.environ,
             "PYTHONPATH": str(project.root / "site"),
