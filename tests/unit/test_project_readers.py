@@ -147,7 +147,7 @@ def test_poetry_is_read_without_its_backend(declare):
     """
     metadata = declare({"pyproject.toml": POETRY + pyproject}).project(".")
     assert (metadata.python, metadata.cuda) == ("!=3.9.7,<4,>=3.9", "11.8")
-    assert texts(metadata.needs(["more"])) == [
+    assert texts(metadata.list_dependencies(["more"])) == [
         "caret<0.4.0,>=0.3.1",
         "exact==1.2",
         'split<1.2,>=1.1;python_version<"3.11"',

@@ -119,7 +119,7 @@ def survey_project(root: Path, code: CodeSummary, declarations: Declarations) ->
     if project and discovers_flat_layout(root):
         warnings.append(
             "setuptools will take the reports directory for a package, which breaks `pip install .` outside the cells; "
-            "list your packages under [tool.setuptools], or run with `--out build/reports`"
+            "to prevent that, list your packages under [tool.setuptools]"
         )
     groups, unreadable = _read_groups(root, project, declarations)
     runtime = (
