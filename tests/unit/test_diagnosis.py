@@ -106,7 +106,17 @@ removed-import  ImportError: cannot import name 'soft_unicode' from 'markupsafe'
 removed-import  ModuleNotFoundError: No module named 'torch._six'
 removed-import  ModuleNotFoundError: No module named 'distutils'
 missing-module  ModuleNotFoundError: No module named 'evaluate'
-missing-module  ModuleNotFoundError: No module named 'sklearn.utils.metadata_routing'
+missing-module  ModuleNotFoundError: No module named 'shapes.generated'
+missing-module  /usr/bin/python3: No module named pip
+removed-import  Skipping the node: cannot import name 'a' from 'b' ({SITE}/b.py)
+changed-attribute  Cannot start: module 'torch' has no attribute 'compile'
+weights-only  _pickle.UnpicklingError: Weights only load failed.
+keras-3  Your currently installed version of Keras is Keras 3, but this is not yet supported in Transformers.
+unknown-model-type  ValueError: The checkpoint has model type `qwen3` but Transformers does not recognize this
+checkpoint-mismatch  Unexpected key(s) in state_dict: "bert.position_ids".
+plugin-mismatch  pluggy.PluginValidationError: Plugin 'old' for hook 'pytest_collect_file'
+nccl-internal-error  ncclInternalError: Internal check failed.
+device-side-assert  RuntimeError: CUDA error: device-side assert triggered
 changed-argument  TypeError: Trainer.__init__() got an unexpected keyword argument 'tokenizer'
 changed-argument  >       TrainingArguments("out", eval_strategy="no")
     E       TypeError: __init__() got an unexpected keyword argument 'eval_strategy'
@@ -201,16 +211,27 @@ def test_public_reports_are_recognised_alone_and_after_harmless_lines():
         f"WARNING: The NVIDIA Driver was not detected.\nE   assert 1 == 2\n{RED}",
         "AssertionError: the loss went up\nbox:7:7 [0] NCCL INFO comm 0x1 rank 0 nranks 2 - Init COMPLETE",
         "E   AssertionError: assert 'CUDA out of memory' in ''",
-        "ImportError: cannot import name 'helper' from 'mine' (/code/mine.py)",
         "AttributeError: 'NoneType' object has no attribute 'shape'",
-        "  File \"/code/a.py\", line 2, in f\nTypeError: g() got an unexpected keyword argument 'x'",
-        f"{SITE}/torch/nn/modules/module.py:9: in call\nE   TypeError: f() got an unexpected keyword argument 'x'",
-        f'  File "a.py", line 2, in f\n    if text == "x" or \\\n      {OOM}\nValueError: no',
-        f'E     File "a.py", line 2, in f\nE       known = text in ("{OOM}",)\nE   ValueError: no',
     ],
 )
 def test_a_log_without_a_known_cause_gets_no_diagnosis(log):
     assert explain(log) is None
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "ImportError: cannot import name 'helper' from 'mine' (/code/mine.py)",
+        "  File \"/code/a.py\", line 2, in f\nTypeError: g() got an unexpected keyword argument 'x'",
+        f"{SITE}/torch/nn/modules/module.py:9: in call\nE   TypeError: f() got an unexpected keyword argument 'x'",
+        f'  File "a.py", line 2, in f\n    if text == "x" or \\\n      "{OOM}"\nValueError: no',
+        f'E     File "a.py", line 2, in f\nE       known = text in ("{OOM}",)\nE   ValueError: no',
+    ],
+)
+def test_an_error_in_the_project_is_not_blamed_on_versions(log):
+    found = explain(log)
+    assert (found.kind, found.blame, found.confidence) == ("exception", "test", "likely")
+    assert "CUDA" not in found.cause
 
 
 @pytest.mark.parametrize("style", ["long", "short", "native"])

@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from functools import cache
 
 from dlc_matrix.analysis.attribution import Attribution, attribute_failure, find_mentioned_packages
-from dlc_matrix.analysis.diagnosis import diagnose, diagnose_reason
+from dlc_matrix.analysis.diagnosis import diagnose, diagnose_reason, is_recognised
 from dlc_matrix.analysis.gates import list_baselines
 from dlc_matrix.analysis.rules import Rules
 from dlc_matrix.analysis.traits import collect_traits, make_comparable
@@ -39,7 +39,7 @@ class FailureGrouper:
         self._seen: dict[tuple[str, ...], list[tuple[list[str], object]]] = defaultdict(list)
 
     def get_key(self, case: Case, diagnosis: Diagnosis | None) -> object:
-        if diagnosis:
+        if diagnosis and is_recognised(diagnosis):
             return diagnosis.kind, normalize_message(diagnosis.cause)
         # Failed assertions in different tests are unrelated, even if their messages are equal.
         assertion = bool(_ASSERTION.match(case.message))
@@ -101,7 +101,9 @@ class Diagnostician:
         )
 
     def diagnose_case(self, case: Case) -> Diagnosis | None:
-        return self._diagnose_texts(case.text or case.message, case.output)
+        found = self._diagnose_texts(case.text or case.message, case.output)
+        # The report already shows the message and traceback of an exception that involves no package.
+        return found if found and (is_recognised(found) or found.raised_in or found.missing) else None
 
     def diagnose_cell(self, result: CellResult, log: Callable[[], Iterable[str]]) -> Diagnosis | None:
         """Diagnose a cell. If failed tests explain its status, return their most common diagnosis and skip the log."""
@@ -111,13 +113,18 @@ class Diagnostician:
             found for case in result.cases if case.outcome.failing and (found := self.diagnose_case(case))
         )
         kinds = Counter(found.kind for found in diagnoses.elements())
-        most_common = max(diagnoses, key=lambda found: (kinds[found.kind], diagnoses[found]), default=None)
+        most_common = max(
+            diagnoses, key=lambda found: (is_recognised(found), kinds[found.kind], diagnoses[found]), default=None
+        )
         if result.explained_by_cases:
             return most_common
         from_reason = diagnose_reason(result.reason.code, result.reason.message, self._rules())
         if result.status is Status.NOT_RUN or (from_reason and result.status is not Status.TIMED_OUT):
             return from_reason
-        return diagnose(log(), self._rules()) or from_reason
+        from_log = diagnose(log(), self._rules())
+        if is_recognised(from_log):
+            return from_log
+        return from_reason or (from_log if from_log and from_log.raised_in else None)
 
 
 def find_causes(results: Sequence[CellResult], diagnostician: Diagnostician) -> list[Cause]:

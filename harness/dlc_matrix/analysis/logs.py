@@ -12,6 +12,13 @@ _CARRIED_LINES, _FRAME_LINES = 200, 12
 # Longer lines are searched in overlapping pieces, which bounds the time of any one search.
 _MAX_LINE_LENGTH, _OVERLAP = 2000, 500
 
+_EVIDENCE_WIDTH = 300
+# A longer session of pytest is searched even if it passed, so that memory does not grow with the log.
+_MAX_SESSION_CHARACTERS = 2**22
+
+PASSING_SUMMARY = Pattern(r"^(?:=+ )?\d+ passed(?:, \d+ (?!error)\w+)* in \d")
+FAILING_SUMMARY = Pattern(r"^(?:=+ )?(?:\d+ \w+, )*\d+ (?:failed|errors?)(?:, \d+ \w+)* in \d")
+
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _PREFIXES = re.compile(
     r"""(?:
@@ -54,10 +61,14 @@ class LineKind(Enum):
 
 
 class LogChunk:
-    """A few thousand lines of a log. The first `context` lines repeat the end of the previous chunk."""
+    """A few thousand lines of a log.
 
-    def __init__(self, raw: list[str], context: int) -> None:
+    The first `repeated` lines are the end of the previous chunk. The first `context` of them are not searched again.
+    """
+
+    def __init__(self, raw: list[str], context: int, repeated: int) -> None:
         self.raw = raw
+        self.new_line_numbers = range(repeated, len(raw))
         self._context = context
         self._lowered = "\n".join(raw).lower()
         self._vocabulary = build_vocabulary(self._lowered)
@@ -76,6 +87,9 @@ class LogChunk:
             self._line_numbers[pattern] = [number for number, _ in self._find_all(pattern)]
         return self._line_numbers[pattern]
 
+    def is_output(self, number: int) -> bool:
+        return self._line_kinds[number] is LineKind.OUTPUT
+
     def get_text(self, number: int) -> str:
         """Return a line without its prefixes and indentation."""
         return _parse_line(self.raw[number])[0].lstrip()
@@ -89,7 +103,7 @@ class LogChunk:
         for above in reversed(range(max(0, number - _FRAME_LINES), number)):
             if frame := _FRAME.match(self.get_text(above)):
                 return frame[1] or frame[2]
-            if _strip_prefixes(self.raw[above]).startswith(">"):
+            if strip_prefixes(self.raw[above]).startswith(">"):
                 break
         for text, raised in map(_parse_line, self.raw[number + 1 : number + _FRAME_LINES]):
             if text and not raised:
@@ -117,14 +131,46 @@ class LogChunk:
 
 def read_chunks(lines: Iterable[str]) -> Iterator[LogChunk]:
     carried: list[str] = []
-    for text in _join_lines(lines):
+    for text in _join_lines(_skip_passed_sessions(lines)):
         raw = _COLOUR.sub("", text).splitlines()
         if max(map(len, raw), default=0) > _MAX_LINE_LENGTH:
             raw = [piece for line in raw for piece in _split_long_line(line)]
         # The last lines are searched again, since what follows them may complete a rule.
-        chunk = LogChunk(carried + raw, max(0, len(carried) - _FRAME_LINES))
+        chunk = LogChunk(carried + raw, max(0, len(carried) - _FRAME_LINES), len(carried))
         yield chunk
         carried = chunk.raw[-_CARRIED_LINES:]
+
+
+def _skip_passed_sessions(lines: Iterable[str]) -> Iterator[str]:
+    """Leave out what is between pytest's header and a summary that has no failure. Any error there was handled."""
+    session: list[str] = []
+    size = 0
+    for line in lines:
+        if "= test session starts =" in line[:_MAX_LINE_LENGTH]:
+            yield from session
+            session, size = [line], 0
+        elif not session:
+            yield line
+        else:
+            session.append(line)
+            size += len(line) + 50
+            summary = strip_prefixes(_COLOUR.sub("", line[:_MAX_LINE_LENGTH])) if " in " in line else ""
+            if PASSING_SUMMARY.regex.match(summary):
+                session = []
+                yield line
+            elif size > _MAX_SESSION_CHARACTERS or FAILING_SUMMARY.regex.match(summary):
+                yield from session
+                session = []
+    yield from session
+
+
+def shorten_line(text: str, start: int = 0) -> str:
+    """Shorten a line of evidence so that the text at `start` stays visible, and blank out control characters."""
+    if len(text) > _EVIDENCE_WIDTH and start > _EVIDENCE_WIDTH // 3:
+        text = "..." + text[start - _EVIDENCE_WIDTH // 6 :]
+    if len(text) > _EVIDENCE_WIDTH:
+        text = text[: _EVIDENCE_WIDTH - 3] + "..."
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _join_lines(lines: Iterable[str]) -> Iterator[str]:
@@ -145,18 +191,18 @@ def _split_long_line(line: str) -> list[str]:
     return [line[start : start + _MAX_LINE_LENGTH] for start in starts]
 
 
-def _strip_prefixes(raw: str) -> str:
+def strip_prefixes(raw: str) -> str:
     prefixes = _PREFIXES.match(raw)
     return raw[prefixes.end() if prefixes else 0 :].rstrip()
 
 
 def _parse_line(raw: str) -> tuple[str, bool]:
     """Return a line without its prefixes, and whether pytest marked it with "E" as part of an exception."""
-    line = _strip_prefixes(raw)
+    line = strip_prefixes(raw)
     if raised := _EXCEPTION_PREFIX.match(line):
         line = line[raised.end() :]
         # A subprocess's output, quoted in the exception, has prefixes of its own.
-        return (inner if (inner := _strip_prefixes(line.lstrip())) != line.lstrip() else line), True
+        return (inner if (inner := strip_prefixes(line.lstrip())) != line.lstrip() else line), True
     if ".py::" in line and (test := _TEST_ID.match(line.lstrip())):
         return line.lstrip()[test.end() :], False
     return line, False

@@ -3,14 +3,14 @@
 import re
 import string
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from dlc_matrix.errors import MatrixError, UsageError
 from dlc_matrix.matrix.document import MAX_FILE_SIZE, Document, InvalidValueError, KeyPath
-from dlc_matrix.results.model import BLAMES, Diagnosis
+from dlc_matrix.results.model import BLAMES, Confidence, Diagnosis
 from dlc_matrix.util.text import suggest_choice
 
 # One element of a regular expression, and the quantifier after it.
@@ -74,7 +74,7 @@ PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 
 _TEXT_KEYS = ("kind", "blame", "cause", "fix")
 _PATTERN_KEYS = ("match", "unless", "after", "raised-in")
-_BOOLEAN_KEYS = ("warning", "alone", "last")
+_BOOLEAN_KEYS = ("warning", "alone", "last", "fallback")
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,8 @@ class Rule:
     warning: bool = False
     alone: bool = False
     last: bool = False
+    fallback: bool = False
+    builtin: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,8 @@ def load_rules(user_file: Path | None = None) -> Rules:
 
 @cache
 def _load_builtin_rules() -> Rules:
-    return _load_file(BUILTIN_RULES)
+    rules = _load_file(BUILTIN_RULES)
+    return replace(rules, for_logs=tuple(replace(rule, builtin=True) for rule in rules.for_logs))
 
 
 def _load_file(path: Path) -> Rules:
@@ -121,7 +124,7 @@ def _load_file(path: Path) -> Rules:
             raise _make_error(document, location, table.get("kind"), error) from None
     for location, table in _list_tables(document, "reason"):
         try:
-            _check_keys(table, ("code", *_TEXT_KEYS))
+            _check_keys(table, ("code", *_TEXT_KEYS, "certain"))
             for_reasons[_parse_text(table, "code")] = _parse_diagnosis(table)
         except InvalidValueError as error:
             raise _make_error(document, location, table.get("code"), error) from None
@@ -172,10 +175,10 @@ def _make_error(document: Document, location: KeyPath, name: object, error: Inva
 
 
 def _parse_rule(table: dict[str, Any]) -> Rule:
-    _check_keys(table, (*_TEXT_KEYS, *_PATTERN_KEYS, *_BOOLEAN_KEYS))
+    _check_keys(table, (*_TEXT_KEYS, "certain", *_PATTERN_KEYS, *_BOOLEAN_KEYS))
     template = _parse_diagnosis(table)
     match, unless, after, raised_in = (_parse_patterns(table, key) for key in _PATTERN_KEYS)
-    warning, alone, last = (_parse_boolean(table, key) for key in _BOOLEAN_KEYS)
+    warning, alone, last, fallback = (_parse_boolean(table, key) for key in _BOOLEAN_KEYS)
     if not match:
         raise InvalidValueError("match is missing; give a regular expression for a line of the log")
     for name in PLACEHOLDER.findall(template.cause + template.fix):
@@ -183,7 +186,7 @@ def _parse_rule(table: dict[str, Any]) -> Rule:
             raise InvalidValueError(
                 f"{{{name}}} is not captured by '{lacking[0].source}'; add a group (?P<{name}>...) to it"
             )
-    return Rule(template, match, unless, after, raised_in, warning, alone, last)
+    return Rule(template, match, unless, after, raised_in, warning, alone, last, fallback)
 
 
 def _find_without_group(name: str, patterns: tuple[Pattern, ...]) -> list[Pattern]:
@@ -200,7 +203,8 @@ def _parse_diagnosis(table: dict[str, Any]) -> Diagnosis:
     kind, blame, cause, fix = (_parse_text(table, key) for key in _TEXT_KEYS)
     if blame.lower() not in BLAMES:
         raise InvalidValueError(f'blame cannot be "{blame}"; {suggest_choice(blame, BLAMES)}')
-    return Diagnosis(kind, blame.lower(), cause, fix)
+    confidence = Confidence.CERTAIN if _parse_boolean(table, "certain") else Confidence.LIKELY
+    return Diagnosis(kind, blame.lower(), cause, fix, confidence=confidence)
 
 
 def _parse_text(table: dict[str, Any], key: str) -> str:
