@@ -67,6 +67,7 @@ tokenizers-rust  ERROR: Failed building wheel for tokenizers
 deepspeed-libaio  aio.h:9:10: fatal error: libaio.h: No such file or directory
 nvcc-unsupported-arch  nvcc fatal   : Unsupported gpu architecture 'compute_120'
 torch-extension-abi  ImportError: {SITE}/flash.so: undefined symbol: _ZN3c104cuda9SetDeviceEi
+torch-extension-abi  Cannot load the node: operator torchvision::nms does not exist
 numpy2-abi  RuntimeError: Numpy is not available
 numpy2-abi  A module that was compiled using NumPy 1.x cannot be run in
 protobuf-drift  TypeError: Descriptors cannot be created directly.
@@ -224,7 +225,7 @@ def test_a_log_without_a_known_cause_gets_no_diagnosis(log):
         "ImportError: cannot import name 'helper' from 'mine' (/code/mine.py)",
         "  File \"/code/a.py\", line 2, in f\nTypeError: g() got an unexpected keyword argument 'x'",
         f"{SITE}/torch/nn/modules/module.py:9: in call\nE   TypeError: f() got an unexpected keyword argument 'x'",
-        f'  File "a.py", line 2, in f\n    if text == "x" or \\\n      "{OOM}"\nValueError: no',
+        f'  File "a.py", line 2, in f\n    if text == "x" or \\\n      {OOM}\nValueError: no',
         f'E     File "a.py", line 2, in f\nE       known = text in ("{OOM}",)\nE   ValueError: no',
     ],
 )

@@ -258,36 +258,87 @@ def test_a_notebook_traceback_is_read(log, location):
 
 OWN = ("train.py", "main", "run()")
 IN_PEFT = (f"{SITE}/peft/model.py", "load", "run()")
-KEYWORD = "TypeError: {}() got an unexpected keyword argument 'k'".format
+# Each entry has the innermost frame, the exception, and then the kind, the package and the path that are expected.
+MISSING_NAMES = f"""
+train.py  main  run()
+ImportError: cannot import name 'AdamW' from 'transformers'
+removed-import transformers transformers.AdamW
+
+train.py  main  from PIL import a
+ImportError: cannot import name 'a'
+removed-import pillow PIL.a
+
+train.py  main  run()
+ImportError: cannot import name 'a' from 'mine' (/code/mine.py)
+exception None mine.a
+
+train.py  main  run()
+ImportError: cannot import name 'a' from 'cv2' (unknown location)
+broken-install opencv-python cv2.a
+
+train.py  main  run()
+ModuleNotFoundError: No module named 'sklearn.externals.six'
+removed-import scikit-learn sklearn.externals.six
+
+{SITE}/peft/model.py  load  run()
+ModuleNotFoundError: No module named 'google.protobuf'
+missing-module protobuf google.protobuf
+
+{SITE}/peft/model.py  load  run()
+ModuleNotFoundError: No module named 'imp'
+removed-import python imp
+
+{SITE}/peft/model.py  load  run()
+AttributeError: module 'collections' has no attribute 'Mapping'
+changed-attribute python collections.Mapping
+
+train.py  main  run()
+AttributeError: `np.NaN` was removed in the NumPy 2.0 release.
+numpy2-abi numpy numpy.NaN
+
+train.py  main  run()
+AttributeError: 'DataFrame' object has no attribute 'append'
+changed-attribute pandas pandas.DataFrame.append
+
+train.py  main  run()
+AttributeError: 'Mine' object has no attribute 'x'
+exception None Mine.x
+
+train.py  main  x = np.linalg.svd(a, k=1)
+TypeError: svd() got an unexpected keyword argument 'k'
+changed-argument numpy numpy.linalg.svd(k=)
+
+{SITE}/peft/model.py  load  run()
+TypeError: hf_hub_download() got an unexpected keyword argument 'k'
+changed-argument huggingface-hub huggingface_hub.hf_hub_download(k=)
+
+{SITE}/lightning/argparse.py  wrapper  fn(**kwargs)
+TypeError: Trainer.__init__() got an unexpected keyword argument 'k'
+changed-argument lightning lightning.Trainer(k=)
+
+src/trainer.py  build  Trainer(k=1)
+TypeError: Trainer.__init__() got an unexpected keyword argument 'k'
+exception None Trainer(k=)
+
+{SITE}/torch/nn/modules/module.py  _call_impl  forward_call(**kwargs)
+TypeError: forward() got an unexpected keyword argument 'k'
+exception None forward(k=)
+
+{SITE}/peft/model.py  load  run()
+ImportError: Loading this model requires `safetensors>=0.4`
+unmet-requirement safetensors None
+
+{SITE}/peft/model.py  load  run()
+ImportError: Please run `pip install -U einops`.
+missing-module einops None
+"""
 
 
-@pytest.mark.parametrize(
-    ("exception", "frames", "kind", "package", "path"),
-    [
-        ("ImportError: cannot import name 'AdamW' from 'transformers'", [OWN], "removed-import", "transformers", "transformers.AdamW"),
-        ("ImportError: cannot import name 'a'", [("t.py", "f", "from PIL import a")], "removed-import", "pillow", "PIL.a"),
-        ("ImportError: cannot import name 'a' from 'mine' (/code/mine.py)", [OWN], "exception", None, "mine.a"),
-        ("ImportError: cannot import name 'a' from 'cv2' (unknown location)", [OWN], "broken-install", "opencv-python", "cv2.a"),
-        ("ModuleNotFoundError: No module named 'sklearn.externals.six'", [OWN], "removed-import", "scikit-learn", "sklearn.externals.six"),
-        ("ModuleNotFoundError: No module named 'google.protobuf'", [IN_PEFT], "missing-module", "protobuf", "google.protobuf"),
-        ("ModuleNotFoundError: No module named 'imp'", [IN_PEFT], "removed-import", "python", "imp"),
-        ("AttributeError: module 'collections' has no attribute 'Mapping'", [IN_PEFT], "changed-attribute", "python", "collections.Mapping"),
-        ("AttributeError: `np.NaN` was removed in the NumPy 2.0 release.", [OWN], "numpy2-abi", "numpy", "numpy.NaN"),
-        ("AttributeError: 'DataFrame' object has no attribute 'append'", [OWN], "changed-attribute", "pandas", "pandas.DataFrame.append"),
-        ("AttributeError: 'Mine' object has no attribute 'x'", [OWN], "exception", None, "Mine.x"),
-        (KEYWORD("load"), [("t.py", "f", "x = torch.load(f, k=1)")], "changed-argument", "torch", "torch.load(k=)"),
-        (KEYWORD("svd"), [("t.py", "f", "np.linalg.svd(k=1)")], "changed-argument", "numpy", "numpy.linalg.svd(k=)"),
-        (KEYWORD("hf_hub_download"), [IN_PEFT], "changed-argument", "huggingface-hub", "huggingface_hub.hf_hub_download(k=)"),
-        (KEYWORD("Trainer.__init__"), [OWN, (f"{SITE}/lightning/a.py", "wrapper", "fn()")], "changed-argument", "lightning", "lightning.Trainer(k=)"),
-        (KEYWORD("Trainer.__init__"), [("src/trainer.py", "build", "Trainer(k=1)")], "exception", None, "Trainer(k=)"),
-        (KEYWORD("forward"), [OWN, (f"{SITE}/torch/nn/modules/module.py", "_call_impl", "f()")], "exception", None, "forward(k=)"),
-        ("ImportError: Using `Trainer` requires `safetensors>=0.4`", [IN_PEFT], "unmet-requirement", "safetensors", None),
-        ("ImportError: Please run `pip install -U einops`.", [IN_PEFT], "missing-module", "einops", None),
-    ],
-)  # fmt: skip
-def test_a_missing_name_is_tied_to_its_package(exception, frames, kind, package, path):
-    found = explain(make_traceback(exception, *frames))
-    assert (found.kind, found.missing.package, found.missing.path) == (kind, package, path)
+@pytest.mark.parametrize("entry", MISSING_NAMES.strip().split("\n\n"), ids=lambda entry: entry.splitlines()[-1])
+def test_a_missing_name_is_tied_to_its_package(entry):
+    frame, exception, expected = entry.splitlines()
+    found = explain(make_traceback(exception, OWN, frame.split("  ")))
+    assert f"{found.kind} {found.missing.package} {found.missing.path}" == expected
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from dlc_matrix.reports.text import (
     describe_changes,
     describe_evidence,
     describe_finding,
+    describe_origin,
     format_headline,
     format_status,
     format_test_counts,
@@ -56,7 +57,10 @@ def print_verdict(run: RunResult, out: Path, *, github: bool) -> None:
 
 
 def format_diagnosis(diagnosis: Diagnosis) -> list[str]:
-    lines = [f"kind:   {describe_blame(diagnosis)}", f"cause:  {diagnosis.cause}", f"fix:    {diagnosis.fix}"]
+    lines = [f"kind:   {describe_blame(diagnosis)}", f"cause:  {diagnosis.cause} ({diagnosis.confidence})"]
+    if origin := describe_origin(diagnosis):
+        lines.append(f"raised: {origin}")
+    lines.append(f"fix:    {diagnosis.fix}")
     lines += [f"      | {line}" for line in diagnosis.evidence]
     return list(map(make_printable, lines))
 

@@ -58,7 +58,8 @@ def _escape(text: str) -> str:
 
 
 def _format_message(cause: Cause, finding: Finding, run: RunResult) -> str:
-    advice = [cause.diagnosis.cause, f"Fix: {cause.diagnosis.fix}"] if cause.diagnosis else []
+    found = cause.diagnosis
+    advice = [f"{found.cause} ({found.confidence})", f"Fix: {found.fix}"] if found else []
     commands = [f"{purpose}: {line}" for purpose, line in suggest_commands(finding, run.metadata).items()]
     cells = f"Cells: {', '.join(finding.cells)}"
     return "\n".join(filter(None, [format_title(cause), *advice, describe_evidence(finding), *commands, cells]))

@@ -16,7 +16,7 @@ from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.analysis.traits import collect_traits, parse_ordered_value
 from dlc_matrix.reports.history_page import encode_trends
 from dlc_matrix.reports.omissions import list_omissions
-from dlc_matrix.reports.results_json import encode_number
+from dlc_matrix.reports.results_json import encode_diagnosis, encode_number
 from dlc_matrix.reports.text import (
     STATUS_SYMBOLS,
     describe_blame,
@@ -24,6 +24,7 @@ from dlc_matrix.reports.text import (
     describe_evidence,
     describe_finding,
     describe_main_finding,
+    describe_origin,
     format_headline,
     format_status,
     format_test_counts,
@@ -34,7 +35,7 @@ from dlc_matrix.reports.text import (
     suggest_commands,
     summarize_comparison,
 )
-from dlc_matrix.results.model import Case, CellResult, Outcome
+from dlc_matrix.results.model import Case, CellResult, Diagnosis, Outcome
 from dlc_matrix.util.text import first_line, format_duration
 
 _SCRIPTS = ("elements.js", "overview.js", "tests.js", "plots.js", "history.js", "main.js")
@@ -106,6 +107,10 @@ def _encode_cell(result: CellResult) -> dict[str, object]:
     }
 
 
+def _encode_diagnosis(diagnosis: Diagnosis) -> dict[str, object]:
+    return {**encode_diagnosis(diagnosis), "blame": describe_blame(diagnosis), "origin": describe_origin(diagnosis)}
+
+
 def _encode_cause(cause: Cause, run: RunResult, cell_index: dict[str, int], with_log: bool) -> dict[str, object]:
     first = cause.findings[0]
     parts = [first.example.text, first.example.output]
@@ -114,7 +119,7 @@ def _encode_cause(cause: Cause, run: RunResult, cell_index: dict[str, int], with
     half = _MAX_LOG_LENGTH // 2
     return {
         "title": make_printable(format_title(cause)),
-        "diagnosis": cause.diagnosis and {**vars(cause.diagnosis), "blame": describe_blame(cause.diagnosis)},
+        "diagnosis": cause.diagnosis and _encode_diagnosis(cause.diagnosis),
         "log": (log if len(log) <= _MAX_LOG_LENGTH else f"{log[:half]}\n[…]\n{log[-half:]}") if with_log else "",
         "findings": [
             {

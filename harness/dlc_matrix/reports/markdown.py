@@ -14,6 +14,7 @@ from dlc_matrix.reports.text import (
     describe_changes,
     describe_evidence,
     describe_finding,
+    describe_origin,
     format_headline,
     format_status,
     format_test_counts,
@@ -23,7 +24,7 @@ from dlc_matrix.reports.text import (
     suggest_commands,
     summarize_comparison,
 )
-from dlc_matrix.results.model import CellResult
+from dlc_matrix.results.model import CellResult, Confidence
 from dlc_matrix.util.text import format_duration
 
 # GitHub discards a step summary that is larger than 1 MiB.
@@ -83,9 +84,11 @@ def _render_cause(cause: Cause, run: RunResult) -> Iterator[str]:
         )
     yield from _mention_omitted(len(cause.findings) - _MAX_FINDINGS, "groups of tests")
     if found := cause.diagnosis:
+        label = "Cause" if found.confidence is Confidence.CERTAIN else "Likely cause"
         yield from (
             "",
-            f"Cause ({_escape(describe_blame(found))}): {_escape_prose(found.cause)}",
+            f"{label} ({_escape(describe_blame(found))}): {_escape_prose(found.cause)}",
+            *(("", f"Raised: {_escape(origin)}") if (origin := describe_origin(found)) else ()),
             "",
             f"Fix: {_escape_prose(found.fix)}",
         )

@@ -147,6 +147,18 @@ def format_title(cause: Cause) -> str:
     return cause.message[:300] or "no message"
 
 
+def describe_origin(diagnosis: Diagnosis) -> str:
+    """Return, for example, "TypeError in torch, called from peft, at train.py:12", or "" if there is no traceback."""
+    if not (diagnosis.exception and (diagnosis.raised_in or diagnosis.location)):
+        return ""
+    parts = [
+        f"{diagnosis.exception} in {diagnosis.raised_in}" if diagnosis.raised_in else diagnosis.exception,
+        diagnosis.called_from and f"called from {diagnosis.called_from}",
+        diagnosis.location and f"at {diagnosis.location}",
+    ]
+    return ", ".join(filter(None, parts))
+
+
 def describe_blame(diagnosis: Diagnosis) -> str:
     return f"{diagnosis.kind}, probably due to {_BLAME_NAMES[diagnosis.blame]}"
 

@@ -73,7 +73,7 @@ def read_log_lines(path: Path) -> Iterator[str]:
 
 
 def explain_log(log: Path | BinaryIO, rules: Rules, cancellation: Cancellation) -> Diagnosis | None:
-    """Return the diagnosis of a log, or None if no rule matches it."""
+    """Return the diagnosis of a log, or None if it has none."""
     try:
         with log.open("rb") if isinstance(log, Path) else log as source:
             stream = cast(io.BufferedReader, source)

@@ -61,7 +61,7 @@ def diagnose_chain(chain: Chain) -> Diagnosis:
     raised_in = raising.package if raising else _find_package_of_type(chain.root)
     called_from = find_caller(chain.frames, raised_in) if raised_in else None
     raised, found = _recognise(chain) or (chain.root, _describe_exception(chain, raised_in, called_from))
-    own = next((frame for frame in reversed(chain.frames) if frame.is_own and frame.path), None)
+    own = next((frame for frame in reversed(chain.frames) if frame.is_own and frame.location), None)
     # A message may start with a heading, or with an empty line.
     lines = raised.lines[: 1 + raised.lines[0].endswith(":")]
     if found.missing:

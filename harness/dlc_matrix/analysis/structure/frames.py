@@ -66,7 +66,8 @@ class Frame:
     @cached_property
     def is_own(self) -> bool:
         """Whether this is the user's own code."""
-        return not self.package and not _INTERPRETER.match(self.path)
+        typed_in = self.path in ("<string>", "<stdin>") and self.function == "<module>"
+        return typed_in or not (self.package or _INTERPRETER.match(self.path))
 
     @property
     def is_plumbing(self) -> bool:
@@ -91,7 +92,9 @@ class Frame:
         return self.is_plumbing or self.is_dispatcher or self.is_decorator or self.is_lookup
 
     @property
-    def location(self) -> str:
+    def location(self) -> str | None:
+        if self.path in ("", "<string>", "<stdin>"):
+            return None
         return self.path if self.line is None else f"{self.path}:{self.line}"
 
 

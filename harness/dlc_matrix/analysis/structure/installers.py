@@ -47,7 +47,7 @@ _PROBE = re.compile(r"-laio\b|cufile")
 # Most lines have none of these, and are not parsed.
 _KEYWORDS = re.compile(
     r"rror|RROR|Collecting|Building|Failed|ould not|ot found|NotFound|annot |ndefined|Because|conflict|stopped|\*\*\*"
-    r"|olution|olving|nstall|Python|poetry|ot loaded|supported wheel|No matching|non-zero"
+    r"|olution|olving|nstall|Python|poetry|ot loaded|supported wheel|No matching|non-zero|output]|stderr]"
 )
 
 
@@ -73,13 +73,18 @@ class ToolReader:
         self._output = ToolOutput()
         self._working_on: str | None = None
         self._report_lines_left = 0
+        self._at_build_output = False
         self._lines_since_compiler_error = 0
 
     def feed(self, raw: str, is_output: Callable[[], bool]) -> None:
         self._lines_since_compiler_error += 1
-        if not self._report_lines_left and not _KEYWORDS.search(raw):
+        if not (self._report_lines_left or self._at_build_output or _KEYWORDS.search(raw)):
             return
         text = strip_prefixes(raw).strip()
+        if self._at_build_output:
+            # A setup script that gives up with an explanation usually prints nothing else.
+            self._output.build_message = None if text.startswith(("running ", "Traceback", "/")) else text
+        self._at_build_output = text.endswith(("lines of output]", "[stderr]"))
         if text.startswith(("Successfully installed", "Installed ")) and not raw.startswith("    "):
             self._note_success()
         elif not self._read_report(text, is_output):

@@ -39,9 +39,8 @@ _PYTHON = re.compile(
     r"Package '(?P<a>[^']+)' requires a different Python: \S+ not in '(?P<a_needs>[^']+)'"
     r"|(?<![\w.-])(?P<b>[\w.-]+)(?:[<>=]\S+)? (?:depends on|requires) Python ?(?P<b_needs>[<>=!~]\S+)"
 )
-_CONDA_NEEDS = re.compile(
-    r"[Pp]ackage (?P<needer>\S+) (?:requires (?P<needed>[\w.-]+)|conflicts for)|\u2500 (?P<node>[a-z_][\w.-]+) "
-)
+# conda's classic solver has a section for each package, and mamba's has a tree whose top level is what was asked for.
+_CONDA_CONFLICT = re.compile(r"Package ([\w.-]+) conflicts for|[\u251c\u2514]\u2500 (?!python_abi)([\w.-]+)")
 _FILLER = ("and", "but", "of", "on", "only", "that", "the", "to", "your", "project", "a", "one", "requires")
 _MAX_PACKAGES = 5
 
@@ -65,7 +64,7 @@ def diagnose_resolver_report(lines: Sequence[str]) -> Diagnosis | None:
 def _read_unavailable(text: str, lines: Sequence[str]) -> Diagnosis | None:
     if not (match := _UNAVAILABLE.search(text) or _UNAVAILABLE.search(lines[0])):
         return None
-    wanted = match[match.lastgroup or 0].rstrip(".,")
+    wanted = match[match.lastgroup or 0].removesuffix(" *").rstrip(".,")
     name = re.match(r"[\w.]*(?:-(?!\d)[\w.]+)*", wanted.rpartition("::")[2].rpartition("/")[2])
     package = canonicalize_name(name[0]) if name else None
     cause = f"The index has no {wanted} for this Python and platform."
@@ -104,12 +103,14 @@ def _read_python_requirement(text: str, lines: Sequence[str]) -> Diagnosis | Non
 def _read_conflict(text: str, lines: Sequence[str]) -> Diagnosis | None:
     text = re.split(r"To fix this you could|\bhint: ", text)[0]
     needed = [match["name"] for match in _NEEDS.finditer(text)]
-    conda = [match["needed"] or match["node"] or match["needer"] for match in _CONDA_NEEDS.finditer(text)]
+    conda = [match[1] or match[2] for line in lines if (match := _CONDA_CONFLICT.match(line))]
     # The package that most requirements are about is the one that they disagree on.
-    counts = Counter(canonicalize_name(name.rstrip(".")) for name in (*needed, *conda) if name not in _FILLER)
-    named = [canonicalize_name(match["name"]) for match in _REQUIREMENT.finditer(text)]
-    pip_needers = [canonicalize_name(name) for name in re.findall(r"(?<!\S)([\w.-]+) \d\S* depends on", text)]
-    packages = list_packages(*(name for name, _ in counts.most_common()), *pip_needers, *named)
+    counts = Counter(canonicalize_name(name.rstrip(".")) for name in conda or needed if name not in _FILLER)
+    named = [] if conda else [canonicalize_name(match["name"]) for match in _REQUIREMENT.finditer(text)]
+    needers = [
+        canonicalize_name(name) for name in re.findall(r"(?<!\S)([\w.-]+?)[ -]\d\S* (?:depends on|requires)", text)
+    ]
+    packages = list_packages(*(name for name, _ in counts.most_common()), *needers, *named)
     if not (packages := tuple(name for name in packages if name not in _FILLER)[:_MAX_PACKAGES]):
         return None
     reasons = [line for line in lines if re.match(r"\S+ \d\S* depends on |The user requested ", line)]

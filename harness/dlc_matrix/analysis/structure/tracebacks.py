@@ -201,7 +201,8 @@ class _ProcessReader:
 
     def _read_traceback_line(self, text: str, indent: int) -> None:
         # Text that was pasted into a bug report has often lost its indentation.
-        match = _ERROR_LINE.match(text) if indent <= self._frame_indent or not self._has_no_source() else None
+        is_source = indent > self._frame_indent and (self._frame_indent or self._has_no_source())
+        match = None if is_source else _ERROR_LINE.match(text)
         if not match and indent <= max(0, self._frame_indent - 1) and self._frames:
             match = _ANY_TYPE_LINE.match(text)
         if match:

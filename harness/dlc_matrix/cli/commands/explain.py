@@ -29,5 +29,5 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     elif diagnosis:
         print(*format_diagnosis(diagnosis), sep="\n")
     else:
-        print("no rule knows this log; to add one, see docs/reference/diagnosis.md in dlc-matrix")
+        print("found no failure that can be diagnosed; to add a rule, see docs/reference/diagnosis.md in dlc-matrix")
     return ExitCode.OK

@@ -44,6 +44,7 @@ function findingDetails(finding) {
 function causeCard(cause) {
   const [first, ...others] = cause.findings;
   const found = cause.diagnosis;
+  const causeLabel = found?.confidence === "likely" ? "Likely cause" : "Cause";
   const heading = (finding) => [el("h3", {}, finding.sentence), finding.evidence && el("p", { class: "dim" }, finding.evidence)];
   const more = () => {
     const container = el("div");
@@ -54,7 +55,8 @@ function causeCard(cause) {
     heading(first),
     definitionList([
       ["Error", el("code", {}, cause.title)],
-      ["Cause", found && [withInlineCode(found.cause), " ", el("span", { class: "dim" }, `(${found.blame})`)]],
+      [causeLabel, found && [withInlineCode(found.cause), " ", el("span", { class: "dim" }, `(${found.blame})`)]],
+      ["Raised", found?.origin],
       ["Fix", found && withInlineCode(found.fix)],
       ["Evidence", found?.evidence.some((line) => !line.includes(cause.title)) && el("pre", {}, found.evidence.join("\n"))],
       ...findingDetails(first),
