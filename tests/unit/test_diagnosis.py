@@ -86,6 +86,7 @@ no-index  WARNING: Retrying (Retry(total=0, connect=None)) after connection brok
     ERROR: No matching distribution found for six
 no-index  hint: An index URL could not be queried due to a lack of valid authentication credentials
 no-such-wheel  ERROR: Could not find a version that satisfies the requirement torch==1.7.1 (from versions: 2.2.0)
+no-such-wheel  the build stopped: No matching distribution found for six
 pip-conflict  ERROR: ResolutionImpossible: for help visit the docs
 cuda-oom  ResourceExhaustedError: OOM when allocating tensor with shape[8,512]
 cuda-fork  RuntimeError: Cannot re-initialize CUDA in forked subprocess.

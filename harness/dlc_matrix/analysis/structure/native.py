@@ -34,11 +34,11 @@ _MISSING_HEADER = re.compile(
 _UNLINKED_LIBRARY = re.compile(r"(?:cannot find|library not found for|unable to find library) -l(?P<name>[\w.+-]+)")
 _UNLINKED_SYMBOL = re.compile(r"undefined reference to [`'\u2018](?P<name>[\w:]+)")
 _COMPILER_ERROR = re.compile(
-    r"(?P<file>[^\s:(]+)(?::\d+(?::\d+)?|\(\d+\)): (?:fatal )?error(?: C\d+)?: (?P<message>.+)"
+    r"(?<![^\s:(])(?P<file>[^\s:(]+)(?::\d+(?::\d+)?|\(\d+\)): (?:fatal )?error(?: C\d+)?: (?P<message>.+)"
 )
 _UNDECLARED = re.compile(
     r"(?:identifier|(?:no|has no) member(?: named)?) \W(?P<quoted>[\w:]+)"
-    r"|\W?(?P<name>[\w:]+)\W (?:was not declared|undeclared|is not a member of \W(?P<scope>[\w:]+))"
+    r"|(?<![\w:])(?P<name>[\w:]+)\W (?:was not declared|undeclared|is not a member of \W(?P<scope>[\w:]+))"
 )
 _MANGLED_START = re.compile(r"_Z(?:T[VIS]|GV)?N?K?(?P<std>St)?")
 _LENGTH = re.compile(r"\d{1,3}")

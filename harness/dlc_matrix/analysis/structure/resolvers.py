@@ -31,7 +31,7 @@ _UNAVAILABLE = re.compile(
     r"(?:satisfies the requirement|No matching distribution found for|there (?:is no version|are no versions) of"
     r"|Distribution|nothing provides(?: requested)?) `?(?P<a>[A-Za-z_][^\s`]*(?: [<>=]*\d[^\s`]*)?)"
     r"|(?<!\S)(?P<b>\S{1,200}) (?:ha(?:s|ve) no (?:usable )?wheels|was not found in the|is not a supported wheel)"
-    r"|(?:installation candidates for|depends on) (?P<c>\S+ \([^()]+\))(?: which doesn't match any|$)"
+    r"|installation candidates for (?P<c>\S+ \([^()]+\))|depends on (?P<f>\S+ \([^()]+\)) which doesn't match any"
     r"|\u2500 (?P<d>[A-Za-z_][^\u2500]{0,80}?)[ ,]+(?:which )?does not exist"
     r"|(?:PackagesNotFoundError|ResolvePackageNotFound)\b.{0,100}? - (?P<e>\S+)"
 )
@@ -62,7 +62,7 @@ def diagnose_resolver_report(lines: Sequence[str]) -> Diagnosis | None:
 
 
 def _read_unavailable(text: str, lines: Sequence[str]) -> Diagnosis | None:
-    if not (match := _UNAVAILABLE.search(text) or _UNAVAILABLE.search(lines[0])):
+    if not (match := _UNAVAILABLE.search(text)):
         return None
     wanted = match[match.lastgroup or 0].removesuffix(" *").rstrip(".,")
     name = re.match(r"[\w.]*(?:-(?!\d)[\w.]+)*", wanted.rpartition("::")[2].rpartition("/")[2])
