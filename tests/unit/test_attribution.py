@@ -129,7 +129,7 @@ def test_ties_prefer_the_package_that_the_error_names():
     [cause] = explained(cell(old, error), cell(new, passed(TEST))).causes
     assert describe_finding(cause.findings[0]) == "test_it fails exactly when scikit-learn is 1.0.2"
     assert 'also fit "python is 3.10"' in describe_evidence(cause.findings[0])
-    assert cause.diagnosis.cause == "sklearn can be imported, but it has no module sklearn.utils.metadata_routing."
+    assert cause.diagnosis.cause.startswith("The installed scikit-learn has no module sklearn.utils.metadata_routing")
 
 
 def test_attribution_uses_installed_versions_instead_of_requested_ones():

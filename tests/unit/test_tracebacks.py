@@ -184,6 +184,7 @@ def test_a_traceback_survives_being_pasted_or_logged(project, mangle):
 def test_interleaved_ranks_are_separated_and_the_launcher_is_not_the_cause(project):
     peer = make_traceback("RuntimeError: Connection closed by peer", (f"{SITE}/torch/c10d.py", "barrier", "wait()"))
     launcher = make_traceback("errors.ChildFailedError:", (f"{SITE}/torch/distributed/run.py", "run", "launch()"))
+    assert "another process failed" in explain(launcher).cause
     failure = print_failure(project, "resize")
     for seed in range(10):
         ranks = [[f"[rank{n}]: {line}" for line in log.splitlines()] for n, log in enumerate([peer, failure, peer])]

@@ -115,7 +115,14 @@ def _diagnose_newer_syntax(raised: RaisedException) -> Diagnosis | None:
 
 def _describe_exception(chain: Chain, raised_in: str | None, called_from: str | None) -> Diagnosis:
     root, last = chain.root, chain.last
-    where = f" in {raised_in}" if raised_in else " in the project's own code" if chain.frames else ""
+    if chain.is_consequence:
+        cause = f"{root.name} shows only that another process failed. That process's own error is not in this log."
+        return Diagnosis(
+            UNRECOGNISED, "test", cause, "Look for an earlier error, in the output of each process or rank."
+        )
+    raising = find_raising_frame(chain.frames)
+    place = raised_in or (raising and (raising.checkout or "the project's own code"))
+    where = f" in {place}" if place else ""
     cause = f"{root.name} was raised{where}" + (f", called from {called_from}" if called_from else "")
     cause += f": {abbreviate(root.message)}." if root.message else "."
     if last is not root and root.message[:50] not in last.message:

@@ -17,7 +17,7 @@ _MAX_REPORT_LINES = 60
 _FINAL_LINES = 8
 
 _NAME = r"([A-Za-z][\w.-]*)"
-_WORKING_ON = re.compile(rf"(?:Collecting (?!git\+|https?:)|Building (?:wheel|editable) for ){_NAME}")
+_WORKING_ON = re.compile(rf"(?:Collecting (?!git\+|https?:)|Building (?:wheel|editable) for |Obtaining \S*/){_NAME}")
 _FAILED_PACKAGE = re.compile(
     rf"Failed (?:building (?:wheel|editable) for |to (?:download and )?build [`']){_NAME}"
     rf"|(?:Could not build wheels for|Running setup\.py install for(?=.*error$)) {_NAME}"
@@ -46,7 +46,7 @@ _FATAL_LOAD = re.compile(
 _PROBE = re.compile(r"-laio\b|cufile")
 # Most lines have none of these, and are not parsed.
 _KEYWORDS = re.compile(
-    r"rror|RROR|Collecting|Building|Failed|ould not|ot found|NotFound|annot |ndefined|Because|conflict|stopped|\*\*\*"
+    r"rror|RROR|Collecting|Obtaining|Building|Failed|ould not|ot found|NotFound|annot |ndefined|Because|conflict|stopped|\*\*\*"
     r"|olution|olving|nstall|Python|poetry|ot loaded|supported wheel|No matching|non-zero|output]|stderr]"
 )
 
@@ -124,7 +124,7 @@ class ToolReader:
                 output.failure_line = text
         elif _INSTALLER_BUILD_FAILED.match(text):
             output.failure_line = output.failure_line or text
-            if "metadata-generation" in text or "subprocess" in text:
+            if re.search("metadata-generation|subprocess-exited|egg_info", text):
                 output.failed_package = output.failed_package or self._working_on
         elif _BUILD_TOOL_FAILED.search(text) and is_output():
             output.build_stopped = True
