@@ -46,7 +46,8 @@ _FATAL_LOAD = re.compile(
 _PROBE = re.compile(r"-laio\b|cufile")
 # Most lines have none of these, and are not parsed.
 _KEYWORDS = re.compile(
-    r"rror|RROR|Collecting|Obtaining|Building|Failed|ould not|ot found|NotFound|annot |ndefined|Because|conflict|stopped|\*\*\*"
+    r"rror|RROR|Collecting|Obtaining|Building|Failed|ould not|ot found|NotFound|annot |ndefined"
+    r"|Because|conflict|stopped|\*\*\*"
     r"|olution|olving|nstall|Python|poetry|ot loaded|supported wheel|No matching|non-zero|output]|stderr]"
 )
 

@@ -27,7 +27,8 @@ _CONSEQUENCE = re.compile(
     r"|BrokenPipeError|BrokenProcessPool|EOFError|ConnectionResetError|CancelledError|EngineDeadError|SystemExit"
     r"|\w*RemoteTraceback|ActorDiedError|RayActorError|MetadataGenerationFailed|InstallationSubprocessError)\b"
     r"|.*(?:Connection (?:closed|reset) by|[Ss]ee (?:the )?root cause above|See stack trace|exited unexpectedly"
-    r"|Command errored out|remote process exited|Engine process failed to start|Error compiling objects|failed with exit (?:code|status))"
+    r"|Command errored out|remote process exited|Engine process failed to start"
+    r"|Error compiling objects|failed with exit (?:code|status))"
 )
 # NumPy prints the first with a traceback and carries on. The user caused the second.
 _HARMLESS = re.compile(
