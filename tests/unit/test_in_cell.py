@@ -182,6 +182,20 @@ def test_versions_are_recorded_as_installed_and_as_imported(cell, project):
     assert ran.record.installed.items() >= {"unused": "2.0", "python": platform.python_version()}.items()
 
 
+def test_reading_a_deprecated_version_attribute_does_not_fail_a_suite_that_forbids_warnings(cell, project):
+    source = """
+del __version__
+def __getattr__(name):
+    if name != "__version__": raise AttributeError(name)
+    __import__("warnings").warn("__version__ is deprecated", DeprecationWarning)
+    return "1.0"
+"""
+    install(project, "used", "1.0", source)
+    project.write("pytest.ini", "[pytest]\nfilterwarnings = error")
+    ran = cell("import used\ndef test_a(): pass", packages=["used"])
+    assert (ran.verdict, ran.record.imported) == (("passed", "passed"), {"used": "1.0"})
+
+
 @pytest.mark.parametrize("expected", [{"torch": "2.7.0"}, {"torch": None}, {"absent": "1"}, {"cuda": "12.6"}])
 def test_a_wrong_version_fails_before_any_test(cell, project, expected):
     install(project, "torch", "2.8.0")

@@ -5,6 +5,7 @@ import os
 import platform
 import site
 import sys
+import warnings
 from typing import Any, Dict, Iterable, List, Optional, Tuple
 
 from packaging.specifiers import SpecifierSet
@@ -96,6 +97,9 @@ def collect_imported(names: Iterable[str]) -> Tuple[Dict[str, str], List[str]]:
             continue  # the package's module has a different name, so this module is unrelated
         if not os.path.realpath(path).startswith((expected_path + os.sep, expected_path + ".")):
             shadowed.append("{} was imported from {}, not from the installed {}".format(name, path, get_version(name)))
-        version = getattr(module, "__version__", None)
+        # Flask, Werkzeug and Click warn when it is read, and the project may turn warnings into errors.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            version = getattr(module, "__version__", None)
         versions[name] = str(version if isinstance(version, str) else get_version(name))
     return versions, shadowed
