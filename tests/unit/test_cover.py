@@ -271,6 +271,17 @@ def test_every_fault_in_two_axes_is_named_at_once_or_after_settling():
     assert settled
 
 
+def test_a_pair_that_another_failure_hides_is_not_taken_as_tested():
+    def make_axes(*row):
+        return dict(zip(("env.A", "env.B"), map(str, row), strict=True))
+
+    results = [cell(make_axes(0, other), passed(failed().id)) for other in (0, 1)]
+    results += [cell(make_axes(1, 0), failed()), cell(make_axes(1, 1), failed("conftest.py", "ImportError: no"))]
+    run = explained(*results, left_out=(LeftOutCell("untested", make_axes(1, 2)),))
+    [finding] = [found for cause in run.causes for found in cause.findings if found.tests == (failed().id,)]
+    assert (len(finding.attribution.rule), len(finding.settling_cells)) == (1, 3)
+
+
 def test_axes_that_always_change_together_get_no_settle_command():
     def make_axes(pair, other):
         return {"env.A": str(pair), "env.B": str(pair), "env.C": str(other)}

@@ -46,17 +46,20 @@ def _find_settling_cells(
     `table` has the axes of every cell in the failing cell's table. The result is empty if there is no doubt, or if
     the `untested` cells could not remove it.
     """
-    if not (attribution.alternatives or attribution.no_rule_reason):
+    if not (attribution.rule or attribution.no_rule_reason):
         return ()
     base = table[failing[0]]
     varying = [axis for axis in base if any(axes.get(axis) != base[axis] for axes in table.values())]
     rules = [{term.name for term in rule} for rule in (attribution.rule, *attribution.alternatives) if rule]
-    # A package that no axis sets may follow from any of them.
-    if not rules or not all(names <= set(varying) for names in rules):
-        rules = [{axis} for axis in varying]
     red = [table[cell] for cell in failing if cell in table]
+    if not rules or not all(names <= set(varying) for names in rules):
+        if len(rules) == 1:
+            return ()
+        rules = [{axis} for axis in varying]  # a package that no axis sets may follow from any of them
+    elif len(rules[0]) == 1:
+        rules += _list_narrower_rules(min(rules[0]), red, [table[cell] for cell in table if cell in untested])
     neighbours = {
-        axis: _find_neighbour(base, axis, table, {axes.get(axis) for axes in red})
+        axis: _find_neighbour(base, axis, table, {axes.get(axis) for axes in red}, untested)
         for axis in varying
         if any(axis in names for names in rules)
     }
@@ -67,11 +70,27 @@ def _find_settling_cells(
     return tuple(dict.fromkeys([failing[0], *neighbours.values()]))
 
 
-def _find_neighbour(base: Axes, axis: str, table: Mapping[str, Axes], failing_values: Collection[str | None]) -> str:
+def _list_narrower_rules(axis: str, failing: Sequence[Axes], untested: Sequence[Axes]) -> list[set[str]]:
+    """Pair the axis with each other axis that may be needed too, because all failing cells have one value of it.
+
+    A cover has every such pair, but a budget may have skipped its cell, or another failure may have stopped that cell.
+    """
+    base = failing[0]
+    relatives = [axes for axes in untested if axes.get(axis) == base[axis]]
+    return [
+        {axis, other}
+        for other, value in base.items()
+        if all(axes.get(other) == value for axes in failing) and any(axes.get(other) != value for axes in relatives)
+    ]
+
+
+def _find_neighbour(
+    base: Axes, axis: str, table: Mapping[str, Axes], failing_values: Collection[str | None], untested: Collection[str]
+) -> str:
     """Return the most similar cell with another value of the axis, preferably one that has not been seen to fail."""
 
-    def measure_distance(cell: str) -> tuple[int, bool]:
+    def measure_distance(cell: str) -> tuple[int, bool, bool]:
         axes = table[cell]
-        return len(axes.items() ^ base.items()), axes.get(axis) in failing_values
+        return len(axes.items() ^ base.items()), axes.get(axis) in failing_values, cell not in untested
 
     return min((cell for cell, axes in table.items() if axes.get(axis) != base[axis]), key=measure_distance)
