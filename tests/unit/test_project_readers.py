@@ -427,3 +427,8 @@ def test_a_tox_file_without_environments_is_not_read_as_a_requirement_file(decla
 def test_an_editable_git_requirement_warns_that_it_is_not_installed_as_editable(declare):
     declarations = declare({"requirements.txt": "-e git+https://h.invalid/a.git#egg=lib"})
     assert "lib is built and installed, not editable" in declarations.read("requirements.txt").warnings[0]
+
+
+@pytest.mark.parametrize("command", ["python -m pip install --upgrade pip", "pip install -e ."])
+def test_a_tox_command_that_installs_nothing_new_causes_no_warning(declare, command):
+    assert not declare({"tox.ini": f"[testenv]\ncommands_pre = {command}"}).for_cell(cell("tox.ini")).warnings

@@ -17,6 +17,9 @@ FILES = ("tox.ini", "setup.cfg", pyproject.FILE, "tox.toml")
 # Selects the base environment in pyproject.toml, where the file's name alone means the project's dependencies.
 _BASE = "tox"
 _PYTHON_FACTOR = re.compile(r"py(py)?[\d.]*|3\.\d+t?")
+_INSTALL = re.compile(r"\b(pip3? install|poetry install|uv sync|pdm (install|sync))\b")
+# Every cell has pip and setuptools, and `project` installs the project itself.
+_ROUTINE_INSTALL = re.compile(r"(\S+ -m )?pip3? install( +(-U|--upgrade|-q|-e|pip|setuptools|\.))+")
 
 
 class _Configuration(Protocol):
@@ -143,7 +146,7 @@ def read(collector: Collector, path: Path, selector: str) -> bool:
         collector.add_local(path.parent, extras, origin, install=False)
     _read_variables(collector, lines("set_env"), origin)
     for command in (*lines("commands_pre"), *lines("commands")):
-        if re.search(r"\b(pip3? install|poetry install|uv sync|pdm (install|sync))\b", command):
+        if _INSTALL.search(command) and not _ROUTINE_INSTALL.fullmatch(command.strip()):
             collector.warn(origin, f"`{command}` is not run; name what it installs in requirements")
     return True
 
