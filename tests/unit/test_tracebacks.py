@@ -158,6 +158,7 @@ def test_the_name_is_found_without_a_traceback(project, style, monkeypatch):
         "(Worker pid=34) ERROR 06-05 16:30:{n:02} [core.py:{n}] ",
         "Jan 02 03:04:{n:02} box python[77]: ",
         "app_1  | ",
+        "17:31:{n:02}---",
         "      ",
     ],
 )
@@ -354,6 +355,38 @@ def test_a_missing_name_is_tied_to_its_package(entry):
 def test_an_error_that_only_resembles_a_missing_name_has_none(exception, kind):
     found = explain(make_traceback(exception, OWN, IN_PEFT))
     assert (found.kind, found.missing) == (kind, None)
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (
+            make_traceback(
+                "ModuleNotFoundError: No module named 'a.b'", (f"{SITE}/torch/s.py", "f", "unpickler.load()")
+            ),
+            "The installed a has no module a.b, which a pickled file refers to.",
+        ),
+        (
+            make_traceback("RuntimeError: sizes differ", ("train.py", "main", "y = F.linear(x, w)")),
+            "RuntimeError was raised in the project's own code, in a call to torch: sizes differ.",
+        ),
+        (
+            "Exception importing the adapter: it is locked\n" + make_traceback("", OWN, IN_PEFT),
+            "An error was raised in peft: it is locked.",
+        ),
+        ("- **Exception Message:** No module named 'a'", "The module a is not installed."),
+    ],
+)
+def test_the_cause_uses_what_surrounds_the_message(log, cause):
+    assert explain(log).cause == cause
+
+
+def test_a_missing_program_is_named():
+    with pytest.raises(FileNotFoundError) as raised:
+        subprocess.run(["absent-program"])
+    found = explain("".join(traceback.format_exception(raised.value)))
+    assert found.kind == "missing-program"
+    assert "absent-program" in found.cause
 
 
 def test_an_answer_is_only_likely_if_the_log_has_another_failure():

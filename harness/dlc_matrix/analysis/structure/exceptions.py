@@ -9,9 +9,9 @@ from dlc_matrix.analysis.structure.answers import UNRECOGNISED, abbreviate, list
 from dlc_matrix.analysis.structure.frames import find_caller, find_raising_frame, find_using_frame
 from dlc_matrix.analysis.structure.missing_names import diagnose_missing_name
 from dlc_matrix.analysis.structure.native import diagnose_loader_error
-from dlc_matrix.analysis.structure.ownership import find_mentioned_packages
+from dlc_matrix.analysis.structure.ownership import find_called_package, find_mentioned_packages
 from dlc_matrix.analysis.structure.roots import Chain
-from dlc_matrix.analysis.structure.tracebacks import RaisedException
+from dlc_matrix.analysis.structure.tracebacks import UNKNOWN_TYPE, RaisedException
 from dlc_matrix.catalog.owners import PYTHON, find_package, is_known_module
 from dlc_matrix.results.model import Confidence, Diagnosis
 
@@ -41,6 +41,7 @@ def choose_chain(chains: Sequence[Chain]) -> tuple[Chain, Diagnosis] | None:
             chain.last.from_pytest and not chain.is_failed_check,
             chain.last.from_pytest or recognised or not repeats,
             bool(chain.frames),
+            chain.root.type != UNKNOWN_TYPE,
             recognised and (chain.last.from_pytest or not chain.frames),
             repeats[chain.last.lines[0][:40]],
         )
@@ -62,6 +63,7 @@ def diagnose_chain(chain: Chain) -> Diagnosis:
     called_from = find_caller(chain.frames, raised_in) if raised_in else None
     raised, found = _recognise(chain) or (chain.root, _describe_exception(chain, raised_in, called_from))
     own = next((frame for frame in reversed(chain.frames) if frame.is_own and frame.location), None)
+    named = chain.root.type != UNKNOWN_TYPE
     # A message may start with a heading, or with an empty line.
     lines = raised.lines[: 1 + raised.lines[0].endswith(":")]
     if found.missing:
@@ -70,7 +72,8 @@ def diagnose_chain(chain: Chain) -> Diagnosis:
     return replace(
         found,
         evidence=tuple(dict.fromkeys(filter(None, [source, chain.root.lines[0], *lines, chain.last.lines[0]]))),
-        exception=chain.root.type,
+        confidence=found.confidence if named else Confidence.LIKELY,
+        exception=chain.root.type if named else None,
         raised_in=raised_in,
         called_from=called_from,
         location=own.location if own else None,
@@ -94,6 +97,7 @@ def _recognise(chain: Chain) -> tuple[RaisedException, Diagnosis] | None:
             diagnose_loader_error(message, (using.package or using.checkout) if using else None)
             or diagnose_missing_name(raised.name, message, frames)
             or _diagnose_newer_syntax(raised)
+            or _diagnose_missing_program(raised)
         )
         if found:
             return raised, found
@@ -113,6 +117,18 @@ def _diagnose_newer_syntax(raised: RaisedException) -> Diagnosis | None:
     )
 
 
+def _diagnose_missing_program(raised: RaisedException) -> Diagnosis | None:
+    if raised.name != "FileNotFoundError" or not raised.frames or raised.frames[-1].function != "_execute_child":
+        return None
+    # On Windows the message leaves out the name.
+    named = re.search(r"directory: '([^']+)'", raised.message)
+    caller = find_using_frame([frame for frame in raised.frames if not frame.path.endswith("subprocess.py")])
+    subject = caller and (caller.package or caller.location)
+    program = f"the program {named[1]}" if named else "a program"
+    fix = "Add the system package that has it to `apt`, or its folder to PATH."
+    return Diagnosis("missing-program", "image", f"{subject or 'The code'} ran {program} that is not installed.", fix)
+
+
 def _describe_exception(chain: Chain, raised_in: str | None, called_from: str | None) -> Diagnosis:
     root, last = chain.root, chain.last
     if chain.is_consequence:
@@ -122,13 +138,16 @@ def _describe_exception(chain: Chain, raised_in: str | None, called_from: str | 
         )
     raising = find_raising_frame(chain.frames)
     place = raised_in or (raising and (raising.checkout or "the project's own code"))
-    where = f" in {place}" if place else ""
-    cause = f"{root.name} was raised{where}" + (f", called from {called_from}" if called_from else "")
+    # Compiled functions have no frames, so an error in one seems to come from its caller.
+    called = find_called_package(raising) if raising and raising is chain.frames[-1] else None
+    where = (f" in {place}" if place else "") + (f", in a call to {called}" if called and called != place else "")
+    event = "Python crashed" if root.name == "Fatal Python error" else f"{root.name} was raised"
+    cause = f"{event}{where}" + (f", called from {called_from}" if called_from else "")
     cause += f": {abbreviate(root.message)}." if root.message else "."
     if last is not root and root.message[:50] not in last.message:
         cause += f" It led to {last.name}: {abbreviate(last.message)}."
     mentioned = find_mentioned_packages(f"{root.message[:500]} {last.message[:500]}")
-    packages = list_packages(raised_in, called_from, *mentioned)
+    packages = list_packages(raised_in, called, called_from, *mentioned)
     at_import = any(frame.package and frame.function == "<module>" for frame in root.frames[-3:])
     if _ENVIRONMENT.search(root.name):
         blame, fix = "host", "Check the network, the permissions and the limits of the machine."

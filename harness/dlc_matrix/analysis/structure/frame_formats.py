@@ -9,8 +9,8 @@ _FORMATS = tuple(
     map(
         re.compile,
         (
-            # Python, and loguru, which marks the frame that caught the exception.
-            r'(?:> )?File "(?P<path>[^"]+)", line (?P<line>\d{1,9})(?:,? in (?P<function>\S+)(?: +(?P<source>.+))?)?$',
+            # Python and faulthandler.
+            r'File ?"(?P<path>[^"]+)", line (?P<line>\d{1,9})(?:,? in (?P<function>\S+)(?: +(?P<source>.+))?)?$',
             # pytest's short style.
             r"(?P<path>(?:[A-Z]:)?[^\s:][^:]*\.py[xi]?|<[^>]+>):(?P<line>\d{1,9}): in (?P<function>\S+)$",
             # IPython 8 and later.

@@ -15,6 +15,7 @@ from dlc_matrix.results.model import Confidence, Diagnosis, MissingName, NameKin
 _NAMESPACES = ("google", "azure", "nvidia", "ruamel", "sphinxcontrib", "jaraco", "zope", "backports", "opentelemetry")
 _BUILTIN_TYPES = "NoneType bool bytes dict float function generator int list method module object set str tuple"
 _LAZY_IMPORT = re.compile(r"Failed to import (\w+)[\w.]* because of")
+_UNPICKLING = re.compile(r"(?:pickle\w*|dill|joblib)\.loads?\(|find_class\(")
 _BISECT = "`dlc-matrix bisect` finds the release that changed it"
 _ADD_PACKAGE = 'Add its package to the matrix, as in `packages.NAME = "latest"`.'
 
@@ -26,6 +27,7 @@ class Site:
     exception: str
     frames: Sequence[Frame]
     user: str | None  # The installed package whose code used the missing name.
+    unpickling: bool  # Whether a saved object asked for it.
 
 
 def diagnose_missing_name(exception: str, message: str, frames: Sequence[Frame]) -> Diagnosis | None:
@@ -34,8 +36,10 @@ def diagnose_missing_name(exception: str, message: str, frames: Sequence[Frame])
     # transformers and diffusers repeat the error of a lazy import under this heading.
     if not user and (lazy := _LAZY_IMPORT.findall(message)):
         user = find_package(lazy[-1])
+    unpickling = "Can't get attribute" in message or any(_UNPICKLING.search(frame.source) for frame in frames[-2:])
+    site = Site(exception, frames, None if unpickling else user, unpickling)
     for pattern, read in _READERS:
-        if (match := pattern.search(message)) and (found := read(match, Site(exception, frames, user))):
+        if (match := pattern.search(message)) and (found := read(match, site)):
             return found
     return None
 
@@ -43,7 +47,10 @@ def diagnose_missing_name(exception: str, message: str, frames: Sequence[Frame])
 def _describe_change(kind: str, missing: MissingName, site: Site, lack: str, *, certain: bool) -> Diagnosis:
     """Word the diagnosis for a name that its package does not have. `lack` is a clause such as "torch has no x"."""
     owner, user = missing.package, site.user
-    if user and user != owner:
+    if site.unpickling:
+        cause = f"{lack[0].upper()}{lack[1:]}, which a pickled file refers to."
+        fix = f"Use the release of {owner} that saved the file, or create the file again."
+    elif user and user != owner:
         cause = f"{lack[0].upper()}{lack[1:]}, which {user} uses."
         other = "`python`" if owner == PYTHON else f"release of {owner or 'the package that defines it'}"
         fix = f"Choose another release of {user}, or the {other} that it was written for; {_BISECT}."
@@ -63,6 +70,13 @@ def _describe_own(missing: MissingName, lack: str) -> Diagnosis:
     """Word the diagnosis for a name that nothing ties to an installed package."""
     fix = f"Check the name against its definition. If that is in a library, {_BISECT}."
     return Diagnosis(UNRECOGNISED, "test", f"{lack}.", fix, missing=missing)
+
+
+def _describe_own_module(module: str, name: str) -> Diagnosis:
+    cause = f"{module} has no {name}. It was imported from the project's own files, not from an installed package."
+    fix = f"Check the name against its definition. If you meant an installed {module}, rename the file that hides it."
+    missing = MissingName(NameKind.NAME, name, None, f"{module}.{name}")
+    return Diagnosis(UNRECOGNISED, "test", cause, fix, missing=missing)
 
 
 def _describe_module(module: str) -> str:
@@ -92,7 +106,7 @@ def _read_import(match: re.Match[str], site: Site) -> Diagnosis:
     # The path has a space wherever the terminal wrapped it.
     file = Frame(path.replace("\\", "/").replace(" ", "")) if path and path != "unknown location" else None
     if (file.is_own and not is_known_module(module)) if file else is_own_module(module, site.frames):
-        return _describe_own(MissingName(NameKind.NAME, name, None, f"{module}.{name}"), f"{module} has no {name}")
+        return _describe_own_module(module, name)
     owner = (file and file.package) or find_module_owner(module)
     missing = MissingName(NameKind.NAME, name, owner, f"{module}.{name}")
     if path == "unknown location":
@@ -129,7 +143,7 @@ def _read_module(match: re.Match[str], site: Site) -> Diagnosis:
             "missing-module", "image", cause, fix, (), Confidence.CERTAIN, missing=missing, packages=packages
         )
     # Python names the first part of the path that is missing, so the package before it was imported.
-    if site.user or is_known_module(top):
+    if site.user or site.unpickling or is_known_module(top):
         lack = f"the installed {owner} has no module {module}"
         return _describe_change("removed-import", missing, site, lack, certain=True)
     cause = f"{top} can be imported, but it has no module {module}."
@@ -145,7 +159,7 @@ def _read_module(match: re.Match[str], site: Site) -> Diagnosis:
 def _read_module_attribute(match: re.Match[str], site: Site) -> Diagnosis:
     name, module = match["name"], expand_alias(match["module"])
     if not site.user and is_own_module(module, site.frames):
-        return _describe_own(MissingName(NameKind.NAME, name, None, f"{module}.{name}"), f"{module} has no {name}")
+        return _describe_own_module(module, name)
     owner = find_module_owner(module)
     missing = MissingName(NameKind.NAME, name, owner, f"{module}.{name}")
     certain = is_known_module(module) or owner == PYTHON
@@ -247,7 +261,7 @@ _SPECIFIER = r"(?P<specifier>(?:,? ?(?:[<>]=?|[=!~]=) ?\d[\w.*+]*){1,9})"
 _PATTERNS: tuple[tuple[str, Callable[[re.Match[str], Site], Diagnosis | None]], ...] = (
     (rf"partially initialized module '{_MODULE}'", _read_circular_import),
     (rf"cannot import name '?(?P<name>\w+)'?(?: from '{_MODULE}'(?: \((?P<path>.+?)\)(?![\w\\/]))?)?", _read_import),
-    (rf"No module named '?{_MODULE}'?(?P<shadowed>; '[\w.]+' is not a package)?", _read_module),
+    (r"No module named '?(?P<module>\w[\w.-]*)'?(?P<shadowed>; '[\w.]+' is not a package)?", _read_module),
     (rf"module '?{_MODULE}'? has no attribute '?(?P<name>\w+)", _read_module_attribute),
     (rf"Can't get attribute '(?P<name>\w+)' on <module '{_MODULE}'", _read_module_attribute),
     (rf"`{_MODULE}\.(?P<name>\w+)` (?:was|has been) removed", _read_module_attribute),

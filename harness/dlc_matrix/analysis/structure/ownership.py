@@ -82,6 +82,13 @@ def _find_defining_frame(name: str, frames: Sequence[Frame]) -> Frame | None:
     return next(named_after, None) if name[:1].isupper() else None
 
 
+def find_called_package(frame: Frame) -> str | None:
+    """Return the well-known package whose function the frame's line calls, as in `torch.cat(...)`."""
+    modules = (expand_alias(call.partition(".")[0]) for call in _CALL.findall(frame.source) if "." in call)
+    known = (module for module in modules if is_known_module(module) and module not in _ORDINARY_WORDS.split())
+    return None if frame.source.startswith("raise") else next(map(find_package, known), None)
+
+
 def find_mentioned_packages(text: str) -> list[str]:
     """Return the well-known packages that a message names, by their own names or those of their classes."""
     modules = (word.lower().replace("-", "_") for word in _WORD.findall(text))

@@ -11,6 +11,7 @@ _ANCHOR = re.compile(
     r'(?:\+ Exception Group |Original )?Traceback \(most recent call last\):?\s*$|File "[^"]+", line \d+, in \S+$'
 )
 _PROCESS = re.compile(r"(?:rank|default|pid=|worker-?|node-?|algo-?|\[\d+,) ?\d+|^ *\d+: ")
+_QUOTE_MARKS = re.compile(r'^ *[`*">]+ ?(?=Traceback|File)')
 _NUMBER = re.compile(r"\d+")
 _LEVEL_BELOW_ERROR = re.compile(r"\b(?:warn(?:ing)?|\w+Warning|info|debug)\b|(?:^|[ \[])[WI]\d{4}\b| [WI] \S", re.I)
 
@@ -31,13 +32,16 @@ class PrefixReader:
                 break
         if ("Traceback" in text or 'File "' in text) and (anchor := _ANCHOR.search(text)):
             before = text[: anchor.start()].rstrip()
-            if before.strip(" >") not in ("", "E") and len(before) <= _MAX_PREFIX_LENGTH:
+            # IPython starts the heading with the exception's type.
+            is_type = before.strip().isidentifier() and text[len(before) :].startswith("   ")
+            if not is_type and before.strip(' >`*"') not in ("", "E") and len(before) <= _MAX_PREFIX_LENGTH:
                 self._learn(before)
                 text = text[len(before) :].removeprefix(" ")
-        return raw[: len(raw) - len(text)], text
+        # Text that was copied from a bug report may still have the marks that quoted it.
+        return raw[: len(raw) - len(text)], _QUOTE_MARKS.sub("", text)
 
     def _learn(self, prefix: str) -> None:
-        pattern = re.compile(r"\d+".join(map(re.escape, _NUMBER.split(prefix))) + "(?: |$)")
+        pattern = re.compile(r"\d+".join(map(re.escape, _NUMBER.split(prefix))) + " ?")
         self._learnt = [pattern, *self._learnt[: _MAX_LEARNT - 1]]
 
 

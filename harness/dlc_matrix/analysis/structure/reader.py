@@ -10,7 +10,7 @@ from dlc_matrix.analysis.structure.exceptions import choose_chain
 from dlc_matrix.analysis.structure.installers import ToolOutput, ToolReader
 from dlc_matrix.analysis.structure.resolvers import diagnose_resolver_report
 from dlc_matrix.analysis.structure.roots import Chain, divide_chain
-from dlc_matrix.analysis.structure.tracebacks import TracebackReader
+from dlc_matrix.analysis.structure.tracebacks import UNKNOWN_TYPE, TracebackReader
 from dlc_matrix.catalog.owners import PYTHON
 from dlc_matrix.results.model import Confidence, Diagnosis, NameKind
 
@@ -51,6 +51,7 @@ class StructureReader:
             exceptions[:] = [raised for raised in exceptions if raised.from_pytest]
 
     def finish(self) -> Structure:
+        self._tracebacks.finish()
         chains = list(map(divide_chain, self._tracebacks.exceptions))
         chain, from_exception = choose_chain(chains) or (None, None)
         found = _combine(chain, from_exception, self._tools.finish())
@@ -84,7 +85,10 @@ def _combine(chain: Chain | None, raised: Diagnosis | None, tools: ToolOutput) -
 
 def _says_something(chain: Chain, found: Diagnosis) -> bool:
     """A failed assertion, or an error with no frames that names nothing, is already all that the log says."""
-    return not chain.is_failed_check and bool(chain.frames or found.packages or found.missing)
+    if chain.root.type == UNKNOWN_TYPE:
+        return bool(chain.frames or found.missing)
+    died = chain.root.name in ("ChildFailedError", "Fatal Python error")
+    return not chain.is_failed_check and bool(chain.frames or found.packages or found.missing or died)
 
 
 def _add_origin(found: Diagnosis | None, raised: Diagnosis | None) -> Diagnosis | None:

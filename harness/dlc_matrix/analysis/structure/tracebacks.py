@@ -15,6 +15,8 @@ from dlc_matrix.analysis.structure.frame_formats import (
 from dlc_matrix.analysis.structure.frames import Frame
 from dlc_matrix.analysis.structure.prefixes import PrefixReader, identify_process, is_below_error
 
+UNKNOWN_TYPE = "An error"
+
 # Past these limits the middle is dropped, so that memory does not grow with the log.
 _MAX_EXCEPTIONS, _MAX_FRAMES = 200, 200
 _MAX_CHAIN = 50
@@ -29,6 +31,8 @@ _ERROR_TYPE = rf"{_TYPE}(?:[A-Z_]\w*)?(?:Error|Exception|ExceptionGroup|NotFound
 _ERROR_LINE = re.compile(rf"(?P<type>{_ERROR_TYPE}|KeyboardInterrupt|SystemExit)(?::\s*(?P<message>.*))?$")
 _ANY_TYPE_LINE = re.compile(rf"(?P<type>{_TYPE}(?:_?[A-Z]\w*[a-z]\w*|(?<=\.)\w+))(?::(?:\s+(?P<message>.*))?)?$")
 _ERROR_IN_LINE = re.compile(rf"(?:^|[\]):|-] +|\]:?)(?P<type>{_ERROR_TYPE}(?<![ \]]Error)):(?:\s+(?P<message>.*))?$")
+# An exception that a program caught and printed in its own words.
+_ERROR_LABEL = re.compile(r"\b(?P<type>Error|Exception)\b[^:]{0,80}:\** +(?P<message>(?![\w.]+$).+)")
 _HEADER = re.compile(r"(?:\+ Exception Group |Original |[\w.]+ {2,})?Traceback \(most recent call last\):?$")
 _LINK = re.compile(r"(?P<direct>The above exception was the direct cause)|During handling of the above exception")
 _GROUP_MEMBER = re.compile(r"\+[-+]{8,} \d+ -{8,}$")
@@ -96,6 +100,10 @@ class TracebackReader:
             for process in self._processes.values():
                 process.pause()
 
+    def finish(self) -> None:
+        for process in self._processes.values():
+            process.finish()
+
     def _feed_line(self, raw: str, is_output: Callable[[], bool]) -> None:
         prefix, text = self._prefixes.split(raw)
         name = identify_process(prefix)
@@ -133,7 +141,7 @@ class _ProcessReader:
     def _reset(self) -> None:
         self._frames: list[Frame] = []
         self._frame_indent = 0
-        self._in_traceback = self._ignored = self._in_group = False
+        self._in_traceback = self._ignored = self._in_group = self._frames_follow_last = False
         self._last: RaisedException | None = None
         self._lines_since_last = self._gap = 0
         self._in_message = False
@@ -149,7 +157,14 @@ class _ProcessReader:
     def pause(self) -> None:
         """Note that lines were skipped. Only pytest's listing of a long function can continue after that."""
         if not self._in_pytest_source:
+            self.finish()
             self._reset()
+
+    def finish(self) -> None:
+        """Some programs print the message first and the frames after it, so that no exception ends the traceback."""
+        last = self._last
+        if self._in_traceback and last and not last.frames and self._frames_follow_last:
+            last.frames = self._frames
 
     def feed(self, prefix: str, line: str, is_output: Callable[[], bool]) -> None:
         self._lines_since_last += 1
@@ -188,7 +203,9 @@ class _ProcessReader:
 
     def _start_traceback(self) -> None:
         last = self._last
-        if last and not self._link and not self._in_traceback and self._lines_since_last <= _NESTED_WITHIN:
+        if not self._in_traceback:
+            self._frames_follow_last = self._lines_since_last <= _NESTED_WITHIN
+        if last and not self._link and not self._in_traceback and self._frames_follow_last:
             self._container = last if last is self._pytest_error or _CONTAINER.search(last.lines[0]) else None
         self._in_traceback, self._in_message, self._gap = True, False, 0
 
@@ -214,6 +231,7 @@ class _ProcessReader:
         else:
             self._gap += 1
             if self._gap > _MAX_GAP:
+                self.finish()
                 self._reset()
 
     def _has_no_source(self) -> bool:
@@ -223,12 +241,11 @@ class _ProcessReader:
         """Read an exception that was printed without its traceback."""
         if self._in_message and self._last and (self._pytest_error or self._last.message[-1:] in ":"):
             return False
-        match = _ERROR_IN_LINE.search(text) if ":" in text else None
-        if not match or match["type"] == "Error" or is_below_error(prefix + text[: match.start("type")]):
+        match = (_ERROR_IN_LINE.search(text) or _ERROR_LABEL.search(text)) if ":" in text else None
+        if not match or is_below_error(prefix + text[: match.start("type")]) or not is_output():
             return False
-        if not is_output():
-            return False
-        self._add_exception(match["type"], match["message"], text[match.start("type") :])
+        type_ = UNKNOWN_TYPE if match.re is _ERROR_LABEL or match["type"] == "Error" else match["type"]
+        self._add_exception(type_, match["message"], text[match.start("type") :])
         return True
 
     def _extend_message(self, text: str) -> None:
