@@ -8,7 +8,8 @@ _REFERENCE = re.compile(
     r"(?::(?P<tag>\w[\w.-]*))?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
     re.ASCII,
 )
-_ECR = re.compile(r"(?P<account>\d{12})\.dkr[.-]ecr(?:-fips)?\.(?P<region>[a-z0-9-]+)\..+")
+# This includes the FIPS and dual-stack names.
+ECR_HOST = re.compile(r"(?P<account>\d{12})\.dkr[.-]ecr(?:-fips)?\.(?P<region>[a-z0-9-]+)\..+")
 _REPOSITORY = re.compile(
     r"(?:(?P<vendor>huggingface|stabilityai)-)?(?P<framework>[a-z0-9]+)(?:-(?P<before>trcomp|tgi|omni))?"
     r"(?:-(?P<job>training|inference))?(?:-(?P<after>neuronx?|eia|graviton|arm64|habana|cpu))?"
@@ -68,7 +69,7 @@ def parse_uri(text: str) -> Uri:
     name = _REPOSITORY.fullmatch(repository)
     if not name:
         raise InvalidDlcError(f'"{repository}" is not the name of a DLC repository, such as "pytorch-training"')
-    ecr = _ECR.fullmatch(reference["registry"] or "")
+    ecr = ECR_HOST.fullmatch(reference["registry"] or "")
     return Uri(
         repository,
         name["framework"],

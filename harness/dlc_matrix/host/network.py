@@ -39,7 +39,7 @@ UNREACHABLE = re.compile(
     r"|connection (?:refused|reset|closed|timed out)|network is unreachable|no route to host|i/o timeout"
     r"|operation timed out|network timeout|handshake timeout|deadline exceeded|client\.timeout|server misbehaving"
     r"|error sending request|request failed after|invalid peer certificate|x509:|proxyconnect"
-    r"|too ?many ?requests|bad gateway|service unavailable|gateway time-?out|internal server error \(",
+    r"|too ?many ?requests|bad gateway|service unavailable|gateway time-?out|500 internal server error",
     re.I,
 )
 # How they report that a server rejected the login.

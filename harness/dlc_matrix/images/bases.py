@@ -13,6 +13,7 @@ from dlc_matrix.engines.model import LABEL
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError, CellError, HostError
 from dlc_matrix.host.network import UNREACHABLE, mask_logins, read_apt_options
 from dlc_matrix.images.layers import REPOSITORY
+from dlc_matrix.images.registry_errors import suggest_fix_for_outage, suggest_login
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.processes import run_process
@@ -54,24 +55,19 @@ def make_pull_error(engine: ContainerEngine, reference: str, error: RegistryErro
         return _make_refused_error(engine, reference, detail)
     if "no space left" in detail.lower():
         return HostError(ReasonCode.NO_DISK, f"the disk filled up while pulling {reference}; free some space\n{detail}")
+    if fix := suggest_fix_for_outage(reference, engine.info.command, detail):
+        return HostError(ReasonCode.NO_REGISTRY, f"the registry did not serve {reference}; {fix}\n{detail}")
     if UNREACHABLE.search(detail):
         return RegistryUnreachableError(reference, detail)
-    if re.search("manifest unknown|not found|invalid reference|no matching manifest", detail):
+    if re.search("manifest unknown|name unknown|not found|invalid reference|no matching manifest", detail):
         fix = "check its name, or the `cuda` and `os` values that selected it"
         return BuildError(ReasonCode.NO_SUCH_BASE, f"there is no image {reference}; {fix}\n{detail}")
     return _make_refused_error(engine, reference, detail)
 
 
 def _make_refused_error(engine: ContainerEngine, reference: str, detail: str) -> HostError:
-    fix = f"check its name, and log in with `{format_login_command(reference, engine.info.command)}`"
+    fix = suggest_login(reference, engine.info.command, detail)
     return HostError(ReasonCode.NO_REGISTRY, f"could not pull {reference}; {fix}\n{detail}")
-
-
-def format_login_command(reference: str, program: str) -> str:
-    """Return the shell command with which `program`, such as docker, logs in to the image's registry."""
-    if ecr := re.match(r"\d{12}\.dkr\.ecr\.([a-z0-9-]+)\.[^/]+", reference):
-        return f"aws ecr get-login-password --region {ecr[1]} | {program} login -u AWS --password-stdin {ecr[0]}"
-    return f"{program} login"
 
 
 def bootstrap_tag(engine: ContainerEngine) -> str:

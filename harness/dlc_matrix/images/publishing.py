@@ -50,7 +50,12 @@ class ImagePublisher:
         def push(tag: str) -> None:
             if find_image_id(self._engine, tag) and not registry.contains(tag):
                 with step(registry.remote_name_for(tag), "push") as log:
-                    with_retries(partial(registry.push, tag, log), self._cancellation, log)
+                    try:
+                        with_retries(partial(registry.push, tag, log), self._cancellation, log)
+                    except HostError as error:
+                        # Another machine pushed the same layer first, and this registry lets no tag be replaced.
+                        if "immutable" not in error.message.lower():
+                            raise
 
         if image.layers and not registry.contains(image.tag):
             # The top layer goes last, because its presence is taken to mean that the image is complete.

@@ -19,9 +19,16 @@ from dlc_matrix.engines.credentials import load_login
 from dlc_matrix.engines.errors import CredentialsError, EngineError, RegistryError
 from dlc_matrix.engines.model import LABEL
 from dlc_matrix.errors import HostError
-from dlc_matrix.images.bases import format_login_command, pull_image
+from dlc_matrix.host.network import UNREACHABLE
+from dlc_matrix.images.bases import pull_image
 from dlc_matrix.images.inspection import ImageInfo
 from dlc_matrix.images.layers import REPOSITORY
+from dlc_matrix.images.registry_errors import (
+    format_login_command,
+    suggest_creating_repository,
+    suggest_fix_for_outage,
+    suggest_login,
+)
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import digest
@@ -41,6 +48,8 @@ _MANIFEST_TYPES = ", ".join(
 )
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?")
 _TIMEOUT_SECONDS = 20
+_RETRIED_STATUSES = (429, 500, 502, 503, 504)
+_CHECK_NETWORK = "check its name and the network"
 _METADATA_FILE = "note.json"
 
 ImageMetadata = dict[str, Any]
@@ -84,9 +93,17 @@ class Registry:
         try:
             self._engine.push(self.remote_name_for(tag), self._cancellation, log)
         except RegistryError as error:
-            raise self._make_error("push to", error.detail) from None
+            raise self._make_error("push to", error.detail + self._describe_missing_repository(tag)) from None
         finally:
             self._untag(tag)
+
+    def _describe_missing_repository(self, tag: str) -> str:
+        """ECR drops the connection of a push to a missing repository, and gives the reason only for a lookup."""
+        try:
+            self._engine.check_remote_image(self.remote_name_for(tag))
+        except RegistryError as error:
+            return f"\n{error.detail}" if suggest_creating_repository(self._repository, error.detail) else ""
+        return ""
 
     def _untag(self, tag: str) -> None:
         """Remove the remote name, which would otherwise keep the layers on disk after `clean`."""
@@ -94,7 +111,12 @@ class Registry:
             self._engine.remove_image(self.remote_name_for(tag), keep_parents=True)
 
     def _make_error(self, verb: str, detail: str) -> HostError:
-        fix = f"check its name, and log in with `{format_login_command(self._repository, self._engine.info.command)}`"
+        repository, program = self._repository, self._engine.info.command
+        fix = (
+            suggest_creating_repository(repository, detail)
+            or suggest_fix_for_outage(repository, program, detail)
+            or (_CHECK_NETWORK if UNREACHABLE.search(detail) else suggest_login(repository, program, detail))
+        )
         return HostError(ReasonCode.NO_REGISTRY, f"could not {verb} the registry {self._repository}; {fix}\n{detail}")
 
 
@@ -136,7 +158,7 @@ class RegistryClient:
         except (RequestException, CredentialsError) as error:
             raise self._make_error(str(error)) from None
         if response.status_code not in (200, 404):
-            raise self._make_error(f"{response.status_code} {response.reason}")
+            raise self._make_error(f"{response.status_code} {response.reason} {response.text:.300}".strip())
         return response if response.ok else None
 
     def _send_get(self, path: str) -> "Response":
@@ -178,20 +200,37 @@ class RegistryClient:
 
     def _request(self, method: str, url: str, auth: tuple[str, str] | None = None, **options: Any) -> "Response":
         import requests
+        from requests.adapters import HTTPAdapter, Retry
 
-        # If `auth` were None, requests would replace the Authorization header with a login from ~/.netrc.
-        return requests.request(
-            method,
-            url,
-            auth=auth or (lambda request: request),
-            verify=self._verify,
-            timeout=_TIMEOUT_SECONDS,
-            **options,
+        # Docker Hub's Retry-After can be hours, so it is not obeyed.
+        retries = Retry(
+            3,
+            connect=0,
+            read=0,
+            other=0,
+            status_forcelist=_RETRIED_STATUSES,
+            backoff_factor=1,
+            raise_on_status=False,
+            respect_retry_after_header=False,
         )
+        with requests.Session() as session:
+            for scheme in ("http://", "https://"):
+                session.mount(scheme, HTTPAdapter(max_retries=retries))
+            # If `auth` were None, requests would replace the Authorization header with a login from ~/.netrc.
+            return session.request(
+                method,
+                url,
+                auth=auth or (lambda request: request),
+                verify=self._verify,
+                timeout=_TIMEOUT_SECONDS,
+                **options,
+            )
 
     def _make_error(self, detail: str) -> HostError:
         login = format_login_command(self._repository, "docker")
-        fix = f"check its name, and give this machine the config.json that `{login}` writes"
+        fix = suggest_fix_for_outage(self._repository, "docker", detail) or (
+            f"check its name, and give this machine the config.json that `{login}` writes"
+        )
         return HostError(ReasonCode.NO_REGISTRY, f"could not read the registry {self._repository}; {fix}\n{detail}")
 
 

@@ -15,9 +15,11 @@ T = TypeVar("T")
 RETRY_DELAYS = (1, 4, 12)  # in seconds
 _TRANSIENT_ERROR = re.compile(
     r"connection (reset|closed|aborted)|unexpected eof|broken pipe|timed out|i/o timeout|handshake timeout"
-    r"|too ?many ?requests|bad gateway|service unavailable|gateway time-?out|internal server error \(|resource busy",
+    r"|too ?many ?requests|bad gateway|service unavailable|gateway time-?out|internal server error|resource busy",
     re.I,
 )
+# Docker Hub counts pulls over hours, so waiting a few seconds cannot help.
+_EXHAUSTED_QUOTA = re.compile(r"pull rate limit", re.I)
 
 
 class Cancellation:
@@ -98,7 +100,8 @@ def with_retries(
         try:
             return work()
         except HostError as error:
-            if not (_TRANSIENT_ERROR.search(error.message) and allowed()):
+            is_transient = _TRANSIENT_ERROR.search(error.message) and not _EXHAUSTED_QUOTA.search(error.message)
+            if not (is_transient and allowed()):
                 raise
             log(f"trying again in {delay}s: {first_line(error.message)}")
         cancellation.sleep(delay)
