@@ -81,22 +81,41 @@ runs:
           echo "bin=$RUNNER_TEMP/dlc-matrix/venv/bin"
         } >> "$GITHUB_OUTPUT"
 
+    - name: Look for Python
+      id: python
+      shell: bash
+      run: |
+        for python in python3 python3.{14,13,12,11}; do
+          if "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "python-path=$python" >> "$GITHUB_OUTPUT"
+            break
+          fi
+        done
+
+    # It must update the environment, because on a self-hosted runner its Python needs LD_LIBRARY_PATH.
+    - name: Download Python
+      id: download
+      if: steps.python.outputs.python-path == ''
+      continue-on-error: true # the next step gives the fix
+      uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
+      with:
+        python-version: "3.12"
+
     - name: Install dlc-matrix
       id: install
       shell: bash
       env:
         BIN: ${{ steps.check.outputs.bin }}
         PACKAGE: ${{ inputs.package || github.action_path }}
+        PYTHON: ${{ steps.python.outputs.python-path || steps.download.outputs.python-path }}
       run: |
         [[ -x $BIN/dlc-matrix ]] && exit
-        for python in python3 python3.{14,13,12,11}; do
-          if "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
-            "$python" -m venv --clear "${BIN%/bin}"
-            exec "$BIN/python" -m pip install --quiet --disable-pip-version-check -- "$PACKAGE"
-          fi
-        done
-        echo '::error::dlc-matrix needs Python 3.11 or later with its venv module; install it on this runner'
-        exit 3
+        if [[ -z $PYTHON ]]; then
+          echo '::error::no Python could be downloaded for this runner; install Python 3.11 or later with its venv module'
+          exit 3
+        fi
+        "$PYTHON" -m venv --clear "${BIN%/bin}"
+        exec "$BIN/python" -m pip install --quiet --disable-pip-version-check -- "$PACKAGE"
 
     - name: Restore the history and the durations of earlier runs
       if: inputs.step != 'run'
