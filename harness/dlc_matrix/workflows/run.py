@@ -134,7 +134,9 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
         run = explainer.explain(results, stages.describe_run(), cancelled=project.cancellation.requested)
         if not options.trial:
             record = make_record((result, run.metadata) for result in results if not result.reused)
-            trends = remember(folder.history, [record], {cell.id for cell in cells}, progress.warn)
+            # A cancelled run has only seconds left, so its page does without the trends.
+            shown = set() if project.cancellation.requested else {cell.id for cell in cells}
+            trends = remember(folder.history, [record], shown, progress.warn)
             run = replace(run, trends=trends)
         folder.write_run(run)
 
