@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from dlc_matrix.symbols.interpreter import Interpreter
+from dlc_matrix.symbols.model import Doubt
 from dlc_matrix.symbols.source import FunctionNode, flatten, get_last_name, list_bound_names, list_strings
 from dlc_matrix.symbols.values import (
-    ABSENT,
     UNKNOWN,
     Class,
     Foreign,
@@ -80,14 +80,16 @@ def _list_lookups(cls: Class, ancestors: list[object], name: str) -> Iterator[Lo
     yield from (_found(owner, lambda: UNKNOWN) for owner in classes if _assigns(owner, name))
     for owner in classes:
         if owner.scope.module.is_stub:
-            yield unlisted(f"{owner.name} is known only from a stub", from_stub=True)
+            yield unlisted(Doubt.COMPILED, f"{owner.name} is known only from a stub", from_stub=True)
     for owner in classes:
-        yield _find_computed(owner, name)
+        yield from _list_computed(owner, name)
         if not is_same_package(owner, cls):
-            yield unlisted(f"{cls.name} inherits from {owner.name}, of which only the newest release was read")
+            yield unlisted(
+                Doubt.FOREIGN, f"{cls.name} inherits from {owner.name}, of which only the newest release was read"
+            )
     for base in ancestors:
         if isinstance(base, Foreign):
-            yield unlisted(f"{cls.name} inherits from {base.name}, whose source is not available")
+            yield unlisted(Doubt.FOREIGN, f"{cls.name} inherits from {base.name}, whose source is not available")
 
 
 def is_same_package(one: Class, other: Class) -> bool:
@@ -148,16 +150,24 @@ def _assigns(cls: Class, name: str) -> bool:
     return False
 
 
-def _find_computed(cls: Class, name: str) -> Lookup:
-    """Report a class that can have attributes which its source does not define."""
+def _list_computed(cls: Class, name: str) -> Iterator[Lookup]:
+    """Yield each way in which the class can have attributes that its source does not define."""
     source = cls.scope.module.source
     methods = {method.name: source.get_text(method) for method in _list_methods(cls)}
     serving = "".join(methods.get(method, "") for method in ("__getattr__", "__getattribute__"))
-    if re.search(rf"""["']{name}["']""", serving):
-        return unknown(f"{cls.name} mentions the name in its __getattr__")
-    if serving or any(map(_SETS_ANY_ATTRIBUTE.search, methods.values())):
-        tables = (node for node in cls.node.body if isinstance(node, ast.Assign | ast.AnnAssign))
-        reason = f"{cls.name} computes attributes when it runs"
-        return unknown(reason) if any(name in list_strings(node) for node in tables) else unlisted(reason)
-    is_rewritten = any(get_last_name(one.value) != "ABCMeta" for one in cls.node.keywords if one.arg == "metaclass")
-    return unlisted(f"{cls.name} has a metaclass") if is_rewritten else ABSENT
+    sets_any = any(map(_SETS_ANY_ATTRIBUTE.search, methods.values()))
+    reason = f"{cls.name} computes attributes when it runs"
+    tables = (node for node in cls.node.body if isinstance(node, ast.Assign | ast.AnnAssign))
+    is_in_table = (serving or sets_any) and any(name in list_strings(node) for node in tables)
+    if is_in_table or re.search(rf"""["']{name}["']""", serving):
+        yield unknown(reason)
+    if serving:
+        yield unlisted(Doubt.LAZY, reason)
+    if sets_any:
+        yield unlisted(Doubt.SETATTR, reason)
+    if any(get_last_name(one.value) != "ABCMeta" for one in cls.node.keywords if one.arg == "metaclass"):
+        yield unlisted(Doubt.SETATTR, f"{cls.name} has a metaclass")
+    # As in `add_operators(DataFrame)`, or `setattr(DataFrame, name, method)` in a loop.
+    calls = re.findall(rf"^ *([\w.]+)\(\s*{cls.node.name} *[,)]", source.outline, re.M)
+    if patcher := next((call for call in calls if not call.endswith("register")), None):
+        yield unlisted(Doubt.PATCHED, f"{patcher}() may add attributes to {cls.name}")

@@ -16,8 +16,10 @@ from dlc_matrix.symbols.values import (
     Foreign,
     Function,
     Instance,
+    Lookup,
     Module,
     Namespace,
+    Overloads,
     RaisedError,
     Scope,
 )
@@ -29,6 +31,7 @@ class Evaluator(ABC):
     def __init__(self, scope: Scope, written: dict[object, object] | None = None) -> None:
         self.scope = scope
         self.module = scope.module
+        self.misses: list[Lookup] = []  # The unlisted names for which `getattr` was taken to fail.
         self.line: int | None = None  # The line of the top-level statement that is being traced.
         # What the code has stored in `globals()`. An unknown key means that the names cannot all be listed.
         self.written = {} if written is None else written
@@ -61,6 +64,10 @@ class Evaluator(ABC):
             return UNKNOWN
         if isinstance(target, Foreign):
             return Foreign(f"{target.name}.{name}")
+        if isinstance(target, Class | Instance):
+            cls = target.of if isinstance(target, Instance) else target
+            member = cls.scope.module.find_member(cls, name).load()
+            return member if isinstance(member, Class | Function | Overloads) else UNKNOWN
         if not isinstance(target, Module):
             return UNKNOWN
         if name in ("__name__", "__dict__"):
@@ -96,7 +103,9 @@ class Evaluator(ABC):
             return container  # A generic class with its parameters.
         key = self.evaluate(node.slice)
         if isinstance(container, Foreign):
-            return self.module if key == self.module.name else UNKNOWN
+            if key == self.module.name:
+                return self.module
+            return self.module.import_module(key) if isinstance(key, str) else UNKNOWN
         return operations.get_item(container, key)
 
     def _sequence(self, node: ast.List | ast.Tuple | ast.Set) -> object:
@@ -233,10 +242,11 @@ class Evaluator(ABC):
     def _call_getattr(self, target: object, name: object, default: list[object], *, is_test: bool) -> object:
         if not (isinstance(target, Module) and isinstance(name, str)):
             return UNKNOWN
-        if not (is_test or default):
-            return self.get_attribute(target, name)
         lookup = target.get_attribute(name)
-        if lookup.state is State.ABSENT:
+        if lookup.state in (State.ABSENT, State.UNLISTED):
+            self.misses.append(lookup)
+            if not (is_test or default):
+                raise RaisedError("AttributeError")
             return False if is_test else default[0]
         return True if is_test and lookup.found else lookup.load()
 

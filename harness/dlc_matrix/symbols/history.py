@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
-from dlc_matrix.symbols.model import Finding, State, Symbol
+from dlc_matrix.symbols.model import Doubt, Finding, State, Symbol
 
 Readings = Sequence[tuple[Version, Finding]]
 
@@ -105,4 +105,7 @@ def _shows_absence(version: Version, neighbour: Finding, own: Finding, made_up: 
         return neighbour.state is State.ABSENT
     if neighbour.from_stub:
         return own.from_stub
-    return version in made_up and made_up[version].state is State.UNLISTED
+    control = made_up[version]
+    # A stub accounts for what is compiled into a module or written to its globals.
+    doubts = own.doubts - {Doubt.COMPILED, Doubt.GLOBALS} if own.from_stub and control.from_stub else own.doubts
+    return control.state is State.UNLISTED and doubts <= control.doubts

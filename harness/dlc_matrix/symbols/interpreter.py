@@ -34,11 +34,12 @@ class Interpreter(Evaluator):
 
     def call_function(self, function: Function, arguments: list[object], keywords: dict[str, object]) -> object:
         """Return the function's result. Raises RaisedError only if the function raises on every path."""
-        if self._depth >= _MAX_CALL_DEPTH or function.scope.module.is_stub:
+        if self._depth >= _MAX_CALL_DEPTH or function.scope.module.is_stub or function.owner:
             return UNKNOWN
         node, module = function.expand(), function.scope.module
         scope = Scope(module, function.scope, _bind_parameters(node, arguments, keywords))
         inner = Interpreter(scope, self.written if module is self.module else None, self._depth + 1)
+        inner.misses = self.misses
         try:
             inner.run(node.body)
             inner._results.append(None)

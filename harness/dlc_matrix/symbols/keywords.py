@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dlc_matrix.symbols import classes
 from dlc_matrix.symbols.classes import evaluate, list_ancestors, list_definitions, load_member
 from dlc_matrix.symbols.interpreter import Interpreter
-from dlc_matrix.symbols.model import State
+from dlc_matrix.symbols.model import Doubt, State
 from dlc_matrix.symbols.source import FunctionNode, get_last_name, list_strings
 from dlc_matrix.symbols.values import (
     ABSENT,
@@ -18,6 +18,7 @@ from dlc_matrix.symbols.values import (
     Instance,
     Lookup,
     Overloads,
+    RaisedError,
     Scope,
     first_found,
     present,
@@ -26,7 +27,7 @@ from dlc_matrix.symbols.values import (
 )
 
 # Class decorators and base classes that make a constructor from the annotated fields.
-_FIELD_DECORATOR = re.compile(r"\w*dataclass|define|frozen|mutable|attrs|s")
+_FIELD_DECORATOR = re.compile(r"\w*dataclass\w*|define|frozen|mutable|attrs|s")
 _FIELD_BASES = frozenset({"NamedTuple", "TypedDict", "BaseModel", "BaseSettings", "Struct"})
 _MAX_DEPTH = 8
 
@@ -71,15 +72,15 @@ class KeywordSearch:
                 return self._find_field(cls, ancestors[place:])
             if isinstance(owner, Foreign):
                 return unknown(f"{cls.name} inherits from {owner.name}, whose source is not available")
-            if isinstance(owner, type) and issubclass(owner, dict):
-                return unknown(f"{cls.name} is a dictionary, which takes any keyword")
+            if isinstance(owner, type) and _has_constructor(owner):
+                return unknown(f"{cls.name} has the constructor of {owner.__name__}")
         for owner in ancestors:
             if isinstance(owner, Class) and list_definitions(owner, "__new__"):
                 return self.find(load_member(owner, "__new__", cls), owner.name)
         if cls.scope.module.is_stub:
             return unknown(f"the stub of {cls.name} has no constructor")
         if decorators := [ast.unparse(node) for node in cls.node.decorator_list]:
-            return unlisted(f"@{decorators[0]} may give {cls.name} a constructor")
+            return unlisted(Doubt.PATCHED, f"@{decorators[0]} may give {cls.name} a constructor")
         return ABSENT
 
     def _find_field(self, cls: Class, ancestors: list[object]) -> Lookup:
@@ -93,7 +94,7 @@ class KeywordSearch:
                 return self._find_in_post_init(cls) or unknown(f"{owner.name} rewrites the constructor of {cls.name}")
         for base in ancestors:
             if isinstance(base, Foreign) and base.name.rpartition(".")[2] not in _FIELD_BASES:
-                return unlisted(f"{cls.name} inherits from {base.name}, whose source is not available")
+                return unlisted(Doubt.FOREIGN, f"{cls.name} inherits from {base.name}, whose source is not available")
         return self._doubt_if_foreign(cls, owners, ABSENT)
 
     def _find_in_post_init(self, cls: Class) -> Lookup | None:
@@ -105,25 +106,39 @@ class KeywordSearch:
     def _doubt_if_foreign(self, cls: Class, owners: list[Class], lookup: Lookup) -> Lookup:
         foreign = next((owner for owner in owners if not classes.is_same_package(owner, cls)), None)
         if foreign and lookup.state is State.ABSENT:
-            return unlisted(f"{cls.name} inherits from {foreign.name}, of which only the newest release was read")
+            return unlisted(
+                Doubt.FOREIGN, f"{cls.name} inherits from {foreign.name}, of which only the newest release was read"
+            )
         return lookup
 
     def _find_in_function(self, function: Function) -> Lookup:
         node, is_stub = function.expand(), function.scope.module.is_stub
-        if any(one.arg == self._keyword for one in (*node.args.args, *node.args.kwonlyargs)):
+        if self._is_in_signature(node):
             return present(from_stub=is_stub)
         if self._is_in_decorator_arguments(node.decorator_list):
             return present()
         if any(self._is_read_by(evaluate(_get_callee(one), function.scope), 2) for one in node.decorator_list):
             return present()
+        for result in (_decorate(function, one) for one in node.decorator_list if not is_stub):
+            if isinstance(result, Instance):
+                return unknown(f"a decorator turns {function.name} into a {result.of.name}")
+            if isinstance(result, Function) and self._is_in_signature(result.expand()):
+                return present()
         if node.args.kwarg:
             return self._find_in_kwargs(function, node, node.args.kwarg)
-        return unlisted(f"{function.name} is known only from a stub", from_stub=True) if is_stub else ABSENT
+        return (
+            unlisted(Doubt.COMPILED, f"{function.name} is known only from a stub", from_stub=True)
+            if is_stub
+            else ABSENT
+        )
+
+    def _is_in_signature(self, node: FunctionNode) -> bool:
+        return any(one.arg == self._keyword for one in (*node.args.args, *node.args.kwonlyargs))
 
     def _is_in_decorator_arguments(self, decorators: list[ast.expr]) -> bool:
         """As in `@deprecate_kwarg("tokenizer", new_name="processing_class")`."""
         for call in (node for node in decorators if isinstance(node, ast.Call)):
-            if re.search(r"deprecat|renam|alias|legacy|remap|arg|param", get_last_name(call), re.I):
+            if "doc" not in get_last_name(call).lower():
                 names = [*list_strings(call), *(one.arg for one in call.keywords if _is_renaming(call, one))]
                 if self._keyword in names:
                     return True
@@ -196,14 +211,32 @@ class KeywordSearch:
         return any(isinstance(owner, Class) and list_definitions(owner, self._keyword) for owner in owners)
 
 
+def _decorate(function: Function, decorator: ast.expr) -> object:
+    """Return what one decorator makes of the function, as far as that can be traced."""
+    applied = evaluate(decorator, function.scope)
+    try:
+        if isinstance(applied, Function):
+            return Interpreter(function.scope).call_function(applied, [UNKNOWN], {})
+    except RaisedError:
+        return UNKNOWN
+    return Instance(applied) if isinstance(applied, Class) and list_definitions(applied, "__call__") else UNKNOWN
+
+
 def _get_callee(decorator: ast.expr) -> ast.expr:
     return decorator.func if isinstance(decorator, ast.Call) else decorator
 
 
 def _is_renaming(call: ast.Call, keyword: ast.keyword) -> bool:
     """As in `@renamed_args(old="new")`. The options of a decorator that is given a name are not renamings."""
+    if not re.search(r"deprecat|renam|alias|legacy", get_last_name(call), re.I):
+        return False
     is_name = isinstance(keyword.value, ast.Constant) and str(keyword.value.value).isidentifier()
     return is_name and not call.args and not re.search("name|arg|mode", keyword.arg or "")
+
+
+def _has_constructor(cls: type) -> bool:
+    bases = (base for base in cls.__mro__ if base.__module__ != "typing" and base is not object)
+    return any("__init__" in vars(base) or "__new__" in vars(base) for base in bases)
 
 
 def _has_fields(cls: Class) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from dlc_matrix.symbols.archives import Archive
 from dlc_matrix.symbols.interpreter import Interpreter
-from dlc_matrix.symbols.model import MADE_UP_NAME, Finding, State
+from dlc_matrix.symbols.model import MADE_UP_NAME, Doubt, Finding, State
 from dlc_matrix.symbols.operations import Container, is_open
 from dlc_matrix.symbols.source import FunctionNode, Source, find_listed_exports, get_last_name, list_strings
 from dlc_matrix.symbols.values import (
@@ -139,7 +139,7 @@ def _find_in_table(module: Module, table: dict[object, object], name: str) -> Lo
         lookups.append(present())
     # A list made from dir() has the placeholders for names that are listed elsewhere in the table.
     if is_open(table) or any(isinstance(names, Container) and UNKNOWN in names for names in table.values()):
-        lookups.append(unlisted(f"{module.name} computes its table of lazy imports"))
+        lookups.append(unlisted(Doubt.LAZY, f"{module.name} computes its table of lazy imports"))
     return first_found(lookups)
 
 
@@ -162,7 +162,7 @@ def _find_in_class(module: Module, kind: object, name: str, *, is_lazy_table: bo
         return present()
     getattr_node = members.get("__getattr__")
     if not isinstance(getattr_node, FunctionNode):
-        return ABSENT if is_lazy_table else unlisted(reason)
+        return ABSENT if is_lazy_table else unlisted(Doubt.LAZY, reason)
     if not is_lazy_table:
         return unknown(reason)
     # transformers 5 serves BertTokenizerFast by dropping "Fast".
@@ -176,26 +176,28 @@ def ask_getattr(module: Module, name: str, *, has_stub: bool) -> Lookup:
     statement = module.source.by_name["__getattr__"][-1].node
     if isinstance(statement, ast.Assign) and isinstance(call := statement.value, ast.Call):
         if get_last_name(call) == "attach_stub" and has_stub:
-            return unlisted(f"{module.name} loads the names in its stub")
+            return unlisted(Doubt.LAZY, f"{module.name} loads the names in its stub")
         if get_last_name(call) == "attach" and not isinstance(_evaluate(module, call.func), Function):
             return _find_attached(module, call, name)
     function = module.get_global("__getattr__").load()
     undecided = unknown(f"{module.name} has a __getattr__ that may provide any name")
     if not isinstance(function, Function):
         return undecided
-    value, made_up = (_call(function, one) for one in (name, MADE_UP_NAME))
+    (value, misses), (made_up, _) = (_call(function, one) for one in (name, MADE_UP_NAME))
     if value is RaisedError:
-        return ABSENT
+        return first_found(misses)
     # A function that may answer to any name proves nothing, unless it leads to a definition.
     is_definition = isinstance(value, Class | Function | Module) and type(value) is not type(made_up)
     return present(lambda: value) if made_up is RaisedError or is_definition else undecided
 
 
-def _call(function: Function, name: str) -> object:
+def _call(function: Function, name: str) -> tuple[object, list[Lookup]]:
+    """Return the result, and the lookups in other modules that were taken to fail."""
+    interpreter = Interpreter(function.scope)
     try:
-        return Interpreter(function.scope).call_function(function, [name], {})
+        return interpreter.call_function(function, [name], {}), interpreter.misses
     except RaisedError:
-        return RaisedError
+        return RaisedError, interpreter.misses
 
 
 def _find_attached(module: Module, call: ast.Call, name: str) -> Lookup:

@@ -48,10 +48,22 @@ class State(StrEnum):
     UNKNOWN = "unknown"
 
 
+class Doubt(StrEnum):
+    """A way in which a module or class can have names that its source does not define."""
+
+    COMPILED = "compiled"
+    GLOBALS = "globals"  # A module writes to its own namespace.
+    LAZY = "lazy"  # It has `__getattr__`, a computed table or an import hook.
+    SETATTR = "setattr"  # A class sets attributes whose names it computes.
+    PATCHED = "patched"  # Code outside a class changes it.
+    FOREIGN = "foreign"  # Some of its names come from another package.
+
+
 @dataclass(frozen=True)
 class Finding:
     state: State
     reason: str = ""  # Why it is unlisted or unknown.
+    doubts: frozenset[Doubt] = frozenset()  # Everything that could provide an unlisted name.
     from_stub: bool = False  # The answer rests on a type stub.
     # Only the likeliest of several hundred files were read, so a full reading could still find the name.
     skimmed: bool = False

@@ -4,12 +4,13 @@ import ast
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
-from dlc_matrix.symbols import lazy
+from dlc_matrix.symbols import classes, lazy
 from dlc_matrix.symbols.archives import Archive
 from dlc_matrix.symbols.interpreter import Interpreter
-from dlc_matrix.symbols.model import State
+from dlc_matrix.symbols.model import Doubt, Finding, State
 from dlc_matrix.symbols.operations import Container, combine, is_open
 from dlc_matrix.symbols.source import Source, Statement, get_bound_name, list_bound_names, list_strings, load_source
 from dlc_matrix.symbols.values import (
@@ -127,6 +128,9 @@ class PackageModule(Module):
                 return UNKNOWN
         return found or UNKNOWN
 
+    def find_member(self, cls: Class, name: str) -> Lookup:
+        return self._guard(cls.node.name, name, partial(classes.find_member, cls))
+
     def find_submodule(self, name: str) -> "PackageModule | None":
         return self._package.find_module(f"{self.name}.{name}")
 
@@ -169,7 +173,7 @@ class PackageModule(Module):
         if declared.found:
             return present(declared.load, from_stub=True)
         if declared.finding.from_stub and served.state is not State.UNKNOWN:
-            return unlisted(lookup.finding.reason, from_stub=True)
+            return Lookup(replace(lookup.finding, state=State.UNLISTED, from_stub=True))
         return lookup
 
     def _load_or_use_stub(self, lookup: Lookup, name: str) -> object:
@@ -188,7 +192,7 @@ class PackageModule(Module):
 
     def _find_bound(self, name: str) -> Lookup:
         if self._is_compiled:
-            return unlisted(f"{self.name} is compiled")
+            return unlisted(Doubt.COMPILED, f"{self.name} is compiled")
         if self._binds(name, typing_only=False):
             return present(partial(self._compute, name, typing_only=False))
         return first_found(self._list_indirect_lookups(name))
@@ -200,7 +204,7 @@ class PackageModule(Module):
         if is_open(self._written) or self.source.has_function_that_creates(name):
             reason = f"{self.name} creates names when it is imported"
             is_mentioned = re.search(rf"""["']{name}["']|\bglobal .*\b{name}\b""", self.source.text)
-            yield unknown(reason) if is_mentioned else unlisted(reason)
+            yield unknown(reason) if is_mentioned else unlisted(Doubt.GLOBALS, reason)
 
     def _binds(self, name: str, *, typing_only: bool) -> bool:
         for statement in self.source.by_name.get(name, ()):
@@ -227,11 +231,15 @@ class PackageModule(Module):
             if isinstance(module, Foreign):
                 exporter = self.follow(module)
                 lookup = exporter._find_exported(name) if isinstance(exporter, PackageModule) else ABSENT
-                yield lookup if lookup.found else unlisted(f"{self.name} imports * from {origin}, in another package")
+                yield (
+                    lookup
+                    if lookup.found
+                    else unlisted(Doubt.FOREIGN, f"{self.name} imports * from {origin}, in another package")
+                )
             elif isinstance(module, PackageModule):
                 yield module._guard("export", name, module._find_exported)
             else:
-                yield unlisted(f"{self.name} imports * from {origin}, which has no source")
+                yield unlisted(Doubt.COMPILED, f"{self.name} imports * from {origin}, which has no source")
 
     def _find_exported(self, name: str) -> Lookup:
         """Look a name up as `from module import *` does."""
@@ -243,9 +251,17 @@ class PackageModule(Module):
         if name.startswith("_") or not is_open(listed):
             return ABSENT
         lookup = self.get_attribute(name)
-        if lookup.found and ALL_NAMES not in listed:
+        if lookup.found and ALL_NAMES not in listed and not self._lists_own_definition(name):
             return unknown(f"{self.name} computes its __all__")
         return lookup
+
+    def _lists_own_definition(self, name: str) -> bool:
+        """A module that makes its `__all__` from `globals()` is taken to export what it defines itself."""
+        assignments = (one.node for one in self.source.dynamic if isinstance(one.node, ast.Assign))
+        definitions = (one.node for one in self.source.by_name.get(name, ()))
+        return any(map(list_bound_names, assignments)) and any(
+            isinstance(node, ast.Assign | ast.ClassDef | ast.FunctionDef) for node in definitions
+        )
 
     def _find_served(self, name: str) -> Lookup:
         """Find a name that the module provides only when it is asked for."""
@@ -279,7 +295,7 @@ class PackageModule(Module):
             lookups = list(self._follow_stars(name, typing_only=True))
         lookup = first_found(lookups)
         is_complete = bool(lookups) and (lookup.state is State.ABSENT or lookup.finding.from_stub)
-        return lookup if lookup.found else unlisted("", from_stub=is_complete)
+        return lookup if lookup.found else Lookup(Finding(State.ABSENT, from_stub=is_complete))
 
     def _find_in_stub(self, name: str) -> Lookup:
         """A stub exports an imported name only with `as` or in `__all__`."""

@@ -3,7 +3,7 @@
 from dlc_matrix.symbols import classes
 from dlc_matrix.symbols.archives import UnreadableError
 from dlc_matrix.symbols.keywords import KeywordSearch
-from dlc_matrix.symbols.model import Finding, State, Symbol
+from dlc_matrix.symbols.model import Doubt, Finding, State, Symbol
 from dlc_matrix.symbols.modules import Package, PackageModule
 from dlc_matrix.symbols.values import (
     ABSENT,
@@ -39,7 +39,7 @@ def _find(package: Package, symbol: Symbol) -> Lookup:
         return ABSENT if package.archive.is_wheel else unknown(f"the source archive has no {top_level}")
     lookup = _descend(present(lambda: module), top_level, rest, symbol.keyword)
     if lookup.state is State.ABSENT and _may_be_served_by_hook(package, module, rest):
-        return unlisted(f"{top_level} installs an import hook")
+        return first_found([lookup, unlisted(Doubt.LAZY, f"{top_level} installs an import hook")])
     return lookup
 
 

@@ -128,7 +128,7 @@ class _Search:
                 if finding.skimmed and (is_next_to_name or place == len(usable) - 1 or version in including):
                     questions.append((version, symbol))
         self.read(questions, in_full=True)
-        found = {symbol: None for version, symbol in questions if self.get(symbol)[version].state is not State.ABSENT}
+        found = {symbol: None for version, symbol in questions if self.get(symbol)[version].state is State.PRESENT}
         for symbol in found:  # Now that the file is known, the other skimmed releases are worth reading again.
             self._findings[symbol] = {version: one for version, one in self.get(symbol).items() if not one.skimmed}
         return list(found)

@@ -54,7 +54,7 @@ class Source:
         except (UnicodeError, LookupError) as error:
             raise SyntaxError(str(error)) from None
         self.text = _STRING_OR_COMMENT.sub(_shorten, text)
-        outline = _FUNCTION.sub(self._set_aside, self.text)
+        self.outline = outline = _FUNCTION.sub(self._set_aside, self.text)
         self._function_text = "".join(self._functions)
         try:
             tree = parse(outline)

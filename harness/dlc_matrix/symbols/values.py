@@ -3,9 +3,9 @@
 import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from dlc_matrix.symbols.model import Finding, State
+from dlc_matrix.symbols.model import Doubt, Finding, State
 from dlc_matrix.symbols.source import FunctionNode, Source
 
 
@@ -50,8 +50,8 @@ def present(load: Callable[[], object] = lambda: UNKNOWN, *, from_stub: bool = F
     return Lookup(Finding(State.PRESENT, from_stub=from_stub), load)
 
 
-def unlisted(reason: str, *, from_stub: bool = False) -> Lookup:
-    return Lookup(Finding(State.UNLISTED, reason, from_stub))
+def unlisted(doubt: Doubt, reason: str, *, from_stub: bool = False) -> Lookup:
+    return Lookup(Finding(State.UNLISTED, reason, frozenset({doubt}), from_stub))
 
 
 def unknown(reason: str) -> Lookup:
@@ -65,8 +65,10 @@ def first_found(lookups: Iterable[Lookup]) -> Lookup:
     for lookup in lookups:
         if lookup.found:
             return lookup
-        misses.append(lookup)
-    return max(misses, key=lambda miss: (order.index(miss.state), miss.finding.skimmed), default=ABSENT)
+        misses.append(lookup.finding)
+    least_sure = max(misses, key=lambda miss: order.index(miss.state), default=ABSENT.finding)
+    doubts = frozenset(doubt for miss in misses for doubt in miss.doubts)
+    return Lookup(replace(least_sure, doubts=doubts, skimmed=any(miss.skimmed for miss in misses)))
 
 
 class Module(ABC):
@@ -86,6 +88,9 @@ class Module(ABC):
     @abstractmethod
     def get_global(self, name: str, line: int | None = None) -> Lookup:
         """Look a name up as the module's own code does: at that line of its top level, or else in a function."""
+
+    @abstractmethod
+    def find_member(self, cls: "Class", name: str) -> Lookup: ...
 
     @abstractmethod
     def find_submodule(self, name: str) -> "Module | None": ...
