@@ -14,16 +14,19 @@ class Boundary(Generic[T]):
     untested: tuple[T, ...]  # the steps in between that could not be tested
 
 
-def find_boundary(steps: Sequence[T], passes: Callable[[T], bool | None]) -> Boundary[T]:
+def find_boundary(steps: Sequence[T], passes: Callable[[T], bool | None], suspect: int | None = None) -> Boundary[T]:
     """Find the first failing step, given that the first step passes and the last one fails.
 
-    `passes` returns None for a step that cannot be tested.
+    `passes` returns None for a step that cannot be tested. `suspect` is the index of a step that is expected to
+    be the first failing one, so it and the step before it are tested first.
     """
     good, bad = 0, len(steps) - 1
+    expected = () if suspect is None else (suspect - 1, suspect)
     untried = list(range(1, bad))
     while untried := [index for index in untried if good < index < bad]:
         # Untestable steps tend to be adjacent. Taking the middle of the remaining steps moves away from them.
-        index = untried.pop(len(untried) // 2)
+        index = next((place for place in expected if place in untried), untried[len(untried) // 2])
+        untried.remove(index)
         verdict = passes(steps[index])
         if verdict is not None:
             good, bad = (index, bad) if verdict else (good, index)

@@ -46,6 +46,20 @@ class MissingName:
 
 
 @dataclass(frozen=True)
+class NameChange:
+    """What a package's published releases show about a name that the cell's release of it lacks."""
+
+    missing: MissingName
+    package: str
+    symbol: str  # The full path, such as "transformers.Trainer(tokenizer=)".
+    version: str  # The cell's release.
+    # The nearest older release that has the name, and the one after that.
+    last_present: str | None = None
+    removed_in: str | None = None
+    added_in: str | None = None  # The nearest newer release that has it.
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     kind: str
     blame: str  # one of BLAMES
@@ -209,6 +223,8 @@ class CellResult:
     run_started: str | None = None
     # Whether --last-failed selected its tests, so that its status says nothing about the others.
     only_failed: bool = False
+    # Stored so that `report` and `bisect` can use them without asking an index again.
+    name_changes: tuple[NameChange, ...] = ()
 
     @property
     def over_budget(self) -> bool:

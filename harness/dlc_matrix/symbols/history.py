@@ -39,12 +39,12 @@ class History:
     @property
     def added_in(self) -> Version | None:
         """Where the latest span begins, if the release before it is known to lack the symbol."""
-        before = self._get_neighbour(-1)
+        before = self.get_neighbour(self.present[-1], -1) if self.present else None
         return self.present[-1].first if before and before.state is State.ABSENT else None
 
     @property
     def removed_in(self) -> Version | None:
-        after = self._get_neighbour(1)
+        after = self.get_neighbour(self.present[-1], 1) if self.present else None
         return after.first if after and after.state is State.ABSENT else None
 
     @property
@@ -57,8 +57,8 @@ class History:
     def find_span(self, version: Version) -> Span | None:
         return next((span for span in self.spans if span.first <= version <= span.last), None)
 
-    def _get_neighbour(self, step: int) -> Span | None:
-        place = self.spans.index(self.present[-1]) + step if self.present else -1
+    def get_neighbour(self, span: Span, step: int) -> Span | None:
+        place = self.spans.index(span) + step
         return self.spans[place] if 0 <= place < len(self.spans) else None
 
 

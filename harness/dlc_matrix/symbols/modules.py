@@ -251,12 +251,14 @@ class PackageModule(Module):
         if name.startswith("_") or not is_open(listed):
             return ABSENT
         lookup = self.get_attribute(name)
-        if lookup.found and ALL_NAMES not in listed and not self._lists_own_definition(name):
+        if lookup.found and ALL_NAMES not in listed and not self._is_likely_exported(name):
             return unknown(f"{self.name} computes its __all__")
         return lookup
 
-    def _lists_own_definition(self, name: str) -> bool:
-        """A module that makes its `__all__` from `globals()` is taken to export what it defines itself."""
+    def _is_likely_exported(self, name: str) -> bool:
+        """A computed `__all__` is taken to have the star imports, and if it uses `globals()`, the definitions."""
+        if name not in self.source.by_name:
+            return not self.find_submodule(name)
         assignments = (one.node for one in self.source.dynamic if isinstance(one.node, ast.Assign))
         definitions = (one.node for one in self.source.by_name.get(name, ()))
         return any(map(list_bound_names, assignments)) and any(

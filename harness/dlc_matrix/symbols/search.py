@@ -4,6 +4,7 @@ A name can leave and come back, so one binary search is not enough. The search r
 series, and then the releases between any two that disagree.
 """
 
+import bisect
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
@@ -18,47 +19,54 @@ from dlc_matrix.util.text import pluralize
 _FEW_RELEASES = 40
 # At most this many releases in a row are left unread.
 _MAX_GAP = 10
+# How many releases on either side are searched first for the change nearest to a release.
+_FIRST_REACH = 12
 
 
 def find_histories(
-    releases: Releases,
-    symbols: Sequence[Symbol],
-    *,
-    every_release: bool = False,
-    including: Collection[Version] = (),
-    report: Callable[[str], None] = lambda _: None,
+    releases: Releases, symbols: Sequence[Symbol], *, every_release: bool, report: Callable[[str], None]
 ) -> dict[Symbol, History]:
-    """`including` names releases that must be read. `report` is given a line of progress for each round."""
-    samples = releases.versions if every_release else _choose_samples(releases, including)
-    search = _Search(releases, report)
+    """`report` is given a line of progress for each round of reading."""
+    versions = releases.versions
+    samples = versions if every_release or len(versions) <= _FEW_RELEASES else _choose_samples(releases, versions)
+    return _run(_Search(releases, report), symbols, samples, in_full=versions if every_release else ())
+
+
+def find_history_around(releases: Releases, symbol: Symbol, version: Version) -> History | None:
+    """Read only as far from a release as it takes to find another one that has the symbol.
+
+    The history covers only those releases. It is None if the package has no releases.
+    """
+    versions, search = releases.versions, _Search(releases, lambda _: None)
+    place, reach = bisect.bisect_left(versions, version), _FIRST_REACH
+    own = [version] if version in versions else []
+    while window := versions[max(place - reach, 0) : place + reach]:
+        history = _run(search, [symbol], [*own, *_choose_samples(releases, window)], in_full=own)[symbol]
+        if history.present or window == versions:
+            return history
+        reach *= 3
+    return None
+
+
+def _run(
+    search: "_Search", symbols: Sequence[Symbol], samples: Sequence[Version], in_full: Collection[Version]
+) -> dict[Symbol, History]:
     pending = list(symbols)
     while pending:
         search.read((version, one) for one in pending for version in samples if version not in search.get(one))
         while search.read((version, one) for one in pending for version in search.list_midpoints(one)):
             pass
-        pending = search.check_skimmed(pending, releases.versions if every_release else including)
+        pending = search.check_skimmed(pending, in_full)
     search.read(
         (version, symbol.with_made_up_name())
         for symbol in symbols
         for version in list_doubted_neighbours(search.list_usable(symbol))
     )
-    return {
-        symbol: summarize(
-            symbol,
-            search.list_usable(symbol),
-            search.get(symbol.with_made_up_name()),
-            len(releases.versions),
-            search.list_passed_over(symbol),
-        )
-        for symbol in symbols
-    }
+    return {symbol: search.summarize(symbol) for symbol in symbols}
 
 
-def _choose_samples(releases: Releases, including: Collection[Version]) -> list[Version]:
-    versions = releases.versions
-    if len(versions) <= _FEW_RELEASES:
-        return versions
-    samples = {versions[0], versions[-1], *(version for version in versions if version in including)}
+def _choose_samples(releases: Releases, versions: Sequence[Version]) -> list[Version]:
+    samples = {versions[0], versions[-1]}
     series, gap = None, 0
     for version in versions:
         # A source archive has to be downloaded whole, so fewer of them are read.
@@ -92,6 +100,10 @@ class _Search:
                 self.get(symbol)[version] = finding
         return bool(by_version)
 
+    def summarize(self, symbol: Symbol) -> History:
+        made_up, total = self.get(symbol.with_made_up_name()), len(self._releases.versions)
+        return summarize(symbol, self.list_usable(symbol), made_up, total, self.list_passed_over(symbol))
+
     def list_passed_over(self, symbol: Symbol) -> list[Version]:
         """Return the releases whose source archive gave no answer. It lacks whatever the build generates."""
         findings = self.get(symbol)
@@ -118,14 +130,14 @@ class _Search:
                         else unread[len(unread) // 2]
                     )
 
-    def check_skimmed(self, symbols: list[Symbol], including: Collection[Version]) -> list[Symbol]:
+    def check_skimmed(self, symbols: list[Symbol], in_full: Collection[Version]) -> list[Symbol]:
         """Read in full the skimmed releases that an answer depends on, and return the symbols that were found."""
         questions = []
         for symbol in symbols:
             usable = self.list_usable(symbol)
             for place, (version, finding) in enumerate(usable):
                 is_next_to_name = any(one.state is State.PRESENT for _, one in usable[max(place - 1, 0) : place + 2])
-                if finding.skimmed and (is_next_to_name or place == len(usable) - 1 or version in including):
+                if finding.skimmed and (is_next_to_name or place == len(usable) - 1 or version in in_full):
                     questions.append((version, symbol))
         self.read(questions, in_full=True)
         found = {symbol: None for version, symbol in questions if self.get(symbol)[version].state is State.PRESENT}

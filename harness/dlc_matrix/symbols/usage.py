@@ -20,8 +20,13 @@ _CAUGHT = re.compile(r"\b(ImportError|ModuleNotFoundError|AttributeError|TypeErr
 @dataclass(frozen=True)
 class Use:
     symbol: Symbol
-    location: str  # Such as "train.py:12".
+    file: str
+    line: int
     is_guarded: bool  # It is behind a check of the version, or a `try`, so the code can do without it.
+
+    @property
+    def location(self) -> str:
+        return f"{self.file}:{self.line}"
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ class _Finder(ast.NodeVisitor):
         if reference and not reference.is_instance:
             for keyword in node.keywords:
                 if keyword.arg:
-                    self._record(reference, keyword.lineno, keyword.arg)
+                    self._record(reference, node.lineno, keyword.arg)
         self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> None:
@@ -186,7 +191,7 @@ class _Finder(ast.NodeVisitor):
 
     def _record(self, reference: _Reference, line: int, keyword: str | None = None) -> None:
         is_guarded = self._is_guarded or reference.is_guarded
-        self._uses.append(Use(Symbol(reference.path, keyword), f"{self._file}:{line}", is_guarded))
+        self._uses.append(Use(Symbol(reference.path, keyword), self._file, line, is_guarded))
 
 
 def _tests_release(node: ast.expr) -> bool:

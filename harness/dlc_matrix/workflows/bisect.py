@@ -3,7 +3,7 @@
 import dataclasses
 import datetime
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,10 @@ from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.reports.loader import load_last_run
+from dlc_matrix.results.model import NameChange
 from dlc_matrix.util.text import first_line, join_names, pluralize
+from dlc_matrix.workflows.explain import Explainer, make_rules_loader
+from dlc_matrix.workflows.name_changes import FailedCell, find_name_changes
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 from dlc_matrix.workflows.trials import Trial, TrialOptions, Trials
@@ -29,7 +32,7 @@ from dlc_matrix.workflows.trials import Trial, TrialOptions, Trials
 @dataclass(frozen=True)
 class BisectRequest:
     package: str | None
-    good: str
+    good: str | None
     bad: str | None
 
 
@@ -64,16 +67,20 @@ class Bisection:
 def bisect(
     project: Project, plan: Plan, request: BisectRequest, options: TrialOptions, progress: Progress
 ) -> Bisection:
-    cell = _choose_cell(plan, options.out, progress)
+    package, good = request.package, request.good
+    if good is None:
+        cell, package, good = _propose_search(plan, package, options.out, progress)
+    else:
+        cell = _choose_cell(plan, options.out, progress)
     if cell.image:
         raise UsageError(f"{cell.id} keeps its image's packages, so it has none to vary; use that image as its base")
     search = Search(project, plan.locker.lock(cell), Trials(project, options, progress), progress)
     problem = None
     try:
-        if request.package:
-            search.search_releases(canonicalize_name(request.package), request.good, request.bad)
+        if package:
+            search.search_releases(canonicalize_name(package), good, request.bad)
         else:
-            search.search_packages(request.good, request.bad)
+            search.search_packages(good, request.bad)
     except InconclusiveError as cause:
         problem = str(cause)
     return Bisection(cell.id, tuple(search.trials.done), tuple(search.culprits), problem)
@@ -93,11 +100,30 @@ def _choose_cell(plan: Plan, out: Path, progress: Progress) -> Cell:
     raise UsageError("\n".join([head, *(f"  {name}" for name in list(cells)[:20])]))
 
 
+def _propose_search(plan: Plan, package: str | None, out: Path, progress: Progress) -> tuple[Cell, str, str]:
+    """Return a cell, a package and a good release, from a name that the cell lacked in the last run."""
+    run = load_last_run(ReportDirectory(out))
+    cells = {cell.id: cell for cell in plan.cells}
+    results = (result for result, _ in (run.cells if run else ()) if result.id in cells)
+    for result in sorted(results, key=lambda result: (result.allowed, result.seconds)):
+        for change in result.name_changes:
+            good = change.last_present or change.added_in
+            if good and canonicalize_name(package or change.package) == change.package:
+                progress.note(f"taking {result.id}, which lacked {change.symbol}, and {change.package} {good} as good")
+                return cells[result.id], change.package, good
+    raise UsageError(
+        "give --good a release that passes, or a date or lock file without --package; "
+        "it can be left out only if the last run's report says when a missing name was removed or added"
+    )
+
+
 class Search:
     def __init__(self, project: Project, current: LockedCell, trials: Trials, progress: Progress) -> None:
         self._network = project.network().with_indexes(current.cell.indexes)
         self._variations = Variations(project.lock, project.declarations, project.network, project.cancellation)
+        self._project = project
         self._current = current
+        self._name_changes: dict[Path, tuple[NameChange, ...]] = {}
         self._progress = progress
         self.trials = trials
         self.culprits: list[Culprit] = []
@@ -140,7 +166,10 @@ class Search:
         def restores_pass(names: frozenset[str]) -> bool:
             return bool((trial := try_old_versions(names)) and trial.passed and trial.is_free_of(failure))
 
-        responsible = find_minimal_subset(_sort_by_suspicion(changed, failure, bad_lock.cell), restores_pass)
+        suspects = _sort_by_suspicion(changed, failure, bad_lock.cell)
+        owners = [change.package for change in self._find_name_changes(failure) if change.package in changed][:1]
+        is_enough = owners and restores_pass(frozenset(owners))
+        responsible = owners if is_enough else find_minimal_subset(suspects, restores_pass)
         if not (responsible and restores_pass(frozenset(responsible))):
             others = [
                 name
@@ -222,12 +251,38 @@ class Search:
                 self._progress.note(f"stepping over {trial.label}, on which the failing tests gave no answer")
             return verdict
 
-        found = find_boundary(steps, passes)
+        found = find_boundary(steps, passes, self._find_suspect(package, steps, bad) if between else None)
         self._repeat_ends(package, found, bad, start, held)
         sides = [self._lock(start, {**held, package: version}) for version in (found.last_good, found.first_bad)]
         one, other = (side.versions if side else {} for side in sides)
         moved = (f"{n} {one[n]} -> {other[n]}" for n in one if n != package and other.get(n, one[n]) != one[n])
         self.culprits.append(Culprit(package, found.last_good, found.first_bad, found.untested, tuple(moved)))
+
+    def _find_name_changes(self, bad: Trial) -> tuple[NameChange, ...]:
+        if bad.directory not in self._name_changes:
+            explainer = Explainer(ReportDirectory(bad.directory), make_rules_loader(self._project.file), None)
+            result = dataclasses.replace(bad.result, cases=bad.failures)
+            failure = FailedCell(bad.locked.cell, result, explainer.list_diagnoses(result))
+            found = find_name_changes(self._project, [failure], self._progress)
+            self._name_changes[bad.directory] = found.get(result.id, ())
+        return self._name_changes[bad.directory]
+
+    def _find_suspect(self, package: str, steps: Sequence[str], bad: Trial) -> int | None:
+        """Return the place of the first step that lacks a name which the bad end failed on."""
+        versions = list(map(Version, steps))
+        is_upgrade = versions[0] < versions[-1]
+        suspects = []
+        for change in self._find_name_changes(bad):
+            edge = change.removed_in if is_upgrade else change.added_in
+            if edge and change.package == package:
+                lacking = [(version >= Version(edge)) is is_upgrade for version in versions]
+                if not lacking[0] and lacking[-1]:
+                    suspects.append((lacking.index(True), change.symbol))
+        if not suspects:
+            return None
+        place, symbol = min(suspects)
+        self._progress.note(f"trying {steps[place - 1]} and {steps[place]} first, because only one has {symbol}")
+        return place
 
     def _repeat_ends(
         self, package: str, found: Boundary[str], bad: Trial, start: LockedCell, held: Mapping[str, str]

@@ -15,6 +15,7 @@ from dlc_matrix.analysis.changes import compare
 from dlc_matrix.analysis.diagnosis import diagnose
 from dlc_matrix.analysis.gates import apply_gates
 from dlc_matrix.analysis.merging import merge_results
+from dlc_matrix.analysis.name_changes import add_name_changes
 from dlc_matrix.analysis.rules import Rules, load_rules
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.analysis.settling import add_settling_cells
@@ -104,19 +105,23 @@ class Explainer:
         log = partial(read_log_lines, self._reports.log(result.id))
         return replace(result, diagnosis=self._diagnostician.diagnose_cell(result, log))
 
+    def list_diagnoses(self, result: CellResult) -> list[Diagnosis]:
+        """Return the diagnoses of a cell and of each of its failed tests."""
+        of_cases = (self._diagnostician.diagnose_case(case) for case in result.cases if case.outcome.failing)
+        return list(dict.fromkeys(filter(None, (result.diagnosis, *of_cases))))
+
     def explain(self, results: Sequence[CellResult], metadata: RunMetadata | None, *, cancelled: bool) -> RunResult:
         comparison = None
         if (baseline := self._baseline) and not cancelled:
             same_tests = baseline.pytest_args == (metadata.pytest_args if metadata else ())
             comparison = compare(results, baseline.results, baseline.name, same_tests=same_tests)
         stopped = [r.id for r in results if r.status.failing and not r.explained_by_cases]
+        causes = add_name_changes(find_causes(results, self._diagnostician), results)
         return RunResult(
             results,
             exit_code(results, cancelled=cancelled),
             metadata,
-            add_settling_cells(
-                find_causes(results, self._diagnostician), results, metadata.left_out if metadata else ()
-            ),
+            add_settling_cells(causes, results, metadata.left_out if metadata else ()),
             comparison,
             log_ends={
                 cell: "".join(collections.deque(read_log_lines(self._reports.log(cell)), _LOG_END_LINES))

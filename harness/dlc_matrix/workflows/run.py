@@ -131,6 +131,10 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
         stages.check()
         stages.run_cells(stages.lock())
         results = collector.close()
+        if not options.trial and any(result.status.failing for result in results):
+            from dlc_matrix.workflows.name_changes import record_name_changes  # Slow to import.
+
+            results = record_name_changes(project, cells, results, explainer, folder, progress)
         run = explainer.explain(results, stages.describe_run(), cancelled=project.cancellation.requested)
         if not options.trial:
             record = make_record((result, run.metadata) for result in results if not result.reused)

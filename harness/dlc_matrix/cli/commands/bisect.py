@@ -32,7 +32,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--package", metavar="NAME", help="search this package's releases; without it, find the packages too"
     )
     parser.add_argument(
-        "--good", metavar="G", required=True, help="a release that passes; without --package, a date or a lock file"
+        "--good",
+        metavar="G",
+        help="a release that passes; without --package, a date or a lock file "
+        "(default: the release with the name that the last run lacked)",
     )
     parser.add_argument("--bad", metavar="B", help="like --good, but one that fails (default: what the matrix has now)")
 
