@@ -284,7 +284,7 @@ class TestOutput:
                 file["size"] = 10**6
         library(project, "torch>=2.4")
         output = Start(project).output
-        assert "2 of 2 cells lock today:\n  oldest: Python 3.11, torch 2.4.0\n" in output
+        assert "2 of 2 cells can be locked:\n  oldest: Python 3.11, torch 2.4.0\n" in output
         assert output.endswith("runs the matrix, and first downloads about 6.0 MB of packages")
         assert not (project.root / "matrix.lock").exists()
 

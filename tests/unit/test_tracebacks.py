@@ -456,3 +456,16 @@ def test_a_damaged_log_never_raises(project):
         damaged = [line[: generator.randrange(200)] if generator.random() < 0.2 else line for line in kept]
         found = diagnose(damaged, RULES)
         assert found is None or (found.cause.isprintable() and found.evidence)
+
+
+@pytest.mark.parametrize(
+    ("importer", "blame", "confidence"),
+    [("src/mylib/__init__.py", "test", "certain"), ("tests/test_a.py", "versions", "likely")],
+)
+def test_a_missing_submodule_is_not_certainly_a_matter_of_versions(importer, blame, confidence):
+    log = f"""{HEADER}
+  File "/dlc-matrix/code/{importer}", line 1, in <module>
+    import mylib.encoding
+ModuleNotFoundError: No module named 'mylib.encoding'"""
+    found = diagnose(log.splitlines(), RULES)
+    assert (found.blame, found.confidence) == (blame, confidence)

@@ -83,7 +83,7 @@ def _write_matrix(file: Path, text: str) -> Iterator[str]:
 def _describe_cells(outcomes: Mapping[str, Outcome]) -> Iterator[str]:
     locked = {cell_id: outcome for cell_id, outcome in outcomes.items() if isinstance(outcome, LockedCell)}
     if locked:
-        yield f"{len(locked)} of {pluralize(len(outcomes), 'cell')} lock today:"
+        yield f"{len(locked)} of {pluralize(len(outcomes), 'cell')} can be locked:"
     varied = {name for one in locked.values() for name in one.cell.packages if name in one.cell.named}
     for cell_id, one in locked.items():
         names = [name for name in one.versions if name in varied or name == one.cell.framework]

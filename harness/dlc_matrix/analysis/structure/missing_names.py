@@ -147,13 +147,13 @@ def _read_module(match: re.Match[str], site: Site) -> Diagnosis:
         lack = f"the installed {owner} has no module {module}"
         return _describe_change("removed-import", missing, site, lack, certain=True)
     cause = f"{top} can be imported, but it has no module {module}."
-    fix = (
-        f"Choose a release that has the module; {_BISECT}. "
-        "If it is your own compiled or generated module, check that `project` builds it."
-    )
-    return Diagnosis(
-        "missing-module", "versions", cause, fix, (), Confidence.CERTAIN, missing=missing, packages=packages
-    )
+    restore = "restore the module, or check that `project` builds it if it is compiled or generated"
+    if is_own_module(module, site.frames):
+        fix = f"{top} is the project's own code, so {restore}."
+        return Diagnosis("missing-module", "test", cause, fix, (), Confidence.CERTAIN, missing=missing)
+    # The traceback does not show whether the package is the project's or an installed one.
+    fix = f"If {top} is your own code, {restore}. Otherwise, choose a release that has it; {_BISECT}."
+    return Diagnosis("missing-module", "versions", cause, fix, missing=missing, packages=packages)
 
 
 def _read_module_attribute(match: re.Match[str], site: Site) -> Diagnosis:
