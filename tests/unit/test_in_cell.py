@@ -36,6 +36,11 @@ def test_each_way_that_pytest_ends_gives_the_right_verdict(cell, ending):
     assert cell(tests, *arguments).verdict == verdict
 
 
+def test_a_cell_that_skipped_every_test_gives_the_reason(cell):
+    ran = cell("pytest.importorskip('absent')")
+    assert ran.reason.message.startswith("every test was skipped (reason: could not import 'absent'")
+
+
 @pytest.mark.parametrize("ending", ["all pass", "-x", "import error", "segfault", "os._exit(0)", "nothing collected"])
 def test_xdist_changes_no_verdict(cell, ending):
     tests, arguments, verdict = ENDINGS[ending]

@@ -1,15 +1,17 @@
 """Decides a cell's status. A cell passes only if its events show that everything ran and succeeded."""
 
 import signal
+from collections import Counter
+from collections.abc import Iterable
 
 from dlc_matrix.errors import BuildError, CellError
 from dlc_matrix.host.build_errors import describe_failure, summarize_build_failure
 from dlc_matrix.host.network import UNREACHABLE
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.events import PytestProcess, TestRunState
-from dlc_matrix.results.model import ExitStatus, Outcome, Reason, Status
+from dlc_matrix.results.model import Case, ExitStatus, Outcome, Reason, Status
 from dlc_matrix.results.pytest_errors import find_coverage_failure, find_pytest_error
-from dlc_matrix.util.text import pluralize
+from dlc_matrix.util.text import first_line, pluralize
 
 Verdict = tuple[Status, Reason]
 
@@ -139,13 +141,21 @@ def _check_tests(state: TestRunState) -> Verdict | None:
             ReasonCode.LEFT_EARLY, f"pytest stopped early, with {pluralize(missing, 'test')} remaining"
         )
     if not any(case.outcome is Outcome.PASSED for case in cases):
-        message = "every test was skipped" if cases else "no test was collected"
+        message = _describe_skips(cases) if cases else "no test was collected"
         return Status.FAILED, Reason(ReasonCode.NO_TEST_PASSED, message)
     if codes:
         return Status.FAILED, Reason(
             ReasonCode.PYTEST_FAILED, f"no test failed, but pytest exited with {codes[0]}; see log.txt"
         )
     return None
+
+
+def _describe_skips(cases: Iterable[Case]) -> str:
+    reasons = Counter(first_line(case.message) for case in cases if case.message)
+    if not reasons:
+        return "every test was skipped"
+    [(reason, _)] = reasons.most_common(1)
+    return f"every test was skipped ({'most common reason' if len(reasons) > 1 else 'reason'}: {reason})"
 
 
 def _describe_failed_tests(count: int, collection_errors: dict[str, str]) -> str:
