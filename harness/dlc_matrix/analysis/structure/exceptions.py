@@ -143,9 +143,9 @@ def _describe_exception(chain: Chain, raised_in: str | None, called_from: str | 
     where = (f" in {place}" if place else "") + (f", in a call to {called}" if called and called != place else "")
     event = "Python crashed" if root.name == "Fatal Python error" else f"{root.name} was raised"
     cause = f"{event}{where}" + (f", called from {called_from}" if called_from else "")
-    cause += f": {abbreviate(root.message)}." if root.message else "."
+    cause += f": {abbreviate(root.headline)}." if root.message else "."
     if last is not root and root.message[:50] not in last.message:
-        cause += f" It led to {last.name}: {abbreviate(last.message)}."
+        cause += f" It led to {last.name}: {abbreviate(last.headline)}."
     mentioned = find_mentioned_packages(f"{root.message[:500]} {last.message[:500]}")
     packages = list_packages(raised_in, called, called_from, *mentioned)
     at_import = any(frame.package and frame.function == "<module>" for frame in root.frames[-3:])

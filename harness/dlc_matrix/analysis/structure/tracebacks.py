@@ -25,12 +25,13 @@ _MAX_MESSAGE_LINES = 10
 # A traceback is abandoned after this many lines that are not part of one.
 _MAX_GAP = 60
 _NESTED_WITHIN = 8
+_WRAPPED_LENGTH = 70
 
 _TYPE = r"(?:[A-Za-z_][\w<>]*\.){0,12}"
 _ERROR_TYPE = rf"{_TYPE}(?:[A-Z_]\w*)?(?:Error|Exception|ExceptionGroup|NotFound|Conflict)(?:\(\w+\))?"
 _ERROR_LINE = re.compile(rf"(?P<type>{_ERROR_TYPE}|KeyboardInterrupt|SystemExit)(?::\s*(?P<message>.*))?$")
 _ANY_TYPE_LINE = re.compile(rf"(?P<type>{_TYPE}(?:_?[A-Z]\w*[a-z]\w*|(?<=\.)\w+))(?::(?:\s+(?P<message>.*))?)?$")
-_ERROR_IN_LINE = re.compile(rf"(?:^|[\]):|-] +|\]:?)(?P<type>{_ERROR_TYPE}(?<![ \]]Error)):(?:\s+(?P<message>.*))?$")
+_ERROR_IN_LINE = re.compile(rf"(?:^|[\]):|-] +|\]:?| \()(?P<type>{_ERROR_TYPE}(?<![ \]]Error)):(?:\s+(?P<message>.*))?$")
 # An exception that a program caught and printed in its own words.
 _ERROR_LABEL = re.compile(r"\b(?P<type>Error|Exception)\b[^:]{0,80}:\** +(?P<message>(?![\w.]+$).+)")
 _HEADER = re.compile(r"(?:\+ Exception Group |Original |[\w.]+ {2,})?Traceback \(most recent call last\):?$")
@@ -67,6 +68,12 @@ class RaisedException:
     @property
     def name(self) -> str:
         return self.type.rpartition(".")[2]
+
+    @property
+    def headline(self) -> str:
+        """The message without the lines after it, unless its first line is a heading or seems to be wrapped."""
+        first = self.message_lines[0]
+        return first if first[-1:] not in ":" and len(self.lines[0]) < _WRAPPED_LENGTH else self.message
 
     @property
     def message(self) -> str:
