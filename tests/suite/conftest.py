@@ -12,7 +12,7 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 # A file that imports a framework is for the cells that have it.
 TESTS_OF = {
-    "torch": ["best_model", "gpu_basics", "overrides", "squad", "trackers", "trainer", "zero"],
+    "torch": ["best_model", "gpu_basics", "numerics", "overrides", "squad", "trackers", "trainer", "zero"],
     "tensorflow": ["keras"],
     "paddle": ["trackers_paddle"],
     "transformers": ["sagemaker"],

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from dlc_matrix.analysis.model_outputs import OutputDifference, compare_recordings
 from dlc_matrix.results.model import CellResult, Outcome, Status
 
 
@@ -42,6 +43,7 @@ class CellChange:
     metrics: tuple[MetricChange, ...] = ()
     packages: tuple[PackageChange, ...] = ()
     reasons: tuple[str, ...] = ()  # the old and the new reason code, if they differ while the status is the same
+    models: tuple[OutputDifference, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ def _compare_cell(earlier: CellResult, current: CellResult, *, same_tests: bool)
         _compare_metrics(earlier, current, complete=complete),
         _compare_packages(earlier, current),
         codes if earlier.status == current.status and codes[0] != codes[1] else (),
+        compare_recordings(earlier, current),
     )
 
 

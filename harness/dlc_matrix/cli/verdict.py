@@ -11,6 +11,7 @@ from dlc_matrix.cli.github import add_to_summary, find_workspace, print_workflow
 from dlc_matrix.cli.output import align_columns, get_status_style, print_styled
 from dlc_matrix.reports.github import render_annotations
 from dlc_matrix.reports.markdown import render_summary
+from dlc_matrix.reports.model_outputs import describe_divergence
 from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.reports.text import (
     describe_blame,
@@ -46,6 +47,12 @@ def print_verdict(run: RunResult, out: Path, *, github: bool) -> None:
         _print_cause(cause, run)
     if len(causes) > _MAX_CAUSES:
         print(f"\nindex.html has {len(causes) - _MAX_CAUSES} more causes")
+    for found in run.divergences[:_MAX_CAUSES]:
+        print()
+        print_styled(make_printable(f"the output of {found.first.model} differs in {found.first.test}"), "bold yellow")
+        print(make_printable(f"    {describe_divergence(found)}."))
+    if len(run.divergences) > _MAX_CAUSES:
+        print(f"\nindex.html has {len(run.divergences) - _MAX_CAUSES} more differences between models")
     print()
     for omission in list_omissions(run):
         print_styled(omission.message, "yellow")

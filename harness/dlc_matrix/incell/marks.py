@@ -1,16 +1,16 @@
-"""The marks and the fixture that tests may use. This plugin also loads outside a cell."""
+"""The marks and the fixtures that tests may use. This plugin also loads outside a cell."""
 
 import os
 import subprocess
+import sys
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional
 
 import pytest
 
-from .protocol import (
-    load_plugin_job,
-    plugin_job_path,
-)
+from .model_hooks import ModelRecorder
+from .protocol import EventWriter, ModelRecorded, load_plugin_job, plugin_job_path
 
 METRIC = "metric:"
 _DISABLE_VARIABLE = "DLC_MATRIX_DISABLE_MARKS"
@@ -20,6 +20,7 @@ _DESCRIPTIONS = {
 }
 # Read now, since a conftest.py may clear the environment. In a cell, that may have happened before this process began.
 _JOB = load_plugin_job() if os.path.exists(plugin_job_path()) else None
+_EVENTS = EventWriter(_JOB) if _JOB else None
 _DISABLED = (os.environ.get(_DISABLE_VARIABLE) or (_JOB.disabled_marks if _JOB else "")).replace(",", " ").split()
 
 
@@ -67,6 +68,39 @@ def record_metric(request: Any) -> Callable[[str, float], None]:
     def record(name: str, value: float) -> None:
         __tracebackhide__ = True
         request.node.user_properties.append((METRIC + name, float(value)))
+
+    return record
+
+
+@pytest.fixture
+def record_model(request: Any) -> Callable[..., ContextManager[None]]:
+    """Record a summary of each submodule's output inside a `with` block, so that the report can compare cells."""
+    try:  # another plugin's fixture of this name wins, as with record_metric
+        other: Callable[..., ContextManager[None]] = request.getfixturevalue("record_model")
+    except pytest.FixtureLookupError:
+        pass
+    else:
+        return other
+    recorders: Dict[str, ModelRecorder] = {}
+
+    @contextmanager
+    def record(model: Any, name: str = "model", *, tolerance: Optional[float] = None) -> Iterator[None]:
+        __tracebackhide__ = True
+        torch = sys.modules.get("torch")
+        if not (torch and isinstance(model, torch.nn.Module)):
+            raise TypeError("record_model() takes a torch.nn.Module, not a {}".format(type(model).__name__))
+        if tolerance is not None and not 0 < tolerance < 1:
+            raise ValueError("record_model() takes a relative tolerance between 0 and 1, not {!r}".format(tolerance))
+        if not _EVENTS:  # outside a cell there is no report to record for
+            yield
+            return
+        recorder = recorders.setdefault(name, ModelRecorder())
+        try:
+            with recorder.attach(model):
+                yield
+        finally:
+            fields = {"name": str(name), "calls": recorder.calls, "truncated": recorder.truncated}
+            _EVENTS.add(ModelRecorded(request.node.nodeid, dict(fields, tolerance=tolerance and float(tolerance))))
 
     return record
 

@@ -247,6 +247,13 @@ class CaseDied(NamedTuple):
     main_process: bool = False  # False for an xdist worker
 
 
+class ModelRecorded(NamedTuple):
+    """A test left a `record_model` block. This replaces any earlier recording of that name from the test."""
+
+    test: str
+    recording: Mapping[str, Any]  # the fields of the host's `ModelRecording`
+
+
 class CommandReplaced(NamedTuple):
     """A command wrote a JUnit report, whose cases replace the test that stood for the command."""
 
@@ -279,6 +286,7 @@ Event = Union[
     CaseStarted,
     Report,
     CaseDied,
+    ModelRecorded,
     CommandReplaced,
     Retry,
 ]

@@ -15,6 +15,7 @@ from dlc_matrix.analysis.grids import build_grids
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.analysis.traits import collect_traits, parse_ordered_value
 from dlc_matrix.reports.history_page import encode_trends
+from dlc_matrix.reports.model_outputs import describe_divergence
 from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.reports.results_json import encode_diagnosis, encode_number
 from dlc_matrix.reports.text import (
@@ -77,6 +78,7 @@ def _encode_run(run: RunResult) -> dict[str, object]:
             for grid in build_grids(results)
         ],
         "causes": [_encode_cause(cause, run, cell_index, n < _MAX_LOGS) for n, cause in enumerate(run.causes)],
+        "models": [(found.first.test, describe_divergence(found)) for found in run.divergences],
         "changes": comparison
         and {
             "summary": summarize_comparison(comparison),

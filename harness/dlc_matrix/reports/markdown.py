@@ -7,6 +7,7 @@ from dlc_matrix.analysis.causes import Cause
 from dlc_matrix.analysis.changes import Comparison
 from dlc_matrix.analysis.grids import Grid, build_grids
 from dlc_matrix.analysis.run_result import RunResult
+from dlc_matrix.reports.model_outputs import describe_divergence
 from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.reports.text import (
     STATUS_SYMBOLS,
@@ -43,6 +44,7 @@ def render_summary(run: RunResult) -> str:
     for cause in run.causes[:_MAX_CAUSES]:
         lines += _render_cause(cause, run)
     lines += _mention_omitted(len(run.causes) - _MAX_CAUSES, "causes")
+    lines += _render_divergences(run)
     lines += _render_changes(run.comparison) if run.comparison else ()
     lines += ["", "### Cells", "", "| Cell | Status | Tests | Time | Versions |", "|---|---|---|---|---|"]
     lines += map(_render_cell_row, results)
@@ -93,6 +95,14 @@ def _render_cause(cause: Cause, run: RunResult) -> Iterator[str]:
             f"Fix: {_escape_prose(found.fix)}",
         )
         yield from ("", *(f"> {_format_code(line)}  " for line in found.evidence if line.strip()))
+
+
+def _render_divergences(run: RunResult) -> Iterator[str]:
+    if run.divergences:
+        yield from ("", "### Model outputs that differ", "")
+    for found in run.divergences[:_MAX_CAUSES]:
+        yield f"- {_format_code(found.first.test)}: {_escape(describe_divergence(found))}."
+    yield from _mention_omitted(len(run.divergences) - _MAX_CAUSES, "differences")
 
 
 def _render_changes(comparison: Comparison) -> Iterator[str]:

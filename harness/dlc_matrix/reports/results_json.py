@@ -9,7 +9,9 @@ from typing import Any
 from dlc_matrix import __version__
 from dlc_matrix.analysis.causes import Cause, Finding
 from dlc_matrix.analysis.changes import Comparison
+from dlc_matrix.analysis.model_outputs import Divergence
 from dlc_matrix.analysis.run_result import RunResult
+from dlc_matrix.reports.model_outputs import describe_divergence
 from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.reports.text import describe_finding, suggest_commands
 from dlc_matrix.results.model import CellResult, Diagnosis, RunMetadata
@@ -25,6 +27,7 @@ def render_results(run: RunResult) -> str:
         "exit_code": run.code,
         "cells": list(map(_encode_cell, run.results)),
         "failures": [_encode_failure(cause, item, run) for cause in run.causes for item in cause.findings],
+        "models": list(map(_encode_divergence, run.divergences)),
         "changes": _encode_comparison(run.comparison) if run.comparison else None,
         "merged": run.merged,
         "omissions": [{"kind": item.kind, "message": item.message} for item in list_omissions(run)],
@@ -100,6 +103,11 @@ def _encode_failure(cause: Cause, finding: Finding, run: RunResult) -> dict[str,
         "diagnosis": encode_diagnosis(cause.diagnosis),
         "commands": suggest_commands(finding, run.metadata),
     }
+
+
+def _encode_divergence(divergence: Divergence) -> dict[str, object]:
+    cells = {"cells": divergence.cells, "baseline": divergence.baseline}
+    return {"sentence": describe_divergence(divergence), **cells, **vars(divergence.first)}
 
 
 def _encode_comparison(comparison: Comparison) -> dict[str, object]:

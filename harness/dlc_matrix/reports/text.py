@@ -10,6 +10,7 @@ from dlc_matrix.analysis.changes import CellChange, Comparison, MetricChange
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.reasons import ReasonCode
+from dlc_matrix.reports.model_outputs import describe_difference
 from dlc_matrix.reports.omissions import ONLY_FAILED_NOTE
 from dlc_matrix.results.model import HARNESS_NAME, NOT_REACHED, CellResult, Diagnosis, RunMetadata, Status
 from dlc_matrix.runtimes.registry import uses_lock
@@ -238,6 +239,7 @@ def describe_changes(change: CellChange, max_items: int) -> list[tuple[str, str]
         "began to skip": list(map(shorten_test_id, change.began_to_skip)),
         "packages": packages,
         "metrics": list(map(_describe_metric_change, change.metrics)),
+        "models": [f"in {shorten_test_id(found.test)}, {describe_difference(found)}" for found in change.models],
     }
     return [(heading, _join_first(found, max_items)) for heading, found in items.items() if found]
 

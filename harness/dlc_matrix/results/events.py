@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from dlc_matrix.incell import protocol
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import DID_NOT_FINISH, NOT_REACHED, Case, CaseKind, Outcome, Reason
+from dlc_matrix.results.recordings import ModelRecording
 from dlc_matrix.util.text import first_line
 from dlc_matrix.util.tracebacks import find_last_exception
 
@@ -49,6 +52,8 @@ class TestRunState:
     awaiting_retry: set[str] = field(default_factory=set)
     # The exception of each file or directory that pytest could not collect.
     collection_errors: dict[str, str] = field(default_factory=dict)
+    # Each test's recordings by name. A worker writes them itself, so they may come before the test's other events.
+    recordings: dict[str, dict[str, ModelRecording]] = field(default_factory=dict)
     on_host: bool = False  # whether the cell runs outside a container
     mask: Callable[[str], str] = str
     # Called with the fields of each `Printed` event.
@@ -78,6 +83,8 @@ class TestRunState:
             message = f"{DID_NOT_FINISH}: {why_stopped}"
             unfinished = Case(test, Outcome.ERROR, message=message, text=self.stack, kind=CaseKind.UNFINISHED)
             cases[test] = _merge_cases(self.reported.get(test), unfinished)
+        for test in self.recordings.keys() & cases.keys():
+            cases[test] = replace(cases[test], recordings=tuple(self.recordings[test].values()))
         return tuple(cases.values())
 
     def _apply(self, event: protocol.Event) -> None:
@@ -93,6 +100,9 @@ class TestRunState:
                 self._apply_report(event)
             case protocol.CaseDied():
                 self._apply_death(event)
+            case protocol.ModelRecorded():
+                recording = msgspec.convert(event.recording, ModelRecording)
+                self.recordings.setdefault(event.test, {})[recording.name] = recording
             case protocol.CommandReplaced():
                 del self.running[event.test], self.collected[event.test]
             case protocol.Retry():

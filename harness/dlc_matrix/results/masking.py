@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.results.model import Case, CellResult
+from dlc_matrix.results.recordings import ModelRecording
 
 
 def mask_result(result: CellResult, masker: Masker, root: Path) -> CellResult:
@@ -29,6 +30,10 @@ def mask_result(result: CellResult, masker: Masker, root: Path) -> CellResult:
         lambda name: name if name in gated else masker.name(name),
     )
 
+    def mask_recording(recording: ModelRecording) -> ModelRecording:
+        calls = tuple(replace(call, module=masker.name(call.module)) for call in recording.calls)
+        return replace(recording, name=masker.name(recording.name), calls=calls)
+
     def mask_case(case: Case) -> Case:
         return replace(
             case,
@@ -38,6 +43,7 @@ def mask_result(result: CellResult, masker: Masker, root: Path) -> CellResult:
             output=masker.text(case.output),
             flaky=masker.text(case.flaky),
             metrics=tuple((names[name], value) for name, value in case.metrics),
+            recordings=tuple(map(mask_recording, case.recordings)),
         )
 
     patterns = {gate.test: gate for gate in result.gates if gate.test}

@@ -13,6 +13,7 @@ from dlc_matrix.errors import ExitCode
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.gates import Gate
 from dlc_matrix.reasons import ReasonCode
+from dlc_matrix.results.recordings import ModelRecording
 
 BLAMES = ("host", "image", "test", "versions")
 
@@ -152,6 +153,7 @@ class Case:
     metrics: tuple[tuple[str, float], ...] = ()
     flaky: str = ""  # the first failure's message, if the test passed on a retry
     kind: CaseKind | None = None
+    recordings: tuple[ModelRecording, ...] = ()
 
     @property
     def not_reached(self) -> bool:

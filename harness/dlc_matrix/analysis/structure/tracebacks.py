@@ -31,7 +31,9 @@ _TYPE = r"(?:[A-Za-z_][\w<>]*\.){0,12}"
 _ERROR_TYPE = rf"{_TYPE}(?:[A-Z_]\w*)?(?:Error|Exception|ExceptionGroup|NotFound|Conflict)(?:\(\w+\))?"
 _ERROR_LINE = re.compile(rf"(?P<type>{_ERROR_TYPE}|KeyboardInterrupt|SystemExit)(?::\s*(?P<message>.*))?$")
 _ANY_TYPE_LINE = re.compile(rf"(?P<type>{_TYPE}(?:_?[A-Z]\w*[a-z]\w*|(?<=\.)\w+))(?::(?:\s+(?P<message>.*))?)?$")
-_ERROR_IN_LINE = re.compile(rf"(?:^|[\]):|-] +|\]:?| \()(?P<type>{_ERROR_TYPE}(?<![ \]]Error)):(?:\s+(?P<message>.*))?$")
+_ERROR_IN_LINE = re.compile(
+    rf"(?:^|[\]):|-] +|\]:?| \()(?P<type>{_ERROR_TYPE}(?<![ \]]Error)):(?:\s+(?P<message>.*))?$"
+)
 # An exception that a program caught and printed in its own words.
 _ERROR_LABEL = re.compile(r"\b(?P<type>Error|Exception)\b[^:]{0,80}:\** +(?P<message>(?![\w.]+$).+)")
 _HEADER = re.compile(r"(?:\+ Exception Group |Original |[\w.]+ {2,})?Traceback \(most recent call last\):?$")

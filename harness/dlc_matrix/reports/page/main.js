@@ -1,6 +1,7 @@
 const sections = [
   ["grid", "Grid", true, () => run.grids.map(gridCard)],
   ["failures", "Failures, by cause", run.causes.length > 0, causesSection],
+  ["models", "Model outputs that differ", run.models.length > 0, modelsSection],
   ["changes", "What changed", run.changes, changesSection],
   ["tests", "Tests", run.tests.length > 0, testsSection],
   ["metrics", "Metrics", run.metrics.length > 0, metricsSection],

@@ -70,6 +70,12 @@ function causesSection() {
   return [container, paginate(container, run.causes, 20, causeCard)];
 }
 
+function modelsSection() {
+  const container = el("div");
+  const draw = ([test, sentence]) => el("div", { class: "card" }, el("code", {}, test), el("p", {}, `${sentence}.`));
+  return [container, paginate(container, run.models, 20, draw)];
+}
+
 function changesSection() {
   const container = el("div");
   const draw = ([cellIndex, lines]) => el("div", { class: "card" }, cellLink(cellIndex),
