@@ -127,7 +127,10 @@ def _may_matter(line: str) -> bool:
     """A quick test that lets most lines of a long log go unparsed."""
     return (
         "rror" in line
-        or ".py" in line
+        or (".py:" in line and ".py::" not in line)
+        or "File" in line
+        or ".py in " in line
+        or "FAILED " in line
         or "xception" in line
         or "Traceback" in line
         or "E  " in line
