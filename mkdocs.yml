@@ -40,6 +40,7 @@ nav:
       - how-to/bisect.md
       - how-to/find-a-name.md
       - how-to/gate-on-metrics.md
+      - how-to/find-a-numerical-change.md
       - how-to/write-a-rule.md
   - Reference:
       - reference/matrix.md

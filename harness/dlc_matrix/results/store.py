@@ -53,8 +53,9 @@ def _encode_case(case: Case) -> dict[str, object]:
     encoded = {**vars(case), "metrics": _encode_metrics(case.metrics)}
     if case.kind is infer_case_kind(case.outcome, case.message):
         del encoded["kind"]
-    if recordings := encoded.pop("recordings"):
-        encoded["recordings"] = msgspec.to_builtins(recordings)
+    encoded.pop("recordings", None)
+    if case.recordings:
+        encoded["recordings"] = msgspec.to_builtins(case.recordings)
     return encoded
 
 
