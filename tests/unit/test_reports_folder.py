@@ -33,6 +33,8 @@ def assert_nothing_is_green(out):
     assert [(one["status"], one["reason"]["code"]) for one in results["cells"]] == [("not-run", "refused")]
     assert all(Report((out / name).read_bytes()).red for name in ("junit.xml", f"cells/{CELL}/junit.xml"))
     assert "1 passed" not in (out / "summary.md").read_text() + (out / "index.html").read_text()
+    assert "passed" not in (out / "compatibility.md").read_text() + (out / "badge.json").read_text()
+    assert json.loads((out / "badge.json").read_text())["color"] == "lightgrey"
 
 
 @pytest.mark.parametrize(

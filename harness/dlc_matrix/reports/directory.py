@@ -13,6 +13,7 @@ from pathlib import Path
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import ExitCode, UsageError
 from dlc_matrix.reports import junit, ownership, results_json
+from dlc_matrix.reports.compatibility import render_badge, render_compatibility
 from dlc_matrix.reports.history import HISTORY_DIRECTORY, HistoryStore
 from dlc_matrix.reports.html import render_page
 from dlc_matrix.reports.markdown import render_summary
@@ -213,6 +214,8 @@ def _render_run_reports(run: RunResult) -> dict[str, str | bytes]:
         results_json.FILE_NAME: results_json.render_results(run),
         "junit.xml": junit.render_run(run.results, list_omissions(run)),
         "summary.md": render_summary(run),
+        "badge.json": render_badge(run),
+        "compatibility.md": render_compatibility(run),
         "index.html": render_page(run),
         durations.NAME: durations.render_durations(collect_durations(run.results)),
     }

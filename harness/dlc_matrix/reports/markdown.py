@@ -1,7 +1,7 @@
 """Renders summary.md."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from dlc_matrix.analysis.causes import Cause
 from dlc_matrix.analysis.changes import Comparison
@@ -63,6 +63,17 @@ def render_summary(run: RunResult) -> str:
 def format_code_block(text: str) -> str:
     fence = "`" * max(3, _count_backticks(text) + 1)
     return f"{fence}text\n{make_printable(text)}\n{fence}\n"
+
+
+def format_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Return a table of plain text."""
+    head, *body = (_format_row(list(map(_escape, row))) for row in (headings, *rows))
+    return "\n".join([head, "|---" * len(headings) + "|", *body])
+
+
+def format_list(items: Iterable[str]) -> str:
+    """Return a list of plain text."""
+    return "\n".join(f"- {_escape(item)}" for item in items)
 
 
 def _render_grid(grid: Grid) -> Iterator[str]:

@@ -7,6 +7,7 @@ from dlc_matrix.results.model import COVER, LAST_FAILED
 from dlc_matrix.util.text import join_names, pluralize
 
 ONLY_FAILED_NOTE = "--last-failed selected only the tests that failed in the last run"
+PYTEST_ARGUMENTS_NOTE = "ran with the pytest arguments"
 
 
 @dataclass(frozen=True)

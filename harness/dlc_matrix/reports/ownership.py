@@ -19,6 +19,8 @@ SIGNATURES = {
     JUNIT: rb'<\?xml[^>]*>\s*<testsuites name="dlc-matrix"',
     "summary.md": rb"## [\d,]+ cells?: [^\n]*exit \d+\)",
     "index.html": rb'<!doctype html>.*<p class="brand">dlc-matrix</p>',
+    "compatibility.md": rb"<!-- Written by dlc-matrix\. ",
+    "badge.json": rb'\{\s*"schemaVersion": 1,\s*"label": "dlc-matrix",',
     "durations.json": rb'\{\s*"format": \d+,\s*"cells": \{',
 }
 _HEAD_BYTES = 2**16

@@ -13,6 +13,7 @@ from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import UsageError
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.reports.loader import StoredRun, load_runs
+from dlc_matrix.reports.omissions import PYTEST_ARGUMENTS_NOTE
 from dlc_matrix.results.model import LAST_FAILED, CellResult, LeftOutCell, Reason, RunMetadata, Status, exit_code
 from dlc_matrix.runtimes.registry import uses_lock
 
@@ -115,7 +116,7 @@ def _note_pytest_args(run: StoredRun, common: RunMetadata | None) -> StoredRun:
     """Add a note to each cell of a run that chose other tests than the rest did."""
     if not (run.metadata and common) or run.metadata.pytest_args in ((), common.pytest_args):
         return run
-    note = f"ran with the pytest arguments {shlex.join(run.metadata.pytest_args)}"
+    note = f"{PYTEST_ARGUMENTS_NOTE} {shlex.join(run.metadata.pytest_args)}"
     cells = tuple(
         (replace(result, notes=tuple(dict.fromkeys([*result.notes, note]))), directory)
         for result, directory in run.cells
