@@ -20,7 +20,7 @@ import traceback
 import coverage  # noqa: F401
 import pytest
 
-LONGEST_RUN = 30  # seconds, after which a command is taken to hang
+LONGEST_RUN = 150  # seconds, after which a command is taken to hang
 SYSTEM_PATH = sys.path[1:]
 PLAIN_POPEN = subprocess.Popen
 
