@@ -3,7 +3,7 @@
     python scripts/engines [ENGINE...] [-- PYTEST-ARGUMENT...]    run the engine tests
     python scripts/engines ENGINE --exec COMMAND...               run any command, such as bash
 
-The engines are docker-overlay2, docker-containerd, docker-rootless, podman and podman-4, from Debian's packages.
+The engines are docker-overlay2, docker-containerd, docker-rootless, podman, podman-rootless and podman-4.
 """
 
 import os
@@ -20,7 +20,7 @@ TESTS = ["-m", "engine", "tests/docker/test_engine.py", "tests/runtimes", "tests
 
 def run_on(name: str, command: list[str]) -> tuple[bool, str]:
     """Return whether the outcome is acceptable, and a description of it."""
-    if name == "docker-rootless" and (refusal := beds.check_user_namespaces()):
+    if name.endswith("rootless") and (refusal := beds.check_user_namespaces()):
         return True, f"SKIPPED, as this host gives ordinary users no user namespaces ({refusal})"
     started = time.monotonic()
     try:

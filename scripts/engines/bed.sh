@@ -39,6 +39,15 @@ mount --make-rshared /
 ip link set lo up
 
 state=$data/engine
+as_user=(setpriv --reuid user --regid user --init-groups env HOME=/home/user XDG_RUNTIME_DIR=/run/user/1000)
+add_user() {
+    echo user:x:1000:1000::/home/user:/bin/sh >>/etc/passwd
+    echo user:x:1000: >>/etc/group
+    echo user:100000:65536 | tee /etc/subuid >/etc/subgid
+    install -d -o user -m 700 /home/user /run/user/1000
+    chown user "$state"
+}
+
 dockerd=(dockerd --host "unix://$state/docker.sock" --data-root "$state/docker")
 case $name in
 docker-overlay2)
@@ -55,11 +64,7 @@ docker-containerd)
         --feature containerd-snapshotter=true
     ;;
 docker-rootless)
-    echo user:x:1000:1000::/home/user:/bin/sh >>/etc/passwd
-    echo user:x:1000: >>/etc/group
-    echo user:100000:65536 | tee /etc/subuid >/etc/subgid
-    install -d -o user -m 700 /home/user /run/user/1000
-    chown user "$state"
+    add_user
     # The default network driver needs /dev/net/tun, which many hosts keep for root. lxc-user-nic uses a bridge.
     ip link add lxcbr0 type bridge
     ip address add 10.0.3.1/24 dev lxcbr0
@@ -69,12 +74,11 @@ docker-rootless)
     dnsmasq --user=root --listen-address=10.0.3.1 --bind-interfaces --dhcp-range=10.0.3.2,10.0.3.9 --no-ping
     mkdir -p /etc/lxc
     echo user veth lxcbr0 1 >/etc/lxc/lxc-usernet
-    exec tini -- setpriv --reuid user --regid user --init-groups env HOME=/home/user XDG_RUNTIME_DIR=/run/user/1000 \
-        DOCKERD_ROOTLESS_ROOTLESSKIT_NET=lxc-user-nic \
+    exec tini -- "${as_user[@]}" DOCKERD_ROOTLESS_ROOTLESSKIT_NET=lxc-user-nic \
         DOCKERD_ROOTLESS_ROOTLESSKIT_FLAGS="--lxc-user-nic-binary=$(find /usr/lib* -name lxc-user-nic)" \
         /usr/share/docker.io/contrib/dockerd-rootless.sh "${dockerd[@]:1}"
     ;;
-podman | podman-4)
+podman*)
     # crun refuses hosts that mix both versions of cgroups, and the bed has neither systemd nor its journal.
     printf '[engine]\nruntime = "runc"\ncgroup_manager = "cgroupfs"\nevents_logger = "file"\n' >/etc/containers/containers.conf
     # Builds would otherwise raise these limits, which root may not do on every host.
@@ -85,6 +89,11 @@ podman | podman-4)
         >/etc/containers/storage.conf
     # Docker allows plain HTTP for a registry on loopback. Podman must be told to.
     printf '[[registry]]\nlocation = "127.0.0.1"\ninsecure = true\n' >/etc/containers/registries.conf
-    exec tini -- sleep infinity
+    if [ "$name" != podman-rootless ]; then exec tini -- sleep infinity; fi
+    add_user
+    # The containers share the bed's network, because their own would need /dev/net/tun.
+    echo 'netns = "host"' >>/etc/containers/containers.conf
+    exec tini -- "${as_user[@]}" podman --root "$state/podman" --runroot /run/user/1000/containers \
+        system service --time=0 "unix://$state/podman.sock"
     ;;
 esac

@@ -34,6 +34,7 @@ ROOTS = {
     "docker-containerd": _CURRENT,
     "docker-rootless": _CURRENT,
     "podman": _CURRENT,
+    "podman-rootless": _CURRENT,
     "podman-4": ("bookworm", _COMMON),
 }
 # Hides the machine's own engine, points name resolution at slirp4netns, and shows the bed's CDI devices.
@@ -67,6 +68,8 @@ class Bed:
         variables = {"PATH": f"{self.data / 'bin'}{os.pathsep}{os.environ['PATH']}", "TEST_ENGINE": self.name}
         if self.program == "docker":
             variables["DOCKER_HOST"] = f"unix://{self.data}/engine/docker.sock"
+        elif self.name == "podman-rootless":
+            variables["CONTAINER_HOST"] = f"unix://{self.data}/engine/podman.sock"
         return inherited | variables | {"PODMAN_IGNORE_CGROUPSV1_WARNING": "1"}
 
     def wrap(self, command: list[str]) -> list[str]:

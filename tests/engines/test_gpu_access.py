@@ -71,6 +71,7 @@ def test_doctor_recognises_the_engine(repo, gpus):
         "docker-overlay2": ("Docker", "with overlay2"),
         "docker-containerd": ("Docker", "with the containerd image store"),
         "docker-rootless": ("Docker", "rootless, with overlay2"),
+        "podman-rootless": ("Podman", "rootless, with overlay"),
     }.get(TEST_ENGINE, ("Podman", "with overlay"))
     assert checks["engine"]["message"].startswith(name)
     assert checks["engine"]["message"].partition(", ")[2] == store

@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 from dlc_matrix.engines.podman_cli import start_service
-from support.engine import CONTAINER
+from dlc_matrix.images.inspection import run_shell_script
+from dlc_matrix.util.concurrency import Cancellation
+from support.engine import TEST_ENGINE
 from support.processes import running
 
-pytestmark = pytest.mark.skipif(CONTAINER != "podman", reason="needs Podman")
+pytestmark = pytest.mark.skipif(TEST_ENGINE not in ("podman", "podman-4"), reason="needs this user's own Podman")
 
 
 def test_podman_is_chosen_when_docker_is_not_installed(repo, tmp_path):
@@ -39,3 +41,8 @@ def test_the_service_ends_with_its_process_even_if_that_is_killed():
         time.sleep(0.1)
     assert not directory.exists()
     assert not running(str(directory))
+
+
+def test_a_container_may_have_as_many_threads_as_on_docker(engine, base):
+    script = "cat /sys/fs/cgroup/pids.max /sys/fs/cgroup/pids/pids.max"  # for each version of cgroups
+    assert run_shell_script(engine, base, base, [script], Cancellation())[0] == "max\n"

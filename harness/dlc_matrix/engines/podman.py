@@ -27,6 +27,10 @@ class PodmanEngine(DockerEngine):
     def __init__(self, api: docker.APIClient, system: Mapping[str, Any], client: PodmanClient) -> None:
         super().__init__(api, system)
         self._client = client
+        # Where Podman cannot set a limit on processes, it sets no default either, and may refuse a request for one.
+        self._limits_processes = bool(system.get("PidsLimit")) and (
+            not self.info.is_rootless or system.get("CgroupDriver") == "systemd"
+        )
         self.info = dataclasses.replace(
             self.info,
             name="Podman",
@@ -88,7 +92,12 @@ class PodmanEngine(DockerEngine):
             self._require_memory_limit(name, request.memory)
 
     def _describe_container(self, name: str, request: ContainerRequest) -> dict[str, object]:
-        memory = {"limit": request.memory, "swap": request.memory}
+        limits: dict[str, object] = {}
+        if request.memory:
+            limits["memory"] = {"limit": request.memory, "swap": request.memory}
+        if self._limits_processes:
+            # Docker has no limit. Podman's 2,048 counts threads, which data loaders on a large machine can exceed.
+            limits["pids"] = {"limit": -1}
         specification = {
             "name": name,
             "image": request.image,
@@ -106,7 +115,7 @@ class PodmanEngine(DockerEngine):
             "mounts": [_describe_mount(mount) for mount in request.mounts if mount.kind == "bind"],
             "volumes": [_describe_mount(mount) for mount in request.mounts if mount.kind == "volume"],
             "log_configuration": {"driver": "k8s-file" if request.keep_logs else "none"},
-            "resource_limits": {"memory": memory} if request.memory else None,
+            "resource_limits": limits or None,
             "netns": None if request.network else {"nsmode": "none"},
             "selinux_opts": ["disable"] if _uses_host_files(request) else None,
         }
@@ -121,6 +130,8 @@ class PodmanEngine(DockerEngine):
         self, request: ContainerRequest, *, forwarded: Sequence[str] = (), stdin: bool = False, tty: bool = False
     ) -> list[str]:
         options = ["--http-proxy=false", *command_line.format_cdi_options(self.info, request)]
+        if self._limits_processes:
+            options.append("--pids-limit=-1")
         if _uses_host_files(request):
             options += ["--security-opt", "label=disable"]
         return command_line.format_run_command(

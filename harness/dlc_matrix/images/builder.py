@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -89,8 +90,13 @@ class ImageBuilder:
         self._build_missing_layers(requested.cell, reference, layers, tags, step)
         # A cluster pulls an image without additions by its digest. Every matrix for a cluster names a registry.
         if not tags and requested.cell.settings.registry and self._engine.info.has_local_digests:
-            before = dataclasses.replace(before, digests=list(filter(self._may_be_published, before.digests)))
+            before = dataclasses.replace(before, digests=self._confirm_digests(reference, before.digests))
         return describe_extended_image(requested, before, self._probe(tags[-1] if tags else before.id), tags)
+
+    def _confirm_digests(self, reference: str, digests: list[str]) -> list[str]:
+        """Keep the digests that the reference's own repository has. The engine lists one for every local name."""
+        repository = re.sub(r"^docker\.io/(library/)?|(:[^:/@]+)?(@.*)?$", "", reference)
+        return [digest for digest in digests if digest.startswith(f"{repository}@") and self._may_be_published(digest)]
 
     def _may_be_published(self, digest: str) -> bool:
         """A registry that cannot be reached from here may still serve the cluster."""
