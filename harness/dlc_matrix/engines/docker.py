@@ -99,7 +99,7 @@ class DockerEngine:
         return f"BuildKit, through {docker_cli.find_buildkit_client()}"
 
     def build(self, request: BuildRequest, cancellation: Cancellation, log: Log) -> BuildOutcome:
-        return docker_cli.build(request, cancellation, log)
+        return docker_cli.build(self.info, request, cancellation, log)
 
     @translate_errors
     def add_layer(self, request: LayerRequest, get_parent: Callable[[], str], cancellation: Cancellation) -> None:

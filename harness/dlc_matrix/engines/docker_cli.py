@@ -34,8 +34,12 @@ def find_buildkit_client() -> str:
     )
 
 
-def build(request: BuildRequest, cancellation: Cancellation, log: Log) -> BuildOutcome:
-    command = [find_buildkit_client(), "build", "--progress", "plain", *format_build_options(request)]
+def build(info: EngineInfo, request: BuildRequest, cancellation: Cancellation, log: Log) -> BuildOutcome:
+    command = [find_buildkit_client(), "build", "--progress", "plain"]
+    if info.compresses_layers:
+        # At the default level, compressing torch takes several times as long as installing it.
+        command += ["--output", "type=image,compression=gzip,compression-level=1"]
+    command += format_build_options(request)
     succeeded, output = run_build(command, _build_environment(), cancellation, log)
     if succeeded:
         return BuildOutcome(succeeded=True, output=output)

@@ -13,8 +13,6 @@ from dlc_matrix.host.architecture import normalize_architecture
 CONTAINERD_CONFIG = Path("/etc/containerd/config.toml")
 _CONTAINERD_ROOT = Path("/var/lib/containerd")
 _CONTAINERD_SOCKETS = ("/run/containerd/containerd.sock", "/var/run/containerd/containerd.sock")
-# The containerd image store keeps each layer both compressed and unpacked.
-_CONTAINERD_DISK_FACTOR = 1.4
 
 
 def describe_docker(system: Mapping[str, Any], *, is_local: bool) -> EngineInfo:
@@ -32,7 +30,7 @@ def describe_docker(system: Mapping[str, Any], *, is_local: bool) -> EngineInfo:
         architecture=normalize_architecture(system["Architecture"]),
         image_store="the containerd image store" if uses_containerd else system.get("Driver", ""),
         storage_directory=storage,
-        disk_factor=_CONTAINERD_DISK_FACTOR if uses_containerd else 1,
+        compresses_layers=uses_containerd,
         is_local=is_local,
         is_rootless=is_rootless,
         is_snap=is_snap,

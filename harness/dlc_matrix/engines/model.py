@@ -18,8 +18,8 @@ class EngineInfo:
     image_store: str  # as shown to users, such as "overlay2"
     # Where the engine stores images. The directory may be on another machine.
     storage_directory: Path
-    # The disk space that a layer takes, as a multiple of the size of its files.
-    disk_factor: float
+    # Whether each layer is also stored compressed.
+    compresses_layers: bool
     # Whether the engine is reached through a socket, which may be mounted into the container that we run in.
     is_local: bool
     is_rootless: bool
@@ -33,6 +33,11 @@ class EngineInfo:
     can_add_layers: bool
     # Whether `ImageDetails.digests` is filled even for an image that was never pulled or pushed.
     has_local_digests: bool
+
+    @property
+    def disk_factor(self) -> float:
+        """The disk space that a layer takes, as a multiple of the size of its files."""
+        return 1.4 if self.compresses_layers else 1
 
     @property
     def lists_nvidia_support(self) -> bool:

@@ -14,14 +14,13 @@ from dlc_matrix.errors import CancelledError, CellError, HostError
 from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.host.disk import require_disk_space
 from dlc_matrix.host.locks import cache_lock, this_run
-from dlc_matrix.host.network import Network
+from dlc_matrix.host.network import UNREACHABLE, Network
 from dlc_matrix.images.assembly import Assembler, PendingParent
 from dlc_matrix.images.bases import (
     BOOTSTRAP_DESCRIPTION,
     RegistryUnreachableError,
     bootstrap_base,
     bootstrap_tag,
-    make_pull_error,
     pull_image,
 )
 from dlc_matrix.images.extension import describe_existing_image, plan_extension_layers
@@ -30,6 +29,7 @@ from dlc_matrix.images.inspection import ImageInfo, probe_image
 from dlc_matrix.images.layer_build import build_layer
 from dlc_matrix.images.layers import Layer, plan_layers
 from dlc_matrix.images.registry import Registry
+from dlc_matrix.images.registry_errors import suggest_fix_for_outage
 from dlc_matrix.locking.bases import choose_base
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
@@ -103,7 +103,8 @@ class ImageBuilder:
         try:
             self._engine.check_remote_image(digest)
         except RegistryError as error:
-            return isinstance(make_pull_error(self._engine, digest, error), RegistryUnreachableError)
+            outage = suggest_fix_for_outage(digest, self._engine.info.command, error.detail)
+            return bool(outage or UNREACHABLE.search(error.detail))
         return True
 
     def _resolve_base(
