@@ -119,8 +119,8 @@ class DockerEngine:
 
     @translate_errors
     def import_image(self, archive: Path, tag: str, instructions: Sequence[str]) -> None:
-        repository, _, version = tag.rpartition(":")
-        reply = self.api.import_image_from_file(str(archive), repository, version, list(instructions))
+        # The whole name goes in `repository`, because Podman 4 ignores the parameter for the tag.
+        reply = self.api.import_image_from_file(str(archive), repository=tag, changes=list(instructions))
         if self._inspect_image(tag) is None:
             message = f"the {self.info.name} engine did not import {tag}\n{reply}"
             raise EngineError(ReasonCode.ENGINE_ERROR, message, str(reply))

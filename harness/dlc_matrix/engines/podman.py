@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,12 +14,21 @@ import docker
 from dlc_matrix.engines import command_line, nvidia
 from dlc_matrix.engines.base import Log
 from dlc_matrix.engines.docker import DockerEngine, translate_errors
-from dlc_matrix.engines.model import BuildOutcome, BuildRequest, ContainerRequest, ImageDetails, ImageSummary, Mount
+from dlc_matrix.engines.model import (
+    BuildOutcome,
+    BuildRequest,
+    ContainerExit,
+    ContainerRequest,
+    ImageDetails,
+    ImageSummary,
+    Mount,
+)
 from dlc_matrix.engines.podman_cli import PodmanClient
 from dlc_matrix.util.concurrency import Cancellation
 
 # What Podman puts before the names of local images, and of those that arrive through Docker's API.
 _IMPLIED_REGISTRY = re.compile(r"^(localhost/|docker\.io/(library/)?)")
+_CLEANUP_SECONDS = 30
 
 
 class PodmanEngine(DockerEngine):
@@ -82,14 +92,19 @@ class PodmanEngine(DockerEngine):
     @translate_errors
     def create(self, name: str, request: ContainerRequest) -> None:
         """This uses Podman's own API. Before version 5.4, its copy of Docker's drops every request for GPUs."""
-        url = f"{self.api.base_url}/v4.0.0/libpod/containers/create"
-        response = self.api.post(url, json=self._describe_container(name, request), timeout=self.api.timeout)
+        self._call("POST", "containers/create", self._describe_container(name, request))
+        if request.memory:
+            self._require_memory_limit(name, request.memory)
+
+    def _call(self, method: str, path: str, body: object = None) -> Any:
+        """Send a request to Podman's own API."""
+        url = f"{self.api.base_url}/v4.0.0/libpod/{path}"
+        response = self.api.request(method, url, json=body, timeout=self.api.timeout)
         try:
             response.raise_for_status()
         except HTTPError as error:
             create_api_error_from_http_exception(error)
-        if request.memory:
-            self._require_memory_limit(name, request.memory)
+        return response.json()
 
     def _describe_container(self, name: str, request: ContainerRequest) -> dict[str, object]:
         limits: dict[str, object] = {}
@@ -120,6 +135,17 @@ class PodmanEngine(DockerEngine):
             "selinux_opts": ["disable"] if _uses_host_files(request) else None,
         }
         return {key: value for key, value in specification.items() if value is not None}
+
+    @translate_errors
+    def wait(self, name: str, timeout: int | None = None) -> ContainerExit:
+        """Also wait for Podman to unmount the container, which would cut short a copy that had begun by then."""
+        exited = super().wait(name, timeout)
+        deadline = time.monotonic() + _CLEANUP_SECONDS
+        while self._call("GET", f"containers/{name}/json")["State"]["Status"] == "stopped":
+            if time.monotonic() > deadline:  # Nothing is cleaning up, so nothing will unmount it either.
+                break
+            time.sleep(0.02)
+        return exited
 
     def remove_container(self, name: str) -> None:
         # Even with `force`, Podman gives a running container ten seconds to stop.
