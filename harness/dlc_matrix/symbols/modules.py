@@ -256,12 +256,13 @@ class PackageModule(Module):
         return lookup
 
     def _is_likely_exported(self, name: str) -> bool:
-        """A computed `__all__` is taken to have the star imports, and if it uses `globals()`, the definitions."""
+        """A computed `__all__` is taken to have the star imports, and the definitions if code collects them."""
         if name not in self.source.by_name:
             return not self.find_submodule(name)
         assignments = (one.node for one in self.source.dynamic if isinstance(one.node, ast.Assign))
         definitions = (one.node for one in self.source.by_name.get(name, ()))
-        return any(map(list_bound_names, assignments)) and any(
+        is_collected = any(map(list_bound_names, assignments)) or self.source.is_changed_by_function("__all__")
+        return is_collected and any(
             isinstance(node, ast.Assign | ast.ClassDef | ast.FunctionDef) for node in definitions
         )
 
@@ -341,7 +342,7 @@ class PackageModule(Module):
             if isinstance(value, list | dict) and (
                 self.source.is_changed_by_function(name) or (not value and len(statements) == 1 and name != "__all__")
             ):
-                value = _make_open(value, ALL_NAMES if name == "__all__" else UNKNOWN)
+                value = _make_open(value)
             self._values[key] = value
         return self._values[key]
 
@@ -379,7 +380,7 @@ class PackageModule(Module):
         if interpreter.run_top_level(node):
             return variables.get(name, UNKNOWN)
         value = variables.get(name)
-        return _make_open(value, UNKNOWN) if isinstance(value, list | dict) else UNKNOWN
+        return _make_open(value) if isinstance(value, list | dict) else UNKNOWN
 
 
 def _wraps(node: ast.stmt, name: str) -> bool:
@@ -390,5 +391,5 @@ def _wraps(node: ast.stmt, name: str) -> bool:
     return False
 
 
-def _make_open(container: list[object] | dict[object, object], marker: Opaque) -> object:
-    return {**container, marker: UNKNOWN} if isinstance(container, dict) else [*container, marker]
+def _make_open(container: list[object] | dict[object, object]) -> object:
+    return {**container, UNKNOWN: UNKNOWN} if isinstance(container, dict) else [*container, UNKNOWN]
