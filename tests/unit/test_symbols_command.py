@@ -150,10 +150,13 @@ def test_the_cache_serves_later_questions_and_survives_damage(project, index, tm
     assert ask(project, "lib.b")["added_in"] == "3.0"
 
 
-def test_a_damaged_wheel_is_unknown(project, index):
+def test_a_damaged_wheel_is_unknown_until_the_server_has_it_whole(project, index):
     publish(index, {"1.0": "a = 1", "2.0": "a = 1"})
+    whole = dict(index.files)
     index.files["/simple/lib-2.0-py3-none-any.whl"] = b"not a zip file"
     assert "lib-2.0-py3-none-any.whl is damaged" in ask(project, "lib.a")["unknown"]
+    index.files.update(whole)
+    assert ask(project, "lib.a")["unknown"] is None
 
 
 def test_the_matrix_s_index_is_used_with_its_login(project):

@@ -45,6 +45,8 @@ class Interpreter(Evaluator):
             inner._results.append(None)
         except _ReturnError:
             pass
+        except _JumpError:
+            return UNKNOWN
         except RaisedError:
             if not inner._results:
                 raise

@@ -9,7 +9,7 @@ Scalar = str | int | bool | None
 Container = list | tuple | dict  # type: ignore[type-arg]
 
 # Longer results become unknown, so that no source can exhaust the memory.
-_MAX_ITEMS = 50_000
+_MAX_ITEMS = 20_000
 _MAX_CHARACTERS = 20_000
 _STRING_METHODS = frozenset(
     {"startswith", "endswith", "lower", "upper", "strip", "lstrip", "rstrip", "removeprefix", "removesuffix"}

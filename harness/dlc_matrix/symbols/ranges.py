@@ -80,9 +80,12 @@ def find_ranges(uses: Sequence[Use], histories: Mapping[Symbol, History], versio
 
 
 def _is(used: UsedSymbol, version: Version, state: State) -> bool:
-    # A release that was passed over may lie between two spans, and so belong to none.
-    span = used.history.find_span(version)
-    return span.state is state if span else state is State.ABSENT and bool(used.history.present)
+    if span := used.history.find_span(version):
+        return span.state is state
+    # The release was passed over. To be safe, it counts as lacking the symbol if a neighbour does.
+    before = [one for one in used.history.spans if one.last < version][-1:]
+    after = [one for one in used.history.spans if one.first > version][:1]
+    return state is (State.ABSENT if any(one.state is State.ABSENT for one in before + after) else State.UNKNOWN)
 
 
 def _drop_members(symbols: Sequence[UsedSymbol]) -> tuple[UsedSymbol, ...]:

@@ -1,7 +1,6 @@
 """Finds a symbol in one release."""
 
 from dlc_matrix.symbols import classes
-from dlc_matrix.symbols.archives import UnreadableError
 from dlc_matrix.symbols.keywords import KeywordSearch
 from dlc_matrix.symbols.model import Doubt, Finding, State, Symbol
 from dlc_matrix.symbols.modules import Package, PackageModule
@@ -21,6 +20,7 @@ from dlc_matrix.symbols.values import (
 
 
 def find_symbol(package: Package, symbol: Symbol) -> Finding:
+    """Raises UnreadableError if the archive is damaged, and HostError if it cannot be downloaded."""
     package.steps = 0
     try:
         return _find(package, symbol).finding
@@ -28,8 +28,6 @@ def find_symbol(package: Package, symbol: Symbol) -> Finding:
         return Finding(State.UNKNOWN, f"this Python cannot parse the source ({error.msg})")
     except (TooComplexError, RecursionError):
         return Finding(State.UNKNOWN, "the source takes too many steps to follow")
-    except UnreadableError as error:
-        return Finding(State.UNKNOWN, str(error))
 
 
 def _find(package: Package, symbol: Symbol) -> Lookup:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from email.parser import BytesHeaderParser
@@ -19,7 +20,7 @@ from dlc_matrix.locking.index import IndexListing
 from dlc_matrix.symbols.archives import Archive, UnreadableError
 from dlc_matrix.symbols.cache import Cache
 from dlc_matrix.symbols.lazy import ExportSearch
-from dlc_matrix.symbols.model import Finding, Symbol
+from dlc_matrix.symbols.model import Finding, State, Symbol
 from dlc_matrix.symbols.modules import Package
 from dlc_matrix.symbols.reader import find_symbol
 from dlc_matrix.util.concurrency import Cancellation, Once
@@ -81,9 +82,12 @@ class Releases:
             self._cancellation.check()
             finding = stored.get(str(symbol))
             if finding is None or (finding.skimmed and (exports.is_full or self._has_hint(symbol))):
-                finding = find_symbol(package, symbol)
-                if not dependencies:  # An answer that rests on another package's newest release can change.
-                    stored[str(symbol)] = finding
+                try:
+                    finding = find_symbol(package, symbol)
+                    if not dependencies:  # An answer that rests on another package's newest release can change.
+                        stored[str(symbol)] = finding
+                except UnreadableError as error:  # This is not stored either, because the server may be at fault.
+                    finding = Finding(State.UNKNOWN, str(error))
             findings[symbol] = finding
         archive.close()
         if stored != before:
@@ -130,6 +134,6 @@ def _rank(file: DistributionPackage) -> tuple[object, ...]:
 
 @cache
 def _hash_this_code() -> str:
-    """A stored finding is used only by the code that made it."""
+    """A stored finding is used only by the code and the Python that made it."""
     files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
-    return digest(*(file.read_text(encoding="utf-8") for file in files if file.name.endswith(".py")))
+    return digest(sys.version, *(file.read_text(encoding="utf-8") for file in files if file.name.endswith(".py")))
