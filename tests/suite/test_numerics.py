@@ -24,9 +24,14 @@ def with_fixed_weights(model):
 
 
 @pytest.fixture(autouse=True)
-def full_precision(monkeypatch):
+def full_precision():
     """Some releases use TF32 by default, whose rounding is larger than the tolerance."""
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    allowed = torch.backends.cuda.matmul.allow_tf32
+    if allowed:
+        torch.backends.cuda.matmul.allow_tf32 = False
+    yield
+    if allowed:
+        torch.backends.cuda.matmul.allow_tf32 = True
 
 
 def test_classifier(record_model, record_metric):
@@ -41,7 +46,7 @@ def test_classifier(record_model, record_metric):
 
 def test_t5(record_model, record_metric):
     model = with_fixed_weights(tiny.t5())
-    tokens = tiny.batch(ROWS, DEVICE)["input_ids"]
+    tokens = tiny.batch(ROWS, DEVICE)["input_ids"] % model.config.vocab_size
     with torch.no_grad(), record_model(model, "t5"):
         loss = model(input_ids=tokens, labels=tokens).loss.item()
     record_metric("forward_loss", loss)

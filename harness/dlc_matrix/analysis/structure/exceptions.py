@@ -17,7 +17,7 @@ from dlc_matrix.results.model import Confidence, Diagnosis
 
 _MAX_MESSAGE_LENGTH = 2000
 # Code that works with the releases it was written for does not raise these by accident.
-_ACCIDENTS = ("AttributeError", "ImportError", "IndexError", "KeyError", "NameError", "TypeError", "UnboundLocalError")
+_ACCIDENTS = ("AttributeError", "ImportError", "KeyError", "NameError", "TypeError", "UnboundLocalError")
 _ENVIRONMENT = re.compile(r"Connect|Timeout|HTTPError|URLError|SSL|Proxy|Permission|gaierror|^MemoryError")
 _NEWER_PYTHON = re.compile(
     r"TypeError: (?:unsupported operand type\(s\) for \|: '(?:type|_GenericAlias|types\.GenericAlias|\w+Meta)' and"
