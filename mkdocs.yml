@@ -39,6 +39,7 @@ nav:
       - how-to/reproduce.md
       - how-to/bisect.md
       - how-to/find-a-name.md
+      - how-to/find-supported-versions.md
       - how-to/gate-on-metrics.md
       - how-to/find-a-numerical-change.md
       - how-to/write-a-rule.md

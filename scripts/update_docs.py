@@ -27,6 +27,7 @@ PAGES = {
     "explain": "diagnosis.md",
     "api": "../how-to/find-a-name.md",
     "bisect": "../how-to/bisect.md",
+    "support": "../how-to/find-supported-versions.md",
     "command": "../how-to/reproduce.md#run-the-cell-with-plain-docker",
     "shell": "../how-to/reproduce.md#open-a-shell-in-the-cell",
     "manifests": "../how-to/kubernetes.md#3-review-the-jobs",

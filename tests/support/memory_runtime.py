@@ -14,7 +14,7 @@ from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.base import Runtime
 from dlc_matrix.runtimes.registry import RuntimeInfo
 
-INFO = RuntimeInfo(f"{__name__}:MemoryRuntime", commands=("run", "build", "bisect"))
+INFO = RuntimeInfo(f"{__name__}:MemoryRuntime", commands=("run", "build", "bisect", "support"))
 # An exact version, so that locking does not ask conda-forge for the newest one.
 PYTHON = "3.11.9"
 NO_TESTS_COLLECTED = 5  # pytest's exit code

@@ -21,7 +21,7 @@ from dlc_matrix.results.junit_reader import BadReport, parse_report
 from dlc_matrix.results.model import COVER, HARNESS_NAME, LAST_FAILED, CellResult, LeftOutCell, RunMetadata
 
 # A run's cells are read through its results.json. The other subdirectories contain history and reruns.
-_RUN_SUBDIRECTORIES = ("cells", HISTORY_DIRECTORY, RERUN_DIRECTORY, "bisect", "by-hand")
+_RUN_SUBDIRECTORIES = ("cells", HISTORY_DIRECTORY, RERUN_DIRECTORY, "bisect", "support", "by-hand")
 
 
 @dataclass(frozen=True)

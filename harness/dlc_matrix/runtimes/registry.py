@@ -33,7 +33,7 @@ class RuntimeInfo:
     fallback: str | None = None
 
 
-_CONTAINER_COMMANDS = ("run", "build", "bisect", "doctor", "verify", "command", "shell")
+_CONTAINER_COMMANDS = ("run", "build", "bisect", "support", "doctor", "verify", "command", "shell")
 
 RUNTIMES: dict[str, RuntimeInfo] = {
     "docker": RuntimeInfo(
@@ -43,12 +43,16 @@ RUNTIMES: dict[str, RuntimeInfo] = {
         "dlc_matrix.runtimes.docker:PodmanRuntime", commands=_CONTAINER_COMMANDS, engine="podman", fallback="venv"
     ),
     "venv": RuntimeInfo(
-        "dlc_matrix.runtimes.venv:VenvRuntime", commands=("run", "build", "bisect", "doctor"), uses_local_python=True
+        "dlc_matrix.runtimes.venv:VenvRuntime",
+        commands=("run", "build", "bisect", "support", "doctor"),
+        uses_local_python=True,
     ),
     "host": RuntimeInfo(
         "dlc_matrix.runtimes.host:HostRuntime", commands=("run", "doctor"), uses_lock=False, inherits_environment=True
     ),
-    "kubernetes": RuntimeInfo("dlc_matrix.runtimes.kubernetes.runtime:KubernetesRuntime", commands=("run", "bisect")),
+    "kubernetes": RuntimeInfo(
+        "dlc_matrix.runtimes.kubernetes.runtime:KubernetesRuntime", commands=("run", "bisect", "support")
+    ),
 }
 
 

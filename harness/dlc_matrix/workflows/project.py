@@ -1,6 +1,7 @@
 """Loads a matrix file with its lock, and expands it into the cells that a command selects."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from dlc_matrix.errors import CellError, MatrixError, UsageError
 from dlc_matrix.host.network import Network
 from dlc_matrix.locking.bounds import require_lower_bounds
 from dlc_matrix.locking.locker import Locker
-from dlc_matrix.locking.lockfile import read_lock
+from dlc_matrix.locking.lockfile import Lock, read_lock
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.resolver import NotLockedError, Resolver, UpdatePolicy
 from dlc_matrix.locking.substitutes import SubstituteStore
@@ -41,6 +42,8 @@ class Plan:
     replacements: tuple[str, ...] = ()
     # The selected cells that a pairwise cover does not need. They are not among `cells`.
     left_out: tuple[Cell, ...] = ()
+    # The arguments of --with as values, in which a local directory has become a commit.
+    replaced: tuple[Replacement, ...] = ()
 
 
 class Project:
@@ -58,6 +61,12 @@ class Project:
         self.file = file
         self.lock_path = file.with_suffix(".lock")
         self.lock = read_lock(self.lock_path)
+
+    def copy(self) -> "Project":
+        """Return the same project with a lock of its own, which can gain entries without affecting this one."""
+        other = copy.copy(self)
+        other.lock = Lock(**{name: copy.copy(value) for name, value in vars(self.lock).items()})
+        return other
 
     def network(self) -> Network:
         """Return the network settings. They are read on first use, because `plan` seldom needs them."""
@@ -110,7 +119,8 @@ class Project:
             warnings += (*(f"dropped {one.cell.id}: {one.reason}" for one in impossible), *describe_duplicates(cells))
         cells = assign_baselines(cells, expansion.cells, str(self.file))
         cells = tuple(map(make_strict, cells)) if strict else cells
-        return Plan(cells, tuple(dropped), warnings, resolver, locker, replacements=tuple(map(str, replacements)))
+        shown = tuple(map(str, replacements))
+        return Plan(cells, tuple(dropped), warnings, resolver, locker, replacements=shown, replaced=tuple(replacements))
 
     def combinations(self, selection: Selection) -> list[Cell]:
         """Return the selected cells as their tables define them, without applying rules or contacting an index."""

@@ -1,7 +1,8 @@
-"""Runs the steps of a bisection. Each step runs the same cell with different pins."""
+"""Runs the steps of `bisect` and `support`. Each step runs the same cell with different pins."""
 
 import dataclasses
 import re
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,32 +67,38 @@ class Trial:
 class Trials:
     """Runs each set of pins once, unless `repeat` is called."""
 
-    def __init__(self, project: Project, options: TrialOptions, progress: Progress) -> None:
+    def __init__(self, project: Project, options: TrialOptions, progress: Progress, command: str = "bisect") -> None:
         self._project = project
         self._options = options
         self._progress = progress
         self._done: dict[object, Trial] = {}
         self._code: str | None = None
-        self.directory = options.out / "bisect"
+        self.directory = options.out / command
 
     @property
     def done(self) -> list[Trial]:
         return list(self._done.values())
 
-    def run(self, label: str, locked: LockedCell) -> Trial:
-        return self._run_once(frozenset(locked.identities.items()), label, locked)
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep a second search from replacing the steps of this one."""
+        ReportDirectory(self._options.out).create()
+        return ReportDirectory(self.directory).locked(reserve=False)
 
-    def repeat(self, trial: Trial) -> Trial:
-        return self._run_once(("again", trial.directory), f"{trial.label} (repeated)", trial.locked)
+    def run(self, label: str, locked: LockedCell, replacements: tuple[str, ...] = ()) -> Trial:
+        """`replacements` are the arguments of --with that repeat this step, if it has its own."""
+        return self._run_once(frozenset(locked.identities.items()), label, locked, replacements)
 
-    def _run_once(self, key: object, label: str, locked: LockedCell) -> Trial:
+    def repeat(self, trial: Trial, replacements: tuple[str, ...] = ()) -> Trial:
+        return self._run_once(("again", trial.directory), f"{trial.label} (repeated)", trial.locked, replacements)
+
+    def _run_once(self, key: object, label: str, locked: LockedCell, replacements: tuple[str, ...]) -> Trial:
         if key not in self._done:
-            self._done[key] = trial = self._run(label, locked)
+            self._done[key] = trial = self._run(label, locked, replacements)
             outcome = "passes" if trial.passed else f"fails ({trial.result.reason.message.splitlines()[0]})"
             self._progress.note(f"step {len(self._done)}: {label} {outcome}")
         return self._done[key]
 
-    def _run(self, label: str, locked: LockedCell) -> Trial:
+    def _run(self, label: str, locked: LockedCell, replacements: tuple[str, ...]) -> Trial:
         if not self._done:
             for step in map(ReportDirectory, self.directory.glob("step-*")):
                 if step.contains_run():
@@ -100,7 +107,7 @@ class Trials:
             ReportDirectory(self.directory).create()
         directory, options = self.directory / f"step-{len(self._done) + 1:02}", self._options
         plan = self._project.plan_of([locked.cell], {locked.cell.id: locked})
-        plan = dataclasses.replace(plan, replacements=options.replacements)
+        plan = dataclasses.replace(plan, replacements=replacements or options.replacements)
         run_options = RunOptions(ReportDirectory(directory), 1, options.pytest_args, options.runtime, trial=True)
         with self._progress.task(f"trying {label}"):
             run = run_plan(self._project, plan, run_options, QuietProgress(self._progress.warn))
@@ -110,7 +117,7 @@ class Trials:
             raise HostError(result.reason.code, result.reason.message)
         code = run.metadata.code if run.metadata else None
         if self._code not in (None, code):
-            raise UsageError("the code changed during the bisection, so its steps cannot be compared; start it again")
+            raise UsageError("the code changed during the search, so its steps cannot be compared; start it again")
         self._code = code
         # If the pytest arguments select only some tests, the metrics of the other tests are expected to be missing.
         gates = [case for case in result.gate_cases if not (options.pytest_args and case.lacks_metric)]

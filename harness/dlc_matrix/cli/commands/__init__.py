@@ -34,6 +34,7 @@ COMMANDS = {
     "bisect": CommandInfo(
         "find the first bad release of a package, or the packages that broke a cell", takes_pytest_args=True
     ),
+    "support": CommandInfo("find the range of a package's releases on which the tests pass", takes_pytest_args=True),
     "command": CommandInfo("print the `docker run` line that repeats one cell", takes_pytest_args=True),
     "shell": CommandInfo("open a shell in one cell, with the code installed"),
     "manifests": CommandInfo("print the Kubernetes Job of each cell"),
