@@ -42,6 +42,7 @@ class ReasonCode(StrEnum):
     WRONG_VERSION = "wrong-version", "failed", "The installed or imported version of a package is not the locked one."
     PYTEST_REFUSED = "pytest-refused", "failed", "pytest did not start, for example because of an invalid option."
     PYTEST_FAILED = "pytest-failed", "failed", "No test failed, but pytest exited with an error."
+    PARTS_DIFFER = "parts-differ", "failed", "The parts of a split cell collected or divided the tests differently."
     NO_WORKDIR = "no-workdir", "failed", "The `workdir` does not exist in the copy of the code."
     BEFORE_FAILED = "before-failed", "failed", "A `before` command failed."
 
@@ -93,7 +94,7 @@ class ReasonCode(StrEnum):
     REFUSED = "refused", "not-run", "The command stopped on an error before any cell ran."
     UNFINISHED = "unfinished", "not-run", "The run is still in progress, or was killed."
     INTERNAL_ERROR = "internal-error", "not-run", "dlc-matrix met an unexpected error."
-    MISSING = "missing", "not-run", "`report` found no result for a cell that was planned."
+    MISSING = "missing", "not-run", "`report` found no result for a planned cell, or for one of its parts."
     NO_CLUSTER = "no-cluster", "not-run", "The Kubernetes cluster cannot be reached."
     CLUSTER_REFUSED = "cluster-refused", "not-run", "The Kubernetes cluster refused a request."
     NO_IMAGE = "no-image", "not-run", "The registry does not have the cell's image."

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from dlc_matrix.images.image import Image
 from dlc_matrix.incell import protocol
+from dlc_matrix.incell.division import divide
 from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.base import Runtime
 from dlc_matrix.runtimes.registry import RuntimeInfo
@@ -87,6 +88,10 @@ class MemorySession:
         self._send(protocol.Installed(versions={**job.locked.versions, "python": job.locked.target.python}))
         if job.gpus:
             self._send(protocol.GpuCheckPassed())
+        if job.part.count > 1:
+            parts = divide(tests, job.part.count, job.durations.tests, job.durations.setups, {})
+            self._send(protocol.Divided(parts=parts))
+            tests = {test_id: test for test_id, test in tests.items() if test_id in parts[job.part.index - 1]}
         self._launch_pytest(tests)
         for test_id, test in tests.items():
             self._run_test(test_id, test)
@@ -116,7 +121,7 @@ class MemorySession:
             return
         message = f"RuntimeError: {test.message}" if test.outcome == "failed" else test.message
         metrics = list(test.metrics.items())
-        self._send(protocol.Report(test_id, "call", test.outcome, message=message, metrics=metrics))
+        self._send(protocol.Report(test_id, "call", test.outcome, test.seconds, message=message, metrics=metrics))
         self._send(protocol.Report(test_id, "teardown", "passed", metrics=metrics))
         self._output.log(f"{test_id} {test.outcome} {message}\n".encode())
 

@@ -154,7 +154,7 @@ def test_old_reports_load_without_loss(stored_run):
 
 
 def test_old_durations_load(stored_run):
-    seconds = load_shared_durations(stored_run.root / "matrix.toml", stored_run.root / "reports")
+    seconds = load_shared_durations(stored_run.root / "matrix.toml", stored_run.root / "reports").cells
     assert seconds == json.loads((stored_run.root / "reports/durations.json").read_text())["cells"]
     assert seconds.keys() == {cell["id"] for cell in STORED_RESULTS["cells"]}
 

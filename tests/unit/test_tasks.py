@@ -31,13 +31,14 @@ def run_part(index, count, outcome, name=None):
     output = SimpleNamespace(event=events.read, log=lambda data: None)
     locked = SimpleNamespace(versions={}, target=SimpleNamespace(python=PYTHON))
     status = MemorySession(script, Cancellation(), output, None).test(
-        SimpleNamespace(cell=CELL, locked=locked, gpus=())
+        SimpleNamespace(cell=CELL, locked=locked, gpus=(), part=Part())
     )
+    events.divisions.append([[f"test_it.py::test_{number}"] for number in range(1, count + 1)])
     return TaskOutcome(Task(CELL, Part(index, count)), events, PrintedMetrics(()), status, seconds=1)
 
 
 def combined(*outcomes):
-    return combine(CellSetup(CELL, Path()), outcomes)
+    return combine(CellSetup(CELL, Path(), parts=(Part(1, 2), Part(2, 2))), outcomes)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def _compare_cell(earlier: CellResult, current: CellResult, *, same_tests: bool)
     # The tests that are missing from a cell that stopped early have not been removed.
     complete = (
         same_tests
-        and not current.only_failed
+        and not (current.only_failed or current.lacks_parts)
         and bool(current.cases)
         and (current.status.passing or current.reason.code.endswith(("-failed", "-passed")))
     )

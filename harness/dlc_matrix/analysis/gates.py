@@ -37,8 +37,7 @@ def apply_gates(result: CellResult, cells: Mapping[str, CellResult]) -> CellResu
     """
     if not result.gates:
         return result
-    if result.only_failed or not (result.status.passing or result.explained_by_cases):
-        why = "--last-failed ran only some tests" if result.only_failed else "the cell did not finish"
+    if why := _explain_unjudged(result):
         message = f"{NOT_REACHED}: {why}"
         skipped = Case("", Outcome.SKIPPED, message=message, kind=CaseKind.NOT_REACHED)
         return replace(result, gate_cases=tuple(replace(skipped, id=_format_case_id(gate)) for gate in result.gates))
@@ -57,6 +56,16 @@ def apply_gates(result: CellResult, cells: Mapping[str, CellResult]) -> CellResu
     else:
         status, reason = judge_pass(result.counts["passed"], deviated=bool(deviations))
     return replace(result, status=status, reason=reason, allowed=status.failing and result.allow_failure)
+
+
+def _explain_unjudged(result: CellResult) -> str | None:
+    """Say why the result does not have all of the cell's metrics, if it does not."""
+    if result.only_failed:
+        return "--last-failed ran only some tests"
+    unfinished_part = result.split and not all(part.finished for part in result.split.parts)
+    if unfinished_part or not (result.status.passing or result.explained_by_cases):
+        return "the cell did not finish"
+    return "other shards have parts of the cell" if result.lacks_parts else None
 
 
 def list_baselines(result: CellResult, case_id: str | None) -> tuple[str, ...]:
@@ -88,7 +97,7 @@ def _evaluate_gate(gate: Gate, result: CellResult, cells: Mapping[str, CellResul
         message = _describe_missing(gate, result)
         return Case(_format_case_id(gate), Outcome.FAILED, message=message, kind=CaseKind.MISSING_METRIC)
     baseline = result if gate.baseline == result.id else cells.get(str(gate.baseline))
-    compared = baseline is not None and baseline.status is not Status.NOT_RUN
+    compared = baseline is not None and baseline.status is not Status.NOT_RUN and not baseline.lacks_parts
     violations = [
         _Violation(message)
         for test, value in values.items()

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import socket
-from typing import List
+from typing import Iterator, List
 
 import pytest
 
@@ -37,8 +37,10 @@ def _claim_gpu(job: JobSpec) -> None:
         os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items: List["pytest.Item"]) -> None:
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(items: List["pytest.Item"]) -> Iterator[None]:
+    """This is an outer wrapper so that it comes after all other selection, including that of `split`."""
+    yield
     job = load_plugin_job()
     multi_gpu = [item for item in items if 1 < count_needed_gpus(item) <= len(job.gpus)]
     if load_launch(job).gpu_pass == MANY_GPUS:

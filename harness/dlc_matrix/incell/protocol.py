@@ -44,6 +44,12 @@ class JobSpec(NamedTuple):
     pytest_args: Sequence[str] = ()  # all of pytest's arguments, including `tests` and `command_line_args`
     command_line_args: Sequence[str] = ()  # the arguments after `--`
     last_failed: Sequence[str] = ()  # if not empty, run only these tests
+    # For `split`: this is part `part` of `parts`. All parts have the same seed and the same past durations.
+    part: int = 1
+    parts: int = 1
+    seed: int = 0
+    test_seconds: Mapping[str, float] = {}
+    setup_seconds: Mapping[str, float] = {}
     disabled_marks: str = ""
     reads_metrics: bool = False  # whether to send what the tests print
     disposable_python: bool = False  # whether the cell may write to its site-packages
@@ -213,6 +219,27 @@ class Collected(NamedTuple):
     deferred: bool = False  # whether they are left for the MANY_GPUS pass
 
 
+class Divided(NamedTuple):
+    """All the tests of a split cell, as this part has divided them."""
+
+    parts: Sequence[Sequence[str]]
+
+
+class SharedSetup(NamedTuple):
+    """A test of a split cell has set up a fixture that other tests share."""
+
+    test: str
+    scope: str  # the node id of the class, module or package, or "" for the session
+    fixture: str
+    seconds: float
+
+
+class ThresholdSkipped(NamedTuple):
+    """A part of a split cell does not check pytest-cov's --cov-fail-under."""
+
+    percent: float
+
+
 class AlwaysSkipped(NamedTuple):
     """These tests were marked as skipped at collection, so no failure can have caused the skip."""
 
@@ -282,6 +309,9 @@ Event = Union[
     SessionFinished,
     ProcessExited,
     Collected,
+    Divided,
+    SharedSetup,
+    ThresholdSkipped,
     AlwaysSkipped,
     CaseStarted,
     Report,

@@ -123,6 +123,8 @@ class PytestRun:
             command += ["-p", PACKAGE + ".selection"]
         if job.last_failed:
             command += ["-p", PACKAGE + ".last_failed"]
+        if job.parts > 1:
+            command += ["-p", PACKAGE + ".split"]
         if job.reads_metrics:
             command += ["-p", PACKAGE + ".printing"]
         if job.manual:

@@ -24,6 +24,7 @@ from dlc_matrix.matrix.conditions import Condition
 from dlc_matrix.matrix.document import KeyPath
 from dlc_matrix.matrix.parser import Matrix, Section, Table
 from dlc_matrix.matrix.product import apply_platform, apply_settings
+from dlc_matrix.matrix.values import AUTO
 from dlc_matrix.matrix.versions import DEFAULT_OPTIONS
 from dlc_matrix.util.text import join_names
 
@@ -204,6 +205,8 @@ def find_cell_error(cell: Cell) -> str | None:
     if "toolkit-cuda" in cell.axes and (cell.settings.base or cell.spec or cell.image):
         other = next((origin for origin in IMAGE_AXES if origin in cell.axes), "base")
         return f"toolkit-cuda and {other} both choose the base image; remove one of them"
+    if cell.settings.command and cell.settings.split not in ("1", AUTO):
+        return "split divides pytest's tests, but the cell runs a command; set split = 1, or use tests instead"
     if "pytest" in cell.absent:
         return 'every cell needs pytest; remove pytest = "none"'
     return None

@@ -80,6 +80,15 @@ class Settings:
             'With [`"per-gpu"`](cells.md#gpus), there is one worker for each GPU, and it sees only that GPU.',
         ),
     ] = "0"
+    split: Annotated[
+        str,
+        ValueKey(
+            values.parse_split,
+            default_help="`1`",
+            help="The number of [parts](../how-to/split-a-run.md#split-a-long-cell) that the cell's tests are divided "
+            'into, or `"auto"`. Each part runs in its own container with its own GPUs, and they give one result.',
+        ),
+    ] = field(default="1", repr=False)
     command: Annotated[
         tuple[str, ...], ListKey(values.parse_text, help="[Commands](cells.md#commands) to run instead of pytest.")
     ] = ()

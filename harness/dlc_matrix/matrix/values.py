@@ -16,6 +16,9 @@ from dlc_matrix.matrix import values
 from dlc_matrix.matrix.document import InvalidValueError, RawFloat
 from dlc_matrix.util.text import suggest_choice
 
+# The values of `split`.
+AUTO, MAX_PARTS = "auto", 64
+
 NOW = "now"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
@@ -138,6 +141,13 @@ def count_parser(word: str) -> Callable[[object], str]:
         return found if found == word else str(int(found))
 
     return parse
+
+
+def parse_split(value: object) -> str:
+    found = count_parser(AUTO)(value)
+    if found != AUTO and not 1 <= int(found) <= MAX_PARTS:
+        raise mismatch_error(f'a number of parts from 1 to {MAX_PARTS}, or "{AUTO}"', value)
+    return found
 
 
 def parse_duration(value: object) -> float:

@@ -14,11 +14,12 @@ from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import ExitCode, UsageError
 from dlc_matrix.reports import junit, ownership, results_json
 from dlc_matrix.reports.compatibility import render_badge, render_compatibility
+from dlc_matrix.reports.durations import measure_durations
 from dlc_matrix.reports.history import HISTORY_DIRECTORY, HistoryStore
 from dlc_matrix.reports.html import render_page
 from dlc_matrix.reports.markdown import render_summary
 from dlc_matrix.reports.omissions import list_omissions
-from dlc_matrix.results.model import CellResult, Reason, RunMetadata, Status, collect_durations
+from dlc_matrix.results.model import CellResult, Reason, RunMetadata, Status
 from dlc_matrix.results.store import FILE_NAME as _RESULT_FILE
 from dlc_matrix.results.store import load_artifact_names, load_result, render_result
 from dlc_matrix.scheduling import durations
@@ -217,7 +218,7 @@ def _render_run_reports(run: RunResult) -> dict[str, str | bytes]:
         "badge.json": render_badge(run),
         "compatibility.md": render_compatibility(run),
         "index.html": render_page(run),
-        durations.NAME: durations.render_durations(collect_durations(run.results)),
+        durations.NAME: durations.render_durations(measure_durations(run.results)),
     }
 
 

@@ -14,7 +14,7 @@ from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.reports.model_outputs import describe_divergence
 from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.reports.text import describe_finding, suggest_commands
-from dlc_matrix.results.model import CellResult, Diagnosis, RunMetadata
+from dlc_matrix.results.model import CellResult, Diagnosis, RunMetadata, Split
 
 FORMAT = 1
 FILE_NAME = "results.json"
@@ -80,6 +80,7 @@ def _encode_cell(result: CellResult) -> dict[str, object]:
         "gates": [{"id": case.id, "outcome": case.outcome, "message": case.message} for case in result.gate_cases],
         "diagnosis": encode_diagnosis(result.diagnosis),
         "seconds": round(result.seconds, 3),
+        "split": _encode_split(result.split) if result.split else None,
         "runtime": result.runtime,
         "ignored_bounds": result.ignored_bounds,
         "notes": result.notes,
@@ -89,6 +90,14 @@ def _encode_cell(result: CellResult) -> dict[str, object]:
         "imported": result.imported,
         "versions": dict(sorted(result.versions.items())),
     }
+
+
+def _encode_split(split: Split) -> dict[str, object]:
+    parts = [
+        {"index": part.index, "finished": part.finished, "tests": part.tests, "seconds": round(part.seconds, 3)}
+        for part in split.parts
+    ]
+    return {"count": split.count, "parts": parts}
 
 
 def _encode_failure(cause: Cause, finding: Finding, run: RunResult) -> dict[str, object]:

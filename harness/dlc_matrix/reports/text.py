@@ -14,7 +14,7 @@ from dlc_matrix.reports.model_outputs import describe_difference
 from dlc_matrix.reports.omissions import ONLY_FAILED_NOTE
 from dlc_matrix.results.model import HARNESS_NAME, NOT_REACHED, CellResult, Diagnosis, RunMetadata, Status
 from dlc_matrix.runtimes.registry import uses_lock
-from dlc_matrix.util.text import first_line, join_names, pluralize
+from dlc_matrix.util.text import first_line, format_duration, join_names, pluralize
 
 # Each status has a symbol, so that no report relies on colour.
 STATUS_SYMBOLS = dict.fromkeys(Status, "✗") | {Status.PASSED: "✓", Status.PARTIAL: "◐", Status.NOT_RUN: "○"}
@@ -72,6 +72,9 @@ def list_notes(result: CellResult) -> list[str]:
     notes += map(str, result.deviations)
     notes += [f"ignored the bound {bound}" for bound in result.ignored_bounds]
     notes += result.notes
+    if result.split and not result.lacks_parts and all(part.finished for part in result.split.parts):
+        longest = format_duration(max(part.seconds for part in result.split.parts))
+        notes.append(f"ran in {result.split.count} parts, of which the longest took {longest}")
     if result.only_failed:
         notes.append(ONLY_FAILED_NOTE)
     notes += [f"flaky: {test} passed on a retry" for test in result.flaky[:_MAX_FLAKY]]

@@ -7,8 +7,8 @@ import msgspec
 
 from dlc_matrix.incell import protocol
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import DID_NOT_FINISH, NOT_REACHED, Case, CaseKind, Outcome, Reason
 from dlc_matrix.results.recordings import ModelRecording
+from dlc_matrix.results.model import DID_NOT_FINISH, NOT_REACHED, Case, CaseKind, FixtureSetup, Outcome, Reason
 from dlc_matrix.util.text import first_line
 from dlc_matrix.util.tracebacks import find_last_exception
 
@@ -54,6 +54,10 @@ class TestRunState:
     collection_errors: dict[str, str] = field(default_factory=dict)
     # Each test's recordings by name. A worker writes them itself, so they may come before the test's other events.
     recordings: dict[str, dict[str, ModelRecording]] = field(default_factory=dict)
+    # For a part of a split cell: each division of the tests that it made, and what a later division needs.
+    divisions: list[Sequence[Sequence[str]]] = field(default_factory=list)
+    setups: list[FixtureSetup] = field(default_factory=list)
+    skipped_threshold: float = 0.0
     on_host: bool = False  # whether the cell runs outside a container
     mask: Callable[[str], str] = str
     # Called with the fields of each `Printed` event.
@@ -141,6 +145,12 @@ class TestRunState:
                 self.stack = event.text
             case protocol.Printed():
                 self.printed(event.part, event.lines, event.replaces)
+            case protocol.Divided():
+                self.divisions.append([list(map(str, part)) for part in event.parts])
+            case protocol.SharedSetup():
+                self.setups.append(FixtureSetup(event.test, event.scope, event.fixture, float(event.seconds)))
+            case protocol.ThresholdSkipped():
+                self.skipped_threshold = float(event.percent)
             case protocol.CellEnded():
                 self.ended = True
 

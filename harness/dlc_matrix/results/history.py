@@ -21,7 +21,7 @@ class CellRecord:
     id: str
     time: str  # when its run started
     status: Status
-    seconds: float  # 0 unless it got as far as its tests
+    seconds: float  # 0 unless it got as far as its tests, and had all of its parts
     outcomes: str  # a letter for each of the run's tests
     # The index of the test or None, the metric's name, and its value as text, because JSON has no NaN.
     metrics: tuple[tuple[int | None, str, str], ...] = ()
@@ -97,12 +97,12 @@ def _make_cell_record(result: CellResult, metadata: RunMetadata | None, indexes:
     outcomes = [NO_OUTCOME] * len(indexes)
     for case in result.checks:
         outcomes[indexes[case.id]] = _encode_outcome(case)
-    substitutes = [str(deviation) for deviation in result.deviations if deviation.kind != "gate"]
+    substitutes = [str(deviation) for deviation in result.deviations if deviation.kind not in ("gate", "parts")]
     return CellRecord(
         result.id,
         result.run_started,
         result.status,
-        round(result.seconds, 3) if result.cases else 0.0,
+        round(result.seconds, 3) if result.cases and not result.lacks_parts else 0.0,
         "".join(outcomes),
         tuple(
             (None if test is None else indexes[test], name, str(value))

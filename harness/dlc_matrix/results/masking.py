@@ -52,6 +52,13 @@ def mask_result(result: CellResult, masker: Masker, root: Path) -> CellResult:
         for test, masked in ids.items()
         if patterns and masked != test
     }
+    if result.split:
+        setups = tuple(
+            replace(setup, test=ids[setup.test], scope=mask_test_id(setup.scope))
+            for setup in result.split.setups
+            if setup.test in ids
+        )
+        result = replace(result, split=replace(result.split, setups=setups))
     return replace(
         result,
         reason=replace(result.reason, message=masker.text(result.reason.message)),

@@ -188,6 +188,37 @@ class ExitStatus:
 
 
 @dataclass(frozen=True)
+class PartResult:
+    """One part of a split cell."""
+
+    index: int  # from 1
+    finished: bool = False
+    seconds: float = 0.0
+    tests: int = 0  # how many it was given
+    collected: int = 0  # how many it found for all the parts together
+    # Hashes of those tests, and of how it divided them. They are None if it did not get that far.
+    collection: str | None = None
+    division: str | None = None
+
+
+@dataclass(frozen=True)
+class FixtureSetup:
+    """The time that a test spent on a fixture that it shares with the other tests of `scope`."""
+
+    test: str
+    scope: str
+    fixture: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Split:
+    count: int
+    parts: tuple[PartResult, ...]  # on a shard, only its own
+    setups: tuple[FixtureSetup, ...] = ()
+
+
+@dataclass(frozen=True)
 class CellResult:
     id: str
     axes: Mapping[str, str]
@@ -227,6 +258,12 @@ class CellResult:
     only_failed: bool = False
     # Stored so that `report` and `bisect` can use them without asking an index again.
     name_changes: tuple[NameChange, ...] = ()
+    split: Split | None = None
+
+    @property
+    def lacks_parts(self) -> bool:
+        """Whether this covers only some parts of a split cell, as the result of one shard does."""
+        return self.split is not None and len(self.split.parts) < self.split.count
 
     @property
     def over_budget(self) -> bool:
@@ -292,7 +329,8 @@ class CellResult:
 
 def collect_durations(results: Sequence[CellResult]) -> dict[str, float]:
     """Return the duration of each cell that ran its whole test suite."""
-    return {result.id: result.seconds for result in results if result.cases and not result.only_failed}
+    whole = (result for result in results if result.cases and not (result.only_failed or result.lacks_parts))
+    return {result.id: result.seconds for result in whole}
 
 
 def exit_code(results: Sequence[CellResult], *, cancelled: bool = False) -> ExitCode:
@@ -300,6 +338,8 @@ def exit_code(results: Sequence[CellResult], *, cancelled: bool = False) -> Exit
         return ExitCode.CANCELLED
     # A run in which no test ran cannot succeed, even if the matrix allows every cell to fail.
     any_test_ran = any(case.outcome in (Outcome.PASSED, Outcome.FAILED) for result in results for case in result.cases)
+    # The parts that one shard has may be empty. `report` then checks the whole cell.
+    any_test_ran |= any(result.lacks_parts and result.status.passing for result in results)
     counted = [result.status for result in results if not (result.allowed and any_test_ran)]
     if any(status.failing for status in counted):
         return ExitCode.FAILED

@@ -2,7 +2,7 @@
 
 import signal
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from dlc_matrix.errors import BuildError, CellError
 from dlc_matrix.host.build_errors import describe_failure, summarize_build_failure
@@ -29,10 +29,13 @@ def judge_cell_error(error: CellError) -> Verdict:
     return status, Reason(error.code, error.message)
 
 
-def judge_run(state: TestRunState, exit_status: ExitStatus, *, had_gpus: bool, deviated: bool) -> Verdict:
+def judge_run(
+    state: TestRunState, exit_status: ExitStatus, *, had_gpus: bool, deviated: bool, whole: bool = True
+) -> Verdict:
+    """`whole` is false for a shard's parts of a split cell, which need not have a test that passes."""
     if failure := _check_stopped(state, exit_status):
         return failure
-    if failure := _check_crashed(state, exit_status) or _check_tests(state):
+    if failure := _check_crashed(state, exit_status) or _check_tests(state, whole):
         status, reason = failure
         return status, _add_pytest_error(reason, state)
     if had_gpus and not state.gpus_work:
@@ -46,6 +49,11 @@ def judge_pass(tests: int, *, deviated: bool) -> Verdict:
     if deviated:
         return Status.PARTIAL, Reason(ReasonCode.DEVIATIONS, f"{passed} passed, but not on what the matrix asks for")
     return Status.PASSED, Reason(ReasonCode.PASSED, f"{passed} passed")
+
+
+def judge_no_pass(cases: Collection[Case]) -> Verdict:
+    message = _describe_skips(cases) if cases else "no test was collected"
+    return Status.FAILED, Reason(ReasonCode.NO_TEST_PASSED, message)
 
 
 def _add_pytest_error(reason: Reason, state: TestRunState) -> Reason:
@@ -119,7 +127,7 @@ def _describe_crash(process: PytestProcess) -> str | None:
     return None if 0 <= code <= 128 else f"pytest {_describe_exit(code)} after its last test"
 
 
-def _check_tests(state: TestRunState) -> Verdict | None:
+def _check_tests(state: TestRunState, whole: bool) -> Verdict | None:
     cases = state.reported.values()
     codes = [
         process.exit_code
@@ -140,9 +148,8 @@ def _check_tests(state: TestRunState) -> Verdict | None:
         return Status.CRASHED, Reason(
             ReasonCode.LEFT_EARLY, f"pytest stopped early, with {pluralize(missing, 'test')} remaining"
         )
-    if not any(case.outcome is Outcome.PASSED for case in cases):
-        message = _describe_skips(cases) if cases else "no test was collected"
-        return Status.FAILED, Reason(ReasonCode.NO_TEST_PASSED, message)
+    if whole and not any(case.outcome is Outcome.PASSED for case in cases):
+        return judge_no_pass(cases)
     if codes:
         return Status.FAILED, Reason(
             ReasonCode.PYTEST_FAILED, f"no test failed, but pytest exited with {codes[0]}; see log.txt"

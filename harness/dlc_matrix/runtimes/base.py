@@ -17,9 +17,11 @@ from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.context import RunContext
+from dlc_matrix.scheduling.durations import TestDurations
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, filter_by_model
 from dlc_matrix.scheduling.leases import decide_gpu_count
 from dlc_matrix.scheduling.suitability import find_suitable_gpus, list_gpu_warnings
+from dlc_matrix.scheduling.tasks import Part
 from dlc_matrix.util.concurrency import Once
 from dlc_matrix.util.text import join_names
 
@@ -63,6 +65,10 @@ class Job:
     placement: Placement = field(default_factory=Placement)
     # The tests that --last-failed selects. If there are none, all tests run.
     last_failed: tuple[str, ...] = ()
+    # For a split cell: this job's part, and what all parts need in order to divide the tests in the same way.
+    part: Part = field(default_factory=Part)
+    durations: TestDurations = field(default_factory=TestDurations)
+    seed: int = 0
 
     @property
     def locked(self) -> LockedCell:

@@ -78,6 +78,7 @@ def build_variables(job: Job, paths: CellPaths) -> Variables:
         "DLC_MATRIX_GPUS": str(len(job.gpus)),
         "DLC_MATRIX_ARTIFACTS": f"{paths.results}/artifacts",
         **({"DLC_MATRIX_DLC": cell.axes["dlc"]} if cell.spec else {}),
+        **({"DLC_MATRIX_PART": f"{job.part.index}/{job.part.count}"} if job.part.count > 1 else {}),
     }
     matched = match_pass_env(cell, defaults)
     passed = {*matched, *job.network.proxies, *os.environ.keys() & {DISABLE_DRIVER_CHECK}} - {*cell.env, *fixed}
@@ -200,6 +201,11 @@ def _build_job_spec(job: Job, paths: CellPaths, stage: Stage, by_hand: SnapshotC
         tests=settings.tests,
         command_line_args=job.pytest_args,
         last_failed=job.last_failed,
+        part=job.part.index,
+        parts=job.part.count,
+        seed=job.seed,
+        test_seconds=job.durations.tests,
+        setup_seconds=job.durations.setups,
         disabled_marks=cell.env.get("DLC_MATRIX_DISABLE_MARKS", ""),
         workers=settings.workers,
         timeout=settings.timeout,

@@ -4,12 +4,14 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from dlc_matrix.errors import UsageError
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.values import Runners, choose_default_runners
 from dlc_matrix.scheduling.order import get_family_key, group_by_family
+from dlc_matrix.scheduling.parts import count_parts
+from dlc_matrix.scheduling.tasks import Part
 from dlc_matrix.util.text import pluralize
 
 MAX_JOBS = 256  # GitHub's limit for a matrix
@@ -32,12 +34,36 @@ class RunnerJob:
 class Shard:
     name: str
     cells: tuple[Cell, ...]
+    # This shard's parts of the cells that it shares with other shards.
+    parts: Mapping[str, tuple[Part, ...]] = field(default_factory=dict)
 
 
-def select_shard(cells: Sequence[Cell], number: int, count: int, durations: Mapping[str, float]) -> Shard:
-    if count > len(cells):
-        raise UsageError(f"{count} shards are too many for {pluralize(len(cells), 'cell')}; use at most {len(cells)}")
-    return Shard(f"{number}/{count}", tuple(split_cells(cells, count, durations)[number - 1]))
+def select_shard(
+    cells: Sequence[Cell], number: int, count: int, durations: Mapping[str, float], *, whole_cells: bool = False
+) -> Shard:
+    """Return a shard's cells. Unless `whole_cells` is set, the parts of a split cell may go to different shards."""
+    counts = dict.fromkeys((cell.id for cell in cells), 1) if whole_cells else count_parts(cells, count, durations)
+    if sum(counts.values()) < count and not whole_cells:  # an idle shard is worse than a short part
+        counts = count_parts(cells, count, {})
+    # Each part is placed as if it were a cell. No cell's id has a space.
+    tasks = {
+        f"{cell.id} {index}" if counts[cell.id] > 1 else cell.id: (cell, Part(index, counts[cell.id]))
+        for cell in cells
+        for index in range(1, counts[cell.id] + 1)
+    }
+    if count > len(tasks):
+        parts = f" in {len(tasks)} parts" if len(tasks) > len(cells) else ""
+        raise UsageError(
+            f"{count} shards are too many for {pluralize(len(cells), 'cell')}{parts}; use at most {len(tasks)}"
+        )
+    costs = _CostModel(cells, durations)
+    seconds = {name: costs.get_seconds(cell) / part.count for name, (cell, part) in tasks.items()}
+    groups = split_cells([replace(cell, id=name) for name, (cell, _) in tasks.items()], count, seconds)
+    own: dict[str, list[Part]] = defaultdict(list)
+    for cell, part in (tasks[placed.id] for placed in groups[number - 1]):
+        own[cell.id].append(part)
+    shared = {cell_id: tuple(parts) for cell_id, parts in own.items() if len(parts) < counts[cell_id]}
+    return Shard(f"{number}/{count}", tuple(cell for cell in cells if cell.id in own), shared)
 
 
 def split_cells(cells: Sequence[Cell], count: int, durations: Mapping[str, float]) -> list[_Group]:
@@ -114,6 +140,9 @@ class _CostModel:
         default = statistics.median(known) if known else _UNKNOWN_SECONDS
         self._seconds = {cell.id: max(durations.get(cell.id, default), 0.1) for cell in cells}
         self._layers = {cell.id: get_family_key(cell) for cell in cells if cell.framework or cell.image}
+
+    def get_seconds(self, cell: Cell) -> float:
+        return self._seconds[cell.id]
 
     def estimate(self, group: _Group) -> float:
         layers = {self._layers[cell.id] for cell in group if cell.id in self._layers}

@@ -14,6 +14,9 @@ class Part:
     index: int = 1
     count: int = 1
 
+    def __str__(self) -> str:
+        return f"part {self.index} of {self.count}"
+
 
 @dataclass(frozen=True)
 class Task:
@@ -21,6 +24,10 @@ class Task:
 
     cell: Cell
     part: Part = Part()
+
+    @property
+    def name(self) -> str:
+        return f"{self.cell.id} ({self.part})" if self.part.count > 1 else self.cell.id
 
 
 class Deadline:

@@ -4,14 +4,17 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from dlc_matrix.analysis.metrics import PrintedMetrics
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import CancelledError, ExitCode
 from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.reports.text import format_status
+from dlc_matrix.results.events import TestRunState
 from dlc_matrix.results.model import CellResult, RunMetadata, exit_code
 from dlc_matrix.results.verdict import Verdict
-from dlc_matrix.scheduling.tasks import Part
+from dlc_matrix.scheduling.tasks import Part, Task
 from dlc_matrix.workflows.explain import Explainer
 from dlc_matrix.workflows.outcomes import UNFINISHED, CellSetup, TaskOutcome, combine, has_every_part, judge_error
 from dlc_matrix.workflows.progress import Progress
@@ -62,12 +65,17 @@ class ResultCollector:
         """Store a task's final outcome, and record the cell's result if this was its last part."""
         cell_id = outcome.task.cell.id
         self.observe(outcome)
-        if has_every_part(outcomes := self._list_outcomes(cell_id)):
+        if has_every_part(self._setups[cell_id], outcomes := self._list_outcomes(cell_id)):
             self.record(combine(self._setups[cell_id], outcomes))
 
     def fail(self, cell_id: str, error: Exception) -> None:
         """Record an error as the cell's result."""
         self.record(self._make_error_result(cell_id, error))
+
+    def fail_task(self, task: Task, error: Exception) -> None:
+        """Record an error as a task's outcome. The cell's other parts go on."""
+        known = self._outcomes[task.cell.id].get(task.part) or TaskOutcome(task, TestRunState(), PrintedMetrics(()))
+        self.finish(replace(known, stopped=judge_error(error)))
 
     def skip(self, cell_id: str, verdict: Verdict) -> None:
         """Record the result of a cell that is not going to run."""

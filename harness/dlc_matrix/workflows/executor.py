@@ -86,7 +86,7 @@ class _Execution:
         self._deadline = deadline
         self._progress = progress
         self._observe = observe
-        self._cell_id = task.cell.id
+        self._cell_id = task.name
         self._context = inputs.preflight.runtime.context
         self._masker = Masker(dict(inputs.secrets))
         self._started = 0.0
@@ -179,7 +179,7 @@ class _Output:
         on_placed: Callable[[tuple[Gpu, ...]], None],
     ) -> None:
         self._file = file
-        self._cell_id = outcome.task.cell.id
+        self._cell_id = outcome.task.name
         self._events = outcome.events
         self._masker = masker
         self._progress = progress

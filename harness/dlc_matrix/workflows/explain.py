@@ -14,6 +14,7 @@ from dlc_matrix.analysis.causes import Diagnostician, find_causes
 from dlc_matrix.analysis.changes import compare
 from dlc_matrix.analysis.diagnosis import diagnose
 from dlc_matrix.analysis.gates import apply_gates
+from dlc_matrix.analysis.joining import join_parts
 from dlc_matrix.analysis.merging import merge_results
 from dlc_matrix.analysis.name_changes import add_name_changes
 from dlc_matrix.analysis.rules import Rules, load_rules
@@ -64,8 +65,10 @@ def _make_baseline(name: str, runs: Sequence[StoredRun]) -> Baseline:
     found = collections.defaultdict(list)
     for result, _ in (cell for run in runs for cell in run.cells):
         found[result.id].append(result)
+    # The last run of a shard is compared as it was, without the parts that other shards had.
+    merged = [merge_results(join_parts(results) if len(results) > 1 else results) for results in found.values()]
     arguments = next((run.metadata.pytest_args for run in runs if run.metadata), ())
-    return Baseline(name, list(map(merge_results, found.values())), arguments)
+    return Baseline(name, merged, arguments)
 
 
 def read_log_lines(path: Path) -> Iterator[str]:

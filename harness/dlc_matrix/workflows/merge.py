@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dlc_matrix.analysis.gates import apply_gates
+from dlc_matrix.analysis.joining import join_parts
 from dlc_matrix.analysis.merging import merge_results
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import UsageError
@@ -55,7 +56,7 @@ def merge_runs(
     results = {}
     for cell_id, pairs in sources.items():
         if pairs:
-            results[cell_id] = merge_results([result for result, _ in pairs])
+            results[cell_id] = merge_results(join_parts([result for result, _ in pairs]))
         else:
             results[cell_id] = CellResult(cell_id, planned.get(cell_id, {}), Status.NOT_RUN, MISSING)
     has_cancelled_cell = any(result.reason.code == ReasonCode.CANCELLED for result in results.values())

@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import traceback
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,12 +19,13 @@ from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.events import TestRunState
 from dlc_matrix.results.masking import mask_result
-from dlc_matrix.results.model import CellResult, ExitStatus, Outcome, Reason, Status
+from dlc_matrix.results.model import CellResult, ExitStatus, Outcome, PartResult, Reason, Split, Status
+from dlc_matrix.results.parts import check_agreement, describe_share, summarize_part
 from dlc_matrix.results.verdict import Verdict, judge_cell_error, judge_run
 from dlc_matrix.runtimes.base import Preflight
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.scheduling.tasks import Part, Task
-from dlc_matrix.util.text import first_line
+from dlc_matrix.util.text import first_line, pluralize
 
 _ALLOWED_REASONS = (ReasonCode.SKIPPED_WITHOUT_GPU, ReasonCode.OVER_BUDGET)
 UNFINISHED: Verdict = Status.NOT_RUN, Reason(ReasonCode.UNFINISHED, "the run has not finished this cell")
@@ -43,6 +45,7 @@ class CellSetup:
     fingerprint: str | None = None
     run_started: str | None = None
     last_failed: tuple[str, ...] = ()  # the tests that --last-failed selects
+    parts: tuple[Part, ...] = ()  # the parts that this run takes, once they are chosen
 
     @property
     def deviations(self) -> tuple[Deviation, ...]:
@@ -70,7 +73,13 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
     """
     cell, image = setup.cell, setup.image
     events = _merge_events([outcome.events for outcome in outcomes])
-    status, reason = stopped or _decide(setup, outcomes, events)
+    split = _summarize_parts(setup, outcomes, events)
+    deviations = setup.deviations
+    if events.skipped_threshold:
+        deviations += (Deviation("cov-fail-under", f"{events.skipped_threshold:g}%", "no check, as the cell is split"),)
+    if split and len(split.parts) < split.count:
+        deviations += (describe_share(split),)
+    status, reason = stopped or _decide(setup, outcomes, events, split, deviated=bool(deviations))
     locked = image.locked if image else None
     notes = [*cell.notes, *setup.warnings, *(setup.preflight.warnings if setup.preflight else ())]
     if locked:
@@ -82,7 +91,7 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
         cell.shown_axes,
         status,
         reason,
-        setup.deviations,
+        deviations,
         events.cases(first_line(reason.message)),
         events.installed,
         events.imported,
@@ -103,15 +112,15 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
         notes=tuple(notes),
         run_started=setup.run_started,
         only_failed=bool(setup.last_failed and outcomes),
+        split=split,
     )
     return mask_result(result, Masker(setup.secrets), setup.root)
 
 
-def has_every_part(outcomes: Sequence[TaskOutcome]) -> bool:
-    """Tell whether each part of the cell has ended exactly once."""
-    ended = {outcome.task.part for outcome in outcomes if outcome.exit_status or outcome.stopped}
-    count = len(outcomes)
-    return count > 0 and ended == {Part(index, count) for index in range(1, count + 1)}
+def has_every_part(setup: CellSetup, outcomes: Sequence[TaskOutcome]) -> bool:
+    """Tell whether each part that this run takes has ended exactly once."""
+    ended = [outcome.task.part for outcome in outcomes if outcome.exit_status or outcome.stopped]
+    return Counter(ended) == Counter(setup.parts or (Part(),))
 
 
 def judge_error(error: Exception) -> Verdict:
@@ -125,17 +134,68 @@ def judge_error(error: Exception) -> Verdict:
     return judge_cell_error(HostError(ReasonCode.INTERNAL_ERROR, message))
 
 
-def _decide(setup: CellSetup, outcomes: Sequence[TaskOutcome], events: TestRunState) -> Verdict:
+def _summarize_parts(setup: CellSetup, outcomes: Sequence[TaskOutcome], events: TestRunState) -> Split | None:
+    if not setup.parts or setup.parts[0].count == 1:
+        return None
+    parts = {part.index: PartResult(part.index) for part in setup.parts}
+    for outcome in outcomes:
+        index = outcome.task.part.index
+        finished = _judge_part(setup, outcome)[0] is not Status.NOT_RUN
+        parts[index] = summarize_part(index, outcome.events, outcome.seconds, finished=finished)
+    return Split(setup.parts[0].count, tuple(parts.values()), tuple(events.setups))
+
+
+def _judge_part(setup: CellSetup, outcome: TaskOutcome) -> Verdict:
+    if outcome.stopped or not outcome.exit_status:
+        return outcome.stopped or UNFINISHED
+    return judge_run(outcome.events, outcome.exit_status, had_gpus=_had_gpus(setup), deviated=False, whole=False)
+
+
+def _had_gpus(setup: CellSetup) -> bool:
+    return bool(setup.preflight and (setup.preflight.gpus or setup.preflight.placement.gpus))
+
+
+def _decide(
+    setup: CellSetup, outcomes: Sequence[TaskOutcome], events: TestRunState, split: Split | None, *, deviated: bool
+) -> Verdict:
     """Judge the merged events. Judging each part alone would fail a part whose tests were all skipped."""
+    if not has_every_part(setup, outcomes):
+        return UNFINISHED
+    if split and (problem := _find_broken_part(setup, outcomes, split)):
+        return problem
     for outcome in outcomes:
         if outcome.stopped:
             return outcome.stopped
-    if not has_every_part(outcomes):
-        return UNFINISHED
     statuses = [outcome.exit_status for outcome in outcomes if outcome.exit_status]
     worst = max(statuses, key=lambda status: (status.overdue, status.out_of_memory, abs(status.exit_code)))
-    had_gpus = bool(setup.preflight and (setup.preflight.gpus or setup.preflight.placement.gpus))
-    return judge_run(events, worst, had_gpus=had_gpus, deviated=bool(setup.deviations))
+    whole = split is None or len(split.parts) == split.count
+    return judge_run(events, worst, had_gpus=_had_gpus(setup), deviated=deviated, whole=whole)
+
+
+def _find_broken_part(setup: CellSetup, outcomes: Sequence[TaskOutcome], split: Split) -> Verdict | None:
+    """Return the cell's verdict if more is wrong with its parts than that some tests failed."""
+    verdicts = [(outcome.task.part, *_judge_part(setup, outcome)) for outcome in outcomes]
+    failed_tests = [reason for _, _, reason in verdicts if reason.code == ReasonCode.TESTS_FAILED]
+    broken = [verdict for verdict in verdicts if not verdict[1].passing and verdict[2] not in failed_tests]
+    if broken:
+        part, status, reason = max(broken, key=lambda verdict: verdict[1].failing)
+        if status is Status.NOT_RUN and failed_tests and reason.code != ReasonCode.CANCELLED:
+            failed = sum(case.outcome.failing for outcome in outcomes for case in outcome.events.reported.values())
+            message = f"{pluralize(failed, 'test')} failed, and {part} did not run: {reason.message}"
+            return Status.FAILED, Reason(ReasonCode.TESTS_FAILED, message)
+        in_every_part = len(broken) == split.count and all(verdict[2] == reason for verdict in broken)
+        return status, reason if in_every_part else Reason(reason.code, f"{part}: {reason.message}")
+
+    def find_example(*indexes: int) -> str | None:
+        one, other = (
+            {test for part in outcome.events.divisions[0] for test in part}
+            for outcome in outcomes
+            if outcome.task.part.index in indexes
+        )
+        return Masker(setup.secrets).name(min(one ^ other))
+
+    divided = [part for part in split.parts if part.collection or not failed_tests]
+    return check_agreement(divided, find_example) if divided else None
 
 
 def _merge_events(parts: Sequence[TestRunState]) -> TestRunState:
@@ -150,6 +210,8 @@ def _merge_events(parts: Sequence[TestRunState]) -> TestRunState:
         problems=[problem for part in parts for problem in part.problems],
         launches=[launch for part in parts for launch in part.launches],
         dead_workers=sum(part.dead_workers for part in parts),
+        setups=[setup for part in parts for setup in part.setups],
+        skipped_threshold=max(part.skipped_threshold for part in parts),
         gpus_work=all(part.gpus_work for part in parts),
         ended=all(part.ended and part.launches for part in parts),
         collected=dict.fromkeys(test for part in parts for test in part.collected),

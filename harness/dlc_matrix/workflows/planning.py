@@ -11,7 +11,7 @@ from dlc_matrix.matrix.cover import find_left_out
 from dlc_matrix.matrix.replacements import Replacement, parse_replacements
 from dlc_matrix.matrix.selection import Selection
 from dlc_matrix.runtimes.registry import uses_lock
-from dlc_matrix.scheduling.durations import load_shared_durations
+from dlc_matrix.scheduling.durations import Durations, load_shared_durations
 from dlc_matrix.scheduling.order import get_family_key
 from dlc_matrix.scheduling.shards import Shard, select_shard
 from dlc_matrix.util.text import pluralize
@@ -76,16 +76,17 @@ def report_plan_warnings(plan: Plan, progress: Progress) -> None:
         progress.note(f"the pairwise cover leaves out {pluralize(len(plan.left_out), 'cell')}")
 
 
-def choose_shard(project: Project, plan: Plan, request: PlanRequest) -> Shard | None:
+def choose_shard(project: Project, plan: Plan, request: PlanRequest, *, whole_cells: bool = False) -> Shard | None:
     if request.shard is None:
-        if request.durations:
-            raise UsageError("--durations balances shards; add --shard K/N, or leave it out")
+        if request.durations and all(cell.settings.split == "1" for cell in plan.cells):
+            raise UsageError("--durations balances shards and split cells; add --shard K/N, or leave it out")
         return None
     number, count = request.shard
-    return select_shard(plan.cells, number, count, load_durations(project, request.durations))
+    durations = load_durations(project, request.durations).cells
+    return select_shard(plan.cells, number, count, durations, whole_cells=whole_cells)
 
 
-def load_durations(project: Project, given: Path | None) -> dict[str, float]:
+def load_durations(project: Project, given: Path | None) -> Durations:
     """Return the durations that all shards share. `given` may also be a history, which has every cell's latest."""
     if given and given.is_dir():
         # These are imported here because they are slow to import, and `plan` seldom needs them.
@@ -93,7 +94,8 @@ def load_durations(project: Project, given: Path | None) -> dict[str, float]:
         from dlc_matrix.results.history import list_durations
 
         if (store := HistoryStore(given)).list_files():
-            return list_durations(store.load(warn=lambda _: None))
+            cells = list_durations(store.load(warn=lambda _: None))
+            return load_shared_durations(project.file, None).updated(Durations(cells))
     return load_shared_durations(project.file, given)
 
 

@@ -14,8 +14,11 @@ from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import UsageError
 from dlc_matrix.reports.directory import SAFE_ID, ReportDirectory
 from dlc_matrix.reports.loader import StoredRun, load_runs
+from dlc_matrix.reports.part_files import add_part_files
+from dlc_matrix.results import store
 from dlc_matrix.results.history import RunRecord, make_record
 from dlc_matrix.results.model import CellResult, LeftOutCell, Status
+from dlc_matrix.results.parts import name_parts
 from dlc_matrix.workflows.explain import Baseline, Explainer
 from dlc_matrix.workflows.history import add_times, remember
 from dlc_matrix.workflows.merge import MISSING, Sources, merge_runs
@@ -47,7 +50,8 @@ def report(paths: Sequence[Path], options: ReportOptions, warn: Callable[[str], 
         else:
             reports.begin([CellResult(cell, {}, Status.NOT_RUN, MISSING) for cell in cells])
         for cell in cells:
-            _copy_cell_files(sources[cell], reports, cell)
+            copy = _copy_part_files if _has_only_parts(sources[cell]) else _copy_cell_files
+            copy(sources[cell], reports, cell)
         results = [explainer.judged(result, cells) for result in cells.values()]
         run_result = explainer.explain(results, merged.metadata, cancelled=merged.cancelled)
         for result in results:
@@ -61,7 +65,8 @@ def _list_records(runs: Sequence[StoredRun], results: Sequence[CellResult]) -> l
     """Runs of different cells are the shards of one run. Runs that repeat a cell stay apart in the history."""
     metadata = [(result.id, run.metadata) for run in runs for result, _ in run.cells]
     by_cell = dict(metadata)
-    if len(by_cell) < len(metadata):
+    whole = [result.id for run in runs for result, _ in run.cells if not result.lacks_parts]
+    if len(set(whole)) < len(whole):
         return [make_record((result, run.metadata) for result, _ in run.cells) for run in runs]
     return [make_record((result, by_cell.get(result.id)) for result in results)]
 
@@ -116,6 +121,24 @@ def _copy_cell_files(sources: Sources, reports: ReportDirectory, cell_id: str) -
         shutil.copyfile(log, destination / "log.txt")
     if (artifacts := source / "artifacts").is_dir() and not artifacts.is_symlink():
         shutil.copytree(artifacts, destination / "artifacts", ignore=_list_links, dirs_exist_ok=True)
+
+
+def _has_only_parts(sources: Sources) -> bool:
+    return len(sources) > 1 and all(result.lacks_parts for result, _ in sources)
+
+
+def _copy_part_files(sources: Sources, reports: ReportDirectory, cell_id: str) -> None:
+    """Join the logs and artifacts of the shards that each ran some parts of the cell."""
+    destination = reports.cell(cell_id)
+    others = [(result, source) for result, source in sources if source.resolve() != destination.resolve()]
+    if len(others) == len(sources):
+        reports.delete_cell(cell_id)
+    # Without its list of artifacts, the result lists them anew when it is written.
+    (destination / store.FILE_NAME).unlink(missing_ok=True)
+    reports.write_cell(CellResult(cell_id, {}, Status.NOT_RUN, MISSING))
+    for result, source in others:
+        indexes = [part.index for part in result.split.parts] if result.split else []
+        add_part_files(source, destination, min(indexes, default=0), f"the shard with {name_parts(indexes)}")
 
 
 def _list_links(directory: str, names: list[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,15 +17,16 @@ from dlc_matrix.locking.lockfile import hash_lock_entries
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reports.directory import ReportDirectory
+from dlc_matrix.reports.durations import measure_durations
 from dlc_matrix.results.history import format_time, make_record
-from dlc_matrix.results.model import COVER, LAST_FAILED, LeftOutCell, RunMetadata, collect_durations
+from dlc_matrix.results.model import COVER, LAST_FAILED, LeftOutCell, RunMetadata
 from dlc_matrix.runtimes.base import Job, Preflight, Runtime
-from dlc_matrix.scheduling.durations import load_local_durations, save_local_durations
+from dlc_matrix.scheduling.durations import Durations, TestDurations, load_local_durations, save_local_durations
 from dlc_matrix.scheduling.order import order_for_testing
 from dlc_matrix.scheduling.scheduler import Scheduler
 from dlc_matrix.scheduling.shards import Shard
 from dlc_matrix.scheduling.tasks import Deadline, Task
-from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.files import BUILD_LOGS, cache_directory
 from dlc_matrix.util.text import digest
 from dlc_matrix.workflows.budget import Budget
@@ -42,6 +43,7 @@ from dlc_matrix.workflows.preflight import RuntimeSelector, collect_secrets
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 from dlc_matrix.workflows.sources import Snapshots, describe_missing_files
+from dlc_matrix.workflows.splitting import choose_parts, open_task_log, repeat_by_parts
 from dlc_matrix.workflows.stale_reports import replacing_last_run
 
 
@@ -77,8 +79,8 @@ class RunOptions:
     # If there are any, only these cells run, and within them these tests.
     failures: Failures = field(default_factory=dict)
     budget: float | None = None
-    # The shared durations, which the budget uses for the cells that its history lacks.
-    durations: Mapping[str, float] = field(default_factory=dict)
+    # The durations that all shards share.
+    durations: Durations = field(default_factory=Durations)
 
 
 def run_matrix(request: RunRequest, progress: Progress, cancellation: Cancellation) -> RunResult:
@@ -88,8 +90,12 @@ def run_matrix(request: RunRequest, progress: Progress, cancellation: Cancellati
     with replacing_last_run(reports, request.baseline) as baseline:
         project = Project(request.file, cancellation)
         plan = plan_to_build(project, cells, progress)
-        durations = load_durations(project, cells.durations) if request.budget else {}
-        shard = choose_shard(project, plan, cells) if cells.shard or not request.budget else None
+        needs_durations = request.budget or any(cell.settings.split != "1" for cell in plan.cells)
+        durations = load_durations(project, cells.durations) if needs_durations else Durations()
+        shard = None
+        if cells.shard or not request.budget:
+            # Each shard spends its own budget, so a cell that they shared might never have all of its parts.
+            shard = choose_shard(project, plan, cells, whole_cells=bool(request.budget))
         if request.last_failed:
             plan, failures = select_failures(plan, shard, failures)
             if not failures:
@@ -114,6 +120,8 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
         for warning in dict.fromkeys(warning for found in sources.warnings.values() for warning in found):
             progress.warn(warning)
         explainer = Explainer(folder, rules, options.baseline)
+        # A failure is repeated where it happened, without the other shards.
+        shared_parts = options.shard.parts if options.shard and not options.failures else {}
         setups = [
             CellSetup(
                 cell,
@@ -121,6 +129,7 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
                 sources.warnings[cell.id],
                 run_started=started,
                 last_failed=options.failures.get(cell.id, ()),
+                parts=shared_parts.get(cell.id, ()),
             )
             for cell in cells
         ]
@@ -146,7 +155,7 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
 
         if run.code is not ExitCode.CANCELLED and not options.trial:
             folder.delete_earlier_results(result.id for result in results if not result.over_budget)
-            save_local_durations(project.file, collect_durations(run.results))
+            save_local_durations(project.file, measure_durations(run.results))
     return run
 
 
@@ -182,6 +191,8 @@ class _Stages:
         self._left_out = left_out
         self._runtimes = RuntimeSelector(project, options.runtime)
         self._budget: Budget | None = None
+        self._durations = load_local_durations(project.file).updated(options.durations)
+        self._starts: Once[bool] = Once()
 
     def describe_run(self) -> RunMetadata:
         project, options = self._project, self._options
@@ -232,7 +243,7 @@ class _Stages:
         if options.budget is None:
             self._build_and_test([setup.cell for setup in setups], locked)
             return
-        durations = {**load_local_durations(self._project.file), **options.durations}
+        durations = self._durations.cells
         history = options.folder.history.load(warn=lambda _: None)  # adding this run gives the warnings
         budget = Budget(options.budget, setups, history, durations, self.describe_run(), collector.list_results)
         self._budget = budget
@@ -253,10 +264,12 @@ class _Stages:
         setups = {setup.cell.id: setup for setup in self._collector.list_pending()}
         if not cells:
             return
-        jobs = self._options.jobs or self._runtimes.preferred.default_jobs(cells)
+        jobs = self._options.jobs or self._runtimes.preferred.default_jobs(repeat_by_parts(cells))
+        for cell_id, parts in choose_parts([setups[cell.id] for cell in cells], jobs, self._durations.cells).items():
+            setups[cell_id] = self._collector.update(replace(setups[cell_id], parts=parts))
         # With one job, the order does not change the total time. A budget has its own order.
         if jobs > 1 and not self._budget:
-            cells = order_for_testing(cells, load_local_durations(self._project.file))
+            cells = order_for_testing(cells, self._durations.cells)
         metadata = self.describe_run()
         scheduler = Scheduler(self._project.cancellation, jobs=jobs, builders=count_builders())
         for cell in cells:
@@ -279,14 +292,15 @@ class _Stages:
             setup = collector.update(replace(setup, preflight=preflight))
             for warning in preflight.warnings:
                 self._progress.warn(f"{cell.id}: {warning}")
-            scheduler.submit_task(Task(cell), partial(self._test, setup, preflight, image))
+            for part in setup.parts:
+                scheduler.submit_task(Task(cell, part), partial(self._test, setup, preflight, image))
             if cell.settings.registry and not self._options.trial:
                 scheduler.submit_push(partial(self._push, preflight.runtime, image))
 
     def _test(self, setup: CellSetup, preflight: Preflight, image: Image, task: Task, deadline: Deadline) -> None:
         project, reports, collector = self._project, self._options.folder, self._collector
         cell_id = task.cell.id
-        with collector.isolate(cell_id):
+        try:
             project.cancellation.check()
             job = Job(
                 image,
@@ -297,16 +311,39 @@ class _Stages:
                 preflight.eligible,
                 placement=preflight.placement,
                 last_failed=setup.last_failed,
+                part=task.part,
+                durations=self._get_test_durations(setup),
+                seed=int(digest(self._sources.hash(cell_id), length=7), 16),
             )
-            fingerprint = _compute_fingerprint(job, preflight, self._sources.hash(cell_id))
-            collector.update(replace(setup, fingerprint=fingerprint))
-            if reused := reports.reuse(cell_id, fingerprint):
-                collector.record(reused)
-            elif self._budget and not self._budget.admit(cell_id):
-                collector.skip(cell_id, self._budget.judge_left_out())
-            else:
-                inputs = TaskInputs(preflight, job, self._sources.archive(cell_id), reports.log(cell_id), setup.secrets)
-                collector.finish(execute(task, inputs, deadline, self._progress, collector.observe))
+            # The first part to get here decides for all of them.
+            if self._starts.get(cell_id, partial(self._start, setup, preflight, job)):
+                with open_task_log(task, reports) as log:
+                    inputs = TaskInputs(preflight, job, self._sources.archive(cell_id), log, setup.secrets)
+                    outcome = execute(task, inputs, deadline, self._progress, collector.observe)
+                collector.finish(outcome)
+        except Exception as error:
+            collector.fail_task(task, error)
+
+    def _start(self, setup: CellSetup, preflight: Preflight, job: Job) -> bool:
+        """Return whether the cell has to run. If it does not, record its result."""
+        cell_id, collector = setup.cell.id, self._collector
+        fingerprint = _compute_fingerprint(job, preflight, self._sources.hash(cell_id))
+        if len(setup.parts) < job.part.count:  # these decide which tests a shard has
+            fingerprint = digest(fingerprint, repr(setup.parts), repr(job.durations), length=32)
+        collector.update(replace(setup, fingerprint=fingerprint))
+        if reused := self._options.folder.reuse(cell_id, fingerprint):
+            collector.record(reused)
+        elif self._budget and not self._budget.admit(cell_id):
+            collector.skip(cell_id, self._budget.judge_left_out())
+        else:
+            return True
+        return False
+
+    def _get_test_durations(self, setup: CellSetup) -> TestDurations:
+        """Parts on different shards must divide the tests alike, so they cannot use what one machine remembers."""
+        count = setup.parts[0].count
+        durations = self._durations if len(setup.parts) == count else self._options.durations
+        return durations.get_tests(setup.cell.id) if count > 1 else TestDurations()
 
     def _push(self, runtime: Runtime, image: Image) -> None:
         """Push an image while the tests run. A failure is only a warning, as no verdict depends on the push."""

@@ -49,7 +49,7 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     )
     print_warnings(plan.warnings)
     if arguments.github:
-        durations = load_durations(project, arguments.durations)
+        durations = load_durations(project, arguments.durations).cells
         _print_github_jobs(plan_runner_jobs(plan.cells, arguments.jobs, durations), plan)
     elif arguments.json:
         print_json(_encode_plan(plan))
