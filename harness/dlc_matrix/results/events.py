@@ -7,8 +7,8 @@ import msgspec
 
 from dlc_matrix.incell import protocol
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.recordings import ModelRecording
 from dlc_matrix.results.model import DID_NOT_FINISH, NOT_REACHED, Case, CaseKind, FixtureSetup, Outcome, Reason
+from dlc_matrix.results.recordings import ModelRecording
 from dlc_matrix.util.text import first_line
 from dlc_matrix.util.tracebacks import find_last_exception
 

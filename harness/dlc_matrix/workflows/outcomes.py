@@ -211,6 +211,7 @@ def _merge_events(parts: Sequence[TestRunState]) -> TestRunState:
         launches=[launch for part in parts for launch in part.launches],
         dead_workers=sum(part.dead_workers for part in parts),
         setups=[setup for part in parts for setup in part.setups],
+        recordings={test: found for part in parts for test, found in part.recordings.items()},
         skipped_threshold=max(part.skipped_threshold for part in parts),
         gpus_work=all(part.gpus_work for part in parts),
         ended=all(part.ended and part.launches for part in parts),
