@@ -102,4 +102,4 @@ def test_a_failure_with_a_random_name_appears_once_in_every_report(repo):
     repo.write("test_it.py", f"import random, string\ndef test_job(): raise RuntimeError('job %s failed' % {name})")
     printed = repo.run("[[matrix]]\nenv = { N = [1, 2] }", exits=1).stdout
     for text in (printed, *((repo.root / "reports" / name).read_text() for name in ("summary.md", "results.json"))):
-        assert text.count("fails in") == text.count("fails in all 2 cells") == 1
+        assert text.count("fails in") == text.count("fails in both cells") == 1

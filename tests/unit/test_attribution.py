@@ -261,6 +261,6 @@ def test_failures_are_grouped_by_cause(one, other, lines, causes):
     sentences = [
         describe_finding(found) for found in findings(*(cell({"x": str(n)}, case) for n, case in enumerate(cases)))
     ]
-    once = "test_it fails in all 2 cells with a result for it"
+    once = "test_it fails in both cells with a result for it"
     twice = "test_it fails in this way in 1 of 2 cells, and in another way in the rest"
     assert sentences == ([once] if causes == 1 else [twice, twice])

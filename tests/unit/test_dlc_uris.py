@@ -36,6 +36,8 @@ def test_spec_prints_what_the_uri_says_and_needs_no_matrix(project):
     values = ("763104351884", "us-east-1", "pytorch-training", "pytorch", "2.1", None, "gpu", "3.10")
     assert said == {**dict(zip(KEYS, values, strict=True)), "cuda": None, "os": None}
     assert "accelerate       0.26.0" in project.cli("spec", TORCH_2_1).stdout
+    unpinned = project.cli("spec", "pytorch-training:2.7.1-gpu-py312-cu128-ubuntu22.04-ec2").stdout
+    assert "installs the versions above, and resolves all other packages as of today" in unpinned
     assert "inference image" in project.cli("spec", "pytorch-inference:2.1.0-gpu-py310").stdout
     assert "does not follow the DLC grammar" in project.cli("spec", "ubuntu:22.04", exits=2).stderr
 

@@ -45,6 +45,12 @@ def test_a_name_that_leaves_and_comes_back(project, index):
     ]
 
 
+def test_the_progress_counts_one_symbol_in_the_singular(project, index):
+    publish(index, {"1.0": "a = 1"})
+    project.write("train.py", "import lib")
+    assert "looking for 1 symbol in" in project.cli("api", "lib").stderr
+
+
 def test_yanked_releases_and_pre_releases_are_passed_over(project, index):
     publish(index, {"1.0": "a = 1", "2.0rc1": "", "2.0": "", "2.1": ""})
     index.pages["/simple/lib/"][2]["yanked"] = True

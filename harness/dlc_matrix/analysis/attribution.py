@@ -131,7 +131,7 @@ def attribute_failure(
     """Find the rule that explains which cells fail. If several fit, prefer one about a `mentioned` package."""
     failing_traits, passing_traits = [traits[cell] for cell in failing], [traits[cell] for cell in passing]
     if not passing_traits:
-        cells = "the only cell" if len(failing) == 1 else f"all {len(failing)} cells"
+        cells = {1: "the only cell", 2: "both cells"}.get(len(failing), f"all {len(failing)} cells")
         return Attribution(f"in {cells} with a result for it")
     rules = find_rules(failing_traits, passing_traits, primary)
     if not rules:

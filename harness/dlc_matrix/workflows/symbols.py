@@ -20,6 +20,7 @@ from dlc_matrix.symbols.search import find_histories
 from dlc_matrix.symbols.syntax import parse
 from dlc_matrix.symbols.usage import Use, find_uses
 from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.text import pluralize
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Project
 
@@ -67,7 +68,7 @@ def scan_project(releases: Releases, request: ScanRequest, progress: Progress) -
     modules = {*list_modules(releases.name), *releases.list_top_level_modules()}
     uses = list(_find_project_uses(request, modules, progress))
     symbols = list_required(uses)
-    with progress.task(f"looking for {len(symbols)} symbols in the releases of {releases.name}") as report:
+    with progress.task(f"looking for {pluralize(len(symbols), 'symbol')} in the releases of {releases.name}") as report:
         histories = find_histories(releases, symbols, every_release=request.every_release, report=report)
     return find_ranges(uses, histories, releases.versions)
 

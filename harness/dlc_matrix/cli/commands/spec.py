@@ -62,7 +62,9 @@ def _print_rebuild(uri: str, package: str | None) -> None:
     if spec.catalogued:
         _print_section(f"\nThe catalogue's {spec.name} installs", {**spec.installed, "the rest as of": spec.as_of})
     else:
-        print(f"\nThe catalogue has no pins for it. A rebuild has these, and the rest as of {spec.as_of or 'now'}.")
+        date = spec.as_of or "today"
+        print("\nThe catalogue has no pinned packages for this image.")
+        print(f"A rebuild installs the versions above, and resolves all other packages as of {date}.")
     if spec.job == "inference":
         print(f"It is an inference image. A rebuild has the {package} package and no model server.")
     if others := {name: pin for name, pin in spec.pins.items() if name not in spec.installed}:
