@@ -75,6 +75,8 @@ def _why_different(suite, plain, cell, test):
         return "retry-needs-pass"
     if _broken_by_another(plain, cell, test):
         return "retry-alone"
+    if expected is None and "limit" in suite.traits and _why_green_after_retry(suite, plain, cell):
+        return "retry-alone"  # plain pytest stopped at the broken test
     retried = "dlc-matrix: retrying the failed tests" in cell.log
     if retried and "wide teardown" in suite.traits and not cell.green and {expected, found} & set(BAD):
         return "retry-and-teardown"
