@@ -30,6 +30,16 @@ def test_a_release_on_which_the_test_is_skipped_or_missing_is_not_called_good(pr
     assert "the good end, lib 1.1.0, skips or lacks it" in project.cli(*bisect, "1.1.0", exits=1).stderr
 
 
+def test_a_dependency_that_changes_with_the_bad_release_is_named(project, memory, index):
+    index.add("dep", "1.0.0", "2.0.0")
+    index.add("lib", "1.0.0", requires=["dep<2"])
+    index.add("lib", "1.1.0", requires=["dep>=2"])
+    memory.tests = lambda job: [ScriptedTest("test_it", "passed" if job.locked.versions["dep"] < "2" else "failed")]
+    write_matrix(project, "lib")
+    printed = project.cli(*BISECT, "--package", "lib", "--good", "1.0.0").stdout
+    assert "other packages changed with it: dep 1.0.0 -> 2.0.0" in printed
+
+
 def test_the_good_release_must_pass_and_the_bad_one_must_fail(project, memory, index):
     index.add("lib", "1.0.0", "1.1.0", "1.9.0")
     write_matrix(project, "lib")
@@ -63,6 +73,7 @@ def test_from_a_date_it_finds_each_package_at_fault_and_its_release(project, mem
 
     memory.tests = tests
     write_matrix(project, *names)
-    printed = project.cli(*BISECT, "--good", "2024-01-15").stdout
-    assert 'packages = { lib-b = "<1.2.0", lib-d = "<1.3.0" }' in printed
+    finished = project.cli(*BISECT, "--good", "2024-01-15")
+    assert "the lock as of 2024-01-15 passes" in finished.stderr
+    assert 'packages = { lib-b = "<1.2.0", lib-d = "<1.3.0" }' in finished.stdout
     assert not (project.root / "matrix.lock").exists()

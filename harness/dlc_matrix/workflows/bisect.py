@@ -194,7 +194,7 @@ class Search:
         except ValueError:
             fix = "a release needs --package NAME" if re.fullmatch(r"v?[\d.]+", text) else "check the path"
             raise UsageError(f'"{text}" is neither a date such as 2024-01-15 nor a lock file; {fix}') from None
-        return self._lock_end(f"the packages of {day}", self._variations.as_of, self._current.cell, day)
+        return self._lock_end(f"the lock as of {day}", self._variations.as_of, self._current.cell, day)
 
     def _lock_end(self, label: str, lock: Callable[..., LockedCell], *arguments: object) -> tuple[str, LockedCell]:
         try:

@@ -73,11 +73,11 @@ def _format_bisection(bisection: Bisection) -> Iterator[str]:
         if culprit.untested:
             yield f"    it could also be {', '.join(culprit.untested)}: not installable, or the tests gave no answer"
         if culprit.with_it:
-            yield f"    it takes these along: {', '.join(culprit.with_it)}"
+            yield f"    other packages changed with it: {', '.join(culprit.with_it)}"
     if bisection.culprits and not bisection.problem:
-        yield from ("", "To avoid them, in a requirement or constraint file:")
+        yield from ("", "To avoid the bad releases, put this in a requirements or constraints file:")
         yield from (f"    {culprit.package}{culprit.specifier}" for culprit in bisection.culprits)
-        yield "or in the cell's table of the matrix, in place of any version that it has now:"
+        yield "Or put this in the cell's table of the matrix, in place of any version that it has now:"
         yield from (f"    {line}" for line in format_matrix_entries(bisection.culprits))
     if bisection.trials:
         runs, directory = pluralize(len(bisection.trials), "run"), bisection.trials[0].directory.parent
