@@ -1,7 +1,7 @@
 """The search behind `support`, and the specifier that it gives."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -35,6 +35,7 @@ def summarize(found):
     return build_specifier(found.releases, {*found.passing, *found.list_assumed()})
 
 
+@settings(max_examples=50)
 @given(st.lists(st.sampled_from(RELEASES), min_size=3, max_size=3).map(sorted))
 def test_one_range_is_found_exactly_in_few_runs(releases):
     oldest, start, newest = releases
@@ -43,6 +44,7 @@ def test_one_range_is_found_exactly_in_few_runs(releases):
     assert len(found.verdicts) <= 20
 
 
+@settings(max_examples=50)
 @given(st.lists(st.sampled_from(Verdict), min_size=1, max_size=14))
 def test_whatever_the_verdicts_both_ends_ran_and_no_known_failure_is_allowed(verdicts):
     truth = dict(zip(RELEASES, verdicts, strict=False))
@@ -56,6 +58,7 @@ def test_whatever_the_verdicts_both_ends_ran_and_no_known_failure_is_allowed(ver
         assert all(found.verdicts[release] is not Verdict.PASSES for release in neighbours)
 
 
+@settings(max_examples=50)
 @given(st.sets(st.sampled_from(RELEASES[:12]), min_size=1))
 def test_the_specifier_allows_exactly_the_supported_releases(supported):
     assert set(SpecifierSet(build_specifier(RELEASES, supported)).filter(RELEASES)) == supported

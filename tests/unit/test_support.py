@@ -42,6 +42,7 @@ def find(repo, *arguments, exits=0):
     return found, {release["version"]: release["status"] for release in found["tested"]}
 
 
+@pytest.mark.integration
 def test_it_searches_past_the_projects_bounds_and_writes_the_range(repo, memory, index):
     index.add("lib", "1.0", "1.1", "1.2", "1.3", "1.4", "1.5", "2.0", "2.1rc1")
     set_outcomes(memory, {"1.0": "failed", "1.4": "failed", "2.0": "crashed"})
@@ -100,10 +101,12 @@ def test_a_second_search_does_not_replace_the_steps_of_one_in_progress(repo, mem
 
 
 def test_nothing_is_written_if_no_release_passes(repo, memory, index):
-    index.add("lib", "1.2", "1.3")
-    set_outcomes(memory, {"1.2": "failed", "1.3": "failed"})
-    found, statuses = find(repo, "--write", exits=1)
-    assert (found["specifier"], found["oldest"], set(statuses.values())) == (None, None, {"failed"})
+    index.add("lib", "1.1", "1.2", "1.3")
+    memory.tests = lambda job: [ScriptedTest("test_it", "failed")]
+    finished = repo.cli(*SUPPORT, "--json", "--write", exits=1)
+    found = json.loads(finished.stdout)
+    assert (found["specifier"], found["oldest"], len(found["tested"])) == (None, None, 3)
+    assert "no release has passed test_it.py::test_it so far" in finished.stderr
     assert (repo.root / "pyproject.toml").read_text() == PYPROJECT
 
 

@@ -1,6 +1,7 @@
 """Finds the range of a package's releases on which a cell's tests pass."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.reports.loader import load_last_run
 from dlc_matrix.results.model import CellResult, NameChange, Outcome, Status
-from dlc_matrix.util.text import first_line, pluralize, suggest_choice
+from dlc_matrix.util.text import abbreviate_names, first_line, pluralize, suggest_choice
 from dlc_matrix.workflows.explain import Explainer, make_rules_loader
 from dlc_matrix.workflows.name_changes import FailedCell, find_name_changes
 from dlc_matrix.workflows.progress import Progress
@@ -36,6 +37,7 @@ SKIPPED, FLAKY = "skipped", "flaky"
 # These stop one release of a framework on this host, and not the others.
 _RELEASE_REASONS = (ReasonCode.GPU_UNSUPPORTED, ReasonCode.DRIVER_TOO_OLD)
 _PARALLEL_LOCKS = 4
+_RUNS_BEFORE_WARNING = 3
 
 
 @dataclass(frozen=True)
@@ -150,11 +152,9 @@ class SupportSearch:
         # The tests that a supported release must pass, without their parameters.
         self._required: frozenset[str] = frozenset()
         self._name_changes: dict[Version, tuple[NameChange, ...]] = {}
-        self._known_passes = [
-            Version(result.versions[request.package].partition("+")[0])
-            for result in _load_last_results(options.out)
-            if result.status.passing and request.package in result.versions
-        ]
+        passed = (result for result in _load_last_results(options.out) if result.status.passing)
+        known = {result.versions.get(request.package, "").partition("+")[0] for result in passed}
+        self._known_passes = [release for release in reversed(self._candidates) if str(release) in known]
 
     def run(self) -> Support:
         with self._trials.locked():
@@ -229,9 +229,14 @@ class SupportSearch:
             self._progress.note(f"{label} cannot be tested in this cell: {outcome}")
             return
         self._done[release] = outcome
+        if len(self._done) == _RUNS_BEFORE_WARNING and (tests := self._list_constant_failures()):
+            self._progress.warn(
+                f"no release has passed {abbreviate_names(tests, 3)} so far; if {self._request.package} is not the "
+                "cause, stop the search and leave such tests out, as with -- --deselect TEST"
+            )
         # The first release to pass may itself skip tests, so one that passes those too takes its place.
-        if outcome.passed and (tests := _list_passed_functions(outcome)) > self._required:
-            self._required = tests
+        if outcome.passed and (passed := _list_passed_functions(outcome)) > self._required:
+            self._required = passed
 
     def _run(self, label: str, release: Version, locked: LockedCell) -> Trial | str:
         try:
@@ -240,6 +245,13 @@ class SupportSearch:
             if error.code not in _RELEASE_REASONS:
                 raise
             return first_line(error.message)
+
+    def _list_constant_failures(self) -> list[str]:
+        """Return the tests that failed on several releases and passed on none."""
+        trials = self._done.values()
+        failures = Counter(case.id for trial in trials for case in trial.failures)
+        repeated = (test for test, count in failures.items() if count > 1)
+        return [test for test in repeated if not any(trial.passed or trial.has_passed(test) for trial in trials)]
 
     def _list_lost(self, trial: Trial) -> list[str]:
         """Return the required tests that this release skips or lacks, as after a failed pytest.importorskip."""
