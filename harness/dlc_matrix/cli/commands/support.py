@@ -16,6 +16,7 @@ from dlc_matrix.cli.progress import show_progress
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.projects.editing import RequirementEditor
 from dlc_matrix.reports.text import make_printable
+from dlc_matrix.results.model import Status
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import join_names, pluralize
 from dlc_matrix.workflows.planning import plan_to_build
@@ -105,9 +106,9 @@ def _describe_problem(support: Support) -> str:
 def _format_support(support: Support, arguments: Namespace) -> Iterator[str]:
     if support.specifier:
         yield support.package + support.specifier
-        ends = " to ".join(dict.fromkeys(map(str, (support.supported[0], support.supported[-1]))))
+        ends = f" from {support.supported[0]} to {support.supported[-1]}" if len(support.supported) > 1 else ""
         passed = len(support.supported) - len(support.assumed)
-        yield f"{pluralize(len(support.supported), 'release')} from {ends}, of which {passed} ran and passed"
+        yield f"{pluralize(len(support.supported), 'release')}{ends}, of which {passed} ran and passed"
     if support.tested:
         yield from ("", f"Run in {support.cell}:")
         width = max(len(str(release.version)) for release in support.tested)
@@ -137,6 +138,8 @@ def _list_caveats(support: Support, arguments: Namespace) -> Iterator[str]:
         yield f"The cell ran with {join_names(f'--with {text}' for text in support.replacements)}."
     if support.deviations:
         yield f"The passes are partial, because the cell ran with deviations: {join_names(support.deviations)}."
+    if any(release.status == Status.BUILD_FAILED for release in support.tested):
+        yield "A release that did not build was not tested. It may pass in another cell, as with an older Python."
     if any(release.status == SKIPPED for release in support.tested):
         yield "If the tests skip on purpose, --allow-skips accepts those releases."
 
