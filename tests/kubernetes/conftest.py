@@ -75,11 +75,8 @@ def cards(claim, tmp_path, unavailable):
         script = directory / "bin/nvidia-smi"
         script.write_text("#!/usr/bin/env python\n" + script.read_text().partition("\n")[2])
         if driver:
-            fake_driver(directory)
-        return f"""
-            kubernetes.volumes = "{claim(directory)}:/usr/local/nvidia:ro"
-            env.LD_LIBRARY_PATH = "/usr/local/nvidia"
-            env.CUDA_VISIBLE_DEVICES = "{",".join(uuids)}"
-        """
+            (directory / "lib64").mkdir()
+            fake_driver(directory / "lib64", uuids)
+        return f'kubernetes.volumes = "{claim(directory)}:/usr/local/nvidia:ro"'
 
     return settings

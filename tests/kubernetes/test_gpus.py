@@ -58,10 +58,10 @@ def test_the_nodes_decide_the_gpu_count_for_all_and_the_gpu_model(repo, cards):
         import os, pytest
 
         @pytest.mark.gpus(1)
-        def test_one(): assert os.environ["CUDA_VISIBLE_DEVICES"].count("GPU-") == 1
+        def test_one(): assert os.environ["CUDA_VISIBLE_DEVICES"] in ("0", "1")
 
         @pytest.mark.gpus(2)
-        def test_two(): assert os.environ["CUDA_VISIBLE_DEVICES"].count("GPU-") == 2
+        def test_two(): assert "CUDA_VISIBLE_DEVICES" not in os.environ
         """,
     )
     tables = f"""

@@ -56,6 +56,7 @@ import os, pathlib, pytest
 @pytest.mark.parametrize("n", range(6))
 def test_cards(n):
     assert pathlib.Path("at-install.txt").read_text() == "[]"
+    assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     assert os.environ["PYTEST_XDIST_WORKER_COUNT"] == "3"
     pathlib.Path(os.environ["DLC_MATRIX_ARTIFACTS"], os.environ["CUDA_VISIBLE_DEVICES"]).touch()
 """
@@ -73,9 +74,9 @@ def test_three_workers_share_two_gpus_of_the_model_and_the_install_step_gets_non
         workers = 3
         install = 'printf "[$CUDA_VISIBLE_DEVICES]" > at-install.txt'
     """
-    repo.run(tables, exits=3, LD_LIBRARY_PATH=fake_driver(tmp_path))
+    repo.run(tables, exits=3, LD_LIBRARY_PATH=fake_driver(tmp_path, uuids))
     assert [*repo.verdicts.values()] == [("passed", "passed"), ("not-run", "no-gpu")]
-    assert [path.name for path in repo.root.glob("reports/cells/*/artifacts/*")] == [f"{uuids[0]},{uuids[2]}"]
+    assert [path.name for path in repo.root.glob("reports/cells/*/artifacts/*")] == ["0,2"]
 
 
 @pytest.mark.usefixtures("compiler")
@@ -97,3 +98,18 @@ def test_a_retry_adds_to_the_coverage_of_the_first_try(repo):
         '[[matrix]]\nretries = 1\npackages = { pytest-cov = "latest" }\npytest-args = "--cov=lib --cov-fail-under=100"'
     )
     assert repo.results["default"]["flaky"] == ["test_it.py::test_b"]
+
+
+@pytest.mark.integration
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("runtime", ["host"])
+def test_with_one_bad_gpu_among_four_all_six_cells_get_their_true_verdict(repo, gpus, tmp_path):
+    uuids = gpus(4)
+    repo.write(
+        "test_it.py",
+        "import os\ndef test_it(): assert '0' not in os.environ['CUDA_VISIBLE_DEVICES'] and os.environ['N'] != '4'",
+    )
+    tables = "".join(f'[[matrix]]\nname = "c{n}"\ngpus = {1 + n % 2}\nenv.N = {n}\n' for n in range(6))
+    repo.run(tables, exits=1, LD_LIBRARY_PATH=fake_driver(tmp_path, uuids, bad=uuids[:1]))
+    assert [status for status, _ in repo.verdicts.values()] == ["passed"] * 4 + ["failed", "passed"]
+    assert f"{uuids[0]}) failed for this cell" in (repo.root / "reports/summary.md").read_text()

@@ -55,6 +55,8 @@ class Script:
 
     # A function from a Job to the ScriptedTests of that cell.
     tests: object = lambda job: [ScriptedTest("test_ok")]
+    # A function from a Job to the UUIDs of those of its GPUs that fail the GPU check.
+    failing_gpus: object = lambda job: []
     # The ids of the cells that were started, in order.
     started: list[str] = field(default_factory=list)
 
@@ -86,6 +88,11 @@ class MemorySession:
         [path] = job.cell.settings.tests or ["test_it.py"]
         tests = {f"{path}::{test.name}": test for test in self._script.tests(job)}
         self._send(protocol.Installed(versions={**job.locked.versions, "python": job.locked.target.python}))
+        if failing := self._script.failing_gpus(job):
+            self._send(protocol.GpuCheckFailed(gpus=failing))
+            self._send(protocol.Problem(protocol.ProblemCode.GPU_UNUSABLE, "the cell cannot use its GPU: error 999"))
+            self._send(protocol.CellEnded())
+            return ExitStatus(3)
         if job.gpus:
             self._send(protocol.GpuCheckPassed())
         if job.part.count > 1:

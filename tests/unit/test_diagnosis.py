@@ -118,6 +118,8 @@ unknown-model-type  ValueError: The checkpoint has model type `qwen3` but Transf
 checkpoint-mismatch  Unexpected key(s) in state_dict: "bert.position_ids".
 plugin-mismatch  pluggy.PluginValidationError: Plugin 'old' for hook 'pytest_collect_file'
 nccl-internal-error  ncclInternalError: Internal check failed.
+gpu-busy  RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable
+launcher-gpu-uuid  ValueError: invalid literal for int() with base 10: 'GPU-52dc20f4'
 device-side-assert  RuntimeError: CUDA error: device-side assert triggered
 changed-argument  TypeError: Trainer.__init__() got an unexpected keyword argument 'tokenizer'
 changed-argument  >       TrainingArguments("out", eval_strategy="no")

@@ -229,3 +229,14 @@ def test_a_build_step_that_podman_cannot_start_is_not_blamed_on_the_layer(progra
     request = BuildRequest(tmp_path / "Dockerfile", tmp_path, "tag", {}, {}, {})
     with pytest.raises(RequestRefusedError, match="could not start: rlimit not permitted"):
         PodmanClient(None).build(request, Cancellation(), lambda line: None)
+
+
+def test_on_wsl2_a_container_gets_every_gpu_and_cuda_hides_the_others():
+    info = make_engine(cdi("all"), {"KernelVersion": "6.6.87.2-microsoft-standard-WSL2"}).info
+    request = ContainerRequest("image", "python", gpus=("GPU-b",))
+    adapted = nvidia.adapt_to_wsl(info, request)
+    assert nvidia.choose_cdi_devices(info, adapted) == ["nvidia.com/gpu=all"]
+    assert adapted.environment["CUDA_VISIBLE_DEVICES"] == "GPU-b"
+    assert "CDI" in nvidia.check_gpu_support(info, ["GPU-a", "GPU-b"])
+    assert not nvidia.adapt_to_wsl(info, ContainerRequest("image", "python")).gpus
+    assert nvidia.adapt_to_wsl(make_engine(cdi("all")).info, request) == request

@@ -250,7 +250,7 @@ PER_GPU = """
 @pytest.mark.parametrize("n", range(4))
 def test_one(n): open("seen-" + os.environ["CUDA_VISIBLE_DEVICES"] + "-" + os.environ["MASTER_PORT"], "w")
 @pytest.mark.gpus(2)
-def test_two(): assert "PYTEST_XDIST_WORKER" not in os.environ and "GPU-" not in os.environ["CUDA_VISIBLE_DEVICES"]
+def test_two(): assert "PYTEST_XDIST_WORKER" not in os.environ and not os.environ["CUDA_VISIBLE_DEVICES"]
 @pytest.mark.gpus(3)
 def test_three(): pass
 """
@@ -261,8 +261,8 @@ def test_per_gpu_gives_each_worker_a_gpu_and_bigger_tests_all_of_them(cell, proj
     ran = cell(PER_GPU, framework="torch", gpus=["GPU-a", "GPU-b"], workers="per-gpu")
     assert ran.verdict == ("passed", "passed")
     assert (ran.outcomes["test_two"], ran.outcomes["test_three"]) == ("passed", "skipped")
-    assert sorted(path.name[:10] for path in project.root.glob("seen-*")) == ["seen-GPU-a", "seen-GPU-b"]
-    assert len({path.name[11:] for path in project.root.glob("seen-*")}) == 2
+    assert sorted(path.name[:6] for path in project.root.glob("seen-*")) == ["seen-0", "seen-1"]
+    assert len({path.name[7:] for path in project.root.glob("seen-*")}) == 2
 
 
 def test_a_replacement_worker_gets_the_gpu_of_the_one_that_died(cell, project):

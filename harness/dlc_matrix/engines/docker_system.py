@@ -34,6 +34,7 @@ def describe_docker(system: Mapping[str, Any], *, is_local: bool) -> EngineInfo:
         is_local=is_local,
         is_rootless=is_rootless,
         is_snap=is_snap,
+        is_wsl="microsoft" in system.get("KernelVersion", "").lower(),
         # The snap has a private /tmp, and cannot read hidden directories such as ~/.cache.
         build_directory=Path.home() / "snap/docker/common" if is_snap and is_local else None,
         has_nvidia_runtime="nvidia" in (system.get("Runtimes") or {}),

@@ -24,6 +24,7 @@ class EngineInfo:
     is_local: bool
     is_rootless: bool
     is_snap: bool
+    is_wsl: bool  # Docker Desktop for Windows runs on WSL2 too
     # Where a build's files must be for the engine's client to read them, or None if they can be anywhere.
     build_directory: Path | None
     has_nvidia_runtime: bool

@@ -4,6 +4,7 @@ An engine does it through the Container Device Interface (CDI), or through NVIDI
 """
 
 import contextlib
+import dataclasses
 import shutil
 import tomllib
 from collections.abc import Iterable, Sequence
@@ -37,6 +38,14 @@ def read_cdi_gpus(directories: Iterable[Path]) -> frozenset[str]:
                 specification = yaml.safe_load(path.read_bytes())
                 devices += [f"{specification['kind']}={device['name']}" for device in specification["devices"]]
     return select_gpus(devices)
+
+
+def adapt_to_wsl(info: EngineInfo, request: ContainerRequest) -> ContainerRequest:
+    """WSL2 has one device for all GPUs, so a container gets all of them and only CUDA can hide the others."""
+    if not (info.is_wsl and request.gpus) or request.gpus == "all":
+        return request
+    variables = {"NVIDIA_VISIBLE_DEVICES": "all", "CUDA_VISIBLE_DEVICES": ",".join(request.gpus)}
+    return dataclasses.replace(request, gpus="all", environment={**request.environment, **variables})
 
 
 def choose_cdi_devices(info: EngineInfo, request: ContainerRequest) -> list[str]:
@@ -75,7 +84,7 @@ def describe_fix(info: EngineInfo) -> str:
 
 def check_gpu_support(info: EngineInfo, uuids: Sequence[str]) -> str:
     """Describe how the engine provides these GPUs, or raise EngineError if there is no sign that it can."""
-    unlisted = [uuid for uuid in uuids if uuid not in info.cdi_gpus]
+    unlisted = [uuid for uuid in (["all"] if info.is_wsl else uuids) if uuid not in info.cdi_gpus]
     if info.cdi_gpus and not unlisted:
         return "GPUs are requested as CDI devices"
     if info.is_snap:

@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 from . import plugins, versions
 from .commands import run_commands
+from .gpu_setup import set_up_gpus
 from .plugins import PACKAGE
 from .protocol import (
     INSTALLER_FILE,
@@ -48,6 +49,7 @@ def main() -> int:
     if job.parts > 1:  # parameters that come from a set must have the same order in every part
         os.environ.setdefault("PYTHONHASHSEED", str(job.seed))
     _put_python_on_path(job)
+    set_up_gpus(job)
     claim_extensions_directory(job)
     if not job.manual:
         return _Cell(job).run()

@@ -2,11 +2,14 @@
 
 This is a separate process, which runs while pytest starts. Initialising CUDA in the pytest process would break tests
 that fork, and tests that set the framework's variables before they import it.
+
+Usage: gpu_check FRAMEWORK COUNT, or gpu_check --list to print the UUIDs of the visible GPUs.
 """
 
 import ctypes
 import importlib
 import sys
+import uuid
 from typing import Callable, Dict
 
 
@@ -42,17 +45,36 @@ def _check_tensorflow(count: int) -> None:
             _check_sum(float(tf.reduce_sum(tf.matmul(ones, ones + ones))), index)
 
 
-def _check_driver(count: int) -> None:
-    """Without a framework there is no kernel to run, so check only that the driver sees the GPUs."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    seen = ctypes.c_int()
-    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(seen))
+def _call_driver(function: str, *arguments: object) -> None:
+    status = getattr(ctypes.CDLL("libcuda.so.1"), function)(*arguments)
     if status:
         raise RuntimeError("the CUDA driver failed with error {}".format(status))
-    _check_count(seen.value, count, "the CUDA driver")
+
+
+def _count_devices() -> int:
+    count = ctypes.c_int()
+    _call_driver("cuInit", 0)
+    _call_driver("cuDeviceGetCount", ctypes.byref(count))
+    return count.value
+
+
+def _check_driver(count: int) -> None:
+    """Without a framework there is no kernel to run, so check only that the driver sees the GPUs."""
+    _check_count(_count_devices(), count, "the CUDA driver")
+
+
+def _print_uuids() -> None:
+    for index in range(_count_devices()):
+        device, identifier = ctypes.c_int(), ctypes.create_string_buffer(16)
+        _call_driver("cuDeviceGet", ctypes.byref(device), index)
+        _call_driver("cuDeviceGetUuid", identifier, device)
+        print("GPU-{}".format(uuid.UUID(bytes=identifier.raw)))
 
 
 _CHECKS: Dict[str, Callable[[int], None]] = {"torch": _check_torch, "tensorflow": _check_tensorflow}
 
 if __name__ == "__main__":
-    _CHECKS.get(sys.argv[1], _check_driver)(int(sys.argv[2]))
+    if sys.argv[1] == "--list":
+        _print_uuids()
+    else:
+        _CHECKS.get(sys.argv[1], _check_driver)(int(sys.argv[2]))

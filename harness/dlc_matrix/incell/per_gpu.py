@@ -7,6 +7,7 @@ from typing import Iterator, List
 
 import pytest
 
+from .gpu_setup import VISIBLE_DEVICES, get_device_name
 from .marks import count_needed_gpus
 from .protocol import (
     MANY_GPUS,
@@ -21,8 +22,7 @@ from .protocol import (
 
 def _claim_gpu(job: JobSpec) -> None:
     """Claim a GPU with a file lock, which is released if the worker dies so that its replacement can take it."""
-    gpus = job.gpus
-    for gpu in gpus:
+    for position, gpu in enumerate(job.gpus):  # noqa: B007, as the position is used after the loop
         descriptor = os.open(scratch_path(job, gpu), os.O_CREAT | os.O_RDWR)
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -30,8 +30,8 @@ def _claim_gpu(job: JobSpec) -> None:
         except OSError:
             os.close(descriptor)
     else:  # the user's own -n asked for more workers than GPUs
-        gpu = gpus[int(os.environ["PYTEST_XDIST_WORKER"][2:]) % len(gpus)]
-    os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+        position = int(os.environ["PYTEST_XDIST_WORKER"][2:]) % len(job.gpus)
+    os.environ[VISIBLE_DEVICES] = get_device_name(job, position)
     with socket.socket() as probe:  # otherwise every worker's torch.distributed would listen on port 29500
         probe.bind(("127.0.0.1", 0))
         os.environ["MASTER_PORT"] = str(probe.getsockname()[1])

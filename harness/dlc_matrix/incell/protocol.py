@@ -59,6 +59,8 @@ class JobSpec(NamedTuple):
     packages: Sequence[str] = ()  # the packages whose imported versions are reported
     expected_versions: Mapping[str, Optional[str]] = {}  # None means that the package must be absent
     gpus: Sequence[str] = ()  # UUIDs
+    gpu_indexes: Sequence[str] = ()  # of the same GPUs, as nvidia-smi numbers them
+    exclusive_gpus: bool = False  # whether one of them admits only one process at a time
 
     # In a manual run, the user starts the container and no harness is attached. The other fields apply only then.
     manual: bool = False
@@ -140,6 +142,12 @@ class Imported(NamedTuple):
 
 class GpuCheckPassed(NamedTuple):
     """Each of the cell's GPUs can be used."""
+
+
+class GpuCheckFailed(NamedTuple):
+    """The cell cannot use its GPUs, and no test has run."""
+
+    gpus: Sequence[str]  # the UUIDs of those that also fail when each is checked alone
 
 
 class ProblemCode:
@@ -298,6 +306,7 @@ Event = Union[
     Installed,
     Imported,
     GpuCheckPassed,
+    GpuCheckFailed,
     Problem,
     TimeoutStack,
     Printed,

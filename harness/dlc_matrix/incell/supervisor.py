@@ -15,10 +15,12 @@ import time
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 from . import stacks
+from .gpu_setup import VISIBLE_DEVICES
 from .output import PrintedOutput, Reader
 from .plugins import PACKAGE, compiled_path, source_path
 from .protocol import (
     EventWriter,
+    GpuCheckFailed,
     GpuCheckPassed,
     JobSpec,
     ProblemCode,
@@ -103,13 +105,36 @@ class Supervisor:
         if not self._job.gpus:
             yield
             return
-        command = [sys.executable, "-m", PACKAGE + ".gpu_check", self._job.framework or ""]
-        with open(scratch_path(self._job, "gpu-check.txt"), "wb") as output, _start_process(
-            [*command, str(len(self._job.gpus))], "/", output, {}
-        ) as self._gpu_check:
-            yield
-            # Wait for the check even if pytest has failed, because a broken GPU may be the real cause.
-            self._wait(self._gpu_check)
+        try:
+            with open(scratch_path(self._job, "gpu-check.txt"), "wb") as output, _start_process(
+                self._build_gpu_check(len(self._job.gpus)), "/", output, {}
+            ) as self._gpu_check:
+                if self._job.exclusive_gpus:  # The check would collide with CUDA calls during collection.
+                    self._wait(self._gpu_check)
+                yield
+                # Wait for the check even if pytest has failed, because a broken GPU may be the real cause.
+                self._wait(self._gpu_check)
+        except CellError as error:
+            if error.code == ProblemCode.GPU_UNUSABLE:
+                self._events.add(GpuCheckFailed(gpus=self._find_failing_gpus()))
+            raise
+
+    def _build_gpu_check(self, count: int) -> List[str]:
+        return [sys.executable, "-m", PACKAGE + ".gpu_check", self._job.framework or "", str(count)]
+
+    def _find_failing_gpus(self) -> List[str]:
+        """Check each GPU alone, because one bad GPU makes CUDA fail for all that are visible with it."""
+        gpus = self._job.gpus
+        if len(gpus) == 1:
+            return list(gpus)
+        self._gpu_check = None
+        with contextlib.ExitStack() as stack:
+            command = self._build_gpu_check(1)
+            checks = [
+                stack.enter_context(_start_process(command, "/", subprocess.DEVNULL, {VISIBLE_DEVICES: gpu}))
+                for gpu in gpus
+            ]
+            return [gpu for gpu, check in zip(gpus, checks) if self._wait(check, self._deadline) != 0]
 
     def relay(self) -> None:
         """Copy new events to standard error, where the host reads them. All other output goes to standard output."""

@@ -37,6 +37,8 @@ class TestRunState:
     launches: list[PytestProcess] = field(default_factory=list)
     dead_workers: int = 0
     gpus_work: bool = False
+    # The UUIDs of the GPUs that the GPU check blames, or None unless the check has failed.
+    failed_gpus: tuple[str, ...] | None = None
     ended: bool = False
     # These dictionaries serve as ordered sets.
     collected: dict[str, None] = field(default_factory=dict)
@@ -62,6 +64,7 @@ class TestRunState:
     mask: Callable[[str], str] = str
     # Called with the fields of each `Printed` event.
     printed: Callable[[str, str, bool], None] = lambda *_: None
+    on_gpus_work: Callable[[], None] = lambda: None
 
     def read(self, line: bytes) -> bool:
         """Apply one line. Return False if it is not an event, such as a partial line from a killed process."""
@@ -139,6 +142,9 @@ class TestRunState:
                 self.imported.update(event.versions)
             case protocol.GpuCheckPassed():
                 self.gpus_work = True
+                self.on_gpus_work()
+            case protocol.GpuCheckFailed():
+                self.failed_gpus = tuple(event.gpus)
             case protocol.Problem():
                 self.problems.append(Reason(ReasonCode(event.code), event.message))
             case protocol.TimeoutStack():

@@ -18,7 +18,7 @@ from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.scheduling.durations import TestDurations
-from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, filter_by_model
+from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, filter_by_model, list_mode_warnings
 from dlc_matrix.scheduling.leases import decide_gpu_count
 from dlc_matrix.scheduling.suitability import find_suitable_gpus, list_gpu_warnings
 from dlc_matrix.scheduling.tasks import Part
@@ -127,6 +127,8 @@ class Runtime(ABC):
     def __init__(self, context: RunContext) -> None:
         self.context = context
         self._gpus: Once[tuple[Gpu, ...]] = Once()
+        # What `discover_gpus` has found wrong with the GPUs that it leaves out.
+        self._gpu_problems: list[str] = []
 
     @abstractmethod
     def prepare(self, locked: LockedCell, step: Step) -> Image:
@@ -160,15 +162,25 @@ class Runtime(ABC):
         if cell.gpus == "0":
             return self.check_build(cell)
         matching = filter_by_model(cell, self._gpus.get(None, self.discover_gpus))
-        count, shortage = decide_gpu_count(cell, len(matching))
+        try:
+            count, shortage = decide_gpu_count(cell, len(matching))
+        except HostError:
+            self._refuse_if_gpus_are_lost()
+            raise
         eligible = find_suitable_gpus(cell, locked, matching, count, in_container=self.uses_base_image)
         deviations = (*self.check_build(cell).deviations, *shortage)
-        warnings = list_gpu_warnings(cell, locked, eligible if count else ())
+        used = eligible if count else ()
+        warnings = (*self._gpu_problems, *list_mode_warnings(used), *list_gpu_warnings(cell, locked, used))
         return Preflight(self, deviations, count, eligible, warnings=warnings)
+
+    def _refuse_if_gpus_are_lost(self) -> None:
+        """A cell that lacks GPUs because one is broken must not be skipped as if the host never had them."""
+        if self._gpu_problems:
+            raise HostError(ReasonCode.GPU_UNUSABLE, f"too few GPUs work for the cell: {self._gpu_problems[0]}")
 
     def discover_gpus(self) -> tuple[Gpu, ...]:
         """Return the GPUs that cells can lease. This is called at most once."""
-        return discover_gpus()
+        return discover_gpus(warn=self._gpu_problems.append)
 
     def default_jobs(self, cells: Sequence[Cell]) -> int:
         """Return how many cells to test at once without --jobs: one per GPU, or one per four cores."""

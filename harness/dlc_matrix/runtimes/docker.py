@@ -11,7 +11,7 @@ from pathlib import Path
 from dlc_matrix.engines.base import ContainerEngine, temporary_container
 from dlc_matrix.engines.errors import EngineError, GpuStartError
 from dlc_matrix.engines.model import LABEL
-from dlc_matrix.engines.nvidia import describe_fix
+from dlc_matrix.engines.nvidia import adapt_to_wsl, describe_fix
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.architecture import require_architecture
 from dlc_matrix.images.builder import ImageBuilder, Step
@@ -50,7 +50,7 @@ class DockerRuntime(Runtime):
         return self.context.engine
 
     def discover_gpus(self) -> tuple[Gpu, ...]:
-        return discover_gpus(find_remote_nvidia_smi(lambda: self.engine, self._cancellation))
+        return discover_gpus(find_remote_nvidia_smi(lambda: self.engine, self._cancellation), self._gpu_problems.append)
 
     def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
         require_architecture(cell, self.engine.info.architecture)
@@ -103,7 +103,7 @@ def created(engine: ContainerEngine, container: CellContainer, cell_id: str) -> 
     name = f"{LABEL}-{cell_id}-{uuid.uuid4().hex[:8]}"
     labels = make_labels(cell_id, container.gpus, container.timeout)
     environment = {**container.variables.values, **container.variables.passed_values}
-    with temporary_container(engine, name, container.to_request(labels, environment)):
+    with temporary_container(engine, name, adapt_to_wsl(engine.info, container.to_request(labels, environment))):
         # Check after creating the container. If two runs take a GPU at once, at least one then sees the other.
         if container.gpus and find_busy_gpus(engine, excluding=name).intersection(container.gpus):
             raise GpuTaken

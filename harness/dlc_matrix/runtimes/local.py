@@ -91,7 +91,7 @@ class _Session:
             write_atomically(Path(self.paths.harness, name), content)
         variables = build_variables(job, self.paths)
         env = {**self.setup.inherited(job), **variables.values, **variables.passed_values}
-        # An empty value hides every GPU.
+        # An empty value hides every GPU. The cell replaces the UUIDs with indexes.
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in job.gpus)
         relay = Relay(self.output)
         self.cancellation.check()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dlc_matrix.engines.base import ContainerEngine
 from dlc_matrix.engines.model import Mount
+from dlc_matrix.engines.nvidia import adapt_to_wsl
 from dlc_matrix.host.snapshot import SnapshotContents
 from dlc_matrix.runtimes.base import Job
 from dlc_matrix.runtimes.container import CONTAINER_PATHS, describe_container
@@ -29,7 +30,8 @@ def build_run_command(
     ]
     # The label makes runs wait for these GPUs.
     labels = {GPUS_LABEL: ",".join(container.gpus)} if container.gpus else {}
-    request = dataclasses.replace(container.to_request(labels, variables.values), mounts=tuple(mounts))
+    request = adapt_to_wsl(engine.info, container.to_request(labels, variables.values))
+    request = dataclasses.replace(request, mounts=tuple(mounts))
     return engine.format_run_command(request, forwarded=variables.passed, stdin=shell, tty=shell and sys.stdin.isatty())
 
 

@@ -218,5 +218,7 @@ def _build_job_spec(job: Job, paths: CellPaths, stage: Stage, by_hand: SnapshotC
         packages=list(cell.packages),
         expected_versions=expected,
         gpus=[gpu.uuid for gpu in job.gpus],
+        gpu_indexes=[gpu.index for gpu in job.gpus],
+        exclusive_gpus=any(gpu.is_exclusive for gpu in job.gpus),
         deviations=list(map(str, job.deviations)),
     )

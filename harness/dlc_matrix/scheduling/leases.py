@@ -50,6 +50,17 @@ class GpuPool:
         self._held_elsewhere = held_elsewhere
         self._queue_changed = threading.Condition()
         self._queue: list[tuple[object, frozenset[Gpu]]] = []
+        self._set_aside: set[Gpu] = set()
+
+    def set_aside(self, gpu: Gpu) -> bool:
+        """From now on, lease this GPU only to a cell that has too few others. Return False if that was already so."""
+        with self._queue_changed:
+            is_new = gpu not in self._set_aside
+            self._set_aside.add(gpu)
+        return is_new
+
+    def is_set_aside(self, gpu: Gpu) -> bool:
+        return gpu in self._set_aside
 
     @contextlib.contextmanager
     def lease(
@@ -84,9 +95,10 @@ class GpuPool:
         return lease
 
     def _try_to_acquire(self, count: int, eligible: Sequence[Gpu]) -> Lease | None:
+        trusted = [gpu for gpu in eligible if not self.is_set_aside(gpu)]
         with contextlib.ExitStack() as held:
             free = {}
-            for gpu in eligible:
+            for gpu in trusted if len(trusted) >= count else eligible:
                 if (lock := try_lock(lock_directory() / f"lease-{gpu.uuid}")) is not None:
                     held.callback(os.close, lock)
                     free[gpu] = lock

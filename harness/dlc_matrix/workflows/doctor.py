@@ -24,7 +24,7 @@ from dlc_matrix.locking.index import IndexListing
 from dlc_matrix.locking.model import Target
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.gpu_probe import find_remote_nvidia_smi
-from dlc_matrix.scheduling.gpus import Gpu, discover_gpus
+from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, list_mode_warnings
 from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.text import first_line, join_names, pluralize
@@ -52,7 +52,7 @@ def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> I
         "builder": doctor.builder,
         "toolkit": lambda: doctor.toolkit(optional="gpus" in needs.tolerated),
         "driver": lambda: _check_driver(doctor.gpus(), needs.cudas),
-        "gpus": lambda: _check_gpus(doctor.gpus()),
+        "gpus": lambda: _check_gpus(doctor.gpus(), doctor.gpu_problems),
         "disk": lambda: doctor.disk(large=needs.large),
         "index": doctor.index,
         "pytorch-index": doctor.pytorch_index,
@@ -89,6 +89,7 @@ class _Doctor:
         self._cancellation = cancellation
         self._connection: Once[ContainerEngine] = Once()
         self._gpus: Once[tuple[Gpu, ...]] = Once()
+        self.gpu_problems: list[str] = []  # filled by `gpus`
 
     @property
     def _engine(self) -> ContainerEngine:
@@ -99,9 +100,8 @@ class _Doctor:
         return self._gpus.get(None, self._discover)
 
     def _discover(self) -> tuple[Gpu, ...]:
-        return discover_gpus(
-            find_remote_nvidia_smi(lambda: self._engine, self._cancellation) if self._engine_name else None
-        )
+        remote = find_remote_nvidia_smi(lambda: self._engine, self._cancellation) if self._engine_name else None
+        return discover_gpus(remote, self.gpu_problems.append)
 
     def has_gpus(self) -> bool:
         try:
@@ -199,9 +199,11 @@ def _check_driver(gpus: Sequence[Gpu], cudas: Collection[str] | None) -> Answer:
     return "ok", driver
 
 
-def _check_gpus(gpus: Sequence[Gpu]) -> Answer:
+def _check_gpus(gpus: Sequence[Gpu], problems: Sequence[str]) -> Answer:
     if gpus:
-        return "ok", f"{pluralize(len(gpus), 'GPU')}: {', '.join(dict.fromkeys(gpu.name for gpu in gpus))}"
+        found = f"{pluralize(len(gpus), 'GPU')}: {', '.join(dict.fromkeys(gpu.name for gpu in gpus))}"
+        warnings = [*problems, *list_mode_warnings(gpus)]
+        return "warning" if warnings else "ok", ". ".join([found, *warnings])
     hidden = "CUDA_VISIBLE_DEVICES" in os.environ
     fix = "unset CUDA_VISIBLE_DEVICES" if hidden else "use a host with an NVIDIA GPU and its driver"
     return "fault", f'no GPU is visible; {fix}, or set without-gpu = "cpu" to run what can run'

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -22,6 +22,7 @@ from dlc_matrix.scheduling.leases import Lease
 from dlc_matrix.scheduling.tasks import Deadline, Task
 from dlc_matrix.util.concurrency import with_retries
 from dlc_matrix.util.text import first_line, pluralize
+from dlc_matrix.workflows.gpu_retries import GpuRetries
 from dlc_matrix.workflows.outcomes import TaskOutcome
 from dlc_matrix.workflows.progress import Progress
 
@@ -48,8 +49,9 @@ def execute(
     `observe` receives the unfinished outcome as it changes, so that the finished tests can be reported even if the
     task never returns.
     """
+    gpus = GpuRetries(task.cell, inputs.preflight, progress.warn)
     for start in range(1, MAX_STARTS + 1):
-        execution = _Execution(task, inputs, deadline, progress, observe)
+        execution = _Execution(task, inputs, deadline, progress, observe, gpus)
         try:
             return execution.run()
         except WorkerLost as lost:
@@ -81,8 +83,10 @@ class _Execution:
         deadline: Deadline,
         progress: Progress,
         observe: Callable[[TaskOutcome], None],
+        gpus: GpuRetries,
     ) -> None:
         self._inputs = inputs
+        self._gpus = gpus
         self._deadline = deadline
         self._progress = progress
         self._observe = observe
@@ -90,11 +94,40 @@ class _Execution:
         self._context = inputs.preflight.runtime.context
         self._masker = Masker(dict(inputs.secrets))
         self._started = 0.0
+        self.outcome = self._make_empty_outcome(task)
+
+    def _make_empty_outcome(self, task: Task) -> TaskOutcome:
         metrics = PrintedMetrics(task.cell.settings.metrics)
-        events = TestRunState(on_host=inputs.job.image.on_host, mask=self._masker.text, printed=metrics.add)
-        self.outcome = TaskOutcome(task, events, metrics)
+        events = TestRunState(on_host=self._inputs.job.image.on_host, mask=self._masker.text, printed=metrics.add)
+        events.on_gpus_work = self._gpus.confirm
+        return TaskOutcome(task, events, metrics, notes=self._gpus.notes)
 
     def run(self) -> TaskOutcome:
+        """Run the task, and start it again on other GPUs if its GPUs fail. No test has run by then."""
+        while True:
+            try:
+                outcome = self._run_session()
+            except HostError as error:
+                if error.code != ReasonCode.GPU_UNUSABLE or not self._switch_gpus((), error.message):
+                    raise
+            else:
+                events = outcome.events
+                cause = events.problems[-1].message if events.problems else "the check did not finish"
+                if events.failed_gpus is None or not self._switch_gpus(events.failed_gpus, cause):
+                    return dataclasses.replace(outcome, notes=self._gpus.notes)
+
+    def _switch_gpus(self, blamed: Sequence[str], cause: str) -> bool:
+        if not self._gpus.retry(self.outcome.gpus, blamed, cause):
+            self._update(dataclasses.replace(self.outcome, notes=self._gpus.notes))
+            return False
+        notice = f"{self._gpus.notes[-1]}; starting again on another GPU"
+        self._progress.warn(f"{self._cell_id}: {notice}")
+        with self._inputs.log.open("a", encoding="utf-8") as file:
+            file.write(f"\ndlc-matrix: {notice}\n")
+        self.outcome = self._make_empty_outcome(self.outcome.task)
+        return True
+
+    def _run_session(self) -> TaskOutcome:
         inputs = self._inputs
         self._observe(self.outcome)
         with (
@@ -136,7 +169,7 @@ class _Execution:
 
     @contextlib.contextmanager
     def _lease_gpus(self, output: "_Output") -> Iterator[Lease]:
-        preflight = self._inputs.preflight
+        preflight = self._gpus.preflight
         waiting = f"waiting for {pluralize(preflight.gpus, 'GPU')}"
         with contextlib.ExitStack() as display:
 

@@ -64,6 +64,7 @@ class TaskOutcome:
     seconds: float = 0.0
     # The cell's verdict, if the task ended in a way that its events do not show.
     stopped: Verdict | None = None
+    notes: tuple[str, ...] = ()  # about GPUs that failed
 
 
 def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict | None = None) -> CellResult:
@@ -84,6 +85,7 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
     notes = [*cell.notes, *setup.warnings, *(setup.preflight.warnings if setup.preflight else ())]
     if locked:
         notes += [*locked.notes, *locked.warnings, *_describe_replaced_packages(locked, events.installed)]
+    notes += dict.fromkeys(note for outcome in outcomes for note in outcome.notes)
     gpus = dict.fromkeys(gpu for outcome in outcomes for gpu in outcome.gpus)
     metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.values}
     result = CellResult(

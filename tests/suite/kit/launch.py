@@ -14,7 +14,7 @@ import uuid
 from pathlib import Path
 
 from kit import compat
-from kit.hardware import GPUS, cards
+from kit.hardware import GPUS, cards, skip_if_holding_an_exclusive_gpu
 
 SUITE = Path(__file__).resolve().parents[1]
 SCRIPTS = SUITE / "scripts"
@@ -73,6 +73,7 @@ def deepspeed(ranks):
 
 def run_together(commands, *, cwd, seconds=SECONDS):
     """Runs each pair of a command and its variables, of which None unsets one. The first to fail ends the others."""
+    skip_if_holding_an_exclusive_gpu()
     mark, deadline = uuid.uuid4().hex, time.monotonic() + seconds
     with tempfile.TemporaryFile() as log:
         options = {"cwd": str(cwd), "stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
