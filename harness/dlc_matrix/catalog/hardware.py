@@ -100,6 +100,24 @@ def needs_ptx_compilation(version: str, cuda: str, capability: str, framework: s
     return build["ptx"].isdigit() and _may_have_ptx(build, capability)
 
 
+def list_torch_capabilities(version: str, cuda: str, toolkit: str) -> list[str]:
+    """Return the compute capabilities that this torch wheel has code for, and that the toolkit's nvcc knows.
+
+    For a wheel that is not in the table, the newest one of the same or an older CUDA is used.
+    """
+    builds = _list_builds("torch")
+
+    def list_up_to(limit: str) -> list[Row]:
+        return [row for row in builds if split_version(row["cuda"]) <= split_version(truncate_to_minor(limit))]
+
+    build = _find_build("torch", version, cuda) or max(
+        list_up_to(cuda), key=lambda row: (split_version(row["cuda"]), split_version(row["minor"])), default=None
+    )
+    oldest = _OLDEST_ARCHITECTURE.get(split_version(toolkit)[0], 0)
+    newest = max((int(sm) for row in list_up_to(toolkit) for sm in row["sm"].split()), default=0)
+    return [f"{sm[:-1]}.{sm[-1]}" for sm in (build["sm"].split() if build else ()) if oldest <= int(sm) <= newest]
+
+
 def _list_builds(framework: str) -> list[Row]:
     if framework == "tensorflow":
         return [row for row in read_table("tensorflow") if row["sm"]]

@@ -8,7 +8,8 @@ from packaging.version import InvalidVersion, Version
 from dlc_matrix.catalog.frameworks import CPU, FRAMEWORKS
 from dlc_matrix.catalog.tables import truncate_to_minor
 from dlc_matrix.images.inspection import ImageInfo
-from dlc_matrix.images.layers import Layer, plan_apt_layers, plan_setup_layers
+from dlc_matrix.images.layers import Layer, list_cuda_build_variables, plan_apt_layers, plan_setup_layers
+from dlc_matrix.incell.cuda_builds import ARCHITECTURES
 from dlc_matrix.locking.model import LockedCell, Pin, Target
 from dlc_matrix.locking.uv import build_as_of_options
 from dlc_matrix.matrix.cell import Cell
@@ -77,6 +78,7 @@ def plan_extension_layers(locked: LockedCell, info: ImageInfo) -> list[Layer]:
         },
         python=dataclasses.replace(locked.target, python=""),
         indexes=tuple(sorted({index for name in named if (index := cell.get_options(name).index)})),
+        cuda_variables=list_cuda_build_variables(locked, info.env.get(ARCHITECTURES, "").split()) if unisolated else {},
     )
     return [*plan_apt_layers(locked), layer, *plan_setup_layers(cell)]
 

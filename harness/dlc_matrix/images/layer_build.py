@@ -3,7 +3,7 @@
 import re
 import shlex
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from dlc_matrix.engines.base import ContainerEngine, Log
@@ -21,6 +21,7 @@ from dlc_matrix.host.network import (
 )
 from dlc_matrix.host.secrets import make_build_masker
 from dlc_matrix.images.layers import CHECKOUT, Layer, dockerfile_path
+from dlc_matrix.incell.cuda_builds import HAS_NVCC
 from dlc_matrix.locking.conda import unpack_python
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
@@ -91,9 +92,15 @@ def _collect_secrets(layer: Layer, network: Network) -> dict[str, bytes]:
     # By default, apt downloads as a user who is not allowed to read the secrets.
     secrets["apt"] = "".join(f"{line}\n" for line in [*apt, 'APT::Sandbox::User "root";']).encode()
     variables |= {"APT_CONFIG": f"{_SECRETS_DIRECTORY}/apt", "PIP_NO_CACHE_DIR": "1", **NO_TELEMETRY}
-    exports = (f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
-    secrets["network"] = "".join(exports).encode()
+    script = _format_exports(variables)
+    if layer.cuda_variables:
+        script += f"if {HAS_NVCC}; then\n{_format_exports(layer.cuda_variables)}fi\n"
+    secrets["network"] = script.encode()
     return secrets
+
+
+def _format_exports(variables: Mapping[str, str]) -> str:
+    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
 
 
 def write_context(layer: Layer, directory: Path, network: Network, cancellation: Cancellation, log: Log) -> None:

@@ -2,12 +2,15 @@
 
 import json
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
+from dlc_matrix.catalog.frameworks import CPU
+from dlc_matrix.catalog.hardware import list_torch_capabilities
 from dlc_matrix.catalog.specs import DLC_DIRECTORIES, DlcSpec, build_dlc_environment, build_dlc_labels
+from dlc_matrix.incell.cuda_builds import ARCHITECTURES, FORCE_CUDA
 from dlc_matrix.locking.model import SOURCE, LockedCell, Pin, Target
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.util.git_source import GitSource
@@ -76,6 +79,8 @@ class Layer:
     # Set if the lock says which pins come from PyTorch's index, so that the user's settings must not add that index.
     ignores_extra_torch_indexes: bool = False
     wheels_for: Target | None = None  # set if the layer contains only wheels from an index
+    # Set while the layer's packages are built, if there is an nvcc.
+    cuda_variables: Mapping[str, str] = field(default_factory=dict)
 
     def compute_tag(self, parent: str) -> str:
         """`parent` is the tag of the layer below, or the identity of the base image."""
@@ -83,6 +88,7 @@ class Layer:
         lines = [*_read_instructions(self.dockerfile), *self.appended]
         if self.clone:
             lines.append(str(self.clone))
+        lines += [f"{name}={value}" for name, value in self.cuda_variables.items()]
         content = digest(parent, lines, self.arguments, self.files, python)
         return f"{REPOSITORY}:{self.kind}-{content}"
 
@@ -114,10 +120,26 @@ def plan_layers(locked: LockedCell) -> list[Layer]:
         layers += _make_package_layers("common", groups["common"], locked)
     layers += plan_apt_layers(locked)
     layers += _make_package_layers("packages", groups["packages"], locked)
-    layers += [_make_source_layer(pin, isolated=cell.get_options(pin.name).isolated) for pin in groups["source"]]
+    for pin in groups["source"]:
+        layer = _make_source_layer(pin, isolated=cell.get_options(pin.name).isolated)
+        layers.append(replace(layer, cuda_variables=list_cuda_build_variables(locked)))
     if cell.spec:
         layers.append(_make_dlc_layer(cell.spec))
     return [*layers, *plan_setup_layers(cell)]
+
+
+def list_cuda_build_variables(locked: LockedCell, capabilities: Sequence[str] = ()) -> dict[str, str]:
+    """Return the variables with which torch extensions compile their CUDA code although they see no GPU.
+
+    An image may run on any host, so the default is to compile for every GPU that the cell's torch supports.
+    """
+    cell, version = locked.cell, locked.versions.get("torch", "").partition("+")[0]
+    if not version or locked.cuda in (None, CPU):
+        return {}
+    toolkit = cell.axes.get("toolkit-cuda", locked.cuda)
+    default = " ".join(capabilities or list_torch_capabilities(version, locked.cuda, toolkit))
+    architectures = cell.env.get(ARCHITECTURES, default)
+    return {ARCHITECTURES: architectures, FORCE_CUDA: cell.env.get(FORCE_CUDA, "1")} if architectures else {}
 
 
 def plan_apt_layers(locked: LockedCell) -> list[Layer]:

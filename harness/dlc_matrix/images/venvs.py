@@ -19,6 +19,7 @@ from dlc_matrix.images.layer_build import BuildOutput, index_variables, make_bui
 from dlc_matrix.images.layers import Layer, plan_layers
 from dlc_matrix.images.pythons import create_directory_once, host_glibc, install_host_python
 from dlc_matrix.images.venv_copies import is_unchanged, record_contents, was_edited_in_place
+from dlc_matrix.incell.cuda_builds import has_nvcc
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.locking.uv import find_uv
 from dlc_matrix.reasons import ReasonCode
@@ -44,6 +45,8 @@ class VenvBuilder:
         network = self._network.with_indexes(locked.cell.indexes)
         python, version = find_python(locked.cell.python) or self._install_conda_python(locked, network, step)
         layers = [layer for layer in plan_layers(locked) if layer.dockerfile in ("packages", "source")]
+        if not has_nvcc(os.environ):  # This also changes the tags, so that installing nvcc causes a rebuild.
+            layers = [dataclasses.replace(layer, cuda_variables={}) for layer in layers]
         directory = cache_directory("venvs") / digest(python, version, [layer.compute_tag("") for layer in layers])
 
         options: list[str] = []
@@ -89,7 +92,7 @@ class VenvBuilder:
             command += ["--no-cache", *layer.arguments["OPTIONS"].split()]
         else:
             command += ["--require-hashes", *options]
-        environment = {**network.host_environment(), **index_variables(layer, network)}
+        environment = {**network.host_environment(), **index_variables(layer, network), **layer.cuda_variables}
         environment["PATH"] = f"{venv}/bin{os.pathsep}{environment.get('PATH', os.defpath)}"
         with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
             write_context(layer, Path(scratch), network, self._cancellation, log)

@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 from . import plugins, versions
 from .commands import run_commands
+from .cuda_builds import FORCE_CUDA, find_cuda_source, has_nvcc
 from .gpu_setup import set_up_gpus
 from .plugins import PACKAGE
 from .protocol import (
@@ -25,6 +26,7 @@ from .protocol import (
     EventWriter,
     Installed,
     JobSpec,
+    Note,
     Problem,
     ProblemCode,
     events_path,
@@ -82,7 +84,7 @@ class _Cell:
     def run(self) -> int:
         job = self._job
         try:
-            _run_install(job, self._supervisor)
+            _run_install(job, self._supervisor, self._events)
             if job.stage == "install":
                 self._supervisor.save_install_seconds()
                 return 0  # no CellEnded event, because the test stage follows
@@ -144,7 +146,7 @@ class _Cell:
         return subprocess.call([shutil.which("bash") or "sh"], cwd=directory, env=env)
 
 
-def _run_install(job: JobSpec, supervisor: Supervisor) -> None:
+def _run_install(job: JobSpec, supervisor: Supervisor, events: EventWriter) -> None:
     if not job.install:
         return
     path = os.path.join(os.path.dirname(os.environ[JOB_VARIABLE]), INSTALLER_FILE)
@@ -153,6 +155,12 @@ def _run_install(job: JobSpec, supervisor: Supervisor) -> None:
     if not job.manual:
         os.remove(path)  # it may contain passwords, and this container may be committed as an image
     env = {name: value for name, value in installer["env"].items() if name not in os.environ}
+    if not has_nvcc(os.environ):
+        env.pop(FORCE_CUDA, None)
+        source = find_cuda_source(job.workspace) if FORCE_CUDA in installer["env"] else None
+        if source:
+            advice = 'set toolkit = "devel", or put nvcc on PATH if there is no container'
+            events.add(Note("the cell has no nvcc, so `install` could not compile {}; {}".format(source, advice)))
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as netrc:
         if installer["netrc"]:
             netrc.write(installer["netrc"])

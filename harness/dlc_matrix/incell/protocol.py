@@ -169,6 +169,12 @@ class Problem(NamedTuple):
     message: str
 
 
+class Note(NamedTuple):
+    """Something that the cell's report must say, whatever its status is."""
+
+    message: str
+
+
 class TimeoutStack(NamedTuple):
     """The stack traces of the tests that were running when the cell timed out."""
 
@@ -308,6 +314,7 @@ Event = Union[
     GpuCheckPassed,
     GpuCheckFailed,
     Problem,
+    Note,
     TimeoutStack,
     Printed,
     CellEnded,

@@ -34,6 +34,7 @@ class TestRunState:
     installed: dict[str, str] = field(default_factory=dict)
     imported: dict[str, str] = field(default_factory=dict)
     problems: list[Reason] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     launches: list[PytestProcess] = field(default_factory=list)
     dead_workers: int = 0
     gpus_work: bool = False
@@ -147,6 +148,8 @@ class TestRunState:
                 self.failed_gpus = tuple(event.gpus)
             case protocol.Problem():
                 self.problems.append(Reason(ReasonCode(event.code), event.message))
+            case protocol.Note():
+                self.notes.append(event.message)
             case protocol.TimeoutStack():
                 self.stack = event.text
             case protocol.Printed():

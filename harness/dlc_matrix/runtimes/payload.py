@@ -11,13 +11,14 @@ from typing import Literal
 
 from dlc_matrix.host.network import CERTIFICATE_VARIABLES, NO_TELEMETRY
 from dlc_matrix.host.snapshot import SnapshotContents
+from dlc_matrix.images.layers import list_cuda_build_variables
 from dlc_matrix.incell.protocol import INSTALLER_FILE, JOB_FILE, JOB_VARIABLE, JobSpec, encode_job
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.settings import INSTALL_PROJECT
 from dlc_matrix.projects.model import LocalInstall
 from dlc_matrix.runtimes.base import Job
-from dlc_matrix.scheduling.suitability import DISABLE_DRIVER_CHECK
+from dlc_matrix.scheduling.suitability import DISABLE_DRIVER_CHECK, get_capability
 from dlc_matrix.util.text import digest
 
 # "install" stops after that step, and "test" leaves it out.
@@ -165,11 +166,9 @@ def _build_installer_settings(job: Job, more: Mapping[str, str]) -> dict[str, ob
     network = job.network.with_indexes(job.cell.indexes)
     quiet = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_ROOT_USER_ACTION": "ignore", "PIP_NO_CACHE_DIR": "1"}
     env = {**network.installer_variables(), **quiet, "PIP_BREAK_SYSTEM_PACKAGES": "1", **more}
-    # The install runs without a GPU, and torch's build helpers then fail unless they are given the architectures.
-    if capabilities := sorted(
-        {gpu.capability for gpu in job.eligible if gpu.capability and gpu.capability[0].isdigit()}
-    ):
-        env.setdefault("TORCH_CUDA_ARCH_LIST", " ".join(capabilities))
+    # The install runs without a GPU. If the cell gets some later, compile only for those.
+    capabilities = sorted({capability for gpu in job.eligible if (capability := get_capability(gpu))})
+    env = {**list_cuda_build_variables(job.locked, capabilities), **env}
     return {"env": env, "netrc": network.netrc.read_text(errors="replace") if network.netrc else None}
 
 

@@ -74,7 +74,7 @@ def list_gpu_warnings(cell: Cell, locked: LockedCell | None, gpus: Sequence[Gpu]
     version, cuda = get_framework_build(cell, locked)
     if not (version and cuda and _has_public_wheel(cell, cuda)):
         return ()
-    capabilities = {gpu.name: _get_capability(gpu) for gpu in gpus}
+    capabilities = {gpu.name: get_capability(gpu) for gpu in gpus}
     return tuple(
         f"{cell.framework} {version} has no compiled code for the {name} (compute capability {capability}), so the "
         "driver compiles it on first use; that can take over 30 minutes, and some operations may fail"
@@ -156,10 +156,10 @@ def _has_public_wheel(cell: Cell, cuda: str) -> bool:
 
 
 def _explain_missing_code(cell: Cell, version: str, cuda: str, gpu: Gpu) -> str | None:
-    capability = _get_capability(gpu)
+    capability = get_capability(gpu)
     return explain_unsupported_gpu(version, cuda, gpu.name, capability, str(cell.framework)) if capability else None
 
 
-def _get_capability(gpu: Gpu) -> str | None:
+def get_capability(gpu: Gpu) -> str | None:
     reported = gpu.capability if gpu.capability and gpu.capability[0].isdigit() else None  # It may be "[N/A]".
     return reported or find_compute_capability(gpu.name)

@@ -85,7 +85,7 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
     notes = [*cell.notes, *setup.warnings, *(setup.preflight.warnings if setup.preflight else ())]
     if locked:
         notes += [*locked.notes, *locked.warnings, *_describe_replaced_packages(locked, events.installed)]
-    notes += dict.fromkeys(note for outcome in outcomes for note in outcome.notes)
+    notes += dict.fromkeys(note for outcome in outcomes for note in (*outcome.notes, *outcome.events.notes))
     gpus = dict.fromkeys(gpu for outcome in outcomes for gpu in outcome.gpus)
     metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.values}
     result = CellResult(
