@@ -78,3 +78,4 @@ nav:
       - contributing/architecture.md
       - contributing/testing.md
       - contributing/suite.md
+      - contributing/gpu-check.md

@@ -15,7 +15,6 @@ from urllib.parse import unquote, urlsplit
 import tomli_w
 from packaging import tags
 from packaging.requirements import Requirement
-from uv import find_uv_bin
 
 from dlc_matrix.catalog.tables import split_version
 from dlc_matrix.errors import BuildError, HostError
@@ -46,6 +45,12 @@ class UnsatisfiableError(Exception):
 
 
 def find_uv() -> str:
+    try:
+        from uv import find_uv_bin  # The host runtime works without it.
+    except ImportError:
+        raise HostError(
+            ReasonCode.NOT_INSTALLED, "uv is not installed beside dlc-matrix; reinstall dlc-matrix"
+        ) from None
     return _BINARY.get(None, find_uv_bin)
 
 

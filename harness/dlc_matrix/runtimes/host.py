@@ -7,17 +7,19 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from dlc_matrix.errors import HostError
 from dlc_matrix.host.installed import find_installed_python
 from dlc_matrix.host.locks import this_run
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import THIS_MACHINE, Image
-from dlc_matrix.images.venvs import create_venv
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.base import Job, Output, Runtime, Session
 from dlc_matrix.runtimes.local import Environment, LocalSetup, find_container_settings, open_local_session
 from dlc_matrix.runtimes.payload import list_install_commands
 from dlc_matrix.util.files import cache_directory
+from dlc_matrix.util.processes import run_process
 
 
 class HostRuntime(Runtime):
@@ -47,7 +49,12 @@ class HostRuntime(Runtime):
     def _create_overlay(self, job: Job, directory: Path) -> str:
         """Create an empty virtual environment that can import the installed packages, and return its Python."""
         installed = find_installed_python(job.cell.framework)
-        create_venv(installed.executable, directory, self.context.cancellation)
+        command = [installed.executable, "-m", "venv", "--without-pip", str(directory)]
+        if (result := run_process(command, self.context.cancellation)).code:
+            message = (
+                f"cannot create a virtual environment with {installed.executable}; repair that Python installation"
+            )
+            raise HostError(ReasonCode.NO_PYTHON, f"{message}\n{result.output}")
         [site] = directory.glob("lib/*/site-packages")
         # .pth files are read in alphabetical order, and what the cell installs must come first.
         (site / "zz-host.pth").write_text(
