@@ -113,3 +113,12 @@ def test_with_one_bad_gpu_among_four_all_six_cells_get_their_true_verdict(repo, 
     repo.run(tables, exits=1, LD_LIBRARY_PATH=fake_driver(tmp_path, uuids, bad=uuids[:1]))
     assert [status for status, _ in repo.verdicts.values()] == ["passed"] * 4 + ["failed", "passed"]
     assert f"{uuids[0]}) failed for this cell" in (repo.root / "reports/summary.md").read_text()
+
+
+@pytest.mark.parametrize("runtime", ["host"])
+def test_the_host_runtime_works_without_uv(repo, tmp_path):
+    (tmp_path / "hidden").mkdir()
+    (tmp_path / "hidden/uv.py").write_text("raise ImportError")
+    repo.in_process = False
+    repo.run('[[matrix]]\nbefore = "true"', PYTHONPATH=str(tmp_path / "hidden"))
+    assert [*repo.verdicts.values()] == [("passed", "passed")]

@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -84,7 +87,9 @@ def test_cells_of_several_gpus_lose_only_the_bad_one(gpus, memory, run):
         ("passed", 2),
         ("not-run", 3),
     ]
-    assert all(uuids[1] in result["notes"][0] and uuids[0] not in result["notes"][0] for result in results)
+    named = [[uuid for uuid in uuids if uuid in str(result["notes"])] for result in results]
+    assert named[0] in ([], [uuids[1]])  # It may start after the GPU was set aside.
+    assert named[1:] == [[uuids[1]]] * 2
 
 
 def test_a_gpu_on_which_the_container_does_not_start_is_set_aside(gpus, run, monkeypatch):
@@ -98,7 +103,8 @@ def test_a_gpu_on_which_the_container_does_not_start_is_set_aside(gpus, run, mon
 
     monkeypatch.setattr(MemorySession, "test", start)
     results, _ = run("gpus = 1", "gpus = 1")
-    assert [(good in result["gpus"][0], len(result["notes"])) for result in results] == [(True, 1), (True, 0)]
+    assert all(good in result["gpus"][0] for result in results)
+    assert sorted(len(result["notes"]) for result in results) == [0, 1]
 
 
 @pytest.mark.parametrize("changes", [{}, {"exit_code": 0}, {"exit_code": 255, "lists_others": False}])
@@ -125,7 +131,7 @@ def test_a_lost_gpu_is_reported_and_is_no_reason_to_skip(gpus, run):
     assert "GPU0000:17:00.0" in results[0]["notes"][0]
 
 
-@pytest.mark.parametrize("exit_code", [9, 12])
+@pytest.mark.parametrize("exit_code", [9, 12, 255])
 def test_a_missing_driver_is_a_fault_only_if_there_is_a_gpu(gpus, bus, exit_code):
     gpus(failure=(exit_code, "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver."))
     assert discovery.discover_gpus() == ()
@@ -134,6 +140,23 @@ def test_a_missing_driver_is_a_fault_only_if_there_is_a_gpu(gpus, bus, exit_code
     (bus / "0000:01:00.0/class").write_text("0x030200\n")
     with pytest.raises(HostError, match="repair or reload the driver"):
         discovery.discover_gpus()
+
+
+@pytest.mark.parametrize(
+    "recording", sorted(Path(__file__).with_name("nvidia_smi").iterdir()), ids=lambda path: path.stem
+)
+def test_discovery_agrees_with_a_recording_of_the_real_nvidia_smi(recording, monkeypatch):
+    """`scripts/gpu-check` writes these files."""
+    calls = {tuple(call["arguments"]): call for call in json.loads(recording.read_text())["calls"]}
+
+    def replay(command):
+        call = calls[tuple(command[1:])]
+        return subprocess.CompletedProcess(command, call["exit_code"], call["stdout"], call["stderr"])
+
+    monkeypatch.setattr(discovery, "_run_locally", replay)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    listed = re.findall(r"GPU (\d+): (.*) \(UUID: (.*)\)", calls["-L",]["stdout"])
+    assert [(gpu.index, gpu.name, gpu.uuid) for gpu in discovery.discover_gpus()] == listed
 
 
 def test_a_gpu_that_prohibits_computing_is_unusable(gpus):

@@ -131,6 +131,11 @@ class TestRunState:
             case protocol.ProcessExited():
                 self.launches[-1].exit_code = event.code
                 self.launches[-1].output = event.output
+            case protocol.GpuCheckPassed():
+                self.gpus_work = True
+                self.on_gpus_work()
+            case protocol.GpuCheckFailed():
+                self.failed_gpus = tuple(event.gpus)
             case _:
                 self._apply_cell_event(event)
 
@@ -141,11 +146,6 @@ class TestRunState:
                 self.installed.update(event.versions)
             case protocol.Imported():
                 self.imported.update(event.versions)
-            case protocol.GpuCheckPassed():
-                self.gpus_work = True
-                self.on_gpus_work()
-            case protocol.GpuCheckFailed():
-                self.failed_gpus = tuple(event.gpus)
             case protocol.Problem():
                 self.problems.append(Reason(ReasonCode(event.code), event.message))
             case protocol.Note():

@@ -15,7 +15,7 @@ from dlc_matrix.reasons import ReasonCode
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 # nvidia-smi's exit codes.
-_BAD_ARGUMENT, _NO_DEVICES, _NO_DRIVER, _NO_LIBRARY = 2, 6, 9, 12
+_BAD_ARGUMENT, _NO_DEVICES, _NO_DRIVER, _NO_LIBRARY, _OTHER_ERROR = 2, 6, 9, 12, 255
 _FIELDS = "index,uuid,name,driver_version,compute_mode"
 _LOST_GPU = re.compile("Unable to determine the device handle|GPU is lost", re.I)
 
@@ -47,7 +47,8 @@ class _NvidiaSmiError(HostError):
 
     def __init__(self, message: str, exit_code: int | None = None) -> None:
         super().__init__(ReasonCode.GPU_UNUSABLE, message)
-        self.lacks_driver = exit_code in (_NO_DRIVER, _NO_LIBRARY)
+        # Without a driver, nvidia-smi 535 in a container reports only an unknown error.
+        self.may_lack_gpus = exit_code in (_NO_DRIVER, _NO_LIBRARY, _OTHER_ERROR) and not _LOST_GPU.search(message)
 
 
 def discover_gpus(remote: NvidiaSmi | None = None, warn: Warn = lambda _: None) -> tuple[Gpu, ...]:
@@ -63,7 +64,7 @@ def discover_gpus(remote: NvidiaSmi | None = None, warn: Warn = lambda _: None) 
         gpus = query_gpus(remote or _run_locally, problems.append)
     except _NvidiaSmiError as error:
         # Many machine images have nvidia-smi, whether or not the machine has a GPU.
-        if error.lacks_driver and not remote and not _has_nvidia_pci_device():
+        if error.may_lack_gpus and not remote and not _has_nvidia_pci_device():
             return ()
         raise _make_unusable_error(error.message) from None
     if not gpus and _has_nvidia_pci_device():

@@ -53,7 +53,9 @@ class GpuRetries:
         """Record that the task's current GPUs work, so that its earlier ones were at fault."""
         while self._suspects:
             if self._pool.set_aside(gpu := self._suspects.pop(0)):
-                self._warn(f"{gpu} is set aside for the rest of the run: {self._cell.id} works on another GPU")
+                self._warn(
+                    f"{gpu} is set aside for the rest of the run: {self._cell.id} failed on it, and works on another"
+                )
 
     def _exclude(self, gpus: Sequence[Gpu]) -> bool:
         """Leave these GPUs out, unless too few would remain."""
