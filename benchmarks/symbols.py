@@ -44,6 +44,7 @@ def main() -> int:
 
 
 def _measure(rows: list[Row]) -> int:
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Users do not compile every import each time.
     verdicts, seconds, cpu_seconds = [], [], []
     for package, symbol in dict.fromkeys((row["package"], row["symbol"]) for row in rows):
         started, cpu_before = time.monotonic(), _get_cpu_seconds()
