@@ -44,7 +44,7 @@ def run_cell(python, root, directory, env, arguments, run=run_process, **changes
 
 @pytest.fixture
 def cell(project, tmp_path):
-    def run(source, *arguments, **changes):
+    def run(source, /, *arguments, **changes):
         project.write("test_it.py", f"import os, signal, time, pytest\n{source}")
         env = {
             **os.environ,
