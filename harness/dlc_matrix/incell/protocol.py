@@ -31,10 +31,11 @@ class JobSpec(NamedTuple):
     # "all", "install" (stop after installing), "test" (already installed) or "shell".
     stage: str = "all"
 
-    # The matrix's settings of the same names.
     install: Sequence[str] = ()
-    before: Sequence[str] = ()
     commands: Sequence[str] = ()
+
+    # These are copied from the matrix's settings of the same names. To pass on another setting, add its name here.
+    before: Sequence[str] = ()
     workdir: str = "."
     tests: Sequence[str] = ()
     workers: str = "0"

@@ -181,7 +181,7 @@ def _build_job_spec(job: Job, paths: CellPaths, stage: Stage, by_hand: SnapshotC
     copied = list(by_hand.copied) if by_hand else []
     if by_hand and by_hand.history:
         copied.append(".git")
-    return JobSpec(
+    spec = JobSpec(
         stage=stage,
         source=paths.source,
         workspace=f"{paths.top}/{CODE}",
@@ -191,13 +191,10 @@ def _build_job_spec(job: Job, paths: CellPaths, stage: Stage, by_hand: SnapshotC
         ignored_paths=by_hand.ignored if by_hand else [],
         copied_paths=copied,
         install=list_install_commands(locked) if stage != "test" else [],
-        before=settings.before,
         commands=settings.command,
         # Every runtime gives a cell with commands an environment of its own.
         disposable_python=bool(settings.command),
-        workdir=settings.workdir,
         pytest_args=[*(() if settings.command else (*settings.tests, *settings.pytest_args)), *job.pytest_args],
-        tests=settings.tests,
         command_line_args=job.pytest_args,
         last_failed=job.last_failed,
         part=job.part.index,
@@ -206,10 +203,7 @@ def _build_job_spec(job: Job, paths: CellPaths, stage: Stage, by_hand: SnapshotC
         test_seconds=job.durations.tests,
         setup_seconds=job.durations.setups,
         disabled_marks=cell.env.get("DLC_MATRIX_DISABLE_MARKS", ""),
-        workers=settings.workers,
         timeout=settings.timeout,
-        test_timeout=settings.test_timeout,
-        retries=settings.retries,
         manages_extensions=bool(paths.caches) and "TORCH_EXTENSIONS_DIR" not in (*cell.env, *settings.pass_env),
         framework=cell.framework,
         reads_metrics=bool(settings.metrics) and by_hand is None,
@@ -221,3 +215,5 @@ def _build_job_spec(job: Job, paths: CellPaths, stage: Stage, by_hand: SnapshotC
         exclusive_gpus=any(gpu.is_exclusive for gpu in job.gpus),
         deviations=list(map(str, job.deviations)),
     )
+    shared = (vars(settings).keys() & JobSpec._fields) - {"install", "pytest_args"}
+    return spec._replace(**{name: getattr(settings, name) for name in shared})
