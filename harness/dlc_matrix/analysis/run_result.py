@@ -9,6 +9,7 @@ from dlc_matrix.analysis.changes import Comparison
 from dlc_matrix.analysis.model_outputs import Divergence, find_divergences
 from dlc_matrix.analysis.trends import Trends
 from dlc_matrix.errors import ExitCode
+from dlc_matrix.results.coverage import CoverageSummary
 from dlc_matrix.results.model import CellResult, LeftOutCell, RunMetadata
 
 
@@ -26,6 +27,8 @@ class RunResult:
     @cached_property
     def divergences(self) -> list[Divergence]:
         return find_divergences(self.results)
+
+    coverage: CoverageSummary | None = None
 
     @property
     def left_out(self) -> tuple[LeftOutCell, ...]:

@@ -54,6 +54,8 @@ def print_verdict(run: RunResult, out: Path, *, github: bool) -> None:
     if len(run.divergences) > _MAX_CAUSES:
         print(f"\nindex.html has {len(run.divergences) - _MAX_CAUSES} more differences between models")
     print()
+    if run.coverage:
+        print(make_printable(str(run.coverage)))
     for omission in list_omissions(run):
         print_styled(omission.message, "yellow")
     print_styled(f"{format_headline(run)}; reports and logs are in {out}", "bold")

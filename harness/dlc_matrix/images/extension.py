@@ -49,6 +49,8 @@ def plan_extension_layers(locked: LockedCell, info: ImageInfo) -> list[Layer]:
     tools = ["pytest"]
     if cell.settings.workers != "0":
         tools.append("pytest-xdist")
+    if cell.settings.coverage:
+        tools.append("coverage")
     if cell.settings.project:
         tools.append("pip")
     missing = [

@@ -87,7 +87,7 @@ def _build_variables(job: JobSpec, junit: str) -> Dict[str, str]:
     """Return the variables that give a command's pytest the marks and the arguments after `--`."""
     additions = {
         "PYTEST_ADDOPTS": (" ", " ".join(map(shlex.quote, job.pytest_args))),
-        "PYTEST_PLUGINS": (",", PACKAGE + ".marks"),
+        "PYTEST_PLUGINS": (",", PACKAGE + ".marks" + ("," + PACKAGE + ".measure_plugin" if job.coverage else "")),
     }
     joined = {
         name: separator.join(filter(None, [os.environ.get(name), text]))

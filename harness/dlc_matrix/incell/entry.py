@@ -16,6 +16,7 @@ from . import plugins, versions
 from .commands import run_commands
 from .cuda_builds import FORCE_CUDA, find_cuda_source, has_nvcc
 from .gpu_setup import set_up_gpus
+from .measurement import measuring
 from .plugins import PACKAGE
 from .protocol import (
     INSTALLER_FILE,
@@ -114,6 +115,11 @@ class _Cell:
             raise CellError(
                 ProblemCode.NO_WORKDIR, 'workdir "{}" is not in the code; is it ignored by git?'.format(job.workdir)
             )
+        with measuring(job, workdir):
+            return self._test(workdir)
+
+    def _test(self, workdir: str) -> int:
+        job = self._job
         with self._supervisor.checking_gpus():
             if not job.commands:
                 code = self._run_pytest(workdir)

@@ -39,8 +39,8 @@ def source_path() -> str:
     return _prepend_to_python_path(os.path.dirname(_SOURCE))
 
 
-def add_to_site_packages(job: JobSpec) -> None:
-    """Let the cell's Python find the plugins even if a command sets PYTHONPATH."""
+def add_to_site_packages(job: JobSpec, name: str = PACKAGE, more: str = "") -> None:
+    """Let the cell's Python find the plugins even if a command sets PYTHONPATH. `more` is added to the .pth file."""
     if not job.disposable_python:
         return
     line = "import sys; sys.path.insert(0, {})\n".format(ascii(_get_compiled_directory(job)))
@@ -48,8 +48,8 @@ def add_to_site_packages(job: JobSpec) -> None:
     for directory in (sysconfig.get_path("purelib"), site.getusersitepackages()):
         with contextlib.suppress(OSError):
             os.makedirs(directory, exist_ok=True)
-            with open(os.path.join(directory, PACKAGE + ".pth"), "w", encoding="ascii") as file:
-                file.write(line)
+            with open(os.path.join(directory, name + ".pth"), "w", encoding="ascii") as file:
+                file.write(line + more)
             return
 
 

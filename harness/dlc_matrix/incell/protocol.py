@@ -51,6 +51,7 @@ class JobSpec(NamedTuple):
     seed: int = 0
     test_seconds: Mapping[str, float] = {}
     setup_seconds: Mapping[str, float] = {}
+    coverage: bool = False
     disabled_marks: str = ""
     reads_metrics: bool = False  # whether to send what the tests print
     disposable_python: bool = False  # whether the cell may write to its site-packages

@@ -125,6 +125,8 @@ class PytestRun:
             command += ["-p", PACKAGE + ".last_failed"]
         if job.parts > 1:
             command += ["-p", PACKAGE + ".split"]
+        if job.coverage:
+            command += ["-p", PACKAGE + ".measure_plugin"]
         if job.reads_metrics:
             command += ["-p", PACKAGE + ".printing"]
         if job.manual:

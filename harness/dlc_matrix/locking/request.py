@@ -14,6 +14,8 @@ from dlc_matrix.util.text import digest
 
 # Every cell gets these. pip and setuptools are included because DLCs have them, and training code assumes so.
 TOOLS = ("pip", "pytest", "pytest-xdist", "setuptools")
+# Only a cell that is measured gets this, so that the locks of other cells stay valid.
+COVERAGE = "coverage>=5"
 
 
 def build_request(
@@ -22,6 +24,7 @@ def build_request(
     """Combine the matrix's packages with the project's. `axes` has the requirement for each package in the matrix."""
     unisolated = tuple(name for name in cell.packages if not cell.get_options(name).isolated)
     tools = [name for name in ((*TOOLS, "wheel") if unisolated else TOOLS) if name not in cell.axes]
+    tools += [COVERAGE] if cell.settings.coverage else []
     caps = ["numpy<2"] if cell.spec and cell.spec.needs_numpy_1 and "numpy" not in cell.axes else []
     needed = {need.requirement.name for need in declared.dependencies if not need.constraint} - cell.packages.keys()
     dlc_pins = [name + pin for name, pin in cell.spec.pins.items() if name in needed] if cell.spec else []

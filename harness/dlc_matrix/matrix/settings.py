@@ -112,6 +112,15 @@ class Settings:
     retries: Annotated[
         int, ValueKey(values.parse_count, help="How many times a failed test is [retried](pytest.md#retries).")
     ] = 0
+    coverage: Annotated[
+        bool,
+        ValueKey(
+            values.parse_boolean,
+            schema=BOOLEAN,
+            help="If this is true, coverage.py measures the project in the cell, and the data of all such cells is "
+            "[merged into `reports/coverage/`](../how-to/coverage.md).",
+        ),
+    ] = field(default=False, repr=False)
 
     # What the cell gets from the host.
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import ExitCode, UsageError
-from dlc_matrix.reports import junit, ownership, results_json
+from dlc_matrix.reports import coverage_files, junit, ownership, results_json
 from dlc_matrix.reports.compatibility import render_badge, render_compatibility
 from dlc_matrix.reports.durations import measure_durations
 from dlc_matrix.reports.history import HISTORY_DIRECTORY, HistoryStore
@@ -78,9 +78,11 @@ class ReportDirectory:
             self._reserve.unlink(missing_ok=True)
             os.close(descriptor)
 
-    def check_ownership(self, cell_ids: Iterable[str], untouched: Sequence[Path] = ()) -> None:
+    def check_ownership(
+        self, cell_ids: Iterable[str], untouched: Sequence[Path] = (), *, coverage: bool = False
+    ) -> None:
         """Refuse if writing the reports of these cells would replace or remove a file that we did not write."""
-        found = ownership.find_external_files(self.path, cell_ids)
+        found = ownership.find_external_files(self.path, cell_ids, coverage=coverage)
         if external := [path for path in found if not any(map(path.is_relative_to, untouched))]:
             others = f" and {pluralize(len(external) - 1, 'other file')}" if len(external) > 1 else ""
             raise UsageError(
@@ -97,6 +99,7 @@ class ReportDirectory:
         results = []
         files: dict[Path, str | bytes] = {}
         try:
+            coverage_files.delete(self.path)
             for directory in ownership.find_own_cells(self.path):
                 stored = load_result(directory / _RESULT_FILE)
                 results.append(CellResult(directory.name, stored.axes if stored else {}, Status.NOT_RUN, reason))
@@ -121,6 +124,7 @@ class ReportDirectory:
         self.check_ownership(result.id for result in placeholders)
         self.create("cells")
         try:
+            coverage_files.delete(self.path)
             if not resume:
                 shutil.rmtree(self._stash, ignore_errors=True)
             for directory in ownership.find_own_cells(self.path):
@@ -160,6 +164,7 @@ class ReportDirectory:
     def remove(self) -> None:
         """Remove the reports, and also the directory if nothing else is in it."""
         self.check_ownership(())
+        coverage_files.delete(self.path)
         for directory in ownership.find_own_cells(self.path):
             _delete_cell(directory)
         for name in ownership.SIGNATURES:

@@ -68,6 +68,7 @@ def _encode_run(run: RunResult) -> dict[str, object]:
     return {
         "code": run.code,
         "lead": describe_main_finding(run),
+        "coverage": {"text": str(run.coverage), "linked": run.coverage.percent is not None} if run.coverage else None,
         "omissions": list(map(vars, list_omissions(run))),
         "cells": list(map(_encode_cell, results)),
         "grids": [

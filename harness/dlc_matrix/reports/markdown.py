@@ -39,6 +39,8 @@ def render_summary(run: RunResult) -> str:
     lines = [f"## {format_headline(run)}"]
     for omission in omissions:
         lines += ["", f"**{omission.message}.**"]
+    if run.coverage:
+        lines += ["", f"{_escape(str(run.coverage))}."]
     for grid in build_grids(results):
         lines += _render_grid(grid) if grid.column_title else ()
     for cause in run.causes[:_MAX_CAUSES]:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from dlc_matrix.reports import coverage_files
 from dlc_matrix.reports.history import HISTORY_DIRECTORY, HistoryStore
 from dlc_matrix.results import store
 
@@ -71,12 +72,13 @@ def find_external_cell_files(cell: Path) -> Iterator[Path]:
         )
 
 
-def find_external_files(out: Path, cell_ids: Iterable[str]) -> list[Path]:
+def find_external_files(out: Path, cell_ids: Iterable[str], *, coverage: bool = False) -> list[Path]:
     """Return the files that a run of these cells would replace or remove but dlc-matrix did not write."""
     present = [path for name in SIGNATURES if os.path.lexists(path := out / name)]
     external = [path for path in present if not is_own_report(path)]
     if len(external) < len(present):  # a crash of the machine can leave one of our files empty
         external = [path for path in external if path.is_symlink() or not path.is_file() or path.stat().st_size]
+    external += coverage_files.find_external_files(out) if coverage else []
     cells = dict.fromkeys([*(out / CELLS / cell_id for cell_id in cell_ids), *find_own_cells(out)])
     return external + [path for cell in cells for path in find_external_cell_files(cell)]
 
@@ -92,6 +94,9 @@ def find_own_paths(out: Path) -> list[Path]:
     history = HistoryStore(out / HISTORY_DIRECTORY)
     runs = history.list_files()
     own += [history.path] if history.path.is_dir() and len(runs) == len(list(history.path.iterdir())) else runs
+    if measured := coverage_files.find_own_files(out):
+        directory = out / coverage_files.DIRECTORY
+        own += [directory] if len(measured) == len(list(directory.iterdir())) else measured
     cells = find_own_cells(out)
     own += [out / CELLS] if (out / CELLS).is_dir() and len(cells) == len(list((out / CELLS).iterdir())) else cells
     return [out] if set(out.iterdir()) <= set(own) else own

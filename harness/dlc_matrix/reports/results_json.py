@@ -30,6 +30,7 @@ def render_results(run: RunResult) -> str:
         "models": list(map(_encode_divergence, run.divergences)),
         "changes": _encode_comparison(run.comparison) if run.comparison else None,
         "merged": run.merged,
+        "coverage": vars(run.coverage) if run.coverage else None,
         "omissions": [{"kind": item.kind, "message": item.message} for item in list_omissions(run)],
         "left_out": list(map(vars, run.left_out)),
         "run": _encode_metadata(run.metadata) if run.metadata else None,

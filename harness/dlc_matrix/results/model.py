@@ -259,6 +259,7 @@ class CellResult:
     # Stored so that `report` and `bisect` can use them without asking an index again.
     name_changes: tuple[NameChange, ...] = ()
     split: Split | None = None
+    coverage: bool = False  # whether the cell was to be measured; the data is among its artifacts
 
     @property
     def lacks_parts(self) -> bool:

@@ -38,7 +38,8 @@ class HostRuntime(Runtime):
 
     @contextmanager
     def _open_environment(self, job: Job) -> Iterator[Environment]:
-        if not (list_install_commands(job.locked) or job.cell.settings.before or job.cell.settings.command):
+        settings = job.cell.settings
+        if not (list_install_commands(job.locked) or settings.before or settings.command or settings.coverage):
             yield Environment(job.image.python)
             return
         with tempfile.TemporaryDirectory(

@@ -115,6 +115,7 @@ def combine(setup: CellSetup, outcomes: Sequence[TaskOutcome], stopped: Verdict 
         run_started=setup.run_started,
         only_failed=bool(setup.last_failed and outcomes),
         split=split,
+        coverage=cell.settings.coverage,
     )
     return mask_result(result, Masker(setup.secrets), setup.root)
 

@@ -19,6 +19,8 @@ from dlc_matrix.results import store
 from dlc_matrix.results.history import RunRecord, make_record
 from dlc_matrix.results.model import CellResult, LeftOutCell, Status
 from dlc_matrix.results.parts import name_parts
+from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.workflows.coverage import merge_coverage
 from dlc_matrix.workflows.explain import Baseline, Explainer
 from dlc_matrix.workflows.history import add_times, remember
 from dlc_matrix.workflows.merge import MISSING, Sources, merge_runs
@@ -30,9 +32,12 @@ class ReportOptions:
     rules: Callable[[], Rules]
     plan: Path | None = None
     baseline: Baseline | None = None
+    root: Path = Path()  # the directory of the code, which a coverage report shows
 
 
-def report(paths: Sequence[Path], options: ReportOptions, warn: Callable[[str], None]) -> RunResult:
+def report(
+    paths: Sequence[Path], options: ReportOptions, warn: Callable[[str], None], cancellation: Cancellation
+) -> RunResult:
     reports = options.reports
     planned, left_out = _read_plan(options.plan) if options.plan else ({}, [])
     # With a plan, a missing or empty directory is not an error, because its cells are reported as missing.
@@ -56,6 +61,7 @@ def report(paths: Sequence[Path], options: ReportOptions, warn: Callable[[str], 
         run_result = explainer.explain(results, merged.metadata, cancelled=merged.cancelled)
         for result in results:
             reports.write_cell(result)
+        run_result = replace(run_result, coverage=merge_coverage(results, reports, options.root, cancellation))
         trends = remember(reports.history, _list_records(runs, results), cells, warn)
         reports.write_run(replace(run_result, merged=not in_place, trends=trends))
     return run_result

@@ -32,6 +32,7 @@ from dlc_matrix.util.text import digest
 from dlc_matrix.workflows.budget import Budget
 from dlc_matrix.workflows.build import count_builders, make_step_reporter
 from dlc_matrix.workflows.collector import ResultCollector
+from dlc_matrix.workflows.coverage import merge_coverage
 from dlc_matrix.workflows.executor import TaskInputs, execute
 from dlc_matrix.workflows.explain import Baseline, Explainer, make_rules_loader
 from dlc_matrix.workflows.history import remember
@@ -113,7 +114,7 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
     rules = make_rules_loader(project.file)
     for warning in describe_missing_files(project.root, cells):
         progress.warn(warning)
-    folder.check_ownership(cell.id for cell in cells)
+    folder.check_ownership([cell.id for cell in cells], coverage=any(cell.settings.coverage for cell in cells))
     with folder.locked(), tempfile.TemporaryDirectory(prefix=this_run().prefix) as scratch:
         own_files = (project.file.name, project.lock_path.name)
         sources = Snapshots(project, cells, folder.path, Path(scratch), own_files)
@@ -150,7 +151,9 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
             # A cancelled run has only seconds left, so its page does without the trends.
             shown = set() if project.cancellation.requested else {cell.id for cell in cells}
             trends = remember(folder.history, [record], shown, progress.warn)
-            run = replace(run, trends=trends)
+            run = replace(
+                run, trends=trends, coverage=merge_coverage(results, folder, project.root, project.cancellation)
+            )
         folder.write_run(run)
 
         if run.code is not ExitCode.CANCELLED and not options.trial:
@@ -328,6 +331,8 @@ class _Stages:
         """Return whether the cell has to run. If it does not, record its result."""
         cell_id, collector = setup.cell.id, self._collector
         fingerprint = _compute_fingerprint(job, preflight, self._sources.hash(cell_id))
+        if setup.cell.settings.coverage:
+            fingerprint = digest(fingerprint, "coverage", length=32)
         if len(setup.parts) < job.part.count:  # these decide which tests a shard has
             fingerprint = digest(fingerprint, repr(setup.parts), repr(job.durations), length=32)
         collector.update(replace(setup, fingerprint=fingerprint))

@@ -32,6 +32,7 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     with replacing_last_merge(reports, arguments.directories):
         baseline = load_baseline(arguments.baseline) if arguments.baseline else None
         rules = make_rules_loader(arguments.file)
-        run = report(arguments.directories, ReportOptions(reports, rules, arguments.plan, baseline), print_warning)
+        settings = ReportOptions(reports, rules, arguments.plan, baseline, arguments.file.parent)
+        run = report(arguments.directories, settings, print_warning, cancellation)
     print_verdict(run, arguments.out, github=arguments.github)
     return run.code

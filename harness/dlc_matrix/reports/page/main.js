@@ -31,6 +31,7 @@ document.querySelector("h1").prepend(mark(verdictMark()));
 populate(document.getElementById("verdict"), {}, [
   run.lead && el("p", { class: "lead" }, `${run.lead}.`),
   run.omissions.map((omission) => el("p", { class: "omission unsure" }, `${omission.message}.`)),
+  run.coverage && el("p", {}, run.coverage.linked ? el("a", { href: "coverage/index.html" }, run.coverage.text) : run.coverage.text),
   deviationsLead() && el("p", { class: "dim" }, deviationsLead()),
   el("nav", {}, sections.map(([id, title]) => el("a", { href: `#${id}` }, title))),
 ]);
