@@ -36,6 +36,7 @@ nav:
       - how-to/share-images.md
       - how-to/run-fewer-cells.md
       - how-to/split-a-run.md
+      - how-to/coverage.md
       - how-to/reproduce.md
       - how-to/bisect.md
       - how-to/find-a-name.md

@@ -23,7 +23,7 @@ def add_file(parser: ArgumentParser) -> None:
 
 
 def add_file_for_rules(parser: ArgumentParser) -> None:
-    about = "the matrix, which is used only to find your own diagnosis rules beside it"
+    about = "the matrix, which is used only to find the files beside it, such as your own diagnosis rules"
     parser.add_argument("-f", "--file", type=Path, default=DEFAULT_MATRIX, help=about)
 
 

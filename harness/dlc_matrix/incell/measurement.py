@@ -31,7 +31,8 @@ def measuring(job: JobSpec, workdir: str) -> Iterator[None]:
     workspace = os.path.realpath(job.workspace)
     packages = _find_packages(workspace)
     # An `install` command may have copied the project into site-packages.
-    installed = ["*-packages/{}{}".format(name, "" if name.endswith(".py") else "/*") for name in sorted(packages)]
+    patterns = [name if name.endswith(".py") else name + "/*" for name in sorted(packages)]
+    installed = ["*/{}-packages/{}".format(kind, pattern) for kind in ("site", "dist") for pattern in patterns]
     settings = dict(_read_project_settings(workspace), data_file=get_data_file(job))
     settings["include"] = [os.path.join(workspace, "*"), *installed]
     start = "import os; os.environ.get({!r}) and __import__({!r}).measure.start()\n"

@@ -119,6 +119,10 @@ def _use_installed_versions(cell: Cell, installed: InstalledPython) -> Cell:
         raise HostError(
             ReasonCode.NOT_INSTALLED, f"{installed.executable} lacks {join_names(missing)}; install what the cell names"
         )
+    if cell.settings.coverage and "coverage" not in installed.packages:
+        raise HostError(
+            ReasonCode.NOT_INSTALLED, f"{installed.executable} lacks coverage; install it, or set coverage = false"
+        )
     axes = {axis: value for axis, value in cell.axes.items() if axis in _HARDWARE or axis.startswith(ENV_PREFIX)}
     versions = {
         name: installed.packages[name].partition("+")[0] for name in cell.packages if name in installed.packages
