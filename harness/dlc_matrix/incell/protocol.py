@@ -41,6 +41,7 @@ class JobSpec(NamedTuple):
     workers: str = "0"
     test_timeout: float = 0
     retries: int = 0
+    coverage: bool = False
 
     pytest_args: Sequence[str] = ()  # all of pytest's arguments, including `tests` and `command_line_args`
     command_line_args: Sequence[str] = ()  # the arguments after `--`
@@ -51,7 +52,6 @@ class JobSpec(NamedTuple):
     seed: int = 0
     test_seconds: Mapping[str, float] = {}
     setup_seconds: Mapping[str, float] = {}
-    coverage: bool = False
     disabled_marks: str = ""
     reads_metrics: bool = False  # whether to send what the tests print
     disposable_python: bool = False  # whether the cell may write to its site-packages

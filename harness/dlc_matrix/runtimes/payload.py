@@ -194,7 +194,6 @@ def _build_job_spec(job: Job, paths: CellPaths, stage: Stage, by_hand: SnapshotC
         commands=settings.command,
         # Every runtime gives a cell with commands or coverage an environment of its own.
         disposable_python=bool(settings.command) or settings.coverage,
-        coverage=settings.coverage,
         pytest_args=[*(() if settings.command else (*settings.tests, *settings.pytest_args)), *job.pytest_args],
         command_line_args=job.pytest_args,
         last_failed=job.last_failed,
