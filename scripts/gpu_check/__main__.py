@@ -13,7 +13,7 @@ from machine import Machine, Skipped, StepFailed
 from steps import STEPS
 
 # This leaves time to stop a step and save the reports within ten minutes.
-SECONDS = 560
+SECONDS = 540
 EXIT_FAILED, EXIT_INCOMPLETE = 1, 3
 
 

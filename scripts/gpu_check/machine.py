@@ -93,6 +93,9 @@ class Machine:
 
     def install_deepspeed(self) -> None:
         self._install(self._cell_python, "deepspeed", "setuptools")
+        # The machine may have the ninja package without having its program on PATH.
+        if not shutil.which("ninja", path=self._environment["PATH"]):
+            self._install(self._cell_python, "--ignore-installed", "ninja")
 
     def require(self, *packages: str, gpu: bool = False) -> None:
         if gpu and not self.gpus:
