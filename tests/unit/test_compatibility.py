@@ -101,3 +101,14 @@ def test_values_stay_text_and_cells_without_axes_are_named():
     table = render_compatibility(explained(cell({"env.MODE": "a|<b>\n[c](d)"}, passed(), id="one")))
     assert table.splitlines()[-1] == "| a\\|\\<b\\> \\[c\\](d) | ✓ passed |"
     assert render_compatibility(explained(cell({}, passed(), id="one"))).splitlines()[-1] == "| one | ✓ passed |"
+
+
+@pytest.mark.parametrize("name", ["badge.json", "compatibility.md"])
+def test_a_users_own_file_of_the_same_name_is_kept_and_does_not_stop_the_run(project, memory, name):
+    project.matrix(f'[[matrix]]\npython = "{PYTHON}"')
+    mine = project.write(f"reports/{name}", "mine")
+    for _ in range(2):
+        assert f"{name} is left as it is" in project.cli("run", "--runtime", "memory").stderr
+    project.cli("report", "reports")
+    ReportDirectory(project.root / "reports").remove()
+    assert mine.read_text() == "mine"

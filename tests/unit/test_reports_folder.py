@@ -39,7 +39,10 @@ def assert_nothing_is_green(out):
 
 @pytest.mark.parametrize(
     "name",
-    [*ownership.SIGNATURES, *(f"cells/{CELL}/{name}" for name in ("junit.xml", "log.txt", "artifacts/notes.txt"))],
+    [
+        *(name for name in ownership.SIGNATURES if name not in ownership.OPTIONAL_REPORTS),
+        *(f"cells/{CELL}/{name}" for name in ("junit.xml", "log.txt", "artifacts/notes.txt")),
+    ],
 )
 def test_a_run_refuses_to_replace_the_users_file(repo, name):
     mine = repo.write(f"reports/{name}", PYTEST_REPORT)

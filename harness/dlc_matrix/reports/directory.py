@@ -167,7 +167,7 @@ class ReportDirectory:
         coverage_files.delete(self.path)
         for directory in ownership.find_own_cells(self.path):
             _delete_cell(directory)
-        for name in ownership.SIGNATURES:
+        for name in ownership.SIGNATURES.keys() - ownership.find_taken_names(self.path):
             (self.path / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             (self.path / "cells").rmdir()
@@ -179,16 +179,27 @@ class ReportDirectory:
             self._write(path, content)
 
     def write_run(self, run: RunResult) -> None:
-        for name, content in _render_run_reports(run).items():
-            self._write(self.path / name, content)
+        for path, content in self._render_top_files(run).items():
+            self._write(path, content)
 
     def write_progress(self, run: RunResult, changed: Iterable[CellResult]) -> None:
         """Write the results so far, in case the run is killed. Errors are ignored until the final write."""
         files = {path: content for result in changed for path, content in self._render_cell_reports(result).items()}
-        files |= {self.path / name: content for name, content in _render_run_reports(run).items()}
+        files |= self._render_top_files(run)
         with contextlib.suppress(OSError):
             for path, content in files.items():
                 write_atomically(path, content)
+
+    def describe_taken_names(self) -> list[str]:
+        """Return a warning for each optional report that will not be written."""
+        return [
+            f"{self.path / name} is left as it is, because dlc-matrix did not write it; move it to get that report"
+            for name in ownership.find_taken_names(self.path)
+        ]
+
+    def _render_top_files(self, run: RunResult) -> dict[Path, str | bytes]:
+        taken = ownership.find_taken_names(self.path)
+        return {self.path / name: content for name, content in _render_run_reports(run).items() if name not in taken}
 
     def _render_cell_reports(self, result: CellResult) -> dict[Path, str | bytes]:
         directory = self.cell(result.id)

@@ -24,6 +24,8 @@ SIGNATURES = {
     "badge.json": rb'\{\s*"schemaVersion": 1,\s*"label": "dlc-matrix",',
     "durations.json": rb'\{\s*"format": \d+,\s*"cells": \{',
 }
+# Release 0.1.0 did not write these, so a user's script may. Such a file is left in place and does not stop a run.
+OPTIONAL_REPORTS = ("badge.json", "compatibility.md")
 _HEAD_BYTES = 2**16
 # File managers and Python create these files automatically.
 _IGNORED_NAMES = (".DS_Store", "Thumbs.db", "__pycache__")
@@ -74,13 +76,19 @@ def find_external_cell_files(cell: Path) -> Iterator[Path]:
 
 def find_external_files(out: Path, cell_ids: Iterable[str], *, coverage: bool = False) -> list[Path]:
     """Return the files that a run of these cells would replace or remove but dlc-matrix did not write."""
-    present = [path for name in SIGNATURES if os.path.lexists(path := out / name)]
+    required = (name for name in SIGNATURES if name not in OPTIONAL_REPORTS)
+    present = [path for name in required if os.path.lexists(path := out / name)]
     external = [path for path in present if not is_own_report(path)]
     if len(external) < len(present):  # a crash of the machine can leave one of our files empty
         external = [path for path in external if path.is_symlink() or not path.is_file() or path.stat().st_size]
     external += coverage_files.find_external_files(out) if coverage else []
     cells = dict.fromkeys([*(out / CELLS / cell_id for cell_id in cell_ids), *find_own_cells(out)])
     return external + [path for cell in cells for path in find_external_cell_files(cell)]
+
+
+def find_taken_names(out: Path) -> list[str]:
+    """Return the optional reports that are not written, because the user has a file of that name."""
+    return [name for name in OPTIONAL_REPORTS if os.path.lexists(out / name) and not is_own_report(out / name)]
 
 
 def find_own_paths(out: Path) -> list[Path]:

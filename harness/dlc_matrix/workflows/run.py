@@ -112,7 +112,7 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
     folder, started = options.folder, format_time(time.time())
     cells, left_out = _divide_cells(plan, options)
     rules = make_rules_loader(project.file)
-    for warning in describe_missing_files(project.root, cells):
+    for warning in (*describe_missing_files(project.root, cells), *folder.describe_taken_names()):
         progress.warn(warning)
     folder.check_ownership([cell.id for cell in cells], coverage=any(cell.settings.coverage for cell in cells))
     with folder.locked(), tempfile.TemporaryDirectory(prefix=this_run().prefix) as scratch:
