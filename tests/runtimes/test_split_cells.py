@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from support.engine import CONTAINER
+from support.gpus import fake_driver
 
 pytestmark = pytest.mark.integration
 
@@ -85,10 +86,10 @@ def test_a_cell_with_a_broken_part_does_not_pass(repo, source, verdict):
 
 
 @pytest.mark.parametrize("runtime", ["host"])
-def test_tests_that_need_several_gpus_run_once(repo, gpus):
-    gpus(2)
+def test_tests_that_need_several_gpus_run_once(repo, gpus, compiler, tmp_path):
+    driver = fake_driver(tmp_path, gpus(2))
     repo.write(
         "test_it.py", HEADER + MANY + "@pytest.mark.gpus(2)" + MANY.replace("many", "wide").replace("abcdef", "xy")
     )
-    repo.run('[[matrix]]\nname = "one"\nsplit = 2\ngpus = 2\nworkers = "per-gpu"')
+    repo.run('[[matrix]]\nname = "one"\nsplit = 2\ngpus = 2\nworkers = "per-gpu"', LD_LIBRARY_PATH=driver)
     assert count_runs(repo) == Counter("abcdefxy")
