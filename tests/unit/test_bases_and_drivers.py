@@ -1,5 +1,6 @@
 """Which base image a cell gets, and which drivers and GPUs can run it."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -66,7 +67,10 @@ def test_every_planned_cell_gets_a_published_base(framework, toolkit):
             if flavor != "base" and os in row["cudnn_os"].split():
                 published.add(f"nvidia/cuda:{row['cuda']}-{row['cudnn_token']}-{flavor}-{os}")
     plan = expanded(f"[[matrix]]\n{framework} = {list(load_releases(framework))}\nos = {list(GLIBC)}\n{toolkit}")
-    bases = {choose_base(lock(cell)) for cell in plan.cells}
+    bases = set()
+    for cell in plan.cells:
+        with contextlib.suppress(BuildError):  # NVIDIA has no image for it
+            bases.add(choose_base(lock(cell)))
     assert len(bases & published) > 5
     assert {base for base in bases - published if framework == "tensorflow" or toolkit or "nvidia" in base} == set()
 
@@ -76,14 +80,25 @@ def test_every_planned_cell_gets_a_published_base(framework, toolkit):
     [
         ('tensorflow = ["2.3", "2.4"]', "NVIDIA has no image of CUDA 10.1"),
         ('tensorflow = "2.19"\nos = ["ubuntu22.04", "debian12"]', "no CUDA 12.5 image for debian12"),
-        ('tensorflow = "2.16"\ntoolkit-cuda = ["12.2", "12.4"]', "with cuDNN 8.9 or a later 8.x"),
-        ('torch = ["1.12.1", "1.13.1"]\ndeepspeed = "0.9.0"', "NVIDIA has no image of CUDA 10.2"),
+        ('torch = ["1.12.1", "1.13.1"]\ntoolkit = "devel"', "NVIDIA has no image of CUDA 10.2"),
     ],
 )
-def test_a_cell_whose_base_does_not_exist_is_dropped(axes, reason):
+def test_a_cell_whose_base_does_not_exist_is_planned_for_other_runtimes_but_not_built(axes, reason):
     plan = expanded(f"[[matrix]]\n{axes}")
+    refusals = []
+    for cell in plan.cells:
+        try:
+            choose_base(lock(cell))
+        except BuildError as error:
+            refusals.append(str(error))
+    assert (len(plan.cells), len(refusals)) == (2, 1)
+    assert reason in refusals[0]
+
+
+def test_a_cell_whose_toolkit_has_no_image_is_dropped():
+    plan = expanded('[[matrix]]\ntensorflow = "2.16"\ntoolkit-cuda = ["12.2", "12.4"]')
     assert (len(plan.cells), len(plan.dropped)) == (1, 1)
-    assert reason in plan.dropped[0].reason
+    assert "with cuDNN 8.9 or a later 8.x" in plan.dropped[0].reason
 
 
 def test_a_cell_that_can_run_without_cuda_is_kept_but_never_gets_an_invented_base():

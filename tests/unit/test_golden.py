@@ -94,7 +94,7 @@ def assert_golden_reports(assert_golden):
 class RegistryHandler(BaseHTTPRequestHandler):
     """Has every image but no image metadata, and records the tags that it is asked for."""
 
-    timeout = 0.5
+    timeout = 20
 
     def handle(self):
         # The client tries TLS first, and falls back to HTTP when the connection closes.

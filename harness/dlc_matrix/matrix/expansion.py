@@ -264,8 +264,8 @@ def _explain_missing_base(cell: Cell) -> str | None:
     cuda, os = toolkit or cell.axes.get("cuda", CPU), cell.axes.get("os")
     if cuda != CPU and os and not cell.settings.base and (systems := list_cuda_systems(cuda)) and os not in systems:
         return f"NVIDIA has no CUDA {cuda} image for {os}; it has {join_names(systems)}"
-    # These settings let a cell run without CUDA's libraries, so it is kept, and it is refused only if it must be built.
-    if cell.settings.base or cell.settings.substitutes or cell.settings.without_gpu == "cpu":
+    # Any other cell may run without that image, as in a virtual environment, so it is refused only if it must be built.
+    if not toolkit or cell.settings.base or cell.settings.substitutes or cell.settings.without_gpu == "cpu":
         return None
     needs = predict_base_needs(cell)
     if needs and not find_base_image(needs):
