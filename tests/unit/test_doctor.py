@@ -69,6 +69,24 @@ def test_doctor_complains_only_about_what_the_cells_need(project, gpus, index, t
 
 
 @pytest.mark.usefixtures("only_this_index")
+@pytest.mark.parametrize(
+    ("model", "runtime", "complaint"),
+    [
+        ("NVIDIA GeForce RTX 4090", "docker", "driver 570 or later"),
+        ("NVIDIA GeForce RTX 4090", "venv", None),
+        ("NVIDIA H100 80GB HBM3", "docker", None),
+    ],
+)
+def test_doctor_applies_the_driver_rule_of_the_base_image(project, gpus, index, model, runtime, complaint):
+    gpus(1, name=model, driver_version="550.54.15")
+    indexes = f'indexes = {{ pytorch = "{index.root}/whl", conda-forge = "{index.root}/conda" }}'
+    project.matrix(f'[defaults]\n{indexes}\n[[matrix]]\ntorch = "2.8.0"\ngpus = 1')
+    found = doctor(project, "--runtime", runtime, exits=3)["driver"]
+    assert found["level"] == ("warning" if complaint else "ok")
+    assert (complaint or "550.54.15") in found["message"]
+
+
+@pytest.mark.usefixtures("only_this_index")
 def test_a_matrix_without_gpus_needs_no_gpu_and_the_host_runtime_needs_no_index(project, index):
     project.matrix(f'[defaults]\nindexes = {{ conda-forge = "{index.root}/conda" }}\n[[matrix]]')
     checks = doctor(project, exits=3)

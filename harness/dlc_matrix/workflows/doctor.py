@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
@@ -24,7 +24,8 @@ from dlc_matrix.locking.index import IndexListing
 from dlc_matrix.locking.model import Target
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.gpu_probe import find_remote_nvidia_smi
-from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, list_mode_warnings
+from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, filter_by_model, list_mode_warnings
+from dlc_matrix.scheduling.suitability import filter_by_image_requirement, find_suitable_gpus
 from dlc_matrix.util.concurrency import Cancellation, Once
 from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.text import first_line, join_names, pluralize
@@ -51,7 +52,7 @@ def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> I
         "engine": doctor.engine,
         "builder": doctor.builder,
         "toolkit": lambda: doctor.toolkit(optional="gpus" in needs.tolerated),
-        "driver": lambda: _check_driver(doctor.gpus(), needs.cudas),
+        "driver": lambda: _check_driver(doctor.gpus(), needs),
         "gpus": lambda: _check_gpus(doctor.gpus(), doctor.gpu_problems),
         "disk": lambda: doctor.disk(large=needs.large),
         "index": doctor.index,
@@ -189,11 +190,26 @@ class _Doctor:
         )
 
 
-def _check_driver(gpus: Sequence[Gpu], cudas: Collection[str] | None) -> Answer:
+def _check_driver(gpus: Sequence[Gpu], needs: HostNeeds) -> Answer:
     if not gpus:
         return "unchecked", "it needs a GPU"
     driver = gpus[0].driver
-    for cuda in sorted((row["cuda"] for row in read_table("drivers")) if cudas is None else cudas, key=split_version):
+    if needs.gpu_cells is None:
+        return _check_driver_for_any_cuda(driver)
+    # These are the rules by which a run refuses a cell.
+    for cell, locked in needs.gpu_cells:
+        if matching := filter_by_model(cell, gpus):
+            try:
+                usable = find_suitable_gpus(cell, locked, matching, 1, in_container=bool(needs.engine))
+                if needs.engine:
+                    filter_by_image_requirement(cell, locked, usable, 1)
+            except HostError as error:
+                return "warning", f"{cell.id} cannot run here: {error.message}"
+    return "ok", driver
+
+
+def _check_driver_for_any_cuda(driver: str) -> Answer:
+    for cuda in sorted((row["cuda"] for row in read_table("drivers")), key=split_version):
         if (oldest := find_oldest_driver(cuda)) and split_version(driver) < split_version(oldest):
             return "warning", f"{driver} cannot run CUDA {cuda} or later; upgrade to {oldest}"
     return "ok", driver

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dlc_matrix.catalog.base_images import BaseNeeds, find_base_image, get_plain_image
-from dlc_matrix.catalog.frameworks import CPU, DEFAULT_OS, load_releases
+from dlc_matrix.catalog.frameworks import DEFAULT_OS, load_releases
 from dlc_matrix.errors import CellError, UsageError
 from dlc_matrix.images.venvs import find_python
 from dlc_matrix.locking.bases import choose_base
@@ -24,7 +24,7 @@ _INDEX_CHECKS = ("index", "pytorch-index", "conda-forge")
 _GPU_CHECKS = ("gpus", "driver", "toolkit")
 
 # Each cell with its lock, if it has one yet.
-_Cells = Sequence[tuple[Cell, LockedCell | None]]
+PlannedCells = Sequence[tuple[Cell, LockedCell | None]]
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class HostNeeds:
     tolerated: Mapping[str, str] = field(default_factory=dict)
     # The images that the default cells start from.
     images: Sequence[str] = ()
-    # The CUDA versions that the driver must run, or None if some are not known yet.
-    cudas: frozenset[str] | None = None
+    # The cells that the driver must run, or None if the CUDA version of some is not known yet.
+    gpu_cells: PlannedCells | None = None
     # Whether any cell downloads gigabytes.
     large: bool = True
     # The container engine to check, or None if the runtime uses none.
@@ -59,12 +59,12 @@ def find_host_needs(project: Project | None, runtime: str | None, *, strict: boo
         return HostNeeds(unneeded, images=images, engine=info.engine)
     large = info.uses_lock and any(map(_is_large, cells))
     # The host runtime's CUDA is that of the installed framework, whatever the matrix says.
-    cudas = _find_cuda_versions(cells) if info.uses_lock else None
+    gpu_cells = _find_gpu_cells(cells) if info.uses_lock else None
     return HostNeeds(
         _find_unneeded_checks(cells, runtime) | unneeded,
         _find_tolerated_faults(cells, runtime),
         images,
-        cudas,
+        gpu_cells,
         large,
         info.engine,
     )
@@ -91,7 +91,7 @@ def get_usual_base() -> str:
     return (base or get_plain_image(DEFAULT_OS)).reference
 
 
-def _plan_from_lock(project: Project, selection: Selection) -> _Cells:
+def _plan_from_lock(project: Project, selection: Selection) -> PlannedCells:
     try:
         plan = project.plan(selection, UpdatePolicy.NOTHING)
     except UsageError:  # `plan` reports these
@@ -106,7 +106,7 @@ def _plan_from_lock(project: Project, selection: Selection) -> _Cells:
     return [(cell, find_locked(cell)) for cell in plan.cells]
 
 
-def _find_unneeded_checks(cells: _Cells, runtime: str | None) -> dict[str, str]:
+def _find_unneeded_checks(cells: PlannedCells, runtime: str | None) -> dict[str, str]:
     unneeded: dict[str, str] = {}
     if all(cell.gpus == "0" for cell, _ in cells):
         unneeded |= dict.fromkeys(_GPU_CHECKS, "no cell asks for a GPU")
@@ -120,7 +120,7 @@ def _find_unneeded_checks(cells: _Cells, runtime: str | None) -> dict[str, str]:
     return unneeded
 
 
-def _find_tolerated_faults(cells: _Cells, runtime: str | None) -> dict[str, str]:
+def _find_tolerated_faults(cells: PlannedCells, runtime: str | None) -> dict[str, str]:
     tolerated = {}
     if all(cell.gpus == "0" or cell.settings.without_gpu != "require" for cell, _ in cells):
         tolerated["gpus"] = "run without GPUs, or are skipped"
@@ -140,15 +140,11 @@ def _uses_pytorch_index(cell: Cell, locked: LockedCell | None) -> bool:
     return choose_torch_index(cell, version, locked.target.platform if locked else cell.planned_platform) is not None
 
 
-def _find_cuda_versions(cells: _Cells) -> frozenset[str] | None:
-    cudas = set()
-    for cell, locked in cells:
-        if cell.gpus != "0":
-            _, cuda = get_framework_build(cell, locked)
-            if cuda is None or cell.image:
-                return None
-            cudas |= {cuda, cell.axes.get("toolkit-cuda", CPU)}
-    return frozenset(cudas - {CPU})
+def _find_gpu_cells(cells: PlannedCells) -> PlannedCells | None:
+    gpu_cells = [(cell, locked) for cell, locked in cells if cell.gpus != "0"]
+    if any(cell.image or get_framework_build(cell, locked)[1] is None for cell, locked in gpu_cells):
+        return None
+    return gpu_cells
 
 
 def _is_large(planned: tuple[Cell, LockedCell | None]) -> bool:
