@@ -41,6 +41,11 @@ def wheel(name, version, tag, requires, python, files):
     return f"{module}-{version}-{tag}.whl", content.getvalue()
 
 
+class _Server(ThreadingHTTPServer):
+    # uv opens many connections at once. Each one beyond the default backlog of five would wait a second to try again.
+    request_queue_size = 128
+
+
 class Index:
     def __init__(self, *, login=None, certificate=None):
         self.login = login
@@ -50,7 +55,7 @@ class Index:
         self.missing_status = 404
         self.serves_ranges = False
         self.bytes_sent = 0
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.index = self
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
