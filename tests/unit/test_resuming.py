@@ -50,7 +50,9 @@ def test_resume_runs_only_what_has_not_passed_on_the_same_inputs(project, memory
     assert reused(first, "--", "-v") == []
 
 
-def test_the_longest_cell_of_the_last_run_starts_first(project, memory):
+def test_the_longest_cell_of_the_last_run_starts_first(project, memory, monkeypatch):
+    # With several builders, a cell whose image is ready sooner could overtake it.
+    monkeypatch.setattr("dlc_matrix.workflows.run.count_builders", lambda: 1)
     project.matrix(DEFAULTS + "[[matrix]]\nenv = { N = [1, 2, 3, 4, 5] }")
     for expected, seconds in ((False, 1), (True, 0)):
         memory.tests = lambda job, seconds=seconds: [
