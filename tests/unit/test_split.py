@@ -7,6 +7,7 @@ import pytest
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.reasons import ReasonCode
+from dlc_matrix.reports.part_files import add_part_files
 from dlc_matrix.scheduling.parts import count_parts
 from support.matrices import only_cell
 from support.memory_runtime import PYTHON, MemorySession, ScriptedTest
@@ -86,6 +87,13 @@ def test_the_parts_on_one_host_give_one_result(project, memory, run):
     assert "ran in 4 parts" in run(f"split = 4\n{GATE}").stdout
     assert memory.started == [CELL] * 4
     check_whole_cell(project)
+
+
+def test_no_artifact_is_lost_when_a_shard_already_has_a_directory_for_its_first_part(project):
+    for name, text in {"cell/artifacts/x": "1", "shard/artifacts/x": "4", "shard/artifacts/part-2/x": "2"}.items():
+        project.write(name, text)
+    add_part_files(project.root / "shard", project.root / "cell", 2, "the shard with parts 2 and 4")
+    assert sorted(path.read_text() for path in (project.root / "cell").rglob("x")) == ["1", "2", "4"]
 
 
 def test_the_parts_on_several_shards_give_one_result(project, shards):

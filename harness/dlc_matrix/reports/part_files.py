@@ -1,6 +1,7 @@
 """Puts the logs and artifacts of a cell's parts into the cell's one directory."""
 
 import filecmp
+import itertools
 import os
 import shutil
 from collections.abc import Callable
@@ -32,7 +33,13 @@ def add_part_files(
             continue
         if destination.is_file() and filecmp.cmp(file, destination, shallow=False):
             continue
-        if os.path.lexists(destination) or any(parent.is_file() for parent in destination.parents):
-            destination = cell / ARTIFACTS / f"part-{index}" / name
+        # `part-N/` may have the name too, if `source` is a shard whose own parts wrote different files.
+        alternatives = (f"part-{index}-{number}" if number > 1 else f"part-{index}" for number in itertools.count(1))
+        while _is_taken(destination):
+            destination = cell / ARTIFACTS / next(alternatives) / name
         destination.parent.mkdir(parents=True, exist_ok=True)
         transfer(file, destination)
+
+
+def _is_taken(path: Path) -> bool:
+    return os.path.lexists(path) or any(parent.is_file() for parent in path.parents)
