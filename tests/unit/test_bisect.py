@@ -2,6 +2,7 @@
 
 import json
 
+from dlc_matrix.reports.directory import ReportDirectory
 from support.memory_runtime import PYTHON, ScriptedTest
 
 BISECT = ("bisect", "--runtime", "memory")
@@ -10,6 +11,15 @@ BISECT = ("bisect", "--runtime", "memory")
 def write_matrix(project, *packages):
     latest = ", ".join(f'{name} = "latest"' for name in packages)
     project.matrix(f'[[matrix]]\npython = "{PYTHON}"\npackages = {{ {latest} }}')
+
+
+def test_a_second_bisection_does_not_replace_the_steps_of_a_running_one(project, memory, index):
+    index.add("lib", "1.0.0", "1.1.0")
+    write_matrix(project, "lib")
+    ReportDirectory(project.root / "reports").create()
+    with ReportDirectory(project.root / "reports/bisect").locked():
+        assert "another run is writing" in project.cli(*BISECT, "--package", "lib", "--good", "1.0.0", exits=2).stderr
+    assert not memory.started
 
 
 def test_a_release_on_which_the_test_is_skipped_or_missing_is_not_called_good(project, memory, index):

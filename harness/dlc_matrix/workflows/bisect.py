@@ -77,10 +77,11 @@ def bisect(
     search = Search(project, plan.locker.lock(cell), Trials(project, options, progress), progress)
     problem = None
     try:
-        if package:
-            search.search_releases(canonicalize_name(package), good, request.bad)
-        else:
-            search.search_packages(good, request.bad)
+        with search.trials.locked():
+            if package:
+                search.search_releases(canonicalize_name(package), good, request.bad)
+            else:
+                search.search_packages(good, request.bad)
     except InconclusiveError as cause:
         problem = str(cause)
     return Bisection(cell.id, tuple(search.trials.done), tuple(search.culprits), problem)
