@@ -6,7 +6,7 @@ The names in `__all__` are the Python API, which docs/reference/api.md describes
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Cancellation",
     "CancelledError",
