@@ -45,6 +45,13 @@ def test_options_that_react_to_a_failure_change_nothing(cell, project, options, 
     assert (ran.verdict, ran.outcomes["test_last"]) == (verdict, "passed")
 
 
+def test_a_failure_in_another_run_under_tox_deselects_nothing(cell, project, monkeypatch):
+    monkeypatch.setenv("TOX_ENV_DIR", str(project.root / "tox"))
+    project.write("tox/.pytest_cache/v/cache/lastfailed", '{"test_it.py::test_fixed": true}')
+    ran = cell("def test_fixed(): pass\ndef test_broken(): assert 0", "--last-failed")
+    assert ran.outcomes == {"test_fixed": "passed", "test_broken": "failed"}
+
+
 def test_a_session_that_a_plugin_stopped_still_fails(cell):
     ran = cell(FLAKY + "def test_stops(request): request.session.shouldfail = 'out of time'", retries=1)
     assert ran.verdict[0] == "failed"

@@ -49,6 +49,8 @@ def main() -> int:
     os.makedirs(job.scratch, exist_ok=True)
     # If a pytest worker started the harness, this variable would make the cell's xdist controller act as a worker.
     os.environ.pop("PYTEST_XDIST_WORKER", None)
+    # If tox started it, pytest would keep its cache in tox's directory, and --lf would choose tests by another run.
+    os.environ.pop("TOX_ENV_DIR", None)
     if job.parts > 1:  # parameters that come from a set must have the same order in every part
         os.environ.setdefault("PYTHONHASHSEED", str(job.seed))
     _put_python_on_path(job)
