@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-from dlc_matrix.engines.base import find_image_id
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.image import compute_tags
 from dlc_matrix.images.layer_build import build_layer
@@ -89,7 +88,7 @@ def test_a_layer_assembled_on_the_host_equals_the_dockerfile_build(
         monkeypatch.setenv(name, value)
     plan = Project(repo.root / "matrix.toml", Cancellation()).plan(Selection(), UpdatePolicy.NOTHING)
     layers = plan_layers(plan.locker.lock(plan.cells[0]))
-    below, reference = compute_tags(layers, find_image_id(engine, base))[-2], f"dlc-matrix-test:{unique}"
+    below, reference = compute_tags(layers, engine.inspect_image(base).content_id)[-2], f"dlc-matrix-test:{unique}"
     discard(reference)
     build_layer(engine, layers[-1], below, reference, Network.from_environment(repo.root), Cancellation(), print)
 

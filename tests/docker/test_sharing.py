@@ -25,6 +25,7 @@ def test_a_gpu_that_a_container_holds_is_not_assigned_although_its_lease_is_free
             pass
     [card] = repo.results["gpus1"]["gpus"]
     assert second in card
+    assert "failed for this cell" not in (repo.root / "reports/results.json").read_text()
 
 
 def test_the_probe_finds_no_gpus_on_an_engine_without_the_toolkit(engine, built, monkeypatch):

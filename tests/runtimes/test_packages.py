@@ -85,7 +85,7 @@ setuptools.setup(name="native-codec", version="1.0", py_modules=[])
 def test_a_package_that_does_not_build_is_named_with_its_error_and_the_fix(repo, index):
     index.add_source("native-codec", "1.0", {"setup.py": NEEDS_A_PROGRAM})
     tables = '[[matrix]]\nname = "a"\npackages = { attrs = "23.2.0", native-codec = "1.0" }'
-    finished = repo.run(tables, exits=1, UV_INDEX=index.url)
+    finished = repo.run(tables, exits=1, UV_INDEX=index.url, COLUMNS="60")
     summary = repo.results["a"]["reason"]["message"].splitlines()[0]
     assert summary.startswith("native-codec 1.0 did not build: FileNotFoundError")
     assert 'apt = ["swig"]' in summary

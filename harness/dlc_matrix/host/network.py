@@ -28,6 +28,8 @@ CERTIFICATE_VARIABLES = (
 )
 # AWS's images send telemetry from sitecustomize.py and .bashrc unless this is set.
 NO_TELEMETRY = {"OPT_OUT_TRACKING": "true"}
+# If COLUMNS is set, uv wraps its errors, and a build's traceback can then not be parsed.
+NO_WRAPPING = {"UV_NO_WRAP": "1"}
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _TORCH_BUILD = re.compile(r"/((?:nightly/|test/)?(?:cpu|cu\d+))/?$")
 _UV_TUNING = ("UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES", "UV_CONCURRENT_DOWNLOADS")
@@ -161,7 +163,7 @@ class Network:
             name: value for name, value in os.environ.items() if name in kept or not name.startswith(("UV_", "PIP_"))
         }
         certificates = {"SSL_CERT_FILE": str(self.certificates)} if self.certificates else {}
-        return {**environ, **self.installer_variables(), **certificates}
+        return {**environ, **self.installer_variables(), **certificates, **NO_WRAPPING}
 
 
 def _pypi_url() -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dlc_matrix.engines.base import ContainerEngine, temporary_container
-from dlc_matrix.engines.errors import EngineError, GpuStartError
+from dlc_matrix.engines.errors import EngineError, GpuStartError, NoGpuSupportError
 from dlc_matrix.engines.model import LABEL
 from dlc_matrix.engines.nvidia import adapt_to_wsl, describe_fix
 from dlc_matrix.errors import HostError
@@ -169,11 +169,12 @@ class _Session:
         except GpuStartError as error:
             if not job.gpus:
                 raise
-            raise HostError(
-                ReasonCode.GPU_UNUSABLE,
+            message = (
                 f"the engine could not give the cell its GPU; {describe_fix(self.engine.info)}, "
-                f"and check that the driver is new enough for {job.image.base}\n{error.detail}",
-            ) from None
+                f"and check that the driver is new enough for {job.image.base}\n{error.detail}"
+            )
+            kind = EngineError if isinstance(error, NoGpuSupportError) else HostError
+            raise kind(ReasonCode.GPU_UNUSABLE, message) from None
 
     @contextlib.contextmanager
     def _kill_on_timeout(self, name: str, timeout: float) -> Iterator[threading.Event]:

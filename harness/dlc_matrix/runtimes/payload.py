@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
-from dlc_matrix.host.network import CERTIFICATE_VARIABLES, NO_TELEMETRY
+from dlc_matrix.host.network import CERTIFICATE_VARIABLES, NO_TELEMETRY, NO_WRAPPING
 from dlc_matrix.host.snapshot import SnapshotContents
 from dlc_matrix.images.layers import list_cuda_build_variables
 from dlc_matrix.incell.protocol import INSTALLER_FILE, JOB_FILE, JOB_VARIABLE, JobSpec, encode_job
@@ -165,7 +165,7 @@ def _build_cache_variables(job: Job, directory: str) -> dict[str, str]:
 def _build_installer_settings(job: Job, more: Mapping[str, str]) -> dict[str, object]:
     network = job.network.with_indexes(job.cell.indexes)
     quiet = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_ROOT_USER_ACTION": "ignore", "PIP_NO_CACHE_DIR": "1"}
-    env = {**network.installer_variables(), **quiet, "PIP_BREAK_SYSTEM_PACKAGES": "1", **more}
+    env = {**network.installer_variables(), **quiet, **NO_WRAPPING, "PIP_BREAK_SYSTEM_PACKAGES": "1", **more}
     # The install runs without a GPU. If the cell gets some later, compile only for those.
     capabilities = sorted({capability for gpu in job.eligible if (capability := get_capability(gpu))})
     env = {**list_cuda_build_variables(job.locked, capabilities), **env}

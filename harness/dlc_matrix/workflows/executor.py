@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dlc_matrix.analysis.metrics import PrintedMetrics
+from dlc_matrix.engines.errors import EngineError
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.reasons import ReasonCode
@@ -107,6 +108,8 @@ class _Execution:
         while True:
             try:
                 outcome = self._run_session()
+            except EngineError:  # The fault is the engine's, so another GPU would not help.
+                raise
             except HostError as error:
                 if error.code != ReasonCode.GPU_UNUSABLE or not self._switch_gpus((), error.message):
                     raise
