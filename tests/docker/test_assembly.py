@@ -105,6 +105,7 @@ def test_a_layer_assembled_on_the_host_equals_the_dockerfile_build(
     assert said.decode().split() == ["ran", f"{SITE}/tool/cli.py", "script", "shell"]
 
 
+@pytest.mark.slow
 def test_a_wheel_with_c_headers_is_left_to_the_dockerfile(repo, with_tool, engine, discard):
     image = repo.cli("build", **with_tool({"tool-1.0.data/headers/tool.h": "int f();"})).stdout.split()[1]
     discard(image)
@@ -121,6 +122,7 @@ def test_a_file_that_is_not_the_locked_one_fails_the_build(repo, with_tool, inde
     assert "Hash mismatch" in repo.results["py3.12"]["reason"]["message"]
 
 
+@pytest.mark.slow
 def test_a_bases_own_release_of_a_package_is_replaced(repo, with_tool, base, engine, unique, discard):
     own = f"dlc-matrix-test:{unique}"
     old = f"{SITE}/tool-0.1.dist-info"

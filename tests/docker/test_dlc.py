@@ -27,6 +27,7 @@ def derive(unique, discard, tmp_path):
     return build
 
 
+@pytest.mark.slow
 def test_a_dlc_is_built_to_spec_and_an_altered_one_is_detected(repo, index, derive):
     index.add("torch", "2.7.1+cu128", at="whl/cu128", files={"torch/version.py": "cuda = '12.8'\n"})
     repo.write(
@@ -78,6 +79,7 @@ ENTRYPOINT ["false"]
 """
 
 
+@pytest.mark.slow
 def test_an_existing_image_is_pulled_with_the_users_login_and_only_gains_pytest(
     project, built, derive, registry, discard, tmp_path
 ):

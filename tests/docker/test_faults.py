@@ -226,6 +226,7 @@ def test_a_killed_compile_does_not_hang_the_next_run(repo, unique):
     assert_as_documented(repo, "killed-compile", repo.cli("run", "STEP-next").returncode)
 
 
+@pytest.mark.slow
 def test_a_gigabyte_log_uses_little_memory_and_is_stored_once(repo):
     repo.tables("[[matrix]]\ncommand = 'head -c 1000000000 /dev/zero | tr \"\\0\" x'\npass-env = 'TOKEN'")
     process = subprocess.Popen([*repo.command, "run"], cwd=repo.root, env=os.environ | {"TOKEN": "hush-hush"})

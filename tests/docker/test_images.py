@@ -21,6 +21,7 @@ def test_a_second_build_does_nothing_and_an_edit_rebuilds_nothing(repo, unique, 
     assert repo.junit("default").outcomes == {"test_it::test_made": "passed"}
 
 
+@pytest.mark.slow
 def test_a_version_that_setup_changed_fails_the_cell(repo, discard):
     repo.tables('[[matrix]]\npackages = { iniconfig = "latest" }\nsetup = "pip install iniconfig==1.1.1"')
     repo.cli("run", exits=1)
@@ -29,6 +30,7 @@ def test_a_version_that_setup_changed_fails_the_cell(repo, discard):
     assert repo.results["default"]["versions"]["iniconfig"] == "1.1.1"
 
 
+@pytest.mark.slow
 def test_python_3_6_with_and_without_xdist(repo):
     repo.write(
         "test_it.py",
@@ -66,6 +68,7 @@ def certificate(tmp_path):
     return tmp_path / "ca.pem", tmp_path / "server.pem"
 
 
+@pytest.mark.slow
 def test_a_private_index_reaches_the_build_and_stays_out_of_the_image(repo, certificate, unique, discard):
     authority, server = certificate
     with Index(login=f"me:pw{unique}", certificate=server) as private:
@@ -90,6 +93,7 @@ def test_a_private_index_reaches_the_build_and_stays_out_of_the_image(repo, cert
 TORCH = {"torch/version.py": "cuda = '12.6'\n"}
 
 
+@pytest.mark.slow
 def test_cells_share_a_framework_from_its_own_cuda_index(repo, index, engine):
     index.add("torch", "2.8.0+cu126", at="whl/cu126", files=TORCH, requires=["triton"])
     # PyTorch's index has its own triton, under the same file name as the one that the lock takes from PyPI.
@@ -123,6 +127,7 @@ def test_without_a_registry_only_substitutes_get_a_debian_base(repo, unavailable
     assert repo.results["may"]["deviations"] == [{"kind": "base", "wanted": wanted, "got": "debian12, bootstrapped"}]
 
 
+@pytest.mark.slow
 def test_a_base_is_pulled_and_a_mistyped_one_is_never_substituted(repo, base, registry, discard):
     remote = registry.hold(base, "base:1")
     discard(remote)
@@ -132,6 +137,7 @@ def test_a_base_is_pulled_and_a_mistyped_one_is_never_substituted(repo, base, re
     assert repo.verdicts == {"right": ("passed", "passed"), "typo": ("build-failed", "no-such-base")}
 
 
+@pytest.mark.slow
 def test_a_dockerfile_can_be_built_manually(built, project, unique, discard):
     project.write("setup.sh", "touch /by-hand")
     tag = f"dlc-matrix-test:{unique}"

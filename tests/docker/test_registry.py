@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+import pytest
+
 from support.index import closed_port
 
 
@@ -10,6 +12,7 @@ def tables(registry, unique):
     return f'registry = "{registry}"\nsetup = ["echo {unique} > /made"]\n[[matrix]]\nname = "one"'
 
 
+@pytest.mark.slow
 def test_a_second_machine_pulls_and_builds_nothing(repo, registry, unique, engine, discard):
     repo.tables(tables(f"{registry.address}/team/cells", unique))
     repo.write("test_it.py", f"def test_ok(): assert open('/made').read().strip() == '{unique}'")
@@ -39,6 +42,7 @@ def test_an_unreachable_registry_does_not_change_the_verdict(repo):
     assert "could not reach the registry" in repo.cli("build", exits=3).stderr
 
 
+@pytest.mark.slow
 def test_doctor_asks_about_the_images_that_the_cells_start_from(repo, base, registry):
     def check(table):
         repo.matrix(f"[[matrix]]\n{table}")

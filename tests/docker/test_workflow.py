@@ -40,6 +40,7 @@ def merged(workflow):
     return {cell["id"]: (cell["status"], cell["reason"]["code"]) for cell in cells}
 
 
+@pytest.mark.slow
 def test_shards_give_the_verdicts_of_a_single_run_and_a_missing_one_fails(repo, runners, index, unique, discard):
     repo.tables(TABLES)
     repo.write("test_it.py", TESTS)
@@ -87,6 +88,7 @@ def test_shards_give_the_verdicts_of_a_single_run_and_a_missing_one_fails(repo, 
     assert "lib 1.2.0 is the first bad release; 1.1.0 is the last good one" in jobs["run"][0].summary
 
 
+@pytest.mark.slow
 def test_a_pull_request_gets_the_reduced_grid_and_the_night_the_full_one_with_the_history_of_both(repo, runners):
     def run(event):
         payload = {"pull_request": {"head": {"repo": {"full_name": "us/ours"}}}}

@@ -150,6 +150,7 @@ EXTENSION = {
 
 @pytest.mark.integration
 @pytest.mark.usefixtures("compiler")
+@pytest.mark.slow
 def test_a_project_with_a_c_extension_and_a_version_from_git_tags(repo):
     for name, text in EXTENSION.items():
         repo.write(name, text)

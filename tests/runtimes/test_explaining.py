@@ -70,6 +70,7 @@ def packages(index, *names):
 
 
 @in_a_venv
+@pytest.mark.slow
 def test_the_printed_commands_repeat_a_failure_and_find_its_first_release(repo, index):
     index.add("lib", *(f"1.{n}.0" for n in range(10) if n != 5))
     index.add("lib", "1.5.0", requires=["no-such-package-anywhere-at-all"])

@@ -36,6 +36,7 @@ def test_the_axis_is_over_the_cap():
 """
 
 
+@pytest.mark.slow
 def test_git_nightly_extras_index_isolation_bounds_and_oldest_in_one_cell(repo, index, tmp_path):
     upstream = Project(tmp_path / "upstream")
     upstream.write("lib/pyproject.toml", FLIT + '[project]\nname = "tip"\nversion = "5.0.dev0"\ndescription = "tip"')
@@ -95,6 +96,7 @@ def test_a_package_that_does_not_build_is_named_with_its_error_and_the_fix(repo,
     assert all(line.endswith(" for a") for line in steps)
 
 
+@pytest.mark.slow
 def test_an_application_that_is_installed_as_a_package_gets_advice_that_works(repo):
     repo.write("pyproject.toml", '[project]\nname = "app"\nversion = "1"\ndependencies = ["six==1.16.0"]')
     for name in ("train.py", "models/net.py", "configs/base.py"):

@@ -21,6 +21,7 @@ PYPROJECT = """
 """
 
 
+@pytest.mark.slow
 def test_every_report_names_the_override_and_the_lock_stays(repo, tmp_path):
     tables = '[[matrix]]\npackages = { six = ["1.16.0"] }'
     repo.write("test_it.py", "import six\ndef test_version(): assert six.__version__ != 'uncommitted'")
@@ -48,6 +49,7 @@ def test_every_report_names_the_override_and_the_lock_stays(repo, tmp_path):
     assert repo.lock_text == lock
 
 
+@pytest.mark.slow
 def test_a_missing_lock_is_not_written(repo):
     (repo.root / "matrix.lock").unlink(missing_ok=True)
     repo.run('[[matrix]]\npackages = { six = ["1.15.0"] }', "--with", "six=1.16.0")
