@@ -12,9 +12,10 @@ from benchmarks.cuda import cuda
 from benchmarks.engine import Bench
 from benchmarks.scale import plan, scale
 from benchmarks.schedule import schedule
+from benchmarks.suites import failures, passes, report, warm
 
-PARTS = {part.__name__: part for part in (plan, cover, scale, schedule, builds, cuda)}
-_ON_THE_ENGINE = {"builds", "cuda"}
+PARTS = {part.__name__: part for part in (plan, cover, scale, schedule, passes, failures, report, warm, builds, cuda)}
+_ON_THE_ENGINE = {"warm", "builds", "cuda"}
 
 
 def main() -> None:

@@ -10,9 +10,25 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Words = Sequence[str | Path]
+_MEASURED = """
+import resource, sys
+from dlc_matrix.cli.main import main
+code = main(sys.argv[1:])
+own = resource.getrusage(resource.RUSAGE_SELF)
+peak = [line for line in open("/proc/self/status") if line.startswith("VmHWM")][0].split()[1]
+print(own.ru_utime + own.ru_stime, int(peak) * 1024 / 1e6)
+sys.exit(code)
+"""
+
+
+class Cost(NamedTuple):
+    """The processor time and peak memory of the harness's process alone, without the cells that it starts."""
+
+    seconds: float
+    megabytes: float
 
 
 @dataclass(frozen=True)
@@ -39,17 +55,21 @@ def within(measure: str, ours: float, peer: str, theirs: float, most: float, uni
     return Row(measure, figures, f"{ours / theirs:.2f} times", f"at most {most:g}", ours / theirs <= most)
 
 
+def under(measure: str, ours: float, most: float, unit: str) -> Row:
+    return Row(measure, f"{ours:.3g} {unit}", "", f"under {most:g} {unit}", ours < most)
+
+
 def _time(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
 
 
-def call(words: Words, cwd: Path | None = None, env: Mapping[str, str] = {}) -> str:
+def call(words: Words, cwd: Path | None = None, env: Mapping[str, str] = {}, *, exits: int = 0) -> str:
     """Its output. A peer that fails must not pass for a quick one."""
     command = list(map(str, words))
     done = subprocess.run(
         command, cwd=cwd, env={**os.environ, **env}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
-    if done.returncode:
+    if done.returncode != exits:
         raise SystemExit(f"error: {' '.join(command)} exited with {done.returncode}\n{done.stdout[-4000:]}")
     return done.stdout
 
@@ -81,8 +101,14 @@ class Folder:
         path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
         return path
 
-    def harness(self, *words: str) -> str:
-        return call([program("dlc-matrix"), *words], self.path)
+    def harness(self, *words: str, exits: int = 0) -> str:
+        return call([program("dlc-matrix"), *words], self.path, exits=exits)
+
+    def measure(self, *words: str | Path, exits: int = 0) -> Cost:
+        """Run the harness with this Python first on PATH, where the host runtime finds it."""
+        path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        printed = call([sys.executable, "-c", _MEASURED, *words], self.path, path, exits=exits)
+        return Cost(*map(float, printed.splitlines()[-1].split()))
 
     def cells(self) -> list[dict[str, Any]]:
         return list(json.loads((self.path / "reports/results.json").read_bytes())["cells"])

@@ -1,24 +1,11 @@
 """The harness's own cost, as the matrix, the suite and the log grow."""
 
-import os
-import sys
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from benchmarks.engine import Bench
-from benchmarks.measures import Folder, Row, call, faster, medians, program, within
+from benchmarks.measures import Cost, Folder, Row, call, faster, medians, program, within
 
-# The processor time and peak memory of the harness's process alone, without the cells that it starts.
-_MEASURED = """
-import resource, sys
-from dlc_matrix.cli.main import main
-code = main(sys.argv[1:])
-own = resource.getrusage(resource.RUSAGE_SELF)
-peak = [line for line in open("/proc/self/status") if line.startswith("VmHWM")][0].split()[1]
-print(own.ru_utime + own.ru_stime, int(peak) / 1024)
-sys.exit(code)
-"""
 _NOXFILE = """
     import nox
 
@@ -54,21 +41,19 @@ def plan(bench: Bench) -> Iterator[Row]:
 
 def scale(bench: Bench) -> Iterator[Row]:
     folder = Folder(bench.scratch / "scale")
-    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
-    def cost(table: str, tests: int = 0) -> list[float]:
+    def cost(table: str, tests: int = 0) -> Cost:
         folder.write("matrix.toml", f"[[matrix]]\n{table}")
         folder.write(
             "test_it.py", f"import pytest\n@pytest.mark.parametrize('n', range({tests}))\ndef test_it(n): pass"
         )
-        words = [sys.executable, "-c", _MEASURED, "run", "--runtime", "host", "--jobs", "2"]
         out = bench.scratch / f"scale-{len(list(bench.scratch.glob('scale-*')))}"
-        return list(map(float, call([*words, "--out", out], folder.path, path).splitlines()[-1].split()))
+        return folder.measure("run", "--runtime", "host", "--jobs", "2", "--out", out)
 
     few, many = (cost(f'command = "true"\nenv = {{ N = {list(range(count))} }}') for count in (20, 200))
-    yield within("Own time for 200 cells", many[0], "for 20", few[0], 12)
+    yield within("Own time for 200 cells", many.seconds, "for 20", few.seconds, 12)
     few, many = (cost("", count) for count in (2000, 20_000))
-    yield within("Own time for 20,000 tests", many[0], "for 2,000", few[0], 12)
+    yield within("Own time for 20,000 tests", many.seconds, "for 2,000", few.seconds, 12)
     few, many = (cost(f'command = "yes {"x" * 99} | head -c {size}M || true"') for size in (100, 1000))
-    yield within("Own time for 1 GB of log", many[0], "for 100 MB", few[0], 12)
-    yield within("Peak memory for 1 GB of log", many[1], "for 100 MB", few[1], 1.1, "MB")
+    yield within("Own time for 1 GB of log", many.seconds, "for 100 MB", few.seconds, 12)
+    yield within("Peak memory for 1 GB of log", many.megabytes, "for 100 MB", few.megabytes, 1.1, "MB")

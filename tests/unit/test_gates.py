@@ -1,9 +1,9 @@
 """Metrics and the gates that check them."""
 
 import math
-from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from dlc_matrix.analysis.metrics import read_metrics
 from dlc_matrix.errors import MatrixError
@@ -62,7 +62,7 @@ def test_a_missing_metric_fails_and_a_similar_name_is_suggested():
 
 
 def test_a_gate_checks_the_last_value_of_every_test_that_records_the_metric():
-    falling = replace(passed("a"), metrics=(("loss", 9.0), ("loss", 0.1)))
+    falling = structs.replace(passed("a"), metrics=(("loss", 9.0), ("loss", 0.1)))
     assert explained(cell({}, falling, gates=gates("max = 1"))).code == 0
     assert explained(cell({}, passed("b", loss=2), falling, gates=gates("max = 1"))).code == 1
 

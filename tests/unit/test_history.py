@@ -3,10 +3,10 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from dlc_matrix.analysis.trends import summarize_tests
 from dlc_matrix.reports import history
@@ -60,7 +60,7 @@ def run(project, memory):
         ([record(1, failed()), record(2, passed(TEST), code="fixed")], (2, 1, False, None)),
         ([record(1, passed(TEST)), record(2, failed(), version="2.0")], (2, 1, False, 2)),
         ([record(1, failed(), code=None), record(2, passed(TEST), code=None)], (2, 1, False, None)),
-        ([record(1, replace(passed(TEST), flaky="timeout"))], (1, 0, True, None)),
+        ([record(1, structs.replace(passed(TEST), flaky="timeout"))], (1, 0, True, None)),
         ([record(1, failed()), record(2, skipped(TEST)), record(3, failed())], (2, 2, False, 1)),
         ([record(1, failed()), record(2, passed(TEST)), record(3, failed()), record(4, failed())], (4, 3, True, 3)),
         ([record(1, failed("t.py")), record(2, passed(TEST), code="fixed")], (2, 1, False, None)),

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from dlc_matrix.cli.main import main
 from dlc_matrix.matrix.cell import Deviation
@@ -215,7 +216,12 @@ def changes(before, after, **origin):
 
 def test_each_kind_of_change_is_reported():
     old = [passed("breaks", loss=0.5), failed("mends"), passed("goes"), passed("skips"), failed("stays"), skipped("s")]
-    new = [replace(failed("breaks"), metrics=(("loss", 0.500001),)), passed("mends"), skipped("skips"), *old[4:]]
+    new = [
+        structs.replace(failed("breaks"), metrics=(("loss", 0.500001),)),
+        passed("mends"),
+        skipped("skips"),
+        *old[4:],
+    ]
     before = cell({"x": "1"}, *old, pins={"x": "1.0", "numpy": "1.26.4", "six": "1"})
     assert changes(before, cell({"x": "1"}, *new, pins={"x": "1.1", "numpy": "2.0.0"})) == [
         {
@@ -331,7 +337,7 @@ def test_separate_runs_may_choose_different_tests_and_the_report_says_so(project
 
 
 def test_the_counts_are_the_same_in_every_report(project, report):
-    flaky = replace(passed("t.py::flaky"), flaky="failed once")
+    flaky = structs.replace(passed("t.py::flaky"), flaky="failed once")
     unreached = Case("t.py::late", Outcome.SKIPPED, message="not reached: stopped", kind=CaseKind.NOT_REACHED)
     write_run(project.root / "in", cell({"x": "1"}, passed(), flaky, failed(), skipped("t.py::s"), unreached))
     texts = [report("in", exits=1), *((project.root / "reports" / n).read_text() for n in ("summary.md", "index.html"))]

@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from dlc_matrix.reports.html import render_page
 from dlc_matrix.reports.markdown import render_summary
@@ -38,7 +39,7 @@ def record(hidden=2.0, head_input=None, out=None, weight=1.0, dtype="float32", *
 
 
 def result(version, recording):
-    return cell({"torch": version}, replace(passed(), recordings=(recording,)))
+    return cell({"torch": version}, structs.replace(passed(), recordings=(recording,)))
 
 
 def compare(before, after):

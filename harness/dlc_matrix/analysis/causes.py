@@ -109,9 +109,7 @@ class Diagnostician:
         """Diagnose a cell. If failed tests explain its status, return their most common diagnosis and skip the log."""
         if result.status.passing or result.over_budget:
             return None
-        diagnoses = Counter(
-            found for case in result.cases if case.outcome.failing and (found := self.diagnose_case(case))
-        )
+        diagnoses = Counter(filter(None, map(self.diagnose_case, result.failed_cases)))
         kinds = Counter(found.kind for found in diagnoses.elements())
         most_common = max(
             diagnoses, key=lambda found: (is_recognised(found), kinds[found.kind], diagnoses[found]), default=None
@@ -188,7 +186,7 @@ def _find_test_failures(results: Sequence[CellResult], diagnostician: Diagnostic
     grouper = FailureGrouper()
     failed: dict[str, dict[object, list[tuple[str, Case]]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
-        for case in result.checks:
+        for case in (*result.failed_cases, *result.gate_cases):
             # A test that was interrupted when its cell stopped is reported as part of the cell's failure.
             if case.outcome.failing and (result.explained_by_cases or not case.unfinished):
                 failed[case.id][grouper.get_key(case, diagnostician.diagnose_case(case))].append((result.id, case))
@@ -210,11 +208,11 @@ def _find_passing_cells(results: Sequence[CellResult], tests: Iterable[str]) -> 
     passed: dict[str, list[str]] = {test: [] for test in tests}
     files = {test for test in passed if "::" not in test}
     for result in results if passed else ():
-        good = {case.id for case in result.checks if case.outcome is Outcome.PASSED}
+        good = {case.id for case in result.checks if case.id in passed and case.outcome is Outcome.PASSED}
         if files:
             ran = {case.id.partition("::")[0] for case in result.cases if case.outcome is not Outcome.SKIPPED}
-            good |= (files & ran) - {case.id for case in result.cases if case.outcome.failing}
-        for test in good & passed.keys():
+            good |= (files & ran) - {case.id for case in result.failed_cases}
+        for test in good:
             passed[test].append(result.id)
     return passed
 
@@ -243,7 +241,7 @@ def _find_cell_failures(results: Sequence[CellResult]) -> Iterator[_Failure]:
         other_failures = sum(
             result.status is first.status and not result.explained_by_cases for result in results
         ) - len(group)
-        stacks = [case.text for case in first.cases if case.unfinished]
+        stacks = [case.text for case in first.notable_cases if case.unfinished]
         text = "\n".join([first.reason.message, *stacks[:1]]).strip()
         example = Case(first.id, Outcome.ERROR, message=first.reason.message, text=text)
         yield _Failure(

@@ -28,9 +28,12 @@ def diagnose(lines: Iterable[str], rules: Rules) -> Diagnosis | None:
     seen: set[Pattern] = set()
     reader = StructureReader()
     chunk = None
+    candidates: list[int] = []
     for chunk in read_chunks(lines):
         reader.feed(chunk)
-        for rank, rule in enumerate(rules.for_logs):
+        candidates = rules.find_candidates(chunk.vocabulary)
+        for rank in candidates:
+            rule = rules.for_logs[rank]
             if rank not in found and not rule.last and (diagnosis := _apply_rule(rule, chunk)):
                 found[rank] = diagnosis
         seen |= {
@@ -39,7 +42,8 @@ def diagnose(lines: Iterable[str], rules: Rules) -> Diagnosis | None:
             if any(chunk.find(marker, warnings=False))
         }
     structure = reader.finish()
-    for rank, rule in enumerate(rules.for_logs):
+    for rank in sorted({*found, *candidates}):
+        rule = rules.for_logs[rank]
         if (rule.alone and seen) or (rule.warning and PASSING_SUMMARY in seen and FAILING_SUMMARY not in seen):
             continue
         if rule.fallback and is_recognised(structure.diagnosis):

@@ -39,8 +39,11 @@ def apply_gates(result: CellResult, cells: Mapping[str, CellResult]) -> CellResu
         return result
     if why := _explain_unjudged(result):
         message = f"{NOT_REACHED}: {why}"
-        skipped = Case("", Outcome.SKIPPED, message=message, kind=CaseKind.NOT_REACHED)
-        return replace(result, gate_cases=tuple(replace(skipped, id=_format_case_id(gate)) for gate in result.gates))
+        skipped = (
+            Case(_format_case_id(gate), Outcome.SKIPPED, message=message, kind=CaseKind.NOT_REACHED)
+            for gate in result.gates
+        )
+        return replace(result, gate_cases=tuple(skipped))
     cases = {gate: _evaluate_gate(gate, result, cells) for gate in result.gates}
     missing_baselines = dict.fromkeys(
         str(gate.baseline) for gate, case in cases.items() if case.outcome is Outcome.SKIPPED

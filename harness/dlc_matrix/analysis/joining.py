@@ -5,12 +5,10 @@ from dataclasses import replace
 
 from dlc_matrix.analysis.merging import rank_result
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import Case, CellResult, Outcome, Reason, Split, Status
+from dlc_matrix.results.model import OUTCOME_RANKS, Case, CellResult, Reason, Split, Status
 from dlc_matrix.results.parts import PARTS_DEVIATION, check_agreement, describe_share, name_parts
 from dlc_matrix.results.verdict import Verdict, judge_no_pass, judge_pass
 from dlc_matrix.util.text import pluralize
-
-_RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 
 
 def join_parts(results: Sequence[CellResult]) -> list[CellResult]:
@@ -66,7 +64,7 @@ def _join_cases(results: Sequence[CellResult]) -> tuple[Case, ...]:
     for result in results:
         for case in result.cases:
             interrupted = case.not_reached or (case.unfinished and result.status is Status.NOT_RUN)
-            rank = (not interrupted, _RANK[case.outcome])
+            rank = (not interrupted, OUTCOME_RANKS[case.outcome])
             if case.id not in best or rank > best[case.id][0]:
                 best[case.id] = rank, case
     return tuple(sorted((case for _, case in best.values()), key=lambda case: case.id.partition("::")[0]))
@@ -82,8 +80,8 @@ def _judge(joined: CellResult, shares: Sequence[tuple[CellResult, Split]]) -> Ve
     if divided and (difference := check_agreement(divided, lambda *_: None)):
         return difference
     if failing:
-        failed = _count_failures(joined)
-        reasons = (result.reason for result in failing if _count_failures(result) == failed)
+        failed = len(joined.failed_cases)
+        reasons = (result.reason for result in failing if len(result.failed_cases) == failed)
         return Status.FAILED, next(reasons, Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed"))
     if missing := set(range(1, count + 1)) - {part.index for part in finished}:
         for result, split in shares:
@@ -95,10 +93,6 @@ def _judge(joined: CellResult, shares: Sequence[tuple[CellResult, Split]]) -> Ve
     if passed := joined.counts["passed"]:
         return judge_pass(passed, deviated=bool(joined.deviations))
     return judge_no_pass(joined.cases)
-
-
-def _count_failures(result: CellResult) -> int:
-    return sum(case.outcome.failing for case in result.cases)
 
 
 def _is_excused(results: Sequence[CellResult], reason: Reason) -> bool:

@@ -71,7 +71,7 @@ class LogChunk:
         self.new_line_numbers = range(repeated, len(raw))
         self._context = context
         self._lowered = "\n".join(raw).lower()
-        self._vocabulary = build_vocabulary(self._lowered)
+        self.vocabulary = build_vocabulary(self._lowered)
         self._line_numbers: dict[Pattern, list[int]] = {}
 
     def find(self, pattern: Pattern, *, warnings: bool) -> Iterator[tuple[int, re.Match[str]]]:
@@ -117,7 +117,7 @@ class LogChunk:
 
     def _find_all(self, pattern: Pattern) -> Iterator[tuple[int, re.Match[str]]]:
         for word in pattern.words:
-            if word not in self._vocabulary:
+            if word not in self.vocabulary:
                 return
         number = start = 0
         while (at := self._lowered.find(pattern.literals[0], start)) >= 0:

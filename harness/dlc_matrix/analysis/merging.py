@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import Case, CellResult, Outcome, Reason, Status
+from dlc_matrix.results.model import OUTCOME_RANKS, Case, CellResult, Reason, Status
 from dlc_matrix.results.verdict import judge_pass
 from dlc_matrix.util.text import pluralize
-
-_RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 
 
 def rank_result(result: CellResult) -> tuple[bool, ...]:
@@ -28,23 +26,27 @@ def rank_result(result: CellResult) -> tuple[bool, ...]:
 
 def merge_results(results: Sequence[CellResult]) -> CellResult:
     main = max(results, key=rank_result)
-    cases = {case.id: case for case in main.cases}
-    for other in results:
-        same_verdict = other.status is main.status and other.deviations == main.deviations
-        for case in other.cases if other is not main else ():
-            known = cases.get(case.id)
-            worse = known is None or _RANK[case.outcome] > _RANK[known.outcome]
-            if worse and (same_verdict or _is_real_failure(case, other)):
-                cases[case.id] = case
-    matches = {test: patterns for other in results for test, patterns in other.masked_matches.items()}
-    result = replace(main, cases=tuple(cases.values()), masked_matches=matches) if len(results) > 1 else main
-    failed = sum(case.outcome.failing for case in result.cases)
+    result = _add_other_cases(main, results) if len(results) > 1 else main
+    failed = len(result.failed_cases)
     if failed and (main.status.passing or main.explained_by_cases):
         reason = Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed")
         return replace(result, status=Status.FAILED, reason=reason, allowed=main.allowed or main.allow_failure)
     if main.status.passing and result.counts != main.counts:
         return replace(result, reason=judge_pass(result.counts["passed"], deviated=main.status is Status.PARTIAL)[1])
     return result
+
+
+def _add_other_cases(main: CellResult, results: Sequence[CellResult]) -> CellResult:
+    cases = {case.id: case for case in main.cases}
+    for other in results:
+        same_verdict = other.status is main.status and other.deviations == main.deviations
+        for case in other.cases if other is not main else ():
+            known = cases.get(case.id)
+            worse = known is None or OUTCOME_RANKS[case.outcome] > OUTCOME_RANKS[known.outcome]
+            if worse and (same_verdict or _is_real_failure(case, other)):
+                cases[case.id] = case
+    matches = {test: patterns for other in results for test, patterns in other.masked_matches.items()}
+    return replace(main, cases=tuple(cases.values()), masked_matches=matches)
 
 
 def _is_real_failure(case: Case, result: CellResult) -> bool:

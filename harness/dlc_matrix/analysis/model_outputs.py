@@ -72,7 +72,7 @@ def compare_recordings(earlier: CellResult, current: CellResult) -> tuple[Output
 
 
 def _list_recordings(result: CellResult) -> dict[tuple[str, str], ModelRecording]:
-    return {(case.id, recording.name): recording for case in result.cases for recording in case.recordings}
+    return {(case.id, recording.name): recording for case in result.notable_cases for recording in case.recordings}
 
 
 def find_first_difference(test: str, before: ModelRecording, after: ModelRecording) -> OutputDifference | None:

@@ -2,6 +2,7 @@
 
 import re
 import string
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -97,6 +98,21 @@ class Rule:
 class Rules:
     for_logs: tuple[Rule, ...]  # in order of precedence
     for_reasons: Mapping[str, Diagnosis]  # by `reason.code`
+
+    def find_candidates(self, vocabulary: bytes) -> list[int]:
+        """Return the positions in `for_logs` of the rules that may match a text with these words."""
+        present = [word for word in self._patterns_by_word if word in vocabulary]
+        found = (pair for word in present for pair in self._patterns_by_word[word])
+        return sorted({rank for rank, pattern in found if all(map(vocabulary.__contains__, pattern.words))})
+
+    @cached_property
+    def _patterns_by_word(self) -> dict[bytes, list[tuple[int, Pattern]]]:
+        """Each pattern and its rule's position, under the longest word that a match contains."""
+        patterns = defaultdict(list)
+        for rank, rule in enumerate(self.for_logs):
+            for pattern in rule.match:
+                patterns[pattern.words[0] if pattern.words else b""].append((rank, pattern))
+        return patterns
 
 
 def load_rules(user_file: Path | None = None) -> Rules:

@@ -50,6 +50,8 @@ class Masker:
 
     def name(self, name: str) -> str:
         """Mask a name such as a test id, so that it stays distinct and is the same in every cell and run."""
+        if not self._secrets:
+            return name
         encoded = name.encode(errors="backslashreplace")
         shown, count = self._pattern.subn(lambda found: MASK.encode() + self._labels[found[0]], encoded)
         return shown.decode(errors="replace") if count else name

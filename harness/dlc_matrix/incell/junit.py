@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from typing import Dict, List, NamedTuple, Optional, Tuple
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -32,11 +32,11 @@ class JunitCase(NamedTuple):
     name: str
     outcome: str
     seconds: float
-    message: str
-    text: str
-    output: str
-    flaky: str  # the first failure's message, if the test passed on a retry
-    properties: List[Tuple[str, str]]
+    message: str = ""
+    text: str = ""
+    output: str = ""
+    flaky: str = ""  # the first failure's message, if the test passed on a retry
+    properties: Sequence[Tuple[str, str]] = ()
 
 
 def parse_report(path: str) -> Element:
@@ -47,8 +47,9 @@ def parse_report(path: str) -> Element:
         raise BadReport("is missing") from None
     except (OSError, ElementTree.ParseError, ValueError, LookupError) as error:
         raise BadReport("cannot be read: {}".format(getattr(error, "strerror", error))) from None
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2]  # without any namespace
+    if any("}" in tag for tag in {element.tag for element in root.iter()}):
+        for element in root.iter():
+            element.tag = element.tag.rpartition("}")[2]  # without the namespace
     if root.tag not in ("testsuites", "testsuite"):
         raise BadReport("is not JUnit: its root is <{}>, not <testsuites> or <testsuite>".format(root.tag))
     return root
@@ -63,15 +64,22 @@ def _parse(content: bytes) -> Element:
 
 
 def read_cases(root: Element) -> List[JunitCase]:
-    elements = list(root.iter("testcase"))
-    cases = [_read_case(element) for element in elements]
+    cases = []
+    unnamed = []
+    for element in root.iter("testcase"):
+        get = element.attrib.get
+        name = get("name")
+        if name and not len(element) and get("status") is None:  # most cases are like this
+            cases.append(JunitCase(get("classname", ""), name, PASSED, _parse_number(get("time"))))
+        else:
+            if not name:
+                unnamed.append((len(cases), element))
+            cases.append(_read_case(element))
     # pytest writes a case with no name for the test that was running when it was interrupted.
-    named = any(case_element.get("name") for case_element in elements) or any(
-        suite.get("name") == "pytest" for suite in root.iter("testsuite")
-    )
-    for position, element in enumerate(elements):
-        if named and cases[position].outcome == PASSED and not (element.get("name") or element.get("classname")):
-            cases[position] = cases[position]._replace(outcome=ERROR, message=INTERRUPTED)
+    if len(unnamed) < len(cases) or any(suite.get("name") == "pytest" for suite in root.iter("testsuite")):
+        for position, element in unnamed:
+            if cases[position].outcome == PASSED and not element.get("classname"):
+                cases[position] = cases[position]._replace(outcome=ERROR, message=INTERRUPTED)
     # A suite can fail as a whole, for example in its setup.
     for suite in (*root.iter("testsuite"), *root.iter("testsuites")):
         if suite.find("error") is not None or suite.find("failure") is not None:
@@ -86,7 +94,7 @@ def _read_case(element: Element) -> JunitCase:
     shown = [child for child, _ in results] or earlier
     text = _strip_colours("\n\n".join("".join(child.itertext()).strip() for child in shown))[-_MAX_TEXT_LENGTH:]
     status = element.get("status", "")
-    outcome = _STATUSES.get(re.sub(r"[\s_-]", "", status.lower()), PASSED)
+    outcome = _STATUSES.get(status and re.sub(r"[\s_-]", "", status.lower()), PASSED)
     message = "" if outcome == PASSED else 'its status is "{}"'.format(status)
     if results and (results[0][1] != SKIPPED or outcome not in (FAILED, ERROR)):
         worst, outcome = results[0]
@@ -106,11 +114,13 @@ def _read_case(element: Element) -> JunitCase:
 
 
 def _strip_colours(text: str) -> str:
-    return re.sub(_COLOURS, "", text)
+    return re.sub(_COLOURS, "", text) if "[" in text else text
 
 
 def _number_duplicates(cases: List[JunitCase]) -> List[JunitCase]:
     """Number the cases that share a name, so that a later pass cannot replace an earlier failure."""
+    if len({case[:2] for case in cases}) == len(cases):
+        return cases
     seen: Dict[object, int] = Counter()
     numbered = []
     for case in cases:
@@ -132,8 +142,10 @@ def _check_totals(root: Element, cases: List[JunitCase]) -> None:
 
 
 def _parse_number(text: Optional[str]) -> float:
+    if not text:
+        return 0.0
     try:
-        number = float((text or "0").replace(",", "" if "." in (text or "") else "."))
+        number = float(text.replace(",", "" if "." in text else ".") if "," in text else text)
     except ValueError:
-        return 0
-    return number if math.isfinite(number) and number > 0 else 0
+        return 0.0
+    return number if 0 < number < math.inf else 0.0

@@ -281,6 +281,13 @@ class Report(NamedTuple):
     flaky: str = ""  # the first failure's message, if a command passed on a retry
 
 
+class CasePassed(NamedTuple):
+    """Stands for the reports of a setup, a call and a teardown that passed and recorded no metric."""
+
+    test: str
+    seconds: float
+
+
 class CaseDied(NamedTuple):
     """The process that was running this test crashed, or was killed because the test timed out."""
 
@@ -333,6 +340,7 @@ Event = Union[
     AlwaysSkipped,
     CaseStarted,
     Report,
+    CasePassed,
     CaseDied,
     ModelRecorded,
     CommandReplaced,
@@ -341,11 +349,13 @@ Event = Union[
 _EVENT_CLASSES: Dict[str, Callable[..., Event]] = {event.__name__: event for event in cast(Any, Event).__args__}
 # The fields that may contain secrets, other than test ids and metric names.
 _TEXT_FIELDS = ("message", "text", "output", "flaky")
+# This is bound at import, because a test may mock `json`.
+_encode_json = json.JSONEncoder(default=str, check_circular=False).encode
 
 
-def encode_event(event: Event, dumps: Callable[..., str] = json.dumps) -> bytes:
-    """Return the event as one line of JSON. `dumps` is bound at import, because a test may mock `json.dumps`."""
-    return dumps(dict(event._asdict(), event=type(event).__name__), default=str).encode() + b"\n"
+def encode_event(event: Event) -> bytes:
+    """Return the event as one line of JSON."""
+    return _encode_json(dict(zip(event._fields, event), event=type(event).__name__)).encode() + b"\n"
 
 
 def parse_event(line: bytes, mask: Callable[[str], str] = str) -> Event:
@@ -356,7 +366,9 @@ def parse_event(line: bytes, mask: Callable[[str], str] = str) -> Event:
     try:
         fields = json.loads(line.decode())
         event_class = _EVENT_CLASSES[fields.pop("event")]
-        fields.update({name: mask(fields[name]) for name in _TEXT_FIELDS if name in fields})
+        for name in _TEXT_FIELDS:
+            if name in fields:
+                fields[name] = mask(fields[name])
         return event_class(**fields)
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError("not an event: {!r}".format(error)) from None

@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import Any, Iterator, List, Optional, Set
+from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 
 import pytest
 
@@ -10,6 +10,7 @@ from . import continuation, stacks, versions
 from .marks import METRIC
 from .protocol import (
     CaseDied,
+    CasePassed,
     CaseStarted,
     Collected,
     EventWriter,
@@ -29,6 +30,9 @@ from .protocol import (
 )
 
 _MAX_TEXT_LENGTH = 32_000
+_PHASES = ("setup", "call", "teardown")
+# The report of a phase that passed as quickly as this is held back, so a crash loses at most this much of a duration.
+_QUICK_SECONDS = 0.01
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -98,6 +102,8 @@ class _Recorder:
         self._dead_workers: Set[str] = set()
         # The tests that pytest-rerunfailures is about to start again.
         self._reruns: Set[str] = set()
+        # The durations of each running test's phases that are not reported yet. Most tests then need only one event.
+        self._held: Dict[str, List[float]] = {}
 
     def pytest_sessionstart(self, session: "pytest.Session") -> None:
         limit = continuation.get_failure_limit(session.config)
@@ -122,9 +128,13 @@ class _Recorder:
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         rerun = nodeid in self._reruns and not self._failures.still_counts(nodeid)
         self._reruns.discard(nodeid)
+        self._release(nodeid)
         self._events.add(CaseStarted(test=nodeid, rerun=rerun))
 
     def pytest_runtest_logreport(self, report: Any) -> None:
+        if self._hold(report):
+            return
+        self._release(report.nodeid)
         if report.outcome == "rerun":
             self._reruns.add(report.nodeid)
         if report.when != "???":
@@ -154,7 +164,29 @@ class _Recorder:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_sessionfinish(self, exitstatus: int) -> Iterator[None]:
         yield
+        for test in list(self._held):
+            self._release(test)
         self._events.add(SessionFinished(status=int(exitstatus), at_failure_limit=self._failures.at_failure_limit))
+
+    def _hold(self, report: Any) -> bool:
+        """Return whether the report needs no event of its own."""
+        if report.outcome != "passed" or hasattr(report, "context") or _list_metrics(report):
+            return False
+        test, seconds = report.nodeid, getattr(report, "duration", 0)
+        durations = self._held.get(test, [])
+        if report.when != _PHASES[len(durations)] or not isinstance(seconds, (int, float)):
+            return False
+        if report.when == "teardown":
+            self._events.add(CasePassed(test, sum(self._held.pop(test)) + seconds))
+        elif seconds < _QUICK_SECONDS:
+            self._held[test] = [*durations, seconds]
+        else:
+            return False
+        return True
+
+    def _release(self, test: str) -> None:
+        for phase, seconds in zip(_PHASES, self._held.pop(test, ())):
+            self._events.add(Report(test, phase, "passed", seconds))
 
     def _collect(self, ids: List[str]) -> None:
         if ids != self._collected:  # every worker sends the same list
@@ -163,7 +195,6 @@ class _Recorder:
 
     def _report(self, report: Any, phase: str) -> None:
         failed = report.outcome == "failed"
-        properties = [pair for pair in getattr(report, "user_properties", ()) if str(pair[0]).startswith(METRIC)]
         text = report.longreprtext if failed else ""
         self._events.add(
             Report(
@@ -176,9 +207,14 @@ class _Recorder:
                 output=_truncate("".join("--- {} ---\n{}\n".format(*section) for section in report.sections))
                 if failed
                 else "",
-                metrics=[(name[len(METRIC) :], value) for name, value in properties],
+                metrics=_list_metrics(report),
             )
         )
+
+
+def _list_metrics(report: Any) -> List[Tuple[str, float]]:
+    properties = getattr(report, "user_properties", ())
+    return [(pair[0][len(METRIC) :], pair[1]) for pair in properties if str(pair[0]).startswith(METRIC)]
 
 
 def _extract_message(report: Any) -> str:

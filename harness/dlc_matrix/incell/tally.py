@@ -7,6 +7,7 @@ from typing import Dict, List, Optional, Set
 from .protocol import (
     AlwaysSkipped,
     CaseDied,
+    CasePassed,
     CaseStarted,
     Collected,
     Event,
@@ -95,6 +96,9 @@ class Tally:
                 self.attempts[event.test] = Attempt(self._any_failure)
             else:
                 earlier.finished = False
+        elif isinstance(event, CasePassed):
+            if event.test in self.attempts:
+                self.attempts[event.test].passed = self.attempts[event.test].finished = True
         elif isinstance(event, Report):
             self._apply_report(event, self.attempts.get(event.test))
         elif isinstance(event, CaseDied):

@@ -10,21 +10,22 @@ from dlc_matrix.scheduling.durations import Durations, TestDurations
 
 
 def measure_durations(results: Sequence[CellResult]) -> Durations:
-    own = {result.id: _measure_tests(result) for result in results}
     found = defaultdict(list)
-    for measured in own.values():
+    split = {}
+    for result in results:
+        measured = _measure_tests(result)
         for test, seconds in measured.tests.items():
             found[test].append(seconds)
-    return Durations(
-        collect_durations(results),
-        {test: sum(values) / len(values) for test, values in found.items()},
-        {result.id: own[result.id] for result in results if result.split and result.cases},
-    )
+        if result.split and result.cases:
+            split[result.id] = measured
+    means = {test: sum(values) / len(values) for test, values in found.items()}
+    return Durations(collect_durations(results), means, split)
 
 
 def _measure_tests(result: CellResult) -> TestDurations:
     """pytest counts a shared fixture towards the first test that uses it, which is another test in each division."""
-    tests = {case.id: case.seconds for case in result.cases if not case.not_reached and math.isfinite(case.seconds)}
+    reached = [case for case in result.cases if case.kind is None or not case.not_reached]
+    tests = {case.id: case.seconds for case in reached if math.isfinite(case.seconds)}
     fixtures: dict[str, dict[str, float]] = defaultdict(dict)
     for setup in result.split.setups if result.split else ():
         if setup.test in tests:
@@ -32,4 +33,6 @@ def _measure_tests(result: CellResult) -> TestDurations:
         if setup.scope:  # the session's fixtures cost every part the same
             fixtures[setup.scope][setup.fixture] = setup.seconds
     setups = {scope: sum(seconds.values()) for scope, seconds in fixtures.items()}
-    return TestDurations({remove_group_name(test): seconds for test, seconds in tests.items()}, setups)
+    if "@" in "".join(tests):  # only then can an id have the name of a group
+        tests = {remove_group_name(test): seconds for test, seconds in tests.items()}
+    return TestDurations(tests, setups)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import html
+import itertools
 import json
 from collections.abc import Sequence
 from importlib import resources
@@ -41,6 +42,7 @@ from dlc_matrix.util.text import first_line, format_duration
 
 _SCRIPTS = ("elements.js", "overview.js", "tests.js", "plots.js", "history.js", "main.js")
 _LETTERS = {Outcome.PASSED: "p", Outcome.FAILED: "f", Outcome.ERROR: "e", Outcome.SKIPPED: "s"}
+_NO_MESSAGES: dict[str, str] = {}
 # These limits keep the page fast when everything fails. Each cell's JUnit file has every traceback.
 _MAX_LOGS, _MAX_LOG_LENGTH, _MAX_MESSAGES, _MAX_CHANGES = 300, 8000, 20_000, 50
 
@@ -139,18 +141,20 @@ def _encode_cause(cause: Cause, run: RunResult, cell_index: dict[str, int], with
 
 def _encode_tests(results: Sequence[CellResult]) -> dict[str, object]:
     """Encode each test as one letter for each cell, and one message for each outcome that it had."""
-    rows: dict[str, list[str]] = {}
+    tests = dict.fromkeys(case.id for result in results for case in result.checks)
+    columns = []
     messages: dict[str, dict[str, str]] = {}
     remaining = _MAX_MESSAGES
-    for index, result in enumerate(results):
-        for case in result.checks:
-            if case.id not in rows:
-                rows[case.id] = ["-"] * len(results)
-            rows[case.id][index] = letter = _encode_outcome(case)
+    for result in results:
+        letters = dict.fromkeys([case.id for case in result.cases], "p")
+        for case in (*result.notable_cases, *result.gate_cases):
+            letters[case.id] = letter = _encode_outcome(case)
             if letter != "p" and remaining and letter not in messages.setdefault(case.id, {}):
                 messages[case.id][letter] = make_printable(first_line(case.message or case.flaky)[:300])
                 remaining -= 1
-    return {"tests": [(test, "".join(letters), messages.get(test, {})) for test, letters in rows.items()]}
+        columns.append("".join(map(letters.get, tests, itertools.repeat("-"))))
+    rows = map("".join, zip(*columns, strict=True))
+    return {"tests": [(test, row, messages.get(test, _NO_MESSAGES)) for test, row in zip(tests, rows, strict=True)]}
 
 
 def _encode_outcome(case: Case) -> str:

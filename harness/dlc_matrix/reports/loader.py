@@ -81,8 +81,9 @@ def _search(top: Path, excluded: Path | None) -> tuple[list[Path], dict[Path, li
 
 def _is_from_this_tool(file: Path) -> bool:
     try:
-        return parse_report(str(file)).get("name") == HARNESS_NAME
-    except BadReport:
+        # Searching the bytes saves parsing every other tool's report twice.
+        return HARNESS_NAME.encode() in file.read_bytes() and parse_report(str(file)).get("name") == HARNESS_NAME
+    except (BadReport, OSError):
         return False
 
 
@@ -209,11 +210,7 @@ def _load_cell(listed: dict[str, Any], directory: Path, *, checked: bool) -> Cel
         return CellResult(listed["id"], axes, *judge_unreadable_report(directory / store.FILE_NAME, state))
     try:
         root = parse_report(str(directory / JUNIT)) if checked else None
-        if (
-            root is not None
-            and result.status.passing
-            and any(other.tag in ("failure", "error") for other in root.iter())
-        ):
+        if root is not None and result.status.passing and [*root.iter("failure"), *root.iter("error")]:
             raise BadReport(f"shows a failure that {store.FILE_NAME} does not")
     except BadReport as error:
         status, reason = judge_unreadable_report(directory / JUNIT, str(error))

@@ -15,6 +15,7 @@ from dlc_matrix.reports.model_outputs import describe_divergence
 from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.reports.text import describe_finding, suggest_commands
 from dlc_matrix.results.model import CellResult, Diagnosis, RunMetadata, Split
+from dlc_matrix.util.json_text import format_json
 
 FORMAT = 1
 FILE_NAME = "results.json"
@@ -35,7 +36,7 @@ def render_results(run: RunResult) -> str:
         "left_out": list(map(vars, run.left_out)),
         "run": _encode_metadata(run.metadata) if run.metadata else None,
     }
-    return json.dumps(document, indent=2, allow_nan=False) + "\n"
+    return format_json(document, allow_nan=False)
 
 
 def load_document(path: Path) -> dict[str, Any] | None:

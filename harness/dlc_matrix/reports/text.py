@@ -50,7 +50,7 @@ def format_status(result: CellResult) -> str:
 
 
 def format_test_counts(result: CellResult) -> str:
-    unreached = sum(case.not_reached for case in result.cases)
+    unreached = sum(case.not_reached for case in result.notable_cases)
     # The numbers are those of results.json, where a flaky test has passed and one that was not reached is skipped.
     subsets = {"passed": (len(result.flaky), "flaky"), "skipped": (unreached, NOT_REACHED)}
     parts = []

@@ -1,18 +1,27 @@
 """Builds the state of a cell's test run from its events, as they arrive."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from dlc_matrix.incell import protocol
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import DID_NOT_FINISH, NOT_REACHED, Case, CaseKind, FixtureSetup, Outcome, Reason
+from dlc_matrix.results.model import (
+    DID_NOT_FINISH,
+    NOT_REACHED,
+    OUTCOME_RANKS,
+    Case,
+    CaseKind,
+    FixtureSetup,
+    Outcome,
+    Reason,
+)
 from dlc_matrix.results.recordings import ModelRecording
 from dlc_matrix.util.text import first_line
 from dlc_matrix.util.tracebacks import find_last_exception
-
-_RANK = {outcome: rank for rank, outcome in enumerate(Outcome)}
 
 
 @dataclass
@@ -82,11 +91,10 @@ class TestRunState:
 
     def cases(self, why_stopped: str) -> tuple[Case, ...]:
         """Return a case for every test that was collected or reported."""
-        cases = {
-            test: Case(test, Outcome.SKIPPED, message=f"{NOT_REACHED}: {why_stopped}", kind=CaseKind.NOT_REACHED)
-            for test in self.collected
-        }
-        cases |= self.reported
+        reported, message = self.reported, f"{NOT_REACHED}: {why_stopped}"
+        unreached = partial(Case, outcome=Outcome.SKIPPED, message=message, kind=CaseKind.NOT_REACHED)
+        cases = {test: reported.get(test) or unreached(test) for test in self.collected}
+        cases |= reported
         for test in self.running:
             message = f"{DID_NOT_FINISH}: {why_stopped}"
             unfinished = Case(test, Outcome.ERROR, message=message, text=self.stack, kind=CaseKind.UNFINISHED)
@@ -104,6 +112,8 @@ class TestRunState:
                 if event.rerun or event.test in self.awaiting_retry:
                     self.reported.pop(event.test, None)
                     self.awaiting_retry.discard(event.test)
+            case protocol.CasePassed():
+                self._add(Case(event.test, Outcome.PASSED, event.seconds), finished=True)
             case protocol.Report():
                 self._apply_report(event)
             case protocol.CaseDied():
@@ -199,10 +209,15 @@ class TestRunState:
             message = f"in {phase}: {message}"
         metrics = tuple((name, float(value)) for name, value in event.metrics)
         case = Case(test, outcome, event.seconds, message, event.text, event.output, metrics, event.flaky)
-        earlier = self.reported.get(test)
-        # Each xdist worker reports the same collection error.
-        self.reported[test] = case if phase == "collect" else _merge_cases(earlier, case)
-        if phase == "teardown":
+        if phase == "collect":
+            self.reported[test] = case  # each xdist worker reports the same collection error
+        else:
+            self._add(case, finished=phase == "teardown")
+
+    def _add(self, case: Case, *, finished: bool) -> None:
+        test = case.id
+        self.reported[test] = _merge_cases(self.reported.get(test), case)
+        if finished:
             self.running.pop(test, None)
             if test in self.retried:
                 self.reported[test] = _resolve_retry(self.retried[test], self.reported[test])
@@ -218,7 +233,7 @@ def _resolve_retry(first: Case, last: Case) -> Case:
 def _merge_cases(earlier: Case | None, later: Case) -> Case:
     if earlier is None:
         return later
-    worst = max(earlier, later, key=lambda case: (_RANK[case.outcome], bool(case.message)))
+    worst = max(earlier, later, key=lambda case: (OUTCOME_RANKS[case.outcome], bool(case.message)))
     return replace(
         worst,
         seconds=earlier.seconds + later.seconds,

@@ -3,6 +3,7 @@
 The field names of these classes are the keys of the files in `reports/history/`, so they must not change.
 """
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -94,16 +95,15 @@ def list_durations(records: Sequence[RunRecord], arguments: str | None = None) -
 
 def _make_cell_record(result: CellResult, metadata: RunMetadata | None, indexes: Mapping[str, int]) -> CellRecord:
     assert result.run_started is not None
-    outcomes = [NO_OUTCOME] * len(indexes)
-    for case in result.checks:
-        outcomes[indexes[case.id]] = _encode_outcome(case)
+    letters = dict.fromkeys([case.id for case in result.cases], PASSED)
+    letters.update((case.id, _encode_outcome(case)) for case in (*result.notable_cases, *result.gate_cases))
     substitutes = [str(deviation) for deviation in result.deviations if deviation.kind not in ("gate", "parts")]
     return CellRecord(
         result.id,
         result.run_started,
         result.status,
         round(result.seconds, 3) if result.cases and not result.lacks_parts else 0.0,
-        "".join(outcomes),
+        "".join(map(letters.get, indexes, itertools.repeat(NO_OUTCOME))),
         tuple(
             (None if test is None else indexes[test], name, str(value))
             for (test, name), value in result.final_metrics.items()

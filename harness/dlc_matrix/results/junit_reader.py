@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from pathlib import Path
 
 from dlc_matrix.incell.junit import INTERRUPTED, BadReport, JunitCase, parse_report, read_cases
@@ -24,19 +25,24 @@ from dlc_matrix.util.text import pluralize
 
 __all__ = ["BadReport", "parse_report", "read_external_report"]
 
+_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 _SHORT_NAMES = {"py": "python", "cu": "cuda", "pytorch": "torch"}
 
 
 def read_external_report(cell_id: str, path: Path) -> CellResult:
     root = parse_report(str(path))
-    cases = list(map(_convert_case, read_cases(root)))
+    cases = _convert_cases(read_cases(root))
     # The file may be one that dlc-matrix wrote, copied without its result.json. Its deviations still count.
-    deviation_cases = [case for case in cases if case.id.startswith(f"{HARNESS_NAME}::deviation[")]
+    own = [case for case in cases if case.id.startswith(HARNESS_NAME)]
+    deviation_cases = [case for case in own if case.id.startswith(f"{HARNESS_NAME}::deviation[")]
     deviations = tuple(_parse_deviation(case.message) for case in deviation_cases)
     cases = [case for case in cases if case not in deviation_cases] if deviation_cases else cases
     properties = {
         element.get("name", ""): element.get("value", "")
-        for element in root.iterfind(".//testsuite/properties/property")
+        for suite in root.iter("testsuite")
+        if suite is not root
+        for group in suite.findall("properties")
+        for element in group.findall("property")
     }
     versions = {name: value for name, value in properties.items() if re.fullmatch(r"\d+\.\d[\w.+]*", value)}
     axes = _parse_axes(cell_id)
@@ -48,29 +54,32 @@ def read_external_report(cell_id: str, path: Path) -> CellResult:
         tuple(cases),
         {**axes, **(versions if f"{HARNESS_NAME}.status" in properties else {})},
         seconds=sum(case.seconds for case in cases),
-        only_failed=any(case.id == ONLY_FAILED_CASE for case in cases),
+        only_failed=any(case.id == ONLY_FAILED_CASE for case in own),
     )
 
 
 def _decide_status(cases: list[Case], *, deviated: bool) -> Verdict:
-    if any(case.message == INTERRUPTED for case in cases):
+    outcomes = Counter([case.outcome for case in cases])
+    if INTERRUPTED in [case.message for case in cases]:
         return Status.CRASHED, Reason(
             ReasonCode.LEFT_EARLY, "the run was interrupted: its report has a test with no result"
         )
-    if failed := sum(case.outcome.failing for case in cases):
+    if failed := outcomes[Outcome.FAILED] + outcomes[Outcome.ERROR]:
         return Status.FAILED, Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed")
-    if passed := sum(case.outcome is Outcome.PASSED for case in cases):
+    if passed := outcomes[Outcome.PASSED]:
         return judge_pass(passed, deviated=deviated)
     return Status.FAILED, Reason(
         ReasonCode.NO_TEST_PASSED, "every test was skipped" if cases else "its report has no test"
     )
 
 
-def _convert_case(found: JunitCase) -> Case:
-    test = "::".join(filter(None, [found.classname, found.name]))
-    outcome = Outcome(found.outcome)
-    kind = infer_case_kind(outcome, found.message)
-    return Case(test, outcome, found.seconds, found.message, found.text, found.output, flaky=found.flaky, kind=kind)
+def _convert_cases(found: list[JunitCase]) -> list[Case]:
+    cases = []
+    for classname, name, word, seconds, message, text, output, flaky, _ in found:
+        test, outcome = f"{classname}::{name}" if classname else name, _OUTCOMES[word]
+        kind = infer_case_kind(outcome, message) if message else None
+        cases.append(Case(test, outcome, seconds, message, text, output, (), flaky, kind))
+    return cases
 
 
 def _parse_deviation(message: str) -> Deviation:

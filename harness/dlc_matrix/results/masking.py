@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import msgspec
+
 from dlc_matrix.host.secrets import Masker
 from dlc_matrix.results.model import Case, CellResult
 from dlc_matrix.results.recordings import ModelRecording
@@ -35,7 +37,7 @@ def mask_result(result: CellResult, masker: Masker, root: Path) -> CellResult:
         return replace(recording, name=masker.name(recording.name), calls=calls)
 
     def mask_case(case: Case) -> Case:
-        return replace(
+        return msgspec.structs.replace(
             case,
             id=ids[case.id],
             message=masker.text(case.message),

@@ -8,6 +8,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
+
+import msgspec
 
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.matrix.cell import Deviation
@@ -118,7 +121,11 @@ class Outcome(StrEnum):
 
     @property
     def failing(self) -> bool:
-        return self in (Outcome.ERROR, Outcome.FAILED)
+        return self in _FAILING
+
+
+_FAILING = frozenset({Outcome.ERROR, Outcome.FAILED})
+OUTCOME_RANKS = {outcome: rank for rank, outcome in enumerate(Outcome)}
 
 
 class CaseKind(StrEnum):
@@ -140,9 +147,8 @@ def infer_case_kind(outcome: Outcome, message: str) -> CaseKind | None:
     return None
 
 
-@dataclass(frozen=True)
-class Case:
-    """The result of one test or gate."""
+class Case(msgspec.Struct, frozen=True, gc=False):
+    """The result of one test or gate. A run can have a million, which would take seconds to create as dataclasses."""
 
     id: str
     outcome: Outcome
@@ -273,12 +279,24 @@ class CellResult:
     @property
     def checks(self) -> tuple[Case, ...]:
         """The tests and the gates."""
-        return (*self.cases, *self.gate_cases)
+        return self.cases + self.gate_cases
+
+    @cached_property
+    def notable_cases(self) -> tuple[Case, ...]:
+        """The tests that did not simply pass. Searching only these is much quicker in a large suite."""
+        passed = Outcome.PASSED
+        return tuple(
+            [case for case in self.cases if case.outcome is not passed or case.flaky or case.metrics or case.recordings]
+        )
+
+    @cached_property
+    def failed_cases(self) -> tuple[Case, ...]:
+        return tuple(case for case in self.notable_cases if case.outcome in _FAILING)
 
     @property
     def metrics(self) -> list[tuple[str | None, str, float]]:
         """Each value as (test, name, value). The test is None for a metric that was read from the log."""
-        recorded = [(case.id, name, value) for case in self.cases for name, value in case.metrics]
+        recorded = [(case.id, name, value) for case in self.notable_cases for name, value in case.metrics]
         return [*recorded, *((None, name, value) for name, value in self.log_metrics)]
 
     @property
@@ -288,37 +306,44 @@ class CellResult:
     @property
     def explained_by_cases(self) -> bool:
         """Whether the cell failed only because tests or gates failed."""
-        return self.reason.code in (ReasonCode.TESTS_FAILED, ReasonCode.GATES_FAILED) and any(
-            case.outcome.failing for case in self.checks
+        return self.reason.code in (ReasonCode.TESTS_FAILED, ReasonCode.GATES_FAILED) and bool(
+            self.failed_cases or any(case.outcome.failing for case in self.gate_cases)
         )
 
     @property
     def flaky(self) -> list[str]:
-        return [case.id for case in self.cases if case.flaky and case.outcome is Outcome.PASSED]
+        return [case.id for case in self.notable_cases if case.flaky and case.outcome is Outcome.PASSED]
 
     @property
     def skipped_for_gpus(self) -> int:
-        return sum(case.outcome is Outcome.SKIPPED and bool(_NEEDS_GPUS.match(case.message)) for case in self.cases)
+        return sum(count for reason, count in self._skip_reasons.items() if _NEEDS_GPUS.match(reason))
 
     @property
     def skipped_for_packages(self) -> int:
-        messages = (case.message for case in self.cases if case.outcome is Outcome.SKIPPED)
-        return sum(bool(_NEEDS_PACKAGE.fullmatch(message)) for message in messages)
+        return sum(count for reason, count in self._skip_reasons.items() if _NEEDS_PACKAGE.fullmatch(reason))
 
     @property
     def skipped_by_shared_marks(self) -> Counter[str]:
         """How many tests were skipped by each of our marks whose name the project also registers."""
-        found = (_SHARED_MARK.fullmatch(case.message) for case in self.cases if case.outcome is Outcome.SKIPPED)
-        return Counter(match[1] for match in found if match)
+        marks: Counter[str] = Counter()
+        for reason, count in self._skip_reasons.items():
+            if found := _SHARED_MARK.fullmatch(reason):
+                marks[found[1]] += count
+        return marks
+
+    @cached_property
+    def _skip_reasons(self) -> Counter[str]:
+        return Counter(case.message for case in self.notable_cases if case.outcome is Outcome.SKIPPED)
 
     @property
     def counts(self) -> dict[str, int]:
-        outcomes = Counter(case.outcome for case in self.cases)
+        outcomes = Counter(case.outcome for case in self.failed_cases)
+        skipped = self._skip_reasons.total()
         return {
-            "passed": outcomes[Outcome.PASSED],
+            "passed": len(self.cases) - outcomes.total() - skipped,
             "failed": outcomes[Outcome.FAILED],
             "errors": outcomes[Outcome.ERROR],
-            "skipped": outcomes[Outcome.SKIPPED],
+            "skipped": skipped,
         }
 
     @property

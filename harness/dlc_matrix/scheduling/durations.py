@@ -11,6 +11,7 @@ import msgspec
 
 from dlc_matrix.errors import UsageError
 from dlc_matrix.util.files import cache_directory, write_atomically
+from dlc_matrix.util.json_text import format_json
 from dlc_matrix.util.text import digest
 
 # Release 0.1.0 wrote only "cells". It ignores the keys that were added since, so the format is the same.
@@ -93,7 +94,7 @@ def render_durations(durations: Durations) -> str:
             cell_id: {"tests": _round(own.tests, 3), "setups": _round(own.setups, 3)}
             for cell_id, own in sorted(durations.split.items())
         }
-    return json.dumps(document, indent=2) + "\n"
+    return format_json(document)
 
 
 def _round(seconds: Mapping[str, float], digits: int) -> dict[str, float]:

@@ -220,6 +220,7 @@ class _Output:
         self._masker = masker
         self._progress = progress
         self._on_placed = on_placed
+        self._shown_test = ""
         self.wait_reasons: set[str] = set()
         # Updates the detail of the cell's line in the progress display.
         self.show: Callable[[str], None] = lambda detail: None
@@ -232,10 +233,10 @@ class _Output:
         if not events.read(line):
             text = self._masker.text(line.decode(errors="replace"))
             self.log(f"dlc-matrix: unreadable event: {text:.200}\n".encode())
-        elif events.running:
-            begun = len(events.reported) + sum(test not in events.reported for test in events.running)
-            test = self._masker.name(next(reversed(events.running)))
-            self.show(f"{begun}/{max(begun, len(events.collected))} {test}")
+        elif events.running and (test := next(reversed(events.running))) != self._shown_test:
+            self._shown_test = test
+            begun = len(events.reported) + len([test for test in events.running if test not in events.reported])
+            self.show(f"{begun}/{max(begun, len(events.collected))} {self._masker.name(test)}")
 
     def waiting(self, why: str) -> None:
         self.show(f"waiting: {why}")

@@ -110,7 +110,7 @@ class Explainer:
 
     def list_diagnoses(self, result: CellResult) -> list[Diagnosis]:
         """Return the diagnoses of a cell and of each of its failed tests."""
-        of_cases = (self._diagnostician.diagnose_case(case) for case in result.cases if case.outcome.failing)
+        of_cases = map(self._diagnostician.diagnose_case, result.failed_cases)
         return list(dict.fromkeys(filter(None, (result.diagnosis, *of_cases))))
 
     def explain(self, results: Sequence[CellResult], metadata: RunMetadata | None, *, cancelled: bool) -> RunResult:

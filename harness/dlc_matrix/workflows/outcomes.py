@@ -19,7 +19,7 @@ from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.events import TestRunState
 from dlc_matrix.results.masking import mask_result
-from dlc_matrix.results.model import CellResult, ExitStatus, Outcome, PartResult, Reason, Split, Status
+from dlc_matrix.results.model import OUTCOME_RANKS, CellResult, ExitStatus, PartResult, Reason, Split, Status
 from dlc_matrix.results.parts import check_agreement, describe_share, summarize_part
 from dlc_matrix.results.verdict import Verdict, judge_cell_error, judge_run
 from dlc_matrix.runtimes.base import Preflight
@@ -205,7 +205,8 @@ def _merge_events(parts: Sequence[TestRunState]) -> TestRunState:
     if len(parts) < 2:
         return parts[0] if parts else TestRunState()
     # A test that several parts report keeps its worst outcome.
-    cases = sorted((case for part in parts for case in part.reported.values()), key=lambda case: _rank(case.outcome))
+    reported = (case for part in parts for case in part.reported.values())
+    cases = sorted(reported, key=lambda case: OUTCOME_RANKS[case.outcome])
     return dataclasses.replace(
         parts[0],
         installed={name: version for part in parts for name, version in part.installed.items()},
@@ -225,10 +226,6 @@ def _merge_events(parts: Sequence[TestRunState]) -> TestRunState:
         stack="\n\n".join(part.stack for part in parts if part.stack),
         collection_errors={path: error for part in parts for path, error in part.collection_errors.items()},
     )
-
-
-def _rank(outcome: Outcome) -> int:
-    return list(Outcome).index(outcome)
 
 
 def _describe_replaced_packages(locked: LockedCell, installed: dict[str, str]) -> Iterator[str]:
