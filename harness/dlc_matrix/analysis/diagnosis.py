@@ -4,13 +4,16 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from dlc_matrix.analysis.logs import FAILING_SUMMARY, PASSING_SUMMARY, LogChunk, read_chunks, shorten_line
 from dlc_matrix.analysis.rules import PLACEHOLDER, Pattern, Rule, Rules
 from dlc_matrix.analysis.structure.answers import UNRECOGNISED
-from dlc_matrix.analysis.structure.reader import Structure, StructureReader
 from dlc_matrix.results.model import Confidence, Diagnosis, NameKind
 from dlc_matrix.util.text import first_line
+
+if TYPE_CHECKING:
+    from dlc_matrix.analysis.structure.reader import Structure
 
 _EVIDENCE_LINES = 3
 _NEARBY_LINES = 40
@@ -24,6 +27,8 @@ def diagnose(lines: Iterable[str], rules: Rules) -> Diagnosis | None:
     The first rule that matches anywhere in the log decides, so the rules list causes before their consequences. The
     log's structure supplies the names, and is the whole diagnosis if no rule matches.
     """
+    from dlc_matrix.analysis.structure.reader import StructureReader  # Slow to import, and a pass does not need it.
+
     found: dict[int, Diagnosis] = {}
     seen: set[Pattern] = set()
     reader = StructureReader()
@@ -73,7 +78,7 @@ def _is_among(evidence: str, lines: Iterable[str]) -> bool:
     return any(len(line) > 10 and (line[:100] in evidence or evidence.strip(".") in line) for line in lines)
 
 
-def _add_structure(rule: Rule, matched: Diagnosis, structure: Structure) -> Diagnosis:
+def _add_structure(rule: Rule, matched: Diagnosis, structure: "Structure") -> Diagnosis:
     """Complete a rule's diagnosis with the exception, packages and missing name that the log's structure shows."""
     if not (parsed := structure.diagnosis):
         return matched

@@ -7,14 +7,7 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
 from dlc_matrix.errors import CellError, ExitCode
-from dlc_matrix.reports.text import make_printable
-from dlc_matrix.results.model import Status
-
-
-def get_status_style(status: Status) -> str:
-    if status is Status.PASSED:
-        return "green"
-    return "red" if status.failing else "yellow"
+from dlc_matrix.util.text import make_printable
 
 
 def print_json(document: object) -> None:

@@ -7,10 +7,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from dlc_matrix.cli.output import get_status_style
-from dlc_matrix.reports.text import format_status, format_test_counts, make_printable
-from dlc_matrix.results.model import CellResult
-from dlc_matrix.util.text import first_line, format_duration
+from dlc_matrix.reports.text import format_status, format_test_counts
+from dlc_matrix.results.model import CellResult, Status
+from dlc_matrix.util.text import first_line, format_duration, make_printable
+
+
+def get_status_style(status: Status) -> str:
+    if status is Status.PASSED:
+        return "green"
+    return "red" if status.failing else "yellow"
 
 
 class PlainProgress:

@@ -8,7 +8,8 @@ from dlc_matrix.analysis.changes import Comparison
 from dlc_matrix.analysis.grids import Grid, build_grids
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.cli.github import add_to_summary, find_workspace, print_workflow_command
-from dlc_matrix.cli.output import align_columns, get_status_style, print_styled
+from dlc_matrix.cli.output import align_columns, print_styled
+from dlc_matrix.cli.progress import get_status_style
 from dlc_matrix.reports.github import render_annotations
 from dlc_matrix.reports.markdown import render_summary
 from dlc_matrix.reports.model_outputs import describe_divergence
@@ -24,12 +25,11 @@ from dlc_matrix.reports.text import (
     format_test_counts,
     format_title,
     list_notes,
-    make_printable,
     suggest_commands,
     summarize_comparison,
 )
 from dlc_matrix.results.model import CellResult, Diagnosis
-from dlc_matrix.util.text import format_duration
+from dlc_matrix.util.text import format_duration, make_printable
 
 _MAX_CAUSES, _MAX_FINDINGS, _MAX_CELLS, _MAX_ITEMS = 10, 3, 10, 4
 

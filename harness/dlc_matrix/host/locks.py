@@ -10,12 +10,14 @@ import os
 import socket
 import uuid
 from pathlib import Path
-
-from filelock import BaseFileLock, FileLock
+from typing import TYPE_CHECKING
 
 from dlc_matrix.util.concurrency import Once
 from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.text import digest
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _THIS_RUN: Once["Run"] = Once()
 
@@ -52,8 +54,10 @@ def cache_lock_path(name: str) -> Path:
     return cache_directory("locks") / digest(name)
 
 
-def cache_lock(name: str) -> BaseFileLock:
+def cache_lock(name: str) -> "BaseFileLock":
     """Return the lock that processes sharing the cache hold while they create the image or directory `name`."""
+    from filelock import FileLock  # Slow to import, and not needed if nothing has to be created.
+
     return FileLock(cache_lock_path(name))
 
 

@@ -8,15 +8,9 @@ from pathlib import Path, PurePosixPath
 from dlc_matrix.analysis.causes import Cause, Finding
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.reports.omissions import list_omissions
-from dlc_matrix.reports.text import (
-    describe_evidence,
-    describe_finding,
-    format_headline,
-    format_title,
-    make_printable,
-    suggest_commands,
-)
+from dlc_matrix.reports.text import describe_evidence, describe_finding, format_headline, format_title, suggest_commands
 from dlc_matrix.results.model import Case
+from dlc_matrix.util.text import make_printable
 
 # GitHub's limits on the number of annotations for a step, and on the length of a message.
 MAX_ANNOTATIONS, _MAX_MESSAGE_LENGTH = 10, 4000

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from dlc_matrix.analysis.trends import MetricHistory, Trends
 from dlc_matrix.reports.results_json import encode_number
-from dlc_matrix.reports.text import make_printable, shorten_test_id
-from dlc_matrix.util.text import pluralize
+from dlc_matrix.reports.text import shorten_test_id
+from dlc_matrix.util.text import make_printable, pluralize
 
 # These keep the page small. `dlc-matrix history --json` lists every flaky test.
 _MAX_FLAKY, _MAX_RUNS, _MAX_POINTS = 1000, 50, 30_000

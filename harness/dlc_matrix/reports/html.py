@@ -32,13 +32,12 @@ from dlc_matrix.reports.text import (
     format_test_counts,
     format_title,
     list_notes,
-    make_printable,
     shorten_test_id,
     suggest_commands,
     summarize_comparison,
 )
 from dlc_matrix.results.model import Case, CellResult, Diagnosis, Outcome
-from dlc_matrix.util.text import first_line, format_duration
+from dlc_matrix.util.text import first_line, format_duration, make_printable
 
 _SCRIPTS = ("elements.js", "overview.js", "tests.js", "plots.js", "history.js", "main.js")
 _LETTERS = {Outcome.PASSED: "p", Outcome.FAILED: "f", Outcome.ERROR: "e", Outcome.SKIPPED: "s"}

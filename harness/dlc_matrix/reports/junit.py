@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from dlc_matrix.reports.omissions import ONLY_FAILED_NOTE, Omission
-from dlc_matrix.reports.text import make_printable
 from dlc_matrix.results.model import HARNESS_NAME, ONLY_FAILED_CASE, Case, CellResult, Outcome, Status
-from dlc_matrix.util.text import first_line
+from dlc_matrix.util.text import first_line, make_printable
 
 # No cell has this name, because an id has no spaces.
 OMISSIONS_SUITE = "left out"

@@ -21,12 +21,11 @@ from dlc_matrix.reports.text import (
     format_test_counts,
     format_title,
     list_notes,
-    make_printable,
     suggest_commands,
     summarize_comparison,
 )
 from dlc_matrix.results.model import CellResult, Confidence
-from dlc_matrix.util.text import format_duration
+from dlc_matrix.util.text import format_duration, make_printable
 
 # GitHub discards a step summary that is larger than 1 MiB.
 MAX_BYTES = 1000 * 1024

@@ -14,18 +14,11 @@ from dlc_matrix.reports.model_outputs import describe_difference
 from dlc_matrix.reports.omissions import ONLY_FAILED_NOTE
 from dlc_matrix.results.model import HARNESS_NAME, NOT_REACHED, CellResult, Diagnosis, RunMetadata, Status
 from dlc_matrix.runtimes.registry import uses_lock
-from dlc_matrix.util.text import first_line, format_duration, join_names, pluralize
+from dlc_matrix.util.text import first_line, format_duration, join_names, make_printable, pluralize
 
 # Each status has a symbol, so that no report relies on colour.
 STATUS_SYMBOLS = dict.fromkeys(Status, "✗") | {Status.PASSED: "✓", Status.PARTIAL: "◐", Status.NOT_RUN: "○"}
 _MAX_FLAKY = 10
-_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-# Characters that XML 1.0 forbids, and terminal control characters.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-
-
-def make_printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: f"#x{ord(found[0]):02X}", _COLOURS.sub("", text))
 
 
 def format_headline(run: RunResult) -> str:

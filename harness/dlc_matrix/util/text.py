@@ -3,7 +3,12 @@
 import difflib
 import hashlib
 import json
+import re
 from collections.abc import Iterable
+
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# Characters that XML 1.0 forbids, and terminal control characters.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def digest(*parts: object, length: int = 16) -> str:
@@ -51,6 +56,10 @@ def format_duration(seconds: float) -> str:
     if hours:
         return f"{hours}h{minutes:02}m"
     return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def make_printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: f"#x{ord(found[0]):02X}", _COLOURS.sub("", text))
 
 
 def first_line(text: str) -> str:

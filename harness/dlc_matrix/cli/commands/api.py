@@ -10,12 +10,11 @@ from dlc_matrix.cli import options
 from dlc_matrix.cli.output import align_columns, print_json
 from dlc_matrix.cli.progress import show_progress
 from dlc_matrix.errors import ExitCode, UsageError
-from dlc_matrix.reports.text import make_printable
 from dlc_matrix.symbols.history import History, Span
 from dlc_matrix.symbols.model import State, Symbol
 from dlc_matrix.symbols.ranges import Range, UsageReport, UsedSymbol
 from dlc_matrix.util.concurrency import Cancellation
-from dlc_matrix.util.text import join_names, pluralize
+from dlc_matrix.util.text import join_names, make_printable, pluralize
 from dlc_matrix.workflows.symbols import ScanRequest, find_history, list_releases, scan_project
 
 API_FORMAT = 1

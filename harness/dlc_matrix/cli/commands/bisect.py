@@ -13,9 +13,8 @@ from dlc_matrix.errors import ExitCode
 from dlc_matrix.matrix.axes import AXES
 from dlc_matrix.reports.github import format_command
 from dlc_matrix.reports.markdown import format_code_block
-from dlc_matrix.reports.text import make_printable
 from dlc_matrix.util.concurrency import Cancellation
-from dlc_matrix.util.text import join_names, pluralize
+from dlc_matrix.util.text import join_names, make_printable, pluralize
 from dlc_matrix.workflows.bisect import Bisection, BisectRequest, Culprit, bisect
 from dlc_matrix.workflows.planning import plan_to_build
 from dlc_matrix.workflows.project import Project

@@ -9,9 +9,8 @@ from dlc_matrix.cli import options
 from dlc_matrix.cli.output import align_columns, print_json, print_styled, print_warning
 from dlc_matrix.errors import ExitCode, UsageError
 from dlc_matrix.reports.directory import ReportDirectory
-from dlc_matrix.reports.text import make_printable
 from dlc_matrix.util.concurrency import Cancellation
-from dlc_matrix.util.text import pluralize
+from dlc_matrix.util.text import make_printable, pluralize
 from dlc_matrix.workflows.history import load_folders, load_store, save
 
 HISTORY_FORMAT = 1

@@ -15,10 +15,9 @@ from dlc_matrix.cli.output import print_json
 from dlc_matrix.cli.progress import show_progress
 from dlc_matrix.errors import ExitCode
 from dlc_matrix.projects.editing import RequirementEditor
-from dlc_matrix.reports.text import make_printable
 from dlc_matrix.results.model import Status
 from dlc_matrix.util.concurrency import Cancellation
-from dlc_matrix.util.text import join_names, pluralize
+from dlc_matrix.util.text import join_names, make_printable, pluralize
 from dlc_matrix.workflows.planning import plan_to_build
 from dlc_matrix.workflows.project import Project
 from dlc_matrix.workflows.support import SKIPPED, Support, SupportRequest, SupportSearch, choose_start, open_editor

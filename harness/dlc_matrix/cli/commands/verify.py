@@ -7,10 +7,9 @@ from dlc_matrix.cli.output import align_columns, print_cell_errors, print_styled
 from dlc_matrix.cli.progress import show_progress
 from dlc_matrix.errors import CellError, ExitCode
 from dlc_matrix.images.image import Image
-from dlc_matrix.reports.text import make_printable
 from dlc_matrix.runtimes.registry import choose_runtime
 from dlc_matrix.util.concurrency import Cancellation
-from dlc_matrix.util.text import pluralize
+from dlc_matrix.util.text import make_printable, pluralize
 from dlc_matrix.workflows.build import build
 from dlc_matrix.workflows.planning import plan_to_build, restrict_to_shard
 from dlc_matrix.workflows.preflight import RuntimeSelector
