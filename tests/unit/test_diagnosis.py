@@ -12,7 +12,7 @@ import pytest
 
 from dlc_matrix.analysis import logs
 from dlc_matrix.analysis.diagnosis import diagnose, diagnose_reason
-from dlc_matrix.analysis.rules import Pattern, Rules, load_rules
+from dlc_matrix.analysis.rules import BUILTIN_RULES, Pattern, Rules, load_rules
 from dlc_matrix.errors import UsageError
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -419,3 +419,7 @@ def test_an_invalid_rules_file_is_rejected_with_the_location(tmp_path, old, new,
 def test_a_missing_rules_file_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"absent\.toml: cannot read the rules: No such file"):
         load_rules(tmp_path / "absent.toml")
+
+
+def test_the_builtin_rules_pass_the_checks_of_a_users_rules():
+    assert len(load_rules(BUILTIN_RULES).for_logs) == 2 * len(RULES.for_logs)

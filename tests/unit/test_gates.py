@@ -9,7 +9,7 @@ from dlc_matrix.analysis.metrics import read_metrics
 from dlc_matrix.errors import MatrixError
 from dlc_matrix.matrix.gates import Metric
 from dlc_matrix.matrix.selection import assign_baselines
-from dlc_matrix.reports import junit
+from dlc_matrix.reports.junit import JunitRenderer
 from dlc_matrix.reports.text import suggest_commands
 from dlc_matrix.results.model import Reason, Status
 from dlc_matrix.results.store import load_result, render_result
@@ -46,7 +46,7 @@ def gates(text):
 def test_a_gate_is_reported_as_a_test_case_and_can_fail_the_cell(gate, value, complaint):
     explanation = explained(cell({}, passed("t.py::test_ok[a-1]", loss=value), gates=gates(gate)))
     [result] = explanation.results
-    report = Report(junit.render_cell(result))
+    report = Report(JunitRenderer().render_cell(result))
     [name] = [name for name in report.cases if "gate[" in name]
     assert (result.status, explanation.code, report.red) == (("failed", 1, True) if complaint else ("passed", 0, False))
     assert complaint is None or complaint in report.message(name)

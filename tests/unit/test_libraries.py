@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from dlc_matrix.reports.junit import render_cell
+from dlc_matrix.reports.junit import JunitRenderer
 from dlc_matrix.results.model import CellResult, Outcome, Status
 from support.project import CHECKOUT
 
@@ -44,7 +44,8 @@ def test_a_cell_agrees_with_pytest_until_an_outcome_changes(comparison, cell, pr
 
     def compare(cases):
         report = tmp_path / "cell.xml"
-        report.write_bytes(render_cell(CellResult("cell", {}, Status.FAILED, ran.reason, cases=tuple(cases.values()))))
+        result = CellResult("cell", {}, Status.FAILED, ran.reason, cases=tuple(cases.values()))
+        report.write_bytes(JunitRenderer().render_cell(result))
         return comparison.differences(comparison.read_outcomes(report), plain, green=False, plain_exit=code)
 
     assert compare(ran.cases) == []

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlc_matrix.matrix.cell import Deviation
-from dlc_matrix.reports import junit
+from dlc_matrix.reports.junit import JunitRenderer
 from dlc_matrix.reports.markdown import render_summary
 from dlc_matrix.reports.results_json import render_results
 from dlc_matrix.results.model import Case, CellResult, Outcome, Reason, Status, exit_code
@@ -38,23 +38,39 @@ def test_exit_codes(results, code):
 
 @pytest.mark.parametrize("status", Status)
 def test_the_junit_report_passes_only_if_the_cell_does(status):
-    assert Report(junit.render_cell(result(status, PASS))).red is not status.passing
+    assert Report(JunitRenderer().render_cell(result(status, PASS))).red is not status.passing
 
 
 def test_properties_prefer_the_imported_version():
     versions = {"torch": "2.8.0", "python": "3.12.1", "six": "1"}
-    report = Report(junit.render_cell(result("passed", PASS, versions=versions, imported={"torch": "2.8.0+cu128"})))
+    report = Report(
+        JunitRenderer().render_cell(result("passed", PASS, versions=versions, imported={"torch": "2.8.0+cu128"}))
+    )
     assert {k: v for k, v in report.properties.items() if "." not in k} == {"torch": "2.8.0+cu128", "python": "3.12.1"}
 
 
 def test_one_test_in_two_cells_stays_two_tests():
-    report = Report(junit.render_run([result("passed", PASS, name="a"), result("passed", PASS, name="b")]))
+    report = Report(JunitRenderer().render_run([result("passed", PASS, name="a"), result("passed", PASS, name="b")]))
     assert list(report.cases) == ["a.tests.test_a.Group::test_b[x::y.py]", "b.tests.test_a.Group::test_b[x::y.py]"]
+
+
+def test_a_newer_result_replaces_the_remembered_suite():
+    renderer = JunitRenderer()
+    renderer.render_cell(result("passed", PASS))
+    assert Report(renderer.render_run([result("failed", Case(PASS.id, Outcome.FAILED))])).red
+
+
+def test_only_the_class_names_get_the_cell_id():
+    markup = '<testcase classname="'
+    cases = Case("", Outcome.ERROR, message=markup, text=markup), Case(f"a.py::b[{markup}]", Outcome.PASSED)
+    first, second, _ = Report(JunitRenderer().render_run([result("failed", *cases)])).root.iter("testcase")
+    assert (first.get("classname"), first[0].get("message"), first[0].text) == ("cell", markup, markup)
+    assert (second.get("classname"), second.get("name")) == ("cell.a", f"b[{markup}]")
 
 
 def test_a_deviation_shows_in_every_report():
     partial = result("partial", PASS, deviations=(Deviation("gpus", "1", "0"),))
-    report = Report(junit.render_cell(partial))
+    report = Report(JunitRenderer().render_cell(partial))
     assert report.outcomes["dlc-matrix::deviation[gpus]"] == "skipped"
     assert report.message("dlc-matrix::deviation[gpus]") == "gpus: wanted 1, got 0"
     assert "gpus: wanted 1, got 0" in render_summary(explained(partial))
@@ -68,7 +84,7 @@ texts = st.text(st.characters(exclude_categories=()), max_size=20) | st.just("\x
 
 @given(st.lists(st.builds(Case, texts, st.sampled_from(Outcome), st.floats(0, 1e6), texts, texts, texts), max_size=4))
 def test_any_text_gives_valid_junit_with_true_counts(cases):
-    root = Report(junit.render_cell(result("passed", *cases))).root
+    root = Report(JunitRenderer().render_cell(result("passed", *cases))).root
     for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
         assert int(root.get(attribute)) == len(list(root.iter(tag)))
     assert int(root.get("tests")) == len(cases)

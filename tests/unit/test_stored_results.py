@@ -73,3 +73,16 @@ def test_a_later_release_may_add_reason_codes_and_keys(reload):
 )
 def test_a_damaged_result_is_rejected(reload, damage):
     assert reload(RESULT, **damage) is None
+
+
+@pytest.mark.parametrize("text", ["plain", "café", SURROGATE])
+@pytest.mark.parametrize("seconds", [0.1 + 0.2, math.inf])
+def test_the_file_is_ascii_and_keeps_every_field_of_a_case(tmp_path, text, seconds):
+    cases = (
+        Case(text, Outcome.PASSED, seconds, text=text, output=text, flaky=text),
+        Case("skipped", Outcome.SKIPPED, message="not reached by this test"),
+        Case("died", Outcome.ERROR, kind=CaseKind.UNFINISHED),
+    )
+    result = CellResult("cell", {}, Status.FAILED, Reason(ReasonCode.CRASHED, "why"), cases=cases)
+    (tmp_path / "result.json").write_text(render_result(result), encoding="ascii")
+    assert load_result(tmp_path / "result.json") == result

@@ -125,17 +125,20 @@ def load_rules(user_file: Path | None = None) -> Rules:
 
 @cache
 def _load_builtin_rules() -> Rules:
-    rules = _load_file(BUILTIN_RULES)
+    # Checking the patterns means compiling them all, although a log needs only a few. A test checks these.
+    rules = _load_file(BUILTIN_RULES, check_patterns=False)
     return replace(rules, for_logs=tuple(replace(rule, builtin=True) for rule in rules.for_logs))
 
 
-def _load_file(path: Path) -> Rules:
+def _load_file(path: Path, *, check_patterns: bool = True) -> Rules:
     document = _load_document(path)
     _check_top_level(document)
     for_logs, for_reasons = [], {}
     for location, table in _list_tables(document, "rule"):
         try:
             for_logs.append(_parse_rule(table))
+            if check_patterns:
+                _check_patterns(for_logs[-1])
         except InvalidValueError as error:
             raise _make_error(document, location, table.get("kind"), error) from None
     for location, table in _list_tables(document, "reason"):
@@ -197,12 +200,19 @@ def _parse_rule(table: dict[str, Any]) -> Rule:
     warning, alone, last, fallback = (_parse_boolean(table, key) for key in _BOOLEAN_KEYS)
     if not match:
         raise InvalidValueError("match is missing; give a regular expression for a line of the log")
-    for name in PLACEHOLDER.findall(template.cause + template.fix):
-        if (lacking := _find_without_group(name, match)) and (not raised_in or _find_without_group(name, raised_in)):
+    return Rule(template, match, unless, after, raised_in, warning, alone, last, fallback)
+
+
+def _check_patterns(rule: Rule) -> None:
+    for key, patterns in zip(_PATTERN_KEYS, (rule.match, rule.unless, rule.after, rule.raised_in), strict=True):
+        for pattern in patterns:
+            _check_pattern(key, pattern)
+    for name in PLACEHOLDER.findall(rule.template.cause + rule.template.fix):
+        lacking = _find_without_group(name, rule.match)
+        if lacking and (not rule.raised_in or _find_without_group(name, rule.raised_in)):
             raise InvalidValueError(
                 f"{{{name}}} is not captured by '{lacking[0].source}'; add a group (?P<{name}>...) to it"
             )
-    return Rule(template, match, unless, after, raised_in, warning, alone, last, fallback)
 
 
 def _find_without_group(name: str, patterns: tuple[Pattern, ...]) -> list[Pattern]:
@@ -247,13 +257,17 @@ def _parse_patterns(table: dict[str, Any], key: str) -> tuple[Pattern, ...]:
 def _parse_pattern(key: str, source: object) -> Pattern:
     if not isinstance(source, str):
         raise InvalidValueError(f"{key} contains {source!r}, which is not text; put it in single quotes")
+    return Pattern(source)
+
+
+def _check_pattern(key: str, pattern: Pattern) -> None:
+    source = pattern.source
     if "\b" in source:
         raise InvalidValueError(f"{key} has \\b in double quotes, where it is a backspace; use single quotes")
     if "\n" in source or re.search(r"(?<!\\)(?:\\\\)*\\n", re.sub(r"\[\^.*?\]", "", source)):
         raise InvalidValueError(
             f"{key} has a line break, but patterns match one line at a time; use `after` for the earlier line"
         )
-    pattern = Pattern(source)
     try:
         matches_anything = pattern.regex.search("")
     except (re.error, OverflowError, RecursionError) as error:
@@ -261,4 +275,3 @@ def _parse_pattern(key: str, source: object) -> Pattern:
         raise InvalidValueError(f"{key} '{source}' is not a regular expression: {error}; {fix}") from None
     if matches_anything:
         raise InvalidValueError(f"{key} '{source}' matches an empty line; give text that the line must contain")
-    return pattern

@@ -12,11 +12,12 @@ from pathlib import Path
 
 from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import ExitCode, UsageError
-from dlc_matrix.reports import coverage_files, junit, ownership, results_json
+from dlc_matrix.reports import coverage_files, ownership, results_json
 from dlc_matrix.reports.compatibility import render_badge, render_compatibility
 from dlc_matrix.reports.durations import measure_durations
 from dlc_matrix.reports.history import HISTORY_DIRECTORY, HistoryStore
 from dlc_matrix.reports.html import render_page
+from dlc_matrix.reports.junit import JunitRenderer
 from dlc_matrix.reports.markdown import render_summary
 from dlc_matrix.reports.omissions import list_omissions
 from dlc_matrix.results.model import CellResult, Reason, RunMetadata, Status
@@ -38,6 +39,7 @@ class ReportDirectory:
         self._stash = path / ".dlc-matrix-earlier"
         # A file that reserves disk space, so that the reports can be written even if the disk fills up.
         self._reserve = path / ".dlc-matrix-reserve"
+        self._junit = JunitRenderer()
 
     def cell(self, cell_id: str) -> Path:
         return self.path / "cells" / cell_id
@@ -109,7 +111,8 @@ class ReportDirectory:
                 files |= {
                     path: text for path, text in self._render_cell_reports(results[-1]).items() if path not in external
                 }
-            for name, content in _render_run_reports(RunResult(results, ExitCode.NOT_RUN, None, merged=merged)).items():
+            run = RunResult(results, ExitCode.NOT_RUN, None, merged=merged)
+            for name, content in _render_run_reports(run, self._junit).items():
                 if name != durations.NAME and ownership.is_own_report(self.path / name):
                     files[self.path / name] = content
             for path, content in files.items():
@@ -199,7 +202,8 @@ class ReportDirectory:
 
     def _render_top_files(self, run: RunResult) -> dict[Path, str | bytes]:
         taken = ownership.find_taken_names(self.path)
-        return {self.path / name: content for name, content in _render_run_reports(run).items() if name not in taken}
+        reports = _render_run_reports(run, self._junit)
+        return {self.path / name: content for name, content in reports.items() if name not in taken}
 
     def _render_cell_reports(self, result: CellResult) -> dict[Path, str | bytes]:
         directory = self.cell(result.id)
@@ -207,7 +211,7 @@ class ReportDirectory:
         if artifacts is None and result.status is not Status.NOT_RUN:  # an unfinished cell may add more
             artifacts = ownership.list_artifacts(directory)
         return {
-            directory / "junit.xml": junit.render_cell(result),
+            directory / "junit.xml": self._junit.render_cell(result),
             directory / _RESULT_FILE: render_result(result, artifacts),
         }
 
@@ -226,7 +230,7 @@ class ReportDirectory:
         return UsageError(f"cannot write reports to {self.path}: {error.strerror}; choose another directory with --out")
 
 
-def _render_run_reports(run: RunResult) -> dict[str, str | bytes]:
+def _render_run_reports(run: RunResult, junit: JunitRenderer) -> dict[str, str | bytes]:
     return {
         results_json.FILE_NAME: results_json.render_results(run),
         "junit.xml": junit.render_run(run.results, list_omissions(run)),

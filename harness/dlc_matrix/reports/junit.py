@@ -1,9 +1,10 @@
-"""Renders JUnit XML that conforms to junit-10.xsd. It is written as text, which is ten times as fast as ElementTree."""
+"""Renders JUnit XML that conforms to junit-10.xsd. It is written as text, because ElementTree is much slower."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from dlc_matrix.reports.omissions import ONLY_FAILED_NOTE, Omission
 from dlc_matrix.results.model import HARNESS_NAME, ONLY_FAILED_CASE, Case, CellResult, Outcome, Status
@@ -15,56 +16,67 @@ _ELEMENTS = {Outcome.FAILED: "failure", Outcome.ERROR: "error", Outcome.SKIPPED:
 _TEXT_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 _ATTRIBUTE_ENTITIES = {**_TEXT_ENTITIES, '"': "&quot;", "\r": "&#13;", "\n": "&#10;", "\t": "&#09;"}
 _NEEDS_ESCAPING = re.compile('[^ -~]|[&<>"]')
+# `<` is escaped in all text, so this occurs only at the start of a case.
+_CASE_START = b'<testcase classname="'
 
 
-class _Document:
+class _Suite(NamedTuple):
+    content: bytes
+    counts: tuple[int, int, int]  # the tests, failures and errors
+
+
+class JunitRenderer:
+    """Remembers each cell's latest suite, because the run's report repeats it, and is written many times."""
+
     def __init__(self) -> None:
-        self._lines: list[str] = []
-        self._totals: Counter[Outcome] = Counter()
+        self._suites: dict[str, tuple[CellResult, _Suite]] = {}
 
-    def add_cell(self, result: CellResult, prefix: str) -> None:
-        cases = (*result.checks, *_list_harness_cases(result))
-        self.add_suite(result.id, cases, f"{result.seconds:.3f}", _collect_properties(result), prefix)
+    def render_cell(self, result: CellResult) -> bytes:
+        return _render_document([self._get_suite(result)])
 
-    def add_suite(
-        self, suite: str, cases: Sequence[Case], time: str, properties: dict[str, str], prefix: str = ""
-    ) -> None:
-        lines, outcomes = self._lines, Counter([case.outcome for case in cases])
-        self._totals += outcomes
-        counts = f'{_format_counts(outcomes)} skipped="{outcomes[Outcome.SKIPPED]}"'
-        lines.append(f'  <testsuite name="{_escape(suite)}" {counts} time="{time}">')
-        if properties:
-            lines.append("    <properties>")
-            lines += (f'      <property name="{_escape(k)}" value="{_escape(v)}" />' for k, v in properties.items())
-            lines.append("    </properties>")
-        prefix = _escape(prefix)
-        only_prefix = prefix.rstrip(".")
-        for case in cases:
-            names = _format_names(case.id)
-            classname = only_prefix if names[0] == '"' else prefix
-            end = _format_children(case) if case.outcome in _ELEMENTS or case.flaky or case.output else " />"
-            lines.append(f'    <testcase classname="{classname}{names} time="{case.seconds:.3f}"{end}')
-        lines.append("  </testsuite>")
+    def render_run(self, results: Sequence[CellResult], omissions: Sequence[Omission] = ()) -> bytes:
+        suites = [_add_prefix(self._get_suite(result), result.id) for result in results]
+        if omissions:
+            suites.append(_render_suite(OMISSIONS_SUITE, list(map(_make_omission_case, omissions)), "0", {}))
+        return _render_document(suites)
 
-    def render(self) -> bytes:
-        root = f'<testsuites name="{HARNESS_NAME}" {_format_counts(self._totals)}>'
-        return "\n".join(["<?xml version='1.0' encoding='utf-8'?>", root, *self._lines, "</testsuites>\n"]).encode()
+    def _get_suite(self, result: CellResult) -> _Suite:
+        known = self._suites.get(result.id)
+        if not (known and known[0] is result):
+            cases = (*result.checks, *_list_harness_cases(result))
+            suite = _render_suite(result.id, cases, f"{result.seconds:.3f}", _collect_properties(result))
+            known = self._suites[result.id] = result, suite
+        return known[1]
 
 
-def render_cell(result: CellResult) -> bytes:
-    document = _Document()
-    document.add_cell(result, prefix="")
-    return document.render()
+def _render_document(suites: Sequence[_Suite]) -> bytes:
+    totals = _format_counts(*(sum(suite.counts[column] for suite in suites) for column in range(3)))
+    head = f"<?xml version='1.0' encoding='utf-8'?>\n<testsuites name=\"{HARNESS_NAME}\" {totals}>\n"
+    return b"".join([head.encode(), *(suite.content for suite in suites), b"</testsuites>\n"])
 
 
-def render_run(results: Sequence[CellResult], omissions: Sequence[Omission] = ()) -> bytes:
-    document = _Document()
-    for result in results:
-        # JUnit readers merge cases with the same class and name across suites, so each class starts with its cell's id.
-        document.add_cell(result, prefix=f"{result.id}.")
-    if omissions:
-        document.add_suite(OMISSIONS_SUITE, list(map(_make_omission_case, omissions)), "0", {})
-    return document.render()
+def _render_suite(name: str, cases: Sequence[Case], time: str, properties: dict[str, str]) -> _Suite:
+    passed = Outcome.PASSED
+    others = Counter([case.outcome for case in cases if case.outcome is not passed])
+    counts = len(cases), others[Outcome.FAILED], others[Outcome.ERROR]
+    totals = f'{_format_counts(*counts)} skipped="{others[Outcome.SKIPPED]}"'
+    lines = [f'  <testsuite name="{_escape(name)}" {totals} time="{time}">']
+    if properties:
+        lines.append("    <properties>")
+        lines += (f'      <property name="{_escape(k)}" value="{_escape(v)}" />' for k, v in properties.items())
+        lines.append("    </properties>")
+    for case in cases:
+        end = _format_children(case) if case.outcome is not passed or case.flaky or case.output else " />"
+        lines.append(f'    <testcase {_format_names(case.id)} time="{case.seconds:.3f}"{end}')
+    lines.append("  </testsuite>\n")
+    return _Suite("\n".join(lines).encode(), counts)
+
+
+def _add_prefix(suite: _Suite, cell_id: str) -> _Suite:
+    """JUnit readers merge cases with the same class and name across suites, so each class starts with its cell's id."""
+    start = _CASE_START + _escape(cell_id).encode()
+    content = suite.content.replace(_CASE_START, start + b".").replace(start + b'."', start.rstrip(b".") + b'"')
+    return _Suite(content, suite.counts)
 
 
 def _make_omission_case(omission: Omission) -> Case:
@@ -73,8 +85,8 @@ def _make_omission_case(omission: Omission) -> Case:
     return Case(test, Outcome.SKIPPED, message=omission.message, text="\n".join(omission.cells))
 
 
-def _format_counts(outcomes: Counter[Outcome]) -> str:
-    return f'tests="{outcomes.total()}" failures="{outcomes[Outcome.FAILED]}" errors="{outcomes[Outcome.ERROR]}"'
+def _format_counts(tests: int, failures: int, errors: int) -> str:
+    return f'tests="{tests}" failures="{failures}" errors="{errors}"'
 
 
 def _collect_properties(result: CellResult) -> dict[str, str]:
@@ -107,11 +119,10 @@ def _list_harness_cases(result: CellResult) -> list[Case]:
     return cases
 
 
-@lru_cache(maxsize=2**17)  # every cell has much the same tests
+@lru_cache(maxsize=2**16)  # every cell has much the same tests
 def _format_names(test_id: str) -> str:
-    """Return a case's attributes from the value of `classname` to the end of `name`."""
     classname, name = split_test_id(test_id)
-    return f'{_escape(classname).rstrip(".")}" name="{_escape(name)}"'
+    return f'classname="{_escape(classname).rstrip(".")}" name="{_escape(name)}"'
 
 
 def _format_children(case: Case) -> str:

@@ -1,16 +1,19 @@
 """Loads directories of reports: runs of dlc-matrix, and other tools' JUnit files."""
 
+import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from xml.parsers import expat
 
 import msgspec
 
 from dlc_matrix.analysis.merging import merge_results
 from dlc_matrix.errors import ExitCode, UsageError
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.reports import results_json
+from dlc_matrix.reports import ownership, results_json
 from dlc_matrix.reports.directory import SAFE_ID, ReportDirectory
 from dlc_matrix.reports.external import JUNIT, find_junit_files, judge_unreadable_report, read_cell, read_file
 from dlc_matrix.reports.history import HISTORY_DIRECTORY, HistoryStore
@@ -197,6 +200,17 @@ def _load_run(path: Path, *, checked: bool = True) -> StoredRun:
     return StoredRun(path, tuple(zip(cells, directories, strict=True)), metadata, cancelled)
 
 
+def _shows_failure(file: Path) -> bool:
+    """Return whether a JUnit report has a failure or an error. Raise BadReport if it is damaged."""
+    # A report as dlc-matrix writes it can be checked without building its tree, which takes three times as long.
+    with contextlib.suppress(OSError, expat.ExpatError, ValueError, LookupError):
+        content = file.read_bytes()
+        if re.match(ownership.SIGNATURES[JUNIT], content) and b"xmlns" not in content and b"<!" not in content:
+            expat.ParserCreate(namespace_separator="}").Parse(content, True)
+            return re.search(rb"<(?:failure|error)[\s/>]", content) is not None
+    return any(element.tag in ("failure", "error") for element in parse_report(str(file)).iter())
+
+
 def _list_ids(cells: Sequence[dict[str, Any]]) -> list[str]:
     return [cell["id"] for cell in cells]
 
@@ -209,8 +223,7 @@ def _load_cell(listed: dict[str, Any], directory: Path, *, checked: bool) -> Cel
         axes = listed["axes"] if isinstance(listed.get("axes"), dict) else {}
         return CellResult(listed["id"], axes, *judge_unreadable_report(directory / store.FILE_NAME, state))
     try:
-        root = parse_report(str(directory / JUNIT)) if checked else None
-        if root is not None and result.status.passing and [*root.iter("failure"), *root.iter("error")]:
+        if checked and _shows_failure(directory / JUNIT) and result.status.passing:
             raise BadReport(f"shows a failure that {store.FILE_NAME} does not")
     except BadReport as error:
         status, reason = judge_unreadable_report(directory / JUNIT, str(error))

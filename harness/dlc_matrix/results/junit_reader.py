@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from collections import Counter
 from pathlib import Path
 
 from dlc_matrix.incell.junit import INTERRUPTED, BadReport, JunitCase, parse_report, read_cases
@@ -59,14 +58,15 @@ def read_external_report(cell_id: str, path: Path) -> CellResult:
 
 
 def _decide_status(cases: list[Case], *, deviated: bool) -> Verdict:
-    outcomes = Counter([case.outcome for case in cases])
-    if INTERRUPTED in [case.message for case in cases]:
+    passing = Outcome.PASSED
+    others = [case for case in cases if case.outcome is not passing]
+    if any(case.message == INTERRUPTED for case in others):
         return Status.CRASHED, Reason(
             ReasonCode.LEFT_EARLY, "the run was interrupted: its report has a test with no result"
         )
-    if failed := outcomes[Outcome.FAILED] + outcomes[Outcome.ERROR]:
+    if failed := sum(case.outcome.failing for case in others):
         return Status.FAILED, Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed")
-    if passed := outcomes[Outcome.PASSED]:
+    if passed := len(cases) - len(others):
         return judge_pass(passed, deviated=deviated)
     return Status.FAILED, Reason(
         ReasonCode.NO_TEST_PASSED, "every test was skipped" if cases else "its report has no test"

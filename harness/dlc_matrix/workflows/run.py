@@ -141,7 +141,8 @@ def run_plan(project: Project, plan: Plan, options: RunOptions, progress: Progre
         stages.check()
         stages.run_cells(stages.lock())
         results = collector.close()
-        if not options.trial and any(result.status.failing for result in results):
+        diagnoses = (found for result in results if result.status.failing for found in explainer.list_diagnoses(result))
+        if not options.trial and any(found.missing for found in diagnoses):
             from dlc_matrix.workflows.name_changes import record_name_changes  # Slow to import.
 
             results = record_name_changes(project, cells, results, explainer, folder, progress)
