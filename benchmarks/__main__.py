@@ -12,10 +12,10 @@ from benchmarks.cuda import cuda
 from benchmarks.engine import Bench
 from benchmarks.scale import plan, scale
 from benchmarks.schedule import schedule
-from benchmarks.suites import failures, passes, report, warm
+from benchmarks.suites import failures, passes, report, rerun
 
-PARTS = {part.__name__: part for part in (plan, cover, scale, schedule, passes, failures, report, warm, builds, cuda)}
-_ON_THE_ENGINE = {"warm", "builds", "cuda"}
+PARTS = {part.__name__: part for part in (plan, cover, scale, schedule, passes, failures, report, rerun, builds, cuda)}
+_ON_THE_ENGINE = {"rerun", "builds", "cuda"}
 
 
 def main() -> None:

@@ -54,7 +54,7 @@ for path in sys.argv[1:]:
 _PYTEST = ["-B", "-m", "pytest", "-p", "no:cacheprovider"]
 
 
-def warm(bench: Bench) -> Iterator[Row]:
+def rerun(bench: Bench) -> Iterator[Row]:
     folder = bench.project("warm", 'as-of = 2023-07-01\ntorch = "1.12.1"\ntransformers = "4.30.2"')
     folder.write("test_steps.py", _STEPS)
     image = folder.harness("build").split()[-1]
@@ -135,7 +135,7 @@ def _open_page(file: Path, count: str) -> float:
 
     times = []
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium") or shutil.which("google-chrome"))
         for _ in range(3):
             page = browser.new_page()
             times.append(timed(show))

@@ -56,6 +56,11 @@ def test_after_a_crash_the_other_tests_run_and_the_crashed_test_has_a_stack(cell
     assert "line 3 in test_b" in ran.cases["test_b"].text
 
 
+def test_a_crash_in_teardown_belongs_to_the_test_that_had_just_passed(cell):
+    ran = cell("@pytest.fixture\ndef dies():\n    yield\n    os._exit(0)\ndef test_a(dies): pass\ndef test_b(): pass")
+    assert (ran.verdict, ran.outcomes) == (("crashed", "crashed"), {"test_a": "error", "test_b": "passed"})
+
+
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_a_test_past_its_timeout_is_stopped_even_if_it_holds_the_gil(cell, workers):
     ran = cell(three("import ctypes; ctypes.PyDLL(None).sleep(600); 9**9**9"), workers=workers, test_timeout=2)
