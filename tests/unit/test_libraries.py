@@ -3,9 +3,9 @@
 import importlib
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from dlc_matrix.reports.junit import JunitRenderer
 from dlc_matrix.results.model import CellResult, Outcome, Status
