@@ -4,9 +4,9 @@ import os
 import shlex
 import time
 from functools import partial
-from typing import Callable, Dict, List
+from typing import Callable, Dict, Iterator, List
 
-from .junit import ERROR, BadReport, JunitCase, parse_report, read_cases
+from .junit import ERROR, BadReport, JunitCases, JunitResult, parse_report, read_cases
 from .plugins import PACKAGE
 from .protocol import (
     CaseStarted,
@@ -99,7 +99,7 @@ def _build_variables(job: JobSpec, junit: str) -> Dict[str, str]:
 def _read_junit(junit: str, command_report: Report, prefix: str) -> List[Report]:
     """Return the cases of the JUnit report. Add the command's own result if the report hides that it failed."""
     try:
-        cases = [_convert_case(case, prefix) for case in read_cases(parse_report(junit))]
+        cases = list(_convert_cases(read_cases(parse_report(junit)), prefix))
     except BadReport as error:
         return [command_report._replace(outcome="failed", message="its JUnit report {}".format(error))]
     except ValueError as error:  # a metric that is not a number
@@ -111,9 +111,11 @@ def _read_junit(junit: str, command_report: Report, prefix: str) -> List[Report]
     return cases
 
 
-def _convert_case(case: JunitCase, prefix: str) -> Report:
-    test = "{}::{}".format((prefix + case.classname).rstrip("."), case.name)
-    phase, outcome = ("setup", "failed") if case.outcome == ERROR else ("call", case.outcome)
-    text = case.text if outcome == "failed" else ""
-    metrics = [(name[len(_METRIC) :], float(value)) for name, value in case.properties if name.startswith(_METRIC)]
-    return Report(test, phase, outcome, case.seconds, case.message, text, case.output, metrics, case.flaky)
+def _convert_cases(cases: JunitCases, prefix: str) -> Iterator[Report]:
+    for position, (classname, name, seconds) in enumerate(zip(cases.classnames, cases.names, cases.seconds)):
+        test = "{}::{}".format((prefix + classname).rstrip("."), name)
+        result = cases.results.get(position, JunitResult())
+        phase, outcome = ("setup", "failed") if result.outcome == ERROR else ("call", result.outcome)
+        text = result.text if outcome == "failed" else ""
+        metrics = [(key[len(_METRIC) :], float(value)) for key, value in result.properties if key.startswith(_METRIC)]
+        yield Report(test, phase, outcome, seconds, result.message, text, result.output, metrics, result.flaky)

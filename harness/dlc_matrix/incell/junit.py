@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from functools import lru_cache
 from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -27,16 +28,22 @@ class BadReport(Exception):
     """The message completes a sentence that starts with the file's name."""
 
 
-class JunitCase(NamedTuple):
-    classname: str
-    name: str
-    outcome: str
-    seconds: float
+class JunitResult(NamedTuple):
+    outcome: str = PASSED
     message: str = ""
     text: str = ""
     output: str = ""
     flaky: str = ""  # the first failure's message, if the test passed on a retry
     properties: Sequence[Tuple[str, str]] = ()
+
+
+class JunitCases(NamedTuple):
+    """A report's cases as columns, because an object for each case takes longer than parsing the file."""
+
+    classnames: List[str]
+    names: List[str]
+    seconds: List[float]
+    results: Dict[int, JunitResult]  # by position, and without the cases that simply passed
 
 
 def parse_report(path: str) -> Element:
@@ -63,32 +70,30 @@ def _parse(content: bytes) -> Element:
         return ElementTree.fromstring(re.sub(_CONTROLS, b"?", re.sub(_COLOURS.encode(), b"", content)))
 
 
-def read_cases(root: Element) -> List[JunitCase]:
-    cases = []
-    unnamed = []
-    for element in root.iter("testcase"):
-        get = element.attrib.get
-        name = get("name")
-        if name and not len(element) and get("status") is None:  # most cases are like this
-            cases.append(JunitCase(get("classname", ""), name, PASSED, _parse_number(get("time"))))
-        else:
-            if not name:
-                unnamed.append((len(cases), element))
-            cases.append(_read_case(element))
-    # pytest writes a case with no name for the test that was running when it was interrupted.
-    if len(unnamed) < len(cases) or any(suite.get("name") == "pytest" for suite in root.iter("testsuite")):
-        for position, element in unnamed:
-            if cases[position].outcome == PASSED and not element.get("classname"):
-                cases[position] = cases[position]._replace(outcome=ERROR, message=INTERRUPTED)
+def read_cases(root: Element) -> JunitCases:
+    elements = list(root.iter("testcase"))
     # A suite can fail as a whole, for example in its setup.
-    for suite in (*root.iter("testsuite"), *root.iter("testsuites")):
-        if suite.find("error") is not None or suite.find("failure") is not None:
-            cases.append(_read_case(suite)._replace(seconds=0))
+    suites = (*root.iter("testsuite"), *root.iter("testsuites"))
+    elements += [suite for suite in suites if suite.find("error") is not None or suite.find("failure") is not None]
+    classnames = [element.get("classname", "") for element in elements]
+    names = [element.get("name", "") for element in elements]
+    results = {n: _read_result(element) for n, element in enumerate(elements) if len(element) or element.get("status")}
+    if not all(names):
+        # pytest writes a case with no name for the test that was running when it was interrupted.
+        named = any(element.get("name") for element in root.iter("testcase"))
+        if named or any(suite.get("name") == "pytest" for suite in root.iter("testsuite")):
+            for position in (n for n, name in enumerate(names) if not (name or classnames[n])):
+                result = results.get(position, JunitResult())
+                if result.outcome == PASSED:
+                    results[position] = result._replace(outcome=ERROR, message=INTERRUPTED)
+        names = [name or "unnamed" for name in names]
+    seconds = [_parse_number(element.get("time")) for element in elements]
+    cases = JunitCases(classnames, _number_duplicates(classnames, names), seconds, results)
     _check_totals(root, cases)
-    return _number_duplicates(cases)
+    return cases
 
 
-def _read_case(element: Element) -> JunitCase:
+def _read_result(element: Element) -> JunitResult:
     results = [(child, outcome) for tag, outcome in _RESULTS for child in element.findall(tag)]
     earlier = [child for child in element if child.tag in ("flakyFailure", "flakyError")]
     shown = [child for child, _ in results] or earlier
@@ -100,11 +105,8 @@ def _read_case(element: Element) -> JunitCase:
         worst, outcome = results[0]
         message = worst.get("message") or text.partition("\n")[0] or worst.get("type", "")
     printed = [child.text or "" for child in element if child.tag in ("system-out", "system-err")]
-    return JunitCase(
-        element.get("classname", ""),
-        element.get("name") or "unnamed",
+    return JunitResult(
         outcome,
-        _parse_number(element.get("time")),
         _strip_colours(message)[:_MAX_MESSAGE_LENGTH],
         text,
         _strip_colours("\n".join(printed)).strip()[-_MAX_TEXT_LENGTH:] if outcome in (FAILED, ERROR) else "",
@@ -117,30 +119,30 @@ def _strip_colours(text: str) -> str:
     return re.sub(_COLOURS, "", text) if "[" in text else text
 
 
-def _number_duplicates(cases: List[JunitCase]) -> List[JunitCase]:
+def _number_duplicates(classnames: List[str], names: List[str]) -> List[str]:
     """Number the cases that share a name, so that a later pass cannot replace an earlier failure."""
-    if len({case[:2] for case in cases}) == len(cases):
-        return cases
+    if len(set(zip(classnames, names))) == len(names):
+        return names
     seen: Dict[object, int] = Counter()
     numbered = []
-    for case in cases:
-        key = (case.classname, case.name)
+    for key in zip(classnames, names):
         seen[key] += 1
-        numbered.append(case if seen[key] == 1 else case._replace(name="{} (#{})".format(case.name, seen[key])))
+        numbered.append(key[1] if seen[key] == 1 else "{} (#{})".format(key[1], seen[key]))
     return numbered
 
 
-def _check_totals(root: Element, cases: List[JunitCase]) -> None:
+def _check_totals(root: Element, cases: JunitCases) -> None:
     """Check the declared totals against the cases. Tools count differently, so only hidden failures are errors."""
     suites = [root, *root.iter("testsuite")]
     tests = int(max(_parse_number(suite.get("tests")) for suite in suites))
     failures = int(max(_parse_number(suite.get("failures")) + _parse_number(suite.get("errors")) for suite in suites))
-    if tests and not cases:
+    if tests and not cases.names:
         raise BadReport("declares {} test{} but contains none".format(tests, "" if tests == 1 else "s"))
-    if failures and not any(case.outcome in (FAILED, ERROR) or case.flaky for case in cases):
+    if failures and not any(result.outcome in (FAILED, ERROR) or result.flaky for result in cases.results.values()):
         raise BadReport("declares {} failure{} but contains none".format(failures, "" if failures == 1 else "s"))
 
 
+@lru_cache(maxsize=2**14)  # most durations are the same few milliseconds
 def _parse_number(text: Optional[str]) -> float:
     if not text:
         return 0.0

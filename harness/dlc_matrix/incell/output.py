@@ -8,6 +8,7 @@ import contextlib
 import os
 import re
 import threading
+import time
 from typing import Optional, Set
 
 from .protocol import (
@@ -23,6 +24,8 @@ _FRAME = re.compile(re.escape(_PREFIX) + b"([a-z])([^\0]*)\0")
 _MAX_FRAME_LENGTH = 4096
 _MAX_LINE_LENGTH = 2**20
 _MAX_TAIL_LENGTH = 16000
+# pytest prints a dot for each test, perhaps in colour. Waiting for more saves waking the host for each quick test.
+_MAX_DOT_LENGTH, _DOT_SECONDS = 10, 0.02
 
 
 def frame(kind: bytes, content: bytes = b"") -> bytes:
@@ -102,6 +105,8 @@ class Reader:
         try:
             for chunk in iter(lambda: os.read(self._source, 2**16), b""):
                 pending = self._consume(pending + chunk)
+                if len(chunk) <= _MAX_DOT_LENGTH:
+                    time.sleep(_DOT_SECONDS)
         finally:
             os.close(self._source)
             self._caught_up.set()

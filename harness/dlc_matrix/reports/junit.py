@@ -67,7 +67,7 @@ def _render_suite(name: str, cases: Sequence[Case], time: str, properties: dict[
         lines.append("    </properties>")
     for case in cases:
         end = _format_children(case) if case.outcome is not passed or case.flaky or case.output else " />"
-        lines.append(f'    <testcase {_format_names(case.id)} time="{case.seconds:.3f}"{end}')
+        lines.append(f"    <testcase {_format_names(case.id)} {_format_time(case.seconds)}{end}")
     lines.append("  </testsuite>\n")
     return _Suite("\n".join(lines).encode(), counts)
 
@@ -123,6 +123,11 @@ def _list_harness_cases(result: CellResult) -> list[Case]:
 def _format_names(test_id: str) -> str:
     classname, name = split_test_id(test_id)
     return f'classname="{_escape(classname).rstrip(".")}" name="{_escape(name)}"'
+
+
+@lru_cache(maxsize=2**14)
+def _format_time(seconds: float) -> str:
+    return f'time="{seconds:.3f}"'
 
 
 def _format_children(case: Case) -> str:

@@ -1,10 +1,12 @@
 """Reads another tool's JUnit report as a cell's result."""
 
 import contextlib
+import itertools
 import re
+import sys
 from pathlib import Path
 
-from dlc_matrix.incell.junit import INTERRUPTED, BadReport, JunitCase, parse_report, read_cases
+from dlc_matrix.incell.junit import INTERRUPTED, BadReport, JunitCases, parse_report, read_cases
 from dlc_matrix.matrix.axes import parse_axis_value
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.document import InvalidValueError
@@ -24,15 +26,15 @@ from dlc_matrix.util.text import pluralize
 
 __all__ = ["BadReport", "parse_report", "read_external_report"]
 
-_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 _SHORT_NAMES = {"py": "python", "cu": "cuda", "pytorch": "torch"}
 
 
 def read_external_report(cell_id: str, path: Path) -> CellResult:
     root = parse_report(str(path))
-    cases = _convert_cases(read_cases(root))
+    found = read_cases(root)
+    cases = _convert_cases(found)
     # The file may be one that dlc-matrix wrote, copied without its result.json. Its deviations still count.
-    own = [case for case in cases if case.id.startswith(HARNESS_NAME)]
+    own = [case for case in cases if HARNESS_NAME in case.id]
     deviation_cases = [case for case in own if case.id.startswith(f"{HARNESS_NAME}::deviation[")]
     deviations = tuple(_parse_deviation(case.message) for case in deviation_cases)
     cases = [case for case in cases if case not in deviation_cases] if deviation_cases else cases
@@ -52,7 +54,7 @@ def read_external_report(cell_id: str, path: Path) -> CellResult:
         deviations,
         tuple(cases),
         {**axes, **(versions if f"{HARNESS_NAME}.status" in properties else {})},
-        seconds=sum(case.seconds for case in cases),
+        seconds=sum(found.seconds),
         only_failed=any(case.id == ONLY_FAILED_CASE for case in own),
     )
 
@@ -73,12 +75,14 @@ def _decide_status(cases: list[Case], *, deviated: bool) -> Verdict:
     )
 
 
-def _convert_cases(found: list[JunitCase]) -> list[Case]:
-    cases = []
-    for classname, name, word, seconds, message, text, output, flaky, _ in found:
-        test, outcome = f"{classname}::{name}" if classname else name, _OUTCOMES[word]
-        kind = infer_case_kind(outcome, message) if message else None
-        cases.append(Case(test, outcome, seconds, message, text, output, (), flaky, kind))
+def _convert_cases(found: JunitCases) -> list[Case]:
+    pairs = zip(found.classnames, found.names, strict=True)
+    tests = [sys.intern(f"{classname}::{name}" if classname else name) for classname, name in pairs]
+    cases = list(map(Case, tests, itertools.repeat(Outcome.PASSED), found.seconds))
+    for index, (word, message, text, output, flaky, _) in found.results.items():
+        outcome = Outcome(word)
+        kind = infer_case_kind(outcome, message)
+        cases[index] = Case(tests[index], outcome, found.seconds[index], message, text, output, (), flaky, kind)
     return cases
 
 

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,7 @@ def _decode_cases(value: object) -> tuple[Case, ...]:
     return tuple(
         [
             Case(
-                case.id,
+                sys.intern(case.id),
                 case.outcome,
                 case.seconds,
                 case.message,

@@ -103,7 +103,7 @@ class Explainer:
     def judged(self, result: CellResult, others: dict[str, CellResult]) -> CellResult:
         """Return the result with its gates applied and its diagnosis added. `others` holds the gates' baselines."""
         result = apply_gates(result, others)
-        if result.diagnosis:
+        if result.diagnosis or result.status.passing:
             return result
         log = partial(read_log_lines, self._reports.log(result.id))
         return replace(result, diagnosis=self._diagnostician.diagnose_cell(result, log))
