@@ -1,5 +1,6 @@
 """The entry point. It handles signals, and is the one place where errors become messages and exit codes."""
 
+import atexit
 import contextlib
 import gc
 import io
@@ -22,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     # Start-up creates many objects and frees none. With the default threshold, garbage collection takes a sixth of it.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # The collections at exit would take a tenth of a second.
     cancellation = Cancellation()
     with _cancel_on_signals(cancellation), escape_workflow_commands():
         code = _dispatch(sys.argv[1:] if argv is None else argv, cancellation)

@@ -1,5 +1,6 @@
 """Builds the state of a cell's test run from its events, as they arrive."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -55,6 +56,8 @@ class TestRunState:
     running: dict[str, None] = field(default_factory=dict)
     # The result of each test so far.
     reported: dict[str, Case] = field(default_factory=dict)
+    # The tests that have just failed. A reader takes them out, to diagnose them while the other tests run.
+    new_failures: deque[Case] = field(default_factory=deque)
     # The tests that were running when their process crashed.
     victims: list[str] = field(default_factory=list)
     # The stack traces of the tests that were running when the cell timed out.
@@ -216,9 +219,11 @@ class TestRunState:
 
     def _add(self, case: Case, *, finished: bool) -> None:
         test = case.id
-        self.reported[test] = _merge_cases(self.reported.get(test), case)
+        self.reported[test] = case = _merge_cases(self.reported.get(test), case)
         if finished:
             self.running.pop(test, None)
+            if case.outcome.failing:
+                self.new_failures.append(case)
             if test in self.retried:
                 self.reported[test] = _resolve_retry(self.retried[test], self.reported[test])
 

@@ -21,6 +21,8 @@ from dlc_matrix.workflows.progress import Progress
 
 # At most this share of a run's time is spent on writing interim reports.
 _INTERIM_REPORT_SHARE = 0.05
+# The longest that diagnosing failures may keep a run from noticing that it was cancelled.
+_DIAGNOSIS_SECONDS = 0.3
 
 
 class ResultCollector:
@@ -104,13 +106,18 @@ class ResultCollector:
             self._results[result.id] = result
             self._progress.finished(result)
 
-    def write_interim_reports(self, metadata: RunMetadata) -> None:
-        """Write the outcomes so far if they have changed, so that a killed run keeps them."""
+    def catch_up(self, metadata: RunMetadata) -> None:
+        """Write the outcomes so far, so that a killed run keeps them, and diagnose the latest failures."""
         started = time.monotonic()
         if started >= self._next_save:
             with self._lock:
                 self._write_interim_reports(metadata)
             self._next_save = started + (time.monotonic() - started) / _INTERIM_REPORT_SHARE
+        until = time.monotonic() + _DIAGNOSIS_SECONDS
+        for setup in self.list_pending():
+            for outcome in self._list_outcomes(setup.cell.id):
+                while outcome.events.new_failures and time.monotonic() < until:
+                    self._explainer.diagnose_early(outcome.events.new_failures.popleft())
 
     def close(self) -> list[CellResult]:
         """Return every cell's result. A cell can be without one only if the run was cancelled."""

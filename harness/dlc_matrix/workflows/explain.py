@@ -23,7 +23,7 @@ from dlc_matrix.analysis.settling import add_settling_cells
 from dlc_matrix.errors import UsageError
 from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.reports.loader import StoredRun, load_last_run, load_runs
-from dlc_matrix.results.model import CellResult, Diagnosis, RunMetadata, exit_code
+from dlc_matrix.results.model import Case, CellResult, Diagnosis, RunMetadata, exit_code
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.encoding import decode_lines
 
@@ -107,6 +107,11 @@ class Explainer:
             return result
         log = partial(read_log_lines, self._reports.log(result.id))
         return replace(result, diagnosis=self._diagnostician.diagnose_cell(result, log))
+
+    def diagnose_early(self, case: Case) -> None:
+        """Remember a failed test's diagnosis, so that its cell's verdict need not wait for it."""
+        with contextlib.suppress(Exception):  # it is raised again for the cell, where it stops no other
+            self._diagnostician.diagnose_case(case)
 
     def list_diagnoses(self, result: CellResult) -> list[Diagnosis]:
         """Return the diagnoses of a cell and of each of its failed tests."""

@@ -278,7 +278,7 @@ class _Stages:
         scheduler = Scheduler(self._project.cancellation, jobs=jobs, builders=count_builders())
         for cell in cells:
             scheduler.submit_build(partial(self._build, setups[cell.id], locked[cell.id], scheduler))
-        scheduler.wait(lambda: self._collector.write_interim_reports(metadata))
+        scheduler.wait(lambda: self._collector.catch_up(metadata))
 
     def _build(self, setup: CellSetup, locked: LockedCell, scheduler: Scheduler) -> None:
         cell, collector = setup.cell, self._collector
