@@ -55,3 +55,9 @@ def test_the_report_of_an_interrupted_pytest_does_not_pass(project):
     project.cli("report", "in", exits=1)
     assert project.verdicts == {"a": ("crashed", "left-early")}
     assert project.results["a"]["tests"] == {"passed": 1, "failed": 0, "errors": 1, "skipped": 0}
+
+
+def test_a_suite_that_fails_as_a_whole_does_not_count_its_time_twice(project):
+    file = project.write("made.xml", suite('<error/><testcase name="a" time="2"/>', attributes='name="s" time="2"'))
+    cases = read_file("a", file).cases
+    assert [(case.id, case.outcome, case.seconds) for case in cases] == [("a", "passed", 2), ("s", "error", 0)]

@@ -72,9 +72,11 @@ def _parse(content: bytes) -> Element:
 
 def read_cases(root: Element) -> JunitCases:
     elements = list(root.iter("testcase"))
-    # A suite can fail as a whole, for example in its setup.
+    seconds = [_parse_number(element.get("time")) for element in elements]
+    # A suite can fail as a whole, for example in its setup. Its time is already that of its cases.
     suites = (*root.iter("testsuite"), *root.iter("testsuites"))
     elements += [suite for suite in suites if suite.find("error") is not None or suite.find("failure") is not None]
+    seconds += [0.0] * (len(elements) - len(seconds))
     classnames = [element.get("classname", "") for element in elements]
     names = [element.get("name", "") for element in elements]
     results = {n: _read_result(element) for n, element in enumerate(elements) if len(element) or element.get("status")}
@@ -87,7 +89,6 @@ def read_cases(root: Element) -> JunitCases:
                 if result.outcome == PASSED:
                     results[position] = result._replace(outcome=ERROR, message=INTERRUPTED)
         names = [name or "unnamed" for name in names]
-    seconds = [_parse_number(element.get("time")) for element in elements]
     cases = JunitCases(classnames, _number_duplicates(classnames, names), seconds, results)
     _check_totals(root, cases)
     return cases
