@@ -187,11 +187,10 @@ class ReportDirectory:
 
     def write_progress(self, run: RunResult, changed: Iterable[CellResult]) -> None:
         """Write the results so far, in case the run is killed. Errors are ignored until the final write."""
-        files = {path: content for result in changed for path, content in self._render_cell_reports(result).items()}
-        files |= self._render_top_files(run)
         with contextlib.suppress(OSError):
-            for path, content in files.items():
-                write_atomically(path, content)
+            for result in changed:
+                _write_files(self._render_cell_reports(result))
+            _write_files(self._render_top_files(run))
 
     def describe_taken_names(self) -> list[str]:
         """Return a warning for each optional report that will not be written."""
@@ -240,6 +239,11 @@ def _render_run_reports(run: RunResult, junit: JunitRenderer) -> dict[str, str |
         "index.html": render_page(run),
         durations.NAME: durations.render_durations(measure_durations(run.results)),
     }
+
+
+def _write_files(files: dict[Path, str | bytes]) -> None:
+    for path, content in files.items():
+        write_atomically(path, content)
 
 
 def _move_cell(source: Path, destination: Path) -> None:

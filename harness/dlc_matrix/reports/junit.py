@@ -18,6 +18,7 @@ _ATTRIBUTE_ENTITIES = {**_TEXT_ENTITIES, '"': "&quot;", "\r": "&#13;", "\n": "&#
 _NEEDS_ESCAPING = re.compile('[^ -~]|[&<>"]')
 # `<` is escaped in all text, so this occurs only at the start of a case.
 _CASE_START = b'<testcase classname="'
+_BATCH_SIZE = 1000
 
 
 class _Suite(NamedTuple):
@@ -65,11 +66,17 @@ def _render_suite(name: str, cases: Sequence[Case], time: str, properties: dict[
         lines.append("    <properties>")
         lines += (f'      <property name="{_escape(k)}" value="{_escape(v)}" />' for k, v in properties.items())
         lines.append("    </properties>")
+    # Encoding a batch at a time keeps a large suite from being in memory three times.
+    batches = (cases[start : start + _BATCH_SIZE] for start in range(0, len(cases), _BATCH_SIZE))
+    return _Suite(b"".join(["\n".join(lines).encode(), *map(_render_cases, batches), b"\n  </testsuite>\n"]), counts)
+
+
+def _render_cases(cases: Sequence[Case]) -> bytes:
+    passed, lines = Outcome.PASSED, []
     for case in cases:
         end = _format_children(case) if case.outcome is not passed or case.flaky or case.output else " />"
-        lines.append(f"    <testcase {_format_names(case.id)} {_format_time(case.seconds)}{end}")
-    lines.append("  </testsuite>\n")
-    return _Suite("\n".join(lines).encode(), counts)
+        lines.append(f"\n    <testcase {_format_names(case.id)} {_format_time(case.seconds)}{end}")
+    return "".join(lines).encode()
 
 
 def _add_prefix(suite: _Suite, cell_id: str) -> _Suite:
@@ -119,7 +126,7 @@ def _list_harness_cases(result: CellResult) -> list[Case]:
     return cases
 
 
-@lru_cache(maxsize=2**16)  # every cell has much the same tests
+@lru_cache(maxsize=2**14)  # every cell has much the same tests
 def _format_names(test_id: str) -> str:
     classname, name = split_test_id(test_id)
     return f'classname="{_escape(classname).rstrip(".")}" name="{_escape(name)}"'

@@ -1,5 +1,6 @@
 """Builds the state of a cell's test run from its events, as they arrive."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -109,14 +110,14 @@ class TestRunState:
     def _apply(self, event: protocol.Event) -> None:
         match event:
             case protocol.Collected():
-                self.collected |= dict.fromkeys(event.tests)
+                self.collected |= dict.fromkeys(map(sys.intern, event.tests))
             case protocol.CaseStarted():
                 self.running[event.test] = None
                 if event.rerun or event.test in self.awaiting_retry:
                     self.reported.pop(event.test, None)
                     self.awaiting_retry.discard(event.test)
             case protocol.CasePassed():
-                self._add(Case(event.test, Outcome.PASSED, event.seconds), finished=True)
+                self._add(Case(sys.intern(event.test), Outcome.PASSED, event.seconds), finished=True)
             case protocol.Report():
                 self._apply_report(event)
             case protocol.CaseDied():

@@ -150,7 +150,7 @@ def infer_case_kind(outcome: Outcome, message: str) -> CaseKind | None:
 class Case(msgspec.Struct, frozen=True, gc=False):
     """The result of one test or gate. A run can have a million, which would take seconds to create as dataclasses."""
 
-    id: str  # interned when it is read from a file, which makes comparing many cells much quicker
+    id: str  # interned when it is read, which saves memory and makes comparing many cells much quicker
     outcome: Outcome
     seconds: float = 0.0
     message: str = ""

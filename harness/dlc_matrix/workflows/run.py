@@ -196,6 +196,8 @@ class _Stages:
         self._runtimes = RuntimeSelector(project, options.runtime)
         self._budget: Budget | None = None
         self._durations = load_local_durations(project.file).updated(options.durations)
+        if all(cell.settings.split == "1" for cell in plan.cells):  # only a split needs each test's duration
+            self._durations = Durations(self._durations.cells)
         self._starts: Once[bool] = Once()
 
     def describe_run(self) -> RunMetadata:
