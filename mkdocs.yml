@@ -30,6 +30,7 @@ nav:
       - how-to/github-actions.md
       - how-to/gpu-runner.md
       - how-to/kubernetes.md
+      - how-to/slurm.md
       - how-to/without-docker.md
       - how-to/test-a-dlc.md
       - how-to/mirrors.md
@@ -53,6 +54,7 @@ nav:
       - reference/runtimes.md
       - reference/engines.md
       - reference/kubernetes.md
+      - reference/slurm.md
       - reference/substitutes.md
       - reference/cells.md
       - reference/plugin.md

@@ -53,7 +53,7 @@ def test_plan_prints_json_alone(project):
         (["bisect"], "--good"),
         (["bisect", "--good", "2024-01-15"], "takes one cell, and 2 match"),
         (["run", "--jobs", "0"], "a whole number from 1"),
-        (["run", "--runtime", "slurm"], "invalid choice"),
+        (["run", "--runtime", "mesos"], "invalid choice"),
         (["plan", "--", "-x"], "takes nothing after --"),
         (["run", "mian"], 'did you mean "main"?'),
         (["run", "-f", "other.toml"], "cannot read the matrix other.toml"),

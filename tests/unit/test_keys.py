@@ -14,6 +14,7 @@ from dlc_matrix.matrix.document import Document
 from dlc_matrix.matrix.keys import TableKey, ValueKey, declared_keys, field_name, find_verbatim_tables, merge_settings
 from dlc_matrix.matrix.kubernetes import Kubernetes
 from dlc_matrix.matrix.settings import SETTINGS, Settings
+from dlc_matrix.matrix.slurm import Slurm
 
 
 @dataclass(frozen=True)
@@ -63,5 +64,5 @@ def test_each_documented_default_parses_to_the_real_default(settings_class):
 
 
 def test_the_help_of_every_key_is_a_sentence():
-    keys = {**AXES, **AXIS_GROUPS, **SETTINGS, **declared_keys(Kubernetes)}
+    keys = {**AXES, **AXIS_GROUPS, **SETTINGS, **declared_keys(Kubernetes), **declared_keys(Slurm)}
     assert [name for name, key in keys.items() if not re.fullmatch(r"\[?[A-Z].*\.", key.help)] == []

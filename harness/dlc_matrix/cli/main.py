@@ -80,7 +80,11 @@ def _fail(messages: Sequence[str], code: ExitCode) -> int:
 def _cancel_on_signals(cancellation: Cancellation) -> Iterator[None]:
     # A second signal does not force an exit, because under tox one Ctrl-C arrives twice.
     wanted = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is not signal.SIG_IGN]
-    previous = {number: signal.signal(number, lambda *_: cancellation.request()) for number in wanted}
+
+    def cancel(number: int, frame: object) -> None:
+        cancellation.request(hangup=number == signal.SIGHUP)
+
+    previous = {number: signal.signal(number, cancel) for number in wanted}
     try:
         yield
     finally:

@@ -67,6 +67,9 @@ class ContainerEngine(Protocol):
 
     def tag_image(self, reference: str, tag: str) -> None: ...
 
+    def save_image(self, reference: str) -> Iterator[bytes]:
+        """Stream the image as the tar archive that `docker save` writes."""
+
     def remove_image(self, reference: str, *, force: bool = False, keep_parents: bool = False) -> None: ...
 
     # Registries. These methods raise RegistryError if the registry, and not the engine, is the cause of a failure.

@@ -1,7 +1,5 @@
 """The command-line options that `docker` and `podman` have in common."""
 
-import csv
-import io
 import shlex
 import signal
 from collections.abc import Mapping, Sequence
@@ -11,6 +9,7 @@ from dlc_matrix.engines.base import Log
 from dlc_matrix.engines.model import BuildRequest, ContainerRequest, EngineInfo
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.processes import run_process
+from dlc_matrix.util.text import format_csv
 
 
 def format_build_options(request: BuildRequest) -> list[str]:
@@ -89,13 +88,6 @@ def _process_options(request: ContainerRequest) -> list[str]:
     if request.shm_size is not None:
         options += ["--shm-size", _format_size(request.shm_size)]
     return options
-
-
-def format_csv(fields: list[str]) -> str:
-    """Docker parses the values of `--gpus` and `--mount` as one CSV record."""
-    line = io.StringIO()
-    csv.writer(line, lineterminator="").writerow(fields)
-    return line.getvalue()
 
 
 def _format_size(size: int) -> str:

@@ -171,6 +171,14 @@ class DockerEngine:
         self.api.tag(reference, repository, version)
 
     @translate_errors
+    def save_image(self, reference: str) -> Iterator[bytes]:
+        # Without a timeout, because the engine writes the whole archive before it sends any of it.
+        response = self.api.get(f"{self.api.base_url}/images/{reference}/get", stream=True, timeout=None)
+        if not response.ok:
+            raise RequestRefusedError(self.info.name, response.text.strip())
+        return _translate_stream_errors(self.info.name, response.iter_content(2**20))
+
+    @translate_errors
     def remove_image(self, reference: str, *, force: bool = False, keep_parents: bool = False) -> None:
         self.api.remove_image(reference, force=force, noprune=keep_parents)
 

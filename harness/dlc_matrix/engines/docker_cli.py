@@ -8,11 +8,12 @@ from functools import cache
 
 from dlc_matrix.engines import nvidia
 from dlc_matrix.engines.base import Log
-from dlc_matrix.engines.command_line import format_build_options, format_cdi_options, format_csv, run_build
+from dlc_matrix.engines.command_line import format_build_options, format_cdi_options, run_build
 from dlc_matrix.engines.errors import EngineError
 from dlc_matrix.engines.model import BuildOutcome, BuildRequest, ContainerRequest, EngineInfo
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation
+from dlc_matrix.util.text import format_csv
 
 # BuildKit puts the step number and the elapsed seconds before each line that a command prints.
 _COMMAND_OUTPUT = re.compile(r"^#\d+ \d+\.\d+ (.*\S)", re.M)

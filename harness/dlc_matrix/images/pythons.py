@@ -23,9 +23,10 @@ def install_host_python(
     network: Network,
     cancellation: Cancellation,
     show_progress: Callable[[], AbstractContextManager[object]] = nullcontext,
+    cache: Path | None = None,
 ) -> Path:
     """Return the path of the target's Python version for this machine. `show_progress` is open during a download."""
-    directory = cache_directory("pythons") / target.python
+    directory = cache_directory("pythons", cache) / target.python
 
     def fetch() -> None:
         with show_progress():

@@ -1,12 +1,11 @@
 """Keeps a built virtual environment unmodified: cells run in copies of it, which are reset before each use."""
 
 import contextlib
-import itertools
 import json
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,12 +53,13 @@ def was_edited_in_place(venv: Path) -> bool:
 
 
 @contextlib.contextmanager
-def private_copy(venv: Path) -> Iterator[tuple[Path, int]]:
+def private_copy(venv: Path, is_taken: Callable[[Path], bool] = lambda copy: False) -> Iterator[tuple[Path, int]]:
     """Yield a copy that no other cell is using, and the file descriptor of the lock that reserves it.
 
     Copies are reused, because torch recompiles its extensions whenever the path of its headers changes.
+    `is_taken` tells whether a process that cannot hold the lock is using a copy.
     """
-    copy, lock = _reserve(venv)
+    copy, lock = _reserve(venv, is_taken)
     try:
         this_run().uses(str(copy))
         with cache_lock(str(venv)):
@@ -73,10 +73,15 @@ def private_copy(venv: Path) -> Iterator[tuple[Path, int]]:
         os.close(lock)
 
 
-def _reserve(venv: Path) -> tuple[Path, int]:
-    copies = (venv.with_name(f"{venv.name}-{number}") for number in itertools.count(1))
-    locks = ((copy, try_lock(cache_lock_path(str(copy)))) for copy in copies)
-    return next((copy, lock) for copy, lock in locks if lock is not None)
+def _reserve(venv: Path, is_taken: Callable[[Path], bool]) -> tuple[Path, int]:
+    number = 0
+    while True:
+        number += 1
+        copy = venv.with_name(f"{venv.name}-{number}")
+        if (lock := try_lock(cache_lock_path(str(copy)))) is not None:
+            if not is_taken(copy):
+                return copy, lock
+            os.close(lock)
 
 
 def _reset(copy: Path, venv: Path, wanted: dict[str, _FileState]) -> None:

@@ -36,18 +36,23 @@ _PRINT_VERSION = (
 
 
 class VenvBuilder:
-    def __init__(self, network: Network, cancellation: Cancellation) -> None:
+    def __init__(self, network: Network, cancellation: Cancellation, shared: Path | None = None) -> None:
+        """If other machines are to run the environments, `shared` is where they and their Pythons are kept."""
+        self._shared = shared
         self._network = network
         self._cancellation = cancellation
 
     def prepare_image(self, locked: LockedCell, step: Step) -> Image:
         """Return the cell's environment, building it if it is missing or has been modified."""
         network = self._network.with_indexes(locked.cell.indexes)
-        python, version = find_python(locked.cell.python) or self._install_conda_python(locked, network, step)
+        installed = None if self._shared else find_python(locked.cell.python)
+        python, version = installed or self._install_conda_python(locked, network, step)
         layers = [layer for layer in plan_layers(locked) if layer.dockerfile in ("packages", "source")]
         if not has_nvcc(os.environ):  # This also changes the tags, so that installing nvcc causes a rebuild.
             layers = [dataclasses.replace(layer, cuda_variables={}) for layer in layers]
-        directory = cache_directory("venvs") / digest(python, version, [layer.compute_tag("") for layer in layers])
+        directory = cache_directory("venvs", self._shared) / digest(
+            python, version, [layer.compute_tag("") for layer in layers]
+        )
 
         options: list[str] = []
 
@@ -80,7 +85,8 @@ class VenvBuilder:
 
     def _install_conda_python(self, locked: LockedCell, network: Network, step: Step) -> tuple[str, str]:
         show_progress = partial(step, f"Python {locked.target.python}", "install")
-        return str(install_host_python(locked.target, network, self._cancellation, show_progress)), locked.target.python
+        python = install_host_python(locked.target, network, self._cancellation, show_progress, self._shared)
+        return str(python), locked.target.python
 
     def _install(
         self, layer: Layer, venv: Path, locked: LockedCell, network: Network, options: list[str], log: Log

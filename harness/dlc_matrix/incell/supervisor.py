@@ -152,6 +152,8 @@ class Supervisor:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(0.1)
             code = process.returncode
+            if code == -signal.SIGTERM:
+                time.sleep(1)  # Slurm ends a job by signalling its processes one by one, which is not a test's crash
             self.relay()
             self._poll_gpu_check()
             if code is not None or time.monotonic() > until:

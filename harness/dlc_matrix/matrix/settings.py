@@ -19,6 +19,7 @@ from dlc_matrix.matrix.keys import (
     table_schema,
 )
 from dlc_matrix.matrix.kubernetes import Kubernetes
+from dlc_matrix.matrix.slurm import Slurm
 from dlc_matrix.matrix.values import Runners, parse_runners
 
 # A placeholder in `install` for the default command, so that `extend-install` can keep that command.
@@ -281,6 +282,10 @@ class Settings:
         Kubernetes,
         TableKey(Kubernetes, example='{ namespace = "ci" }', help="The settings of [the cell's Job](kubernetes.md)."),
     ] = field(default_factory=Kubernetes)
+    slurm: Annotated[
+        Slurm,
+        TableKey(Slurm, example='{ partition = "gpu" }', help="The settings of [the cell's batch job](slurm.md)."),
+    ] = field(default_factory=Slurm)
 
     # The code under test.
 

@@ -2,14 +2,15 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, HostError
 from dlc_matrix.host.network import Network
+from dlc_matrix.host.snapshot import SnapshotContents
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.locking.model import LockedCell
@@ -24,6 +25,19 @@ from dlc_matrix.scheduling.suitability import find_suitable_gpus, list_gpu_warni
 from dlc_matrix.scheduling.tasks import Part
 from dlc_matrix.util.concurrency import Once
 from dlc_matrix.util.text import join_names
+
+# The outcome of one check of `doctor`. The text says what was found and, after a semicolon, the fix.
+Level = Literal["ok", "warning", "fault", "unchecked"]
+Answer = tuple[Level, str]
+
+
+@dataclass(frozen=True)
+class Removable:
+    """Something that `clean` can remove."""
+
+    kind: str
+    name: str
+    remove: Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,9 @@ class Job:
     part: Part = field(default_factory=Part)
     durations: TestDurations = field(default_factory=TestDurations)
     seed: int = 0
+    # The hash of what the verdict depends on. With `resume`, a cluster may still have a killed run's job for it.
+    fingerprint: str = ""
+    resume: bool = False
 
     @property
     def locked(self) -> LockedCell:
@@ -84,7 +101,7 @@ class GpuTaken(Exception):
 
 
 class WorkerLost(Exception):
-    """A cluster took away the pod or node that ran the cell, which is not the cell's fault. The message says how."""
+    """A cluster took away the cell's pod, job or node, which is not the cell's fault. The message says how."""
 
 
 class Output(Protocol):
@@ -99,8 +116,8 @@ class Output(Protocol):
     def waiting(self, why: str) -> None:
         """Report that the cell has not started yet, and why."""
 
-    def placed(self, gpus: tuple[Gpu, ...]) -> None:
-        """Report that a cluster is starting the cell on these GPUs."""
+    def placed(self, gpus: tuple[Gpu, ...], elapsed: float = 0) -> None:
+        """Report that a cluster started the cell on these GPUs, `elapsed` seconds ago."""
 
 
 class Session(Protocol):
@@ -121,8 +138,11 @@ class Runtime(ABC):
     """
 
     name: ClassVar[str]
-    # Whether a cell runs on its base image, and so has the CUDA libraries of that image.
+    # Whether a cell gets the forward-compatibility libraries of its base image, which NVIDIA's container hook sets up.
     uses_base_image: ClassVar[bool] = False
+    # If it raises WorkerLost: its word for what a cell runs as, and the reason of a cell that loses too many.
+    worker: ClassVar[str] = "worker"
+    worker_lost: ClassVar[ReasonCode] = ReasonCode.JOB_LOST
 
     def __init__(self, context: RunContext) -> None:
         self.context = context
@@ -201,3 +221,16 @@ class Runtime(ABC):
 
     def publish_metadata(self, image: Image) -> None:  # noqa: B027, as overriding it is optional
         """Push the metadata from which a machine without a container engine can find the image."""
+
+    def build_manual_command(self, job: Job, contents: SnapshotContents, results: Path, *, shell: bool) -> list[str]:
+        """Return the command line that runs the cell, or a shell in it, for `command` and `shell`."""
+        raise HostError(ReasonCode.UNSUPPORTED, f"the {self.name} runtime has no container to start; use Docker")
+
+    def list_checks(self, cells: Sequence[Cell]) -> dict[str, Callable[[], Answer]]:
+        """Return the checks that `doctor` makes only for this runtime, by name. A check may raise HostError."""
+        return {}
+
+    @classmethod
+    def find_removable(cls, *, leftovers_only: bool, warn: Callable[[str], None]) -> Iterator[Removable]:
+        """Yield what only this runtime creates and no run is using, for `clean`."""
+        return iter(())

@@ -14,6 +14,7 @@ from dlc_matrix.engines.model import LABEL
 from dlc_matrix.engines.nvidia import adapt_to_wsl, describe_fix
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.architecture import require_architecture
+from dlc_matrix.host.snapshot import SnapshotContents
 from dlc_matrix.images.builder import ImageBuilder, Step
 from dlc_matrix.images.image import Image
 from dlc_matrix.images.publishing import ImagePublisher
@@ -27,6 +28,7 @@ from dlc_matrix.runtimes.container import CONTAINER_PATHS, CellContainer, descri
 from dlc_matrix.runtimes.container_labels import find_busy_gpus, make_labels
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.gpu_probe import find_remote_nvidia_smi
+from dlc_matrix.runtimes.manual import build_run_command
 from dlc_matrix.runtimes.payload import Variables, build_payload
 from dlc_matrix.runtimes.streams import GRACE_SECONDS, Relay, pack_files, unpack_results
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus
@@ -73,6 +75,9 @@ class DockerRuntime(Runtime):
 
     def publish_metadata(self, image: Image) -> None:
         self._get_publisher().publish_metadata(image)
+
+    def build_manual_command(self, job: Job, contents: SnapshotContents, results: Path, *, shell: bool) -> list[str]:
+        return build_run_command(self.engine, job, contents, results, shell=shell)
 
     def _get_builder(self) -> ImageBuilder:
         return self._builder.get(None, lambda: ImageBuilder(self.engine, self._network(), self._cancellation))

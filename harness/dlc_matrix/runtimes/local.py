@@ -9,13 +9,14 @@ import subprocess
 import tarfile
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.locks import this_run
 from dlc_matrix.host.pytest_files import find_configuration
+from dlc_matrix.incell.protocol import JOB_FILE, JOB_VARIABLE
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import ExitStatus
@@ -59,8 +60,7 @@ def open_local_session(
         tempfile.TemporaryDirectory(prefix=this_run().prefix, ignore_cleanup_errors=True) as top,
         contextlib.ExitStack() as resources,
     ):
-        with tarfile.open(source) as tar:
-            tar.extractall(top, filter="fully_trusted")  # dlc-matrix wrote this archive itself
+        unpack_code(source, Path(top))
         yield _Session(setup, CellPaths(top, setup.caches), resources, output, artifacts, cancellation)
 
 
@@ -84,7 +84,7 @@ class _Session:
 
     def _run(self, job: Job, stage: Stage) -> ExitStatus:
         if not job.cell.settings.command:
-            _refuse_stray_configuration(Path(self.paths.top), job.cell.settings.workdir)
+            refuse_stray_configuration(Path(self.paths.top), job.cell.settings.workdir, "TMPDIR")
         if self.environment is None:
             self.environment = self.resources.enter_context(self.setup.environment(job))
         for name, content in build_payload(job, self.paths, stage).items():
@@ -93,76 +93,101 @@ class _Session:
         env = {**self.setup.inherited(job), **variables.values, **variables.passed_values}
         # An empty value hides every GPU. The cell replaces the UUIDs with indexes.
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in job.gpus)
-        relay = Relay(self.output)
+        command, locks = [self.environment.python, self.paths.harness], self.environment.locks
+        status, relayed = run_entry(command, env, self.paths.top, job, self.output, self.cancellation, locks)
+        collect_results(Path(self.paths.results), relayed, self.output, self.artifacts, self.cancellation)
         self.cancellation.check()
-        with subprocess.Popen(
-            [self.environment.python, self.paths.harness],
-            env=env,
-            cwd=self.paths.top,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-            pass_fds=(this_run().lock, *job.locks, *self.environment.locks),
-        ) as process:
-            try:
-                overdue = self._relay_output(
-                    process, relay, time.monotonic() + job.cell.settings.timeout + GRACE_SECONDS
-                )
-            finally:
-                process.kill()
-                _kill_leftover_processes(process.pid, f"DLC_MATRIX_JOB={env['DLC_MATRIX_JOB']}")
-        self._collect_results(relay.relayed_bytes)
-        self.cancellation.check()
-        return ExitStatus(process.returncode, overdue=overdue)
-
-    def _relay_output(self, process: "subprocess.Popen[bytes]", relay: Relay, deadline: float) -> bool:
-        """Relay output until the entry script exits, and return True if it did not exit in time.
-
-        This does not wait for the pipes to close, because a process that the cell left behind may hold them open.
-        """
-        with selectors.DefaultSelector() as pipes:
-            for stream in filter(None, (process.stdout, process.stderr)):
-                pipes.register(stream, selectors.EVENT_READ)
-            drain_until: float | None = None
-            while time.monotonic() < (drain_until or deadline) and not self.cancellation.requested:
-                if drain_until is None and process.poll() is not None:
-                    drain_until = time.monotonic() + 1
-                ready = pipes.select(0 if drain_until else 0.1)
-                if drain_until and not ready:
-                    break
-                for key, _ in ready:
-                    if not (data := os.read(key.fd, 2**16)):
-                        pipes.unregister(key.fileobj)
-                    elif key.fileobj is process.stdout:
-                        relay.feed(data, None)
-                    else:
-                        relay.feed(None, data)
-        return drain_until is None
-
-    def _collect_results(self, relayed_bytes: int) -> None:
-        """Copy the results out through an archive, so that the same files come out as from a container."""
-
-        def keep(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-            return None if self.cancellation.requested and member.name == "results/artifacts" else member
-
-        if Path(self.paths.results).is_dir():
-            with tempfile.TemporaryFile() as spool:
-                with tarfile.open(fileobj=spool, mode="w") as tar:
-                    tar.add(self.paths.results, "results", filter=keep)
-                spool.seek(0)
-                unpack_results(iter(lambda: spool.read(2**20), b""), relayed_bytes, self.output, self.artifacts)
-            shutil.rmtree(self.paths.results, ignore_errors=True)
+        return status
 
 
-def _refuse_stray_configuration(top: Path, workdir: str) -> None:
+def unpack_code(source: Path, top: Path) -> None:
+    with tarfile.open(source) as tar:
+        tar.extractall(top, filter="fully_trusted")  # dlc-matrix wrote this archive itself
+
+
+def run_entry(
+    command: Sequence[str],
+    env: Mapping[str, str],
+    top: str,
+    job: Job,
+    output: Output,
+    cancellation: Cancellation,
+    locks: Sequence[int] = (),
+) -> tuple[ExitStatus, int]:
+    """Run the command that starts the cell in `top`. Return how it ended, and how many bytes of events it sent."""
+    relay = Relay(output)
+    cancellation.check()
+    with subprocess.Popen(
+        command,
+        env=env,
+        cwd=top,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        pass_fds=(this_run().lock, *job.locks, *locks),
+    ) as process:
+        try:
+            deadline = time.monotonic() + job.cell.settings.timeout + GRACE_SECONDS
+            overdue = _relay_output(process, relay, deadline, cancellation)
+        finally:
+            process.kill()
+            _kill_leftover_processes(process.pid, f"{JOB_VARIABLE}={CellPaths(top, None).harness}/{JOB_FILE}")
+    return ExitStatus(process.returncode, overdue=overdue), relay.relayed_bytes
+
+
+def _relay_output(
+    process: "subprocess.Popen[bytes]", relay: Relay, deadline: float, cancellation: Cancellation
+) -> bool:
+    """Relay output until the entry script exits, and return True if it did not exit in time.
+
+    This does not wait for the pipes to close, because a process that the cell left behind may hold them open.
+    """
+    with selectors.DefaultSelector() as pipes:
+        for stream in filter(None, (process.stdout, process.stderr)):
+            pipes.register(stream, selectors.EVENT_READ)
+        drain_until: float | None = None
+        while time.monotonic() < (drain_until or deadline) and not cancellation.requested:
+            if drain_until is None and process.poll() is not None:
+                drain_until = time.monotonic() + 1
+            ready = pipes.select(0 if drain_until else 0.1)
+            if drain_until and not ready:
+                break
+            for key, _ in ready:
+                if not (data := os.read(key.fd, 2**16)):
+                    pipes.unregister(key.fileobj)
+                elif key.fileobj is process.stdout:
+                    relay.feed(data, None)
+                else:
+                    relay.feed(None, data)
+    return drain_until is None
+
+
+def collect_results(
+    results: Path, relayed_bytes: int, output: Output, artifacts: Path, cancellation: Cancellation
+) -> None:
+    """Copy the results out through an archive, so that the same files come out as from a container."""
+
+    def keep(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        return None if cancellation.requested and member.name == "results/artifacts" else member
+
+    if results.is_dir():
+        with tempfile.TemporaryFile() as spool:
+            with tarfile.open(fileobj=spool, mode="w") as tar:
+                tar.add(results, "results", filter=keep)
+            spool.seek(0)
+            unpack_results(iter(lambda: spool.read(2**20), b""), relayed_bytes, output, artifacts)
+        shutil.rmtree(results, ignore_errors=True)
+
+
+def refuse_stray_configuration(top: Path, workdir: str, setting: str) -> None:
     """If the code has no pytest configuration, pytest goes on to search the directories above the temporary copy."""
     for path in find_configuration(top / CODE / workdir):
         if not path.is_relative_to(top):
             raise HostError(
                 ReasonCode.UNSUPPORTED,
                 f"pytest would use {path}, which is above the cell's temporary directory and is not part of the code; "
-                "set TMPDIR to another directory, or add a pytest.ini to the code",
+                f"set {setting} to another directory, or add a pytest.ini to the code",
             )
 
 

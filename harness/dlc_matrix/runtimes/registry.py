@@ -29,6 +29,8 @@ class RuntimeInfo:
     uses_local_python: bool = False
     # Whether a cell sees all of the caller's environment variables, whose secrets must then be masked.
     inherits_environment: bool = False
+    # Whether the cells run on other machines, so that this one needs no GPU.
+    uses_cluster: bool = False
     # The runtime that replaces it when there is no engine, if the user named no runtime and allows substitutes.
     fallback: str | None = None
 
@@ -51,7 +53,18 @@ RUNTIMES: dict[str, RuntimeInfo] = {
         "dlc_matrix.runtimes.host:HostRuntime", commands=("run", "doctor"), uses_lock=False, inherits_environment=True
     ),
     "kubernetes": RuntimeInfo(
-        "dlc_matrix.runtimes.kubernetes.runtime:KubernetesRuntime", commands=("run", "bisect", "support")
+        "dlc_matrix.runtimes.kubernetes.runtime:KubernetesRuntime",
+        commands=("run", "bisect", "support", "manifests"),
+        uses_cluster=True,
+    ),
+    "apptainer": RuntimeInfo(
+        "dlc_matrix.runtimes.apptainer.runtime:ApptainerRuntime",
+        commands=("run", "build", "bisect", "support", "doctor", "shell"),
+    ),
+    "slurm": RuntimeInfo(
+        "dlc_matrix.runtimes.slurm.runtime:SlurmRuntime",
+        commands=("run", "build", "bisect", "support", "doctor", "manifests"),
+        uses_cluster=True,
     ),
 }
 
@@ -79,6 +92,10 @@ def uses_lock(name: str | None) -> bool:
     return name not in RUNTIMES or get_runtime_info(name).uses_lock
 
 
-def create_runtime(name: str, context: "RunContext") -> "Runtime":
+def load_runtime_class(name: str) -> "type[Runtime]":
     runtime_class: type[Runtime] = pkgutil.resolve_name(RUNTIMES[name].class_path)
-    return runtime_class(context)
+    return runtime_class
+
+
+def create_runtime(name: str, context: "RunContext") -> "Runtime":
+    return load_runtime_class(name)(context)

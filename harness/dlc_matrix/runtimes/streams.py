@@ -35,7 +35,7 @@ def unpack_results(chunks: Iterable[bytes], relayed_bytes: int, output: Output, 
     The code under test controls the archive, so only regular files are copied, and only to paths under `artifacts`.
     """
     bytes_left = MAX_ARTIFACT_BYTES
-    with tarfile.open(fileobj=io.BufferedReader(_Chunks(chunks)), mode="r|", bufsize=2**20) as tar:
+    with tarfile.open(fileobj=io.BufferedReader(ChunkReader(chunks)), mode="r|", bufsize=2**20) as tar:
         for member in tar:
             parts = PurePosixPath(member.name).parts[1:]
             content = tar.extractfile(member) if member.isfile() else None
@@ -57,7 +57,7 @@ def unpack_results(chunks: Iterable[bytes], relayed_bytes: int, output: Output, 
                 output.log(f"dlc-matrix: not copied out: {member.name!r}\n".encode())
 
 
-class _Chunks(io.RawIOBase):
+class ChunkReader(io.RawIOBase):
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = filter(None, chunks)
         self._rest = memoryview(b"")

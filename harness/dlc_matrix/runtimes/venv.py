@@ -26,7 +26,7 @@ from dlc_matrix.runtimes.local import Environment, LocalSetup, find_container_se
 from dlc_matrix.util.files import cache_directory
 
 # The cell needs these to find this machine's tools and CUDA. Other variables reach it only through `pass-env`.
-_INHERITED_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH")
+INHERITED_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH")
 _IMAGE_VARIABLES = {"LANG": "C.UTF-8", "LC_ALL": "C.UTF-8", "PYTHONUNBUFFERED": "1", "PIP_CONFIG_FILE": os.devnull}
 
 
@@ -78,9 +78,14 @@ def _find_nvcc_version() -> str:
     return match[1] if match else "none"
 
 
+def build_image_variables(cell: Cell) -> dict[str, str]:
+    """Return the variables that the cell's image would have set."""
+    return {**_IMAGE_VARIABLES, **(build_dlc_environment(cell.spec) if cell.spec else {})}
+
+
 def _build_base_variables(job: Job) -> dict[str, str]:
-    inherited = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
-    return {**inherited, **_IMAGE_VARIABLES, **(build_dlc_environment(job.cell.spec) if job.cell.spec else {})}
+    inherited = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
+    return {**inherited, **build_image_variables(job.cell)}
 
 
 @contextmanager

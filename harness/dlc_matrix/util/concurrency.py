@@ -29,14 +29,17 @@ class Cancellation:
         self._event = threading.Event()
         self._lock = threading.Lock()
         self._callbacks: list[Callable[[], None]] = []
+        # Whether the terminal went away, in which case nobody asked for a cluster's jobs to stop.
+        self.is_hangup = False
 
     @property
     def requested(self) -> bool:
         return self._event.is_set()
 
-    def request(self) -> None:
+    def request(self, *, hangup: bool = False) -> None:
         """Cancel. This is safe in a signal handler, as it takes no lock that the interrupted thread could hold."""
         if not self.requested:
+            self.is_hangup = hangup
             self._event.set()
             threading.Thread(target=self._stop_all, daemon=True).start()
 

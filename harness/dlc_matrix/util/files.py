@@ -21,9 +21,9 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def cache_directory(name: str) -> Path:
-    """Return a subdirectory of the cache, creating it if necessary."""
-    root = os.environ.get("DLC_MATRIX_CACHE") or platformdirs.user_cache_dir("dlc-matrix")
+def cache_directory(name: str, cache: Path | None = None) -> Path:
+    """Return a subdirectory of `cache` or of the user's cache, creating it if necessary."""
+    root = cache or os.environ.get("DLC_MATRIX_CACHE") or platformdirs.user_cache_dir("dlc-matrix")
     directory = Path(root).absolute() / name
     directory.mkdir(parents=True, exist_ok=True)
     return directory

@@ -1,7 +1,9 @@
 """Helpers for formatting messages and deriving names."""
 
+import csv
 import difflib
 import hashlib
+import io
 import json
 import re
 from collections.abc import Iterable
@@ -14,6 +16,13 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\uff
 def digest(*parts: object, length: int = 16) -> str:
     """Hash JSON-compatible values. The result is part of image tags and stored files, so it must never change."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def format_csv(fields: Iterable[str]) -> str:
+    """Docker and Apptainer parse the values of options such as `--mount` as one CSV record."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(fields)
+    return line.getvalue()
 
 
 def find_nearest(typed: str, choices: Iterable[str], *, cutoff: float = 0.6) -> str | None:

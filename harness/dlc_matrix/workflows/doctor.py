@@ -3,10 +3,9 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Literal
 from urllib.parse import urlsplit
 
 from dlc_matrix.catalog.hardware import find_oldest_driver
@@ -23,6 +22,7 @@ from dlc_matrix.locking.conda import find_newest_python
 from dlc_matrix.locking.index import IndexListing
 from dlc_matrix.locking.model import Target
 from dlc_matrix.reasons import ReasonCode
+from dlc_matrix.runtimes.base import Answer, Level
 from dlc_matrix.runtimes.gpu_probe import find_remote_nvidia_smi
 from dlc_matrix.scheduling.gpus import Gpu, discover_gpus, filter_by_model, list_mode_warnings
 from dlc_matrix.scheduling.suitability import filter_by_image_requirement, find_suitable_gpus
@@ -35,9 +35,6 @@ from dlc_matrix.workflows.host_needs import HostNeeds, get_usual_base
 LEAST_GB, AMPLE_GB = 10, 25
 _LEAST_WITHOUT_CUDA_GB, _AMPLE_WITHOUT_CUDA_GB = 2, 5
 
-Level = Literal["ok", "warning", "fault", "unchecked"]
-Answer = tuple[Level, str]
-
 
 @dataclass(frozen=True)
 class Finding:
@@ -46,7 +43,9 @@ class Finding:
     message: str  # what was found and, after a semicolon, the fix
 
 
-def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> Iterator[Finding]:
+def examine(
+    network: Network, needs: HostNeeds, runtime_checks: Mapping[str, Callable[[], Answer]], cancellation: Cancellation
+) -> Iterator[Finding]:
     doctor = _Doctor(network, cancellation, needs.engine)
     checks: dict[str, Callable[[], Answer]] = {
         "engine": doctor.engine,
@@ -59,6 +58,7 @@ def examine(network: Network, needs: HostNeeds, cancellation: Cancellation) -> I
         "pytorch-index": doctor.pytorch_index,
         "conda-forge": doctor.conda_forge,
         "registry": lambda: doctor.registry(needs.images or [get_usual_base()]),
+        **runtime_checks,
     }
 
     def run_check(name: str) -> Finding:

@@ -50,7 +50,7 @@ def execute(
     `observe` receives the unfinished outcome as it changes, so that the finished tests can be reported even if the
     task never returns.
     """
-    gpus = GpuRetries(task.cell, inputs.preflight, progress.warn)
+    gpus, runtime = GpuRetries(task.cell, inputs.preflight, progress.warn), inputs.preflight.runtime
     for start in range(1, MAX_STARTS + 1):
         execution = _Execution(task, inputs, deadline, progress, observe, gpus)
         try:
@@ -63,15 +63,14 @@ def execute(
             reason = Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed, and then {cause}")
             return dataclasses.replace(outcome, stopped=(Status.FAILED, reason))
         if start < MAX_STARTS:
-            notice = f"{cause}; starting again, in pod {start + 1} of at most {MAX_STARTS}"
+            notice = f"{cause}; starting again, in {runtime.worker} {start + 1} of at most {MAX_STARTS}"
             progress.warn(f"{task.cell.id}: {notice}")
             with inputs.log.open("a", encoding="utf-8") as file:
                 file.write(f"\ndlc-matrix: {notice}\n")
             observe(TaskOutcome(task, TestRunState(), PrintedMetrics(())))
-            inputs.preflight.runtime.context.cancellation.sleep(2 * start)
-    raise HostError(
-        ReasonCode.POD_LOST, f"the cell lost {MAX_STARTS} pods, so check the cluster; the last time, {cause}"
-    )
+            runtime.context.cancellation.sleep(2 * start)
+    lost_workers = pluralize(MAX_STARTS, runtime.worker)
+    raise HostError(runtime.worker_lost, f"the cell lost {lost_workers}, so check the cluster; the last time, {cause}")
 
 
 class _Execution:
@@ -184,9 +183,9 @@ class _Execution:
                 display.close()
                 yield lease
 
-    def _start_on(self, gpus: tuple[Gpu, ...]) -> None:
+    def _start_on(self, gpus: tuple[Gpu, ...], elapsed: float = 0) -> None:
         """Record the task's GPUs and restart its clock, so that a wait in a queue does not count as its time."""
-        self._started = time.monotonic()
+        self._started = time.monotonic() - elapsed
         self._update(dataclasses.replace(self.outcome, gpus=gpus))
 
     @contextlib.contextmanager
@@ -212,7 +211,7 @@ class _Output:
         outcome: TaskOutcome,
         masker: Masker,
         progress: Progress,
-        on_placed: Callable[[tuple[Gpu, ...]], None],
+        on_placed: Callable[[tuple[Gpu, ...], float], None],
     ) -> None:
         self._file = file
         self._cell_id = outcome.task.name
@@ -246,8 +245,8 @@ class _Output:
             self.wait_reasons.add(why)
             self.log(f"dlc-matrix: waiting: {why}\n".encode())
 
-    def placed(self, gpus: tuple[Gpu, ...]) -> None:
-        self._on_placed(gpus)
+    def placed(self, gpus: tuple[Gpu, ...], elapsed: float = 0) -> None:
+        self._on_placed(gpus, elapsed)
 
     def close(self) -> None:
         self._write(self._masker.rest())

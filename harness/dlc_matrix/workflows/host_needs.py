@@ -1,12 +1,14 @@
 """What a matrix needs from the machine that runs it, which decides what `doctor` checks."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from dlc_matrix.catalog.base_images import BaseNeeds, find_base_image, get_plain_image
 from dlc_matrix.catalog.frameworks import DEFAULT_OS, load_releases
 from dlc_matrix.errors import CellError, UsageError
+from dlc_matrix.host.network import Network
 from dlc_matrix.images.venvs import find_python
 from dlc_matrix.locking.bases import choose_base
 from dlc_matrix.locking.model import LockedCell
@@ -15,8 +17,11 @@ from dlc_matrix.locking.resolver import UpdatePolicy
 from dlc_matrix.matrix.bases import predict_base_needs
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.selection import Selection
-from dlc_matrix.runtimes.registry import get_runtime_info
+from dlc_matrix.runtimes.base import Answer
+from dlc_matrix.runtimes.context import RunContext
+from dlc_matrix.runtimes.registry import choose_runtime, create_runtime, get_runtime_info
 from dlc_matrix.scheduling.suitability import get_framework_build
+from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.project import Project
 
 _ENGINE_CHECKS = ("engine", "builder", "toolkit", "registry")
@@ -51,6 +56,8 @@ def find_host_needs(project: Project | None, runtime: str | None, *, strict: boo
     unneeded = {}
     if not info.engine:
         unneeded = dict.fromkeys(_ENGINE_CHECKS, f"the {runtime} runtime uses no container engine")
+    if info.uses_cluster:
+        unneeded |= dict.fromkeys(_GPU_CHECKS, "the cells use the GPUs of the cluster's nodes")
     if not info.uses_lock:
         unneeded |= dict.fromkeys(_INDEX_CHECKS, f"the {runtime} runtime uses what is installed")
     images = list_base_images(project) if project else []
@@ -68,6 +75,15 @@ def find_host_needs(project: Project | None, runtime: str | None, *, strict: boo
         large,
         info.engine,
     )
+
+
+def list_runtime_checks(
+    project: Project | None, runtime: str | None, network: Network, cancellation: Cancellation
+) -> dict[str, Callable[[], Answer]]:
+    """Return the checks that the runtime adds for the default cells."""
+    context = RunContext(project.root if project else Path.cwd(), lambda: network, cancellation)
+    cells = [cell for cell, _ in _plan_from_lock(project, Selection())] if project else []
+    return create_runtime(choose_runtime(runtime), context).list_checks(cells)
 
 
 def list_base_images(project: Project) -> list[str]:

@@ -23,7 +23,7 @@ from dlc_matrix.workflows.project import Plan, Project, make_strict
 
 _HARDWARE = ("gpus", "gpu-model")
 # These settings decide how an image is built or where it runs, so the host runtime has no use for them.
-_IMAGE_SETTINGS = frozenset({"as-of", "base", "toolkit", "apt", "setup", "registry", "runs-on", "kubernetes"})
+_IMAGE_SETTINGS = frozenset({"as-of", "base", "toolkit", "apt", "setup", "registry", "runs-on", "kubernetes", "slurm"})
 
 
 def plan_installed_cells(project: Project, selection: Selection, *, strict: bool) -> Plan:

@@ -1,25 +1,18 @@
-"""Describes cells so that a user can run them manually, as a `docker run` command or as Kubernetes Jobs."""
+"""Describes cells so that a user can run them manually, as a container's command line or as a cluster's jobs."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dlc_matrix.errors import CellError, HostError, UsageError
+from dlc_matrix.errors import CellError, UsageError
 from dlc_matrix.host.snapshot import plan_snapshot
-from dlc_matrix.images.image import Image
-from dlc_matrix.images.publishing import describe_locked_image, is_determined_by_lock
 from dlc_matrix.incell.protocol import EVENTS_FILE
-from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.runtimes.base import Job
-from dlc_matrix.runtimes.context import RunContext
-from dlc_matrix.runtimes.kubernetes.kubectl import Object
-from dlc_matrix.runtimes.kubernetes.manifests import build_job_manifest, make_job_name
-from dlc_matrix.runtimes.kubernetes.runtime import KubernetesRuntime
-from dlc_matrix.runtimes.manual import build_run_command
+from dlc_matrix.runtimes.cluster import ClusterRuntime
 from dlc_matrix.runtimes.registry import choose_runtime
-from dlc_matrix.util.text import digest, join_names
+from dlc_matrix.util.text import join_names
 from dlc_matrix.workflows.build import build
 from dlc_matrix.workflows.lock import lock_missing
 from dlc_matrix.workflows.omitted_files import OmittedFiles
@@ -29,7 +22,7 @@ from dlc_matrix.workflows.project import Plan, Project
 from dlc_matrix.workflows.sources import find_cell_contents
 
 
-def build_docker_command(
+def build_container_command(
     project: Project,
     plan: Plan,
     reports: ReportDirectory,
@@ -68,9 +61,8 @@ def build_docker_command(
             f"unlike `run`, this keeps links as they are, so {join_names(links)} will lead nowhere in the cell"
         )
     own = [os.path.relpath(results.resolve(), project.root)]  # the cell writes there before it copies the code
-    return build_run_command(
-        runtimes.context.engine, job, replace(contents, ignored=(*contents.ignored, *own)), results, shell=shell
-    )
+    contents = replace(contents, ignored=(*contents.ignored, *own))
+    return runtimes.preferred.build_manual_command(job, contents, results, shell=shell)
 
 
 def prepare_results_directory(reports: ReportDirectory, cell_id: str) -> Path:
@@ -83,31 +75,16 @@ def prepare_results_directory(reports: ReportDirectory, cell_id: str) -> Path:
     return results
 
 
-def build_manifests(project: Project, plan: Plan, progress: Progress) -> dict[str, Object | CellError]:
-    """Return each cell's Job. Nothing is built, and the cluster is contacted only if the nodes must be listed."""
-    cluster = KubernetesRuntime(RunContext(project.root, project.network, project.cancellation))
-
-    def find_image(locked: LockedCell) -> Image:
+def build_manifests(
+    project: Project, plan: Plan, runtime: str, progress: Progress
+) -> tuple[str, dict[str, str | CellError]]:
+    """Return the text of all that a run would submit, and each cell's part of it or its error."""
+    cluster = RuntimeSelector(project, runtime).preferred
+    assert isinstance(cluster, ClusterRuntime)
+    outcomes: dict[str, str | CellError] = {}
+    for cell_id, locked in lock_missing(project, plan, plan.cells, progress).items():
         try:
-            return cluster.pushed(locked)
-        except HostError:
-            if not is_determined_by_lock(locked):
-                raise
-            return describe_locked_image(locked)
-
-    def build_manifest(outcome: LockedCell | CellError) -> Object | CellError:
-        if isinstance(outcome, CellError):
-            return outcome
-        try:
-            cluster.find_deviations(outcome.cell)
-            image = find_image(outcome)
-            placement, _ = cluster.place(image.locked.cell)
-            job = Job(image, (), project.root, (), project.network(), placement=placement)
-            return build_job_manifest(job, make_job_name(outcome.cell.id, digest(outcome.cell.id, length=8)), "printed")
+            outcomes[cell_id] = locked if isinstance(locked, CellError) else cluster.build_manifest(locked)
         except CellError as error:
-            return error
-
-    return {
-        cell_id: build_manifest(outcome)
-        for cell_id, outcome in lock_missing(project, plan, plan.cells, progress).items()
-    }
+            outcomes[cell_id] = error
+    return cluster.join_manifests([outcome for outcome in outcomes.values() if isinstance(outcome, str)]), outcomes

@@ -320,9 +320,11 @@ class _Stages:
                 part=task.part,
                 durations=self._get_test_durations(setup),
                 seed=int(digest(self._sources.hash(cell_id), length=7), 16),
+                resume=self._options.resume,
             )
+            job = replace(job, fingerprint=_compute_fingerprint(job, preflight, self._sources.hash(cell_id)))
             # The first part to get here decides for all of them.
-            if self._starts.get(cell_id, partial(self._start, setup, preflight, job)):
+            if self._starts.get(cell_id, partial(self._start, setup, job)):
                 with open_task_log(task, reports) as log:
                     inputs = TaskInputs(preflight, job, self._sources.archive(cell_id), log, setup.secrets)
                     outcome = execute(task, inputs, deadline, self._progress, collector.observe)
@@ -330,10 +332,10 @@ class _Stages:
         except Exception as error:
             collector.fail_task(task, error)
 
-    def _start(self, setup: CellSetup, preflight: Preflight, job: Job) -> bool:
+    def _start(self, setup: CellSetup, job: Job) -> bool:
         """Return whether the cell has to run. If it does not, record its result."""
         cell_id, collector = setup.cell.id, self._collector
-        fingerprint = _compute_fingerprint(job, preflight, self._sources.hash(cell_id))
+        fingerprint = job.fingerprint
         if setup.cell.settings.coverage:
             fingerprint = digest(fingerprint, "coverage", length=32)
         if len(setup.parts) < job.part.count:  # these decide which tests a shard has

@@ -37,7 +37,7 @@ COMMANDS = {
     "support": CommandInfo("find the range of a package's releases on which the tests pass", takes_pytest_args=True),
     "command": CommandInfo("print the `docker run` line that repeats one cell", takes_pytest_args=True),
     "shell": CommandInfo("open a shell in one cell, with the code installed"),
-    "manifests": CommandInfo("print the Kubernetes Job of each cell"),
+    "manifests": CommandInfo("print the Kubernetes Job or the Slurm job script of each cell"),
     "spec": CommandInfo("show what a DLC's URI means, and what a rebuild of it installs"),
     "verify": CommandInfo("build the cells' images, and check each against its spec"),
     "clean": CommandInfo("remove the images, containers and caches that dlc-matrix made and no run is using"),

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from dlc_matrix.cli.output import print_warnings
 from dlc_matrix.engines.errors import EngineError
-from dlc_matrix.errors import ExitCode
+from dlc_matrix.errors import ExitCode, HostError
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import pluralize
 from dlc_matrix.workflows.clean import find_removable
@@ -27,7 +27,7 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
                 item.remove()
         except EngineError as error:
             _warn(f"kept {item.kind} {item.name}: {error.detail or error}")
-        except OSError as error:
+        except (HostError, OSError) as error:
             _warn(f"kept {item.kind} {item.name}: {error}")
         else:
             print(verb, item.kind, item.name)

@@ -10,7 +10,7 @@ from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.workflows.planning import plan_to_build
 from dlc_matrix.workflows.project import Project
-from dlc_matrix.workflows.reproduce import build_docker_command
+from dlc_matrix.workflows.reproduce import build_container_command
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     with show_progress() as progress:
         plan = plan_to_build(project, options.read_plan_request(arguments), progress)
         reports = ReportDirectory(arguments.out)
-        argv = build_docker_command(
+        argv = build_container_command(
             project, plan, reports, arguments.pytest_args, progress, shell=False, runtime=arguments.runtime
         )
     print(shlex.join(argv))

@@ -12,7 +12,7 @@ from dlc_matrix.runtimes.registry import list_runtimes
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import pluralize
 from dlc_matrix.workflows.doctor import Finding, examine
-from dlc_matrix.workflows.host_needs import find_host_needs
+from dlc_matrix.workflows.host_needs import find_host_needs, list_runtime_checks
 from dlc_matrix.workflows.project import Project
 
 _STYLES = {"fault": "red", "warning": "yellow"}
@@ -33,7 +33,9 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     else:
         network = Network.from_environment(Path.cwd())
     findings = []
-    for finding in examine(network, find_host_needs(project, arguments.runtime, strict=arguments.strict), cancellation):
+    needs = find_host_needs(project, arguments.runtime, strict=arguments.strict)
+    runtime_checks = list_runtime_checks(project, arguments.runtime, network, cancellation)
+    for finding in examine(network, needs, runtime_checks, cancellation):
         findings.append(finding)
         if not arguments.json:
             _print_finding(finding)

@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--jobs",
         type=options.parse_positive_int,
         metavar="N",
-        help="the number of cells to test at once (default: one per GPU or per 4 cores; 64 on Kubernetes)",
+        help="the number of cells to test at once (default: one per GPU or per 4 cores; 64 on a cluster)",
     )
     parser.add_argument(
         "--resume", action="store_true", help="keep the results in --out that passed on the same inputs"

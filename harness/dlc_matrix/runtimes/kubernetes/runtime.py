@@ -1,8 +1,8 @@
 """Runs cells on a Kubernetes cluster, which pulls their images from the matrix's `registry`."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, HostError
@@ -18,23 +18,23 @@ from dlc_matrix.images.publishing import (
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import ExitStatus
-from dlc_matrix.runtimes.base import Job, Output, Placement, Preflight, Runtime, Session
+from dlc_matrix.runtimes.base import Job, Output, Placement, Preflight, Session
+from dlc_matrix.runtimes.cluster import ClusterRuntime, WholeJobSession
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.docker import DockerRuntime
 from dlc_matrix.runtimes.kubernetes import kubectl
 from dlc_matrix.runtimes.kubernetes.cluster import Namespace
-from dlc_matrix.runtimes.kubernetes.manifests import VISIBLE_DEVICES
+from dlc_matrix.runtimes.kubernetes.manifests import VISIBLE_DEVICES, build_job_manifest, make_job_name
 from dlc_matrix.runtimes.kubernetes.placement import choose_placement
 from dlc_matrix.runtimes.kubernetes.session import JobSession
 from dlc_matrix.util.concurrency import Once
-
-# The default of --jobs. Each Job that has a node costs this machine one kubectl process.
-DEFAULT_JOBS = 64
+from dlc_matrix.util.text import digest
 
 
-class KubernetesRuntime(Runtime):
+class KubernetesRuntime(ClusterRuntime):
     name = "kubernetes"
+    worker = "pod"
+    worker_lost = ReasonCode.POD_LOST
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
@@ -47,9 +47,6 @@ class KubernetesRuntime(Runtime):
         self.get_namespace(cell)
         placement, shortage = self.place(cell)
         return Preflight(self, (*deviations, *shortage), placement=placement)
-
-    def default_jobs(self, cells: Sequence[Cell]) -> int:
-        return DEFAULT_JOBS
 
     def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
         settings = cell.settings
@@ -102,20 +99,26 @@ class KubernetesRuntime(Runtime):
 
     @contextlib.contextmanager
     def session(self, source: Path, output: Output, artifacts: Path) -> Iterator[Session]:
-        yield _Session(
+        yield WholeJobSession(
             lambda job: JobSession(
                 job, self.get_namespace(job.cell), self.context.cancellation, source, output, artifacts
             ).run()
         )
 
+    def build_manifest(self, locked: LockedCell) -> str:
+        """The cluster is contacted only if its nodes must be listed."""
+        self.find_deviations(locked.cell)
+        try:
+            image = self.pushed(locked)
+        except HostError:
+            if not is_determined_by_lock(locked):
+                raise
+            image = describe_locked_image(locked)
+        placement, _ = self.place(image.locked.cell)
+        job = Job(image, (), self.context.root, (), self.context.network(), placement=placement)
+        name = make_job_name(locked.cell.id, digest(locked.cell.id, length=8))
+        return json.dumps(build_job_manifest(job, name, "printed"))
 
-@dataclass(frozen=True)
-class _Session:
-    run: Callable[[Job], ExitStatus]
-
-    def install(self, job: Job) -> ExitStatus:
-        """Do nothing. A pod holds its GPUs from start to end, so a separate install stage would not free them."""
-        return ExitStatus(0)
-
-    def test(self, job: Job) -> ExitStatus:
-        return self.run(job)
+    def join_manifests(self, manifests: Sequence[str]) -> str:
+        """kubectl and policy checkers read several objects as one List."""
+        return json.dumps({"apiVersion": "v1", "kind": "List", "items": list(map(json.loads, manifests))}, indent=2)
