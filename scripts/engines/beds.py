@@ -136,7 +136,7 @@ def start(name: str) -> Iterator[Bed]:
         shared = [tempfile.gettempdir(), cache_directory(".").resolve(), HERE.parents[1]]
         namespaces = ["unshare", "--net", "--mount", "--pid", "--uts", "--fork", "--kill-child"]
         first = spawn(*namespaces, "bash", HERE / "bed.sh", name, root, data, data.name, *shared)
-        bed = Bed(name, wait_for(lambda: _list_children(first.pid))[0], data)
+        bed = Bed(name, wait_for(lambda: list_children(first.pid))[0], data)
         stack.callback(_stop, bed, first)
         wait_for(lambda: _read_process_file(bed.pid, "comm") == "tini")
         spawn("slirp4netns", "--configure", "--disable-host-loopback", "--mtu=65520", bed.pid, "tap0")
@@ -169,7 +169,7 @@ def _stop(bed: Bed, first: "subprocess.Popen[bytes]") -> None:
     first.wait()
 
 
-def _list_children(pid: int) -> list[int]:
+def list_children(pid: int) -> list[int]:
     listing = subprocess.run(["ps", "-o", "pid=", "--ppid", str(pid)], capture_output=True, check=False).stdout
     return list(map(int, listing.split()))
 

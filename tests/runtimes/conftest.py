@@ -11,9 +11,10 @@ from support import memory_runtime
 from support.cluster import KUBERNETES, REGISTRY
 from support.engine import CONTAINER
 from support.project import Project
+from support.slurm import SLURM
 
 
-@pytest.fixture(params=[CONTAINER, "venv", "host", *KUBERNETES])
+@pytest.fixture(params=[CONTAINER, "venv", "host", *KUBERNETES, *SLURM])
 def runtime(request):
     return request.param
 
@@ -38,7 +39,7 @@ def default_lock(tmp_path_factory):
 @pytest.fixture
 def repo(project, runtime, request, monkeypatch, own_cache):
     """`repo.run(tables)` writes a matrix and runs it in the runtime. `repo.cell(name)` is the id of a table's cell."""
-    if runtime in (CONTAINER, "kubernetes"):
+    if runtime in (CONTAINER, *KUBERNETES, *SLURM):
         defaults = f'base = "{request.getfixturevalue("base")}"'
         if runtime == "kubernetes":
             defaults += f'\nregistry = "{REGISTRY}"'

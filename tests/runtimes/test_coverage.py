@@ -8,6 +8,7 @@ import coverage
 import pytest
 
 from support.engine import CONTAINER
+from support.slurm import SLURM
 
 pytestmark = pytest.mark.integration
 
@@ -49,7 +50,7 @@ def shim(repo):
     return repo
 
 
-@pytest.mark.parametrize("runtime", ["venv", CONTAINER])
+@pytest.mark.parametrize("runtime", ["venv", CONTAINER, *SLURM])
 def test_a_branch_on_a_version_is_covered_only_by_the_cells_together(shim):
     assert "Coverage: 100% of statements, from 2 cells" in shim.run(SIX).stdout
     assert read_rates(shim) == {"src/shim/__init__.py": 1}

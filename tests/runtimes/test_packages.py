@@ -5,8 +5,9 @@ import pytest
 from support.cluster import KUBERNETES
 from support.engine import CONTAINER
 from support.project import Project
+from support.slurm import SLURM
 
-pytestmark = pytest.mark.parametrize("runtime", [CONTAINER, "venv", *KUBERNETES])
+pytestmark = pytest.mark.parametrize("runtime", [CONTAINER, "venv", *KUBERNETES, *SLURM])
 
 FLIT = '[build-system]\nrequires = ["flit-core>=3"]\nbuild-backend = "flit_core.buildapi"\n'
 # As flash-attn does with torch, its setup.py imports a package that it does not declare.

@@ -5,8 +5,9 @@ import pytest
 from support.cluster import KUBERNETES
 from support.engine import CONTAINER
 from support.memory_runtime import ScriptedTest, render_test_file
+from support.slurm import SLURM
 
-pytestmark = pytest.mark.parametrize("runtime", ["memory", CONTAINER, "venv", "host", *KUBERNETES])
+pytestmark = pytest.mark.parametrize("runtime", ["memory", CONTAINER, "venv", "host", *KUBERNETES, *SLURM])
 
 FIRST = ScriptedTest("test_first", metrics={"loss": 0.25}, artifacts={"curve.txt": "falls"})
 SUITES = {

@@ -7,6 +7,7 @@ import pytest
 
 from support.engine import CONTAINER
 from support.gpus import fake_driver
+from support.slurm import SLURM
 
 pytestmark = pytest.mark.integration
 
@@ -42,7 +43,7 @@ def count_runs(repo):
     return Counter(path.name.split("-")[1] for path in repo.root.glob("reports/cells/*/artifacts/ran-*"))
 
 
-@pytest.mark.parametrize("runtime", ["host", CONTAINER])
+@pytest.mark.parametrize("runtime", ["host", CONTAINER, *SLURM])
 def test_each_test_runs_once_and_shared_fixtures_are_timed(repo):
     fixture = '@pytest.fixture(scope="module", autouse=True)\ndef model(): time.sleep(0.2)'
     repo.write("test_it.py", HEADER + MANY + fixture)
