@@ -8,11 +8,9 @@ import tarfile
 import time
 from pathlib import Path
 
-import pytest
-
 from dlc_matrix.engines import docker_system
 from dlc_matrix.engines.connection import connect_engine
-from support.engine import CONTAINER, TEST_ENGINE
+from support.engine import CONTAINER, TEST_ENGINE, needs_loopback
 
 
 def test_an_image_has_the_same_content_id_on_every_engine(engine, tmp_path):
@@ -64,7 +62,7 @@ def find_processes(start):
     return found
 
 
-@pytest.mark.skipif(TEST_ENGINE == "docker-rootless", reason="a rootless daemon cannot reach the host's loopback")
+@needs_loopback
 class TestWithRegistry:
     def test_a_pushed_image_is_pulled_instead_of_built(self, repo, engine, registry, unique):
         repo.tables(f'[[matrix]]\nname = "a"\nregistry = "{registry.address}/cells"\nsetup = "echo {unique}"')

@@ -3,7 +3,7 @@
 import pytest
 
 from support.cluster import KUBERNETES
-from support.engine import CONTAINER
+from support.engine import CONTAINER, needs_loopback
 from support.project import Project
 from support.slurm import SLURM
 
@@ -38,6 +38,7 @@ def test_the_axis_is_over_the_cap():
 
 
 @pytest.mark.slow
+@needs_loopback
 def test_git_nightly_extras_index_isolation_bounds_and_oldest_in_one_cell(repo, index, tmp_path):
     upstream = Project(tmp_path / "upstream")
     upstream.write("lib/pyproject.toml", FLIT + '[project]\nname = "tip"\nversion = "5.0.dev0"\ndescription = "tip"')
@@ -84,6 +85,7 @@ setuptools.setup(name="native-codec", version="1.0", py_modules=[])
 """
 
 
+@needs_loopback
 def test_a_package_that_does_not_build_is_named_with_its_error_and_the_fix(repo, index):
     index.add_source("native-codec", "1.0", {"setup.py": NEEDS_A_PROGRAM})
     tables = '[[matrix]]\nname = "a"\npackages = { attrs = "23.2.0", native-codec = "1.0" }'

@@ -19,6 +19,9 @@ from support.registry import Registry
 # The engine that `scripts/engines` started for these tests, if any, and the runtime that uses it.
 TEST_ENGINE = os.environ.get("TEST_ENGINE", "")
 CONTAINER = "podman" if TEST_ENGINE.startswith("podman") else "docker"
+needs_loopback = pytest.mark.skipif(
+    TEST_ENGINE == "docker-rootless", reason="a rootless daemon cannot reach this machine's loopback address"
+)
 
 
 @pytest.fixture(scope="session")

@@ -94,6 +94,7 @@ class DockerEngine:
         """`system` is the output of `docker info`."""
         self.api = api
         self.info = describe_docker(system, is_local=api.base_url == "http+docker://localhost")
+        self._has_cgroups = system.get("CgroupDriver") != "none"
 
     def check_builder(self) -> str:
         return f"BuildKit, through {docker_cli.find_buildkit_client()}"
@@ -227,8 +228,8 @@ class DockerEngine:
             self._require_memory_limit(name, request.memory)
 
     def _require_memory_limit(self, name: str, memory: int) -> None:
-        """An engine drops a limit that it cannot apply, with a warning at most."""
-        if self.api.inspect_container(name)["HostConfig"].get("Memory") != memory:
+        """An engine drops a limit that it cannot apply, with a warning at most. Without cgroups, it ignores it."""
+        if not self._has_cgroups or self.api.inspect_container(name)["HostConfig"].get("Memory") != memory:
             enable = "use cgroup v2 with systemd" if self.info.is_rootless else "enable the kernel's memory cgroup"
             fix = f"{enable}, or remove the memory setting"
             raise EngineError(ReasonCode.UNSUPPORTED, f"the engine dropped the cell's memory limit; {fix}")
