@@ -15,6 +15,9 @@ mount -t tmpfs -o mode=755 tmpfs "$top/run"
 mount -t sysfs sysfs "$top/sys"
 mount --rbind /sys/fs/cgroup "$top/sys/fs/cgroup"
 mount --rbind /dev "$top/dev"
+# Podman mounts overlays in /var/tmp, which therefore cannot be an overlay itself.
+install -d -m 1777 "$data/tmp"
+mount --bind "$data/tmp" "$top/var/tmp"
 # The engine and the tests must see build contexts and bind mounts under the same paths.
 for directory in "$@" "$data/engine"; do
     mkdir -p "$directory" "$top$directory"

@@ -1,5 +1,7 @@
 """A real torch cell, the limits of a container, and then `clean`, which must come last."""
 
+import os
+import signal
 import subprocess
 
 import pytest
@@ -53,10 +55,11 @@ def test_clean_removes_only_our_images_and_build_contexts(repo, built, engine, b
     client("build", "--tag", "foreign:1", context)
     client("tag", base, "kept:1")
     if CONTAINER == "podman":  # A build that is killed outright leaves its container.
-        (context / "Dockerfile").write_text(f"FROM {built.image}\nRUN false\n")
-        subprocess.run(
-            ["podman", "build", "--force-rm=false", "--layers=false", context], capture_output=True, check=False
-        )
+        (context / "Dockerfile").write_text(f"FROM {built.image}\nRUN echo running; sleep 1\n")
+        command = ["podman", "build", "--layers=false", "--network=host", context]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as build:
+            assert "running\n" in build.stdout
+            os.killpg(build.pid, signal.SIGKILL)
         assert "working-container" in client("ps", "--all", "--external")
     finished = repo.cli("clean", DLC_MATRIX_CACHE=tmp_path / "cache")
     assert "kept" not in finished.stderr

@@ -223,11 +223,18 @@ def test_the_build_cache_includes_parents_and_contexts_but_nothing_of_other_buil
     assert sorted(select_records(records, re.compile("own"))) == ["base", "concurrent step", "context", "step"]
 
 
-def test_a_build_step_that_podman_cannot_start_is_not_blamed_on_the_layer(programs, tmp_path):
-    error = "error running container: from /usr/bin/runc creating container for [/bin/sh -c true]: rlimit not permitted"
+@pytest.mark.parametrize(
+    "stage",
+    [
+        "error running container: from /usr/bin/runc creating container for [/bin/sh -c true]",
+        'Error: building at STEP "RUN --mount=type=bind,target=/a,rw true": resolving mountpoints for container "54"',
+    ],
+)
+def test_a_build_step_that_podman_cannot_start_is_not_blamed_on_the_layer(programs, tmp_path, stage):
+    error = f"{stage}: not permitted"
     programs("podman", f"echo '{error}'; exit 125")
     request = BuildRequest(tmp_path / "Dockerfile", tmp_path, "tag", {}, {}, {})
-    with pytest.raises(RequestRefusedError, match="could not start: rlimit not permitted"):
+    with pytest.raises(RequestRefusedError, match="could not start: not permitted"):
         PodmanClient(None).build(request, Cancellation(), lambda line: None)
 
 

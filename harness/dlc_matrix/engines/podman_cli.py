@@ -30,7 +30,11 @@ read -r _
 _START_SECONDS = 60
 # The lines that Podman itself prints during a build. The first and last kinds quote the Dockerfile.
 _PROGRESS = re.compile(r'STEP \d+/\d+: |COMMIT\b|--> |time="[^"]+" level=|Error: building at STEP ')
-_STEP_NOT_STARTED = re.compile(r"^error running container: from \S+ creating container for .*?\]: (.*)", re.M)
+_STEP_NOT_STARTED = re.compile(
+    r"^(?:error running container: from \S+ creating container for .*?\]"
+    r"|Error: building at STEP .*: resolving mountpoints for container \S+): (.*)",
+    re.M,
+)
 _ENGINE_LOST = re.compile("Cannot connect to Podman|unable to connect to Podman socket")
 # `manifest inspect` fetches the manifest of an image for a single architecture, but may then decline to print it.
 _FOUND_SINGLE_IMAGE = re.compile("Treating single images as manifest lists|is of type .* not a list")
