@@ -3,6 +3,8 @@
 import atexit
 import json
 import os
+import site
+import sys
 from typing import Any, List
 
 # Holds the arguments of `coverage.Coverage`. It is not one of coverage.py's variables, which the project may use.
@@ -15,7 +17,13 @@ _running: List[Any] = []
 
 def import_coverage() -> Any:
     """The cell's release of coverage.py may be any since 5.0, so the host's type annotations do not apply."""
-    return __import__("coverage")
+    # In a read-only image, the .pth file is in the user's site-packages, which Python reads before it adds the others.
+    path = list(sys.path)
+    sys.path += [directory for directory in site.getsitepackages() if directory not in path]
+    try:
+        return __import__("coverage")
+    finally:
+        sys.path[:] = path
 
 
 def start() -> None:
