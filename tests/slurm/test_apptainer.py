@@ -82,18 +82,22 @@ def test_a_cell_gets_only_its_leased_gpus(repo, gpus, tmp_path):
     assert "sees '1'" in repo.log("gpus1")
 
 
-def test_an_image_is_pulled_once_without_an_engine_and_cleaned(repo, registry, no_engine, shared):
-    tables = f'[[matrix]]\nname = "pulled"\nregistry = "{registry.address}/cells"'
-    login = {**no_engine, **registry.login, "DLC_MATRIX_CACHE": str(shared)}
+def test_an_image_is_pulled_once_without_an_engine_and_cleaned(repo, registry, no_engine, shared, tmp_path):
+    repo.in_process = False  # a process protects its images from `clean` for as long as it lives
+    tables = f'[[matrix]]\nname = "pulled"\nregistry = "{registry.address}/cells"\nslurm.images = "{shared}"'
+    login = {**no_engine, **registry.login, "DLC_MATRIX_CACHE": str(tmp_path / "cache")}
     repo.run(tables, exits=3, **login)
     assert repo.verdicts == {"pulled": ("not-run", "no-image")}
     assert "dlc-matrix build pulled" in repo.results["pulled"]["reason"]["message"]
 
     tag = repo.cli("build", **registry.login).stdout.split()[1]
     assert "Apptainer image" in repo.run(tables, **login).stderr
-    [image] = shared.glob(f"apptainer/{tag.partition(':')[2]}-*")
+    [image] = shared.glob(f"{tag.partition(':')[2]}-*")
     assert "Apptainer image" not in repo.run(tables, runtime="apptainer", **login).stderr
 
+    (colleague := shared / "dlc-matrix-1000").mkdir()
+    assert "removed image" not in repo.cli("clean", **login).stdout
+    colleague.rmdir()
     assert f"removed image {image}" in repo.cli("clean", **login).stdout
     assert not image.exists()
 

@@ -117,20 +117,8 @@ def test_without_an_image_a_virtual_environment_is_the_substitute(repo, no_engin
     assert repo.results["six1.16.0"]["deviations"] == [{"kind": "runtime", "wanted": "apptainer", "got": "venv"}]
 
     repo.write("test_it.py", OFFLINE.replace("six.__version__ == os", 'six.__version__ < "1.17" or "" == os'))
-    found = repo.cli(
-        "bisect",
-        "six1.17.0",
-        "--package",
-        "six",
-        "--good",
-        "1.15.0",
-        "--bad",
-        "1.17.0",
-        "--runtime",
-        "slurm",
-        **no_engine,
-    ).stdout
-    assert "1.17.0" in found.splitlines()[-1]
+    search = ("--package", "six", "--good", "1.16.0", "--runtime", "slurm")
+    assert "six 1.17.0 is the first bad release" in repo.cli("bisect", "six1.17.0", *search, **no_engine).stdout
 
 
 def test_slurm_accepts_the_scripts_that_manifests_prints(repo):

@@ -1,5 +1,7 @@
 """The checks of `doctor` for Apptainer, and what `clean` removes of its images."""
 
+import os
+import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -9,7 +11,7 @@ from dlc_matrix.errors import HostError
 from dlc_matrix.host.locks import find_live_runs, temporary_prefix
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.runtimes.apptainer import program
-from dlc_matrix.runtimes.apptainer.images import CONVERTED, ImageConverter, list_held
+from dlc_matrix.runtimes.apptainer.images import CONVERTED, ImageConverter, get_own_directory, list_held
 from dlc_matrix.runtimes.base import Answer, Removable
 from dlc_matrix.runtimes.launching import remove_tree
 from dlc_matrix.util.text import first_line, join_names
@@ -60,8 +62,12 @@ def find_unfinished_images(directory: Path) -> Iterator[Removable]:
 
 
 def find_unused_images(directory: Path) -> Iterator[Removable]:
+    users = [path for path in directory.iterdir() if re.fullmatch(r"dlc-matrix-\d+", path.name)]
+    if any(path != get_own_directory(directory) for path in users):
+        return  # other users submit jobs from this directory, and theirs cannot be seen
     for path in sorted(directory.iterdir()):
-        is_free = CONVERTED.fullmatch(path.name) and path not in list_held(directory)
+        is_own = CONVERTED.fullmatch(path.name) and path.lstat().st_uid == os.getuid()
+        is_free = is_own and path not in list_held(directory)
         if is_free and not any(str(path) in used for used in find_live_runs().values()):
             yield Removable("image", str(path), partial(_remove_image, path))
 

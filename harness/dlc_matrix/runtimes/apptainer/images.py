@@ -72,10 +72,15 @@ def list_directories() -> list[Path]:
     return list(dict.fromkeys([get_default_directory(), *(Path(os.fsdecode(path.read_bytes())) for path in records)]))
 
 
+def get_own_directory(images: Path) -> Path:
+    """Return where this user's jobs, environments and caches are. A team may share `images`."""
+    return images / f"dlc-matrix-{os.getuid()}"
+
+
 def list_held(directory: Path) -> set[Path]:
     """Return the images and environments that batch jobs use. Such a job may outlive the run that submitted it."""
     held = set()
-    for job in directory.glob(f"dlc-matrix-{os.getuid()}/{JOBS}/*"):
+    for job in get_own_directory(directory).glob(f"{JOBS}/*"):
         with contextlib.suppress(OSError):
             held.add((job / HOLDING_LINK).readlink())
     return held

@@ -21,7 +21,6 @@ from dlc_matrix.runtimes.apptainer import checks, program
 from dlc_matrix.runtimes.apptainer.images import (
     ImageConverter,
     find_converted,
-    get_default_directory,
     get_directory,
     list_directories,
 )
@@ -97,8 +96,8 @@ class ApptainerRuntime(Runtime):
     def find_removable(cls, *, leftovers_only: bool, warn: Callable[[str], None]) -> Iterator[Removable]:
         for directory in list_directories():
             yield from checks.find_unfinished_images(directory)
-        if not leftovers_only:  # other users may be running the images in `slurm.images`
-            yield from checks.find_unused_images(get_default_directory())
+            if not leftovers_only and directory.is_dir():
+                yield from checks.find_unused_images(directory)
 
 
 def _set_up(job: Job, top: Path, *mounts: Mount) -> Launch:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.runtimes.apptainer.images import HOLDING_LINK, JOBS
+from dlc_matrix.runtimes.apptainer.images import HOLDING_LINK, JOBS, get_own_directory
 from dlc_matrix.runtimes.launching import remove_tree
 
 # The files of a job. Only the directory CELL is visible in its container.
@@ -26,11 +26,6 @@ CELL, SCRIPT, SLURM_OUTPUT, PRINTED, RELAYED, EXIT_CODE = (
     "exit-code",
 )
 _OWNER, _KEY = "owner", "key"
-
-
-def get_own_directory(images: Path) -> Path:
-    """Return where this user's jobs, environments and caches are. A team may share `images`."""
-    return images / f"dlc-matrix-{os.getuid()}"
 
 
 def create_own_directory(images: Path) -> Path:

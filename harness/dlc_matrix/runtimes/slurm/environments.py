@@ -15,13 +15,13 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.apptainer import program
-from dlc_matrix.runtimes.apptainer.images import find_converted, list_held
+from dlc_matrix.runtimes.apptainer.images import find_converted, get_own_directory, list_held
 from dlc_matrix.runtimes.base import Job
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.launching import Launch
 from dlc_matrix.runtimes.local import refuse_stray_configuration
 from dlc_matrix.runtimes.payload import CellPaths
-from dlc_matrix.runtimes.slurm.directories import CELL, JobDirectory, create_own_directory, get_own_directory
+from dlc_matrix.runtimes.slurm.directories import CELL, JobDirectory, create_own_directory
 from dlc_matrix.runtimes.venv import INHERITED_VARIABLES, VenvRuntime, build_image_variables
 
 CACHES = "cells"

@@ -23,13 +23,13 @@ from dlc_matrix.runtimes.apptainer.images import (
     find_converted,
     get_default_directory,
     get_directory,
+    get_own_directory,
 )
 from dlc_matrix.runtimes.base import Answer, Job, Output, Placement, Preflight, Removable, Session
 from dlc_matrix.runtimes.cluster import ClusterRuntime, WholeJobSession
 from dlc_matrix.runtimes.container import resolve_host_mounts
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.slurm import environments, script, upkeep
-from dlc_matrix.runtimes.slurm.directories import get_own_directory
 from dlc_matrix.runtimes.slurm.placement import GPU_TYPE, Node, choose_minutes, choose_placement, list_nodes
 from dlc_matrix.runtimes.slurm.queue import Queue
 from dlc_matrix.runtimes.slurm.session import Cluster, JobSession

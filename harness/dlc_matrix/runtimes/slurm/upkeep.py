@@ -8,11 +8,11 @@ from pathlib import Path
 
 from dlc_matrix.errors import HostError
 from dlc_matrix.host.locks import find_live_runs
-from dlc_matrix.runtimes.apptainer.images import JOBS, list_directories
+from dlc_matrix.runtimes.apptainer.images import JOBS, get_own_directory, list_directories
 from dlc_matrix.runtimes.base import Answer, Removable
 from dlc_matrix.runtimes.launching import remove_tree
 from dlc_matrix.runtimes.slurm import commands, script
-from dlc_matrix.runtimes.slurm.directories import JobDirectory, create_own_directory, get_own_directory
+from dlc_matrix.runtimes.slurm.directories import JobDirectory, create_own_directory
 from dlc_matrix.runtimes.slurm.environments import CACHES
 from dlc_matrix.runtimes.slurm.placement import Node
 from dlc_matrix.runtimes.slurm.queue import QueuedJob, cancel_by_name, list_jobs
