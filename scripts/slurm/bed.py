@@ -49,12 +49,13 @@ class Cluster:
     def environment(self) -> dict[str, str]:
         personal = ("XDG_", "DLC_MATRIX_", "SLURM_", "SBATCH_", "APPTAINER")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(personal)}
+        programs = [self.data / "bin", Path(sys.executable).parent, self.programs / "bin"]
         return inherited | {
             "HOME": str(self.data / "home"),
             "USER": _USER,
             "LOGNAME": _USER,
             "TMPDIR": str(self.data / "tmp"),
-            "PATH": os.pathsep.join([str(self.data / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "PATH": os.pathsep.join([*map(str, programs), os.environ["PATH"]]),
             "PYTHONPYCACHEPREFIX": str(self.data / "tmp/bytecode"),  # the user cannot write to the checkout
             "SLURM_CONF": str(self.data / "etc/slurm.conf"),
             "TEST_SLURM_ADMIN": str(self.data / "run/admin.sock"),
@@ -158,7 +159,6 @@ def _write_files(cluster: Cluster, port: int, release: str) -> None:
         command = [loader, "--library-path", f"{plugins.parent}:{plugins}", cluster.root / "usr/bin" / name]
         (data / "bin" / name).write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
         (data / "bin" / name).chmod(0o755)
-    (data / "bin/apptainer").symlink_to(cluster.programs / "bin/apptainer")
 
 
 def _wait_for_node(cluster: Cluster, first: "subprocess.Popen[bytes]") -> None:

@@ -220,6 +220,9 @@ def _make_build_error(output: str, *, from_registry: bool) -> HostError:
     if re.search("no space left|quota exceeded", output, re.I):
         fix = "free some space, or set APPTAINER_TMPDIR to a larger disk"
         return HostError(ReasonCode.NO_DISK, f"the disk filled up while the image was converted; {fix}\n{detail}")
+    if missing := re.search(r'"([\w-]+)": executable file not found', output):
+        fix = "put all of Apptainer's programs on PATH, as its module or conda environment does"
+        return HostError(ReasonCode.ENGINE_ERROR, f"Apptainer cannot find {missing[1]}; {fix}\n{detail}")
     if from_registry and (UNREACHABLE.search(output) or re.search("unauthorized|denied|manifest", output, re.I)):
         fix = "check the network, and give this machine the config.json that `docker login` writes"
         return HostError(ReasonCode.NO_REGISTRY, f"Apptainer could not pull the image; {fix}\n{detail}")

@@ -109,7 +109,8 @@ class JobSession:
         )
         launch.write_files(job, "test")
         path = directory.path / SCRIPT
-        path.write_text(script.render_script(self._requests, directory.path, launch.command), errors="surrogateescape")
+        text = script.render_script(self._requests, directory.path, launch.command)
+        path.write_text(text, encoding="utf-8", errors="surrogateescape")
         directory.record(self._compute_key())
         variables, table = script.select_variables(self._requests), job.cell.settings.slurm
         limits = table.partition, table.account, table.qos, table.options
