@@ -88,7 +88,7 @@ def start(release: str) -> Iterator[Cluster]:
     programs = _install_apptainer()
     _provide_base_image()
     # The path is short because it holds sockets, and is not under /tmp, which is often in memory.
-    with tempfile.TemporaryDirectory(prefix="slurm-", dir="/var/tmp") as name:
+    with tempfile.TemporaryDirectory(prefix="slurm-", dir="/var/tmp", ignore_cleanup_errors=True) as name:
         taken = {user.pw_uid for user in pwd.getpwall()}
         cluster = Cluster(root, programs, Path(name), next(uid for uid in range(52000, 60000) if uid not in taken))
         port = _find_free_port()

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from support.cluster import until
-from support.slurm import ask, list_jobs, on_node
+from support.slurm import ask, list_jobs, on_node, stop_controller
 
 pytestmark = pytest.mark.usefixtures("nothing_left_behind")
 
@@ -111,7 +111,7 @@ def test_jobs_outlive_a_restart_of_the_controller(waiting):
     waiting.tables(ONE + 'env.FAIL = 1\n[[matrix]]\nname = "two"')
     process = waiting.launch()
     jobs = [waiting.job(cell, process) for cell in ("one", "two")]
-    on_node("pid=$(cat /run/slurmctld.pid); kill $pid; while kill -0 $pid 2>/dev/null; do sleep 0.1; done")
+    stop_controller()
     try:
         waiting.go()
         until(lambda: "passed: 2 tests passed" in waiting.printed("two"), process)

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from support.cluster import until
-from support.slurm import ask, list_jobs
+from support.slurm import ask, list_jobs, on_node, stop_controller
 
 pytestmark = pytest.mark.usefixtures("nothing_left_behind")
 
@@ -64,3 +64,18 @@ def test_resume_takes_no_job_for_other_code_and_clean_cancels_only_abandoned_job
     assert live not in abandoned
     waiting.go()
     waiting.finish(process, 0)
+
+
+def test_resume_collects_the_jobs_that_slurm_has_forgotten(waiting):
+    waiting.tables('[[matrix]]\nname = "passing"\n[[matrix]]\nname = "failing"\nenv.FAIL = 1')
+    process = waiting.launch()
+    for cell in ("passing", "failing"):
+        waiting.job(cell, process)
+    process.kill()
+    waiting.go()
+    until(lambda: not list_jobs(states="running,completing"))
+    stop_controller()
+    on_node("slurmctld -c >/dev/null 2>&1")  # it starts with no memory of any job
+    waiting.finish(waiting.launch("--resume"), 1)
+    assert waiting.verdicts == {"passing": ("passed", "passed"), "failing": ("failed", "tests-failed")}
+    assert not list_jobs(states="all")

@@ -20,6 +20,10 @@ def on_node(script):
     return output.removesuffix("done\n")
 
 
+def stop_controller():
+    on_node("pid=$(cat /run/slurmctld.pid); kill $pid; while kill -0 $pid 2>/dev/null; do sleep 0.1; done")
+
+
 def ask(*command):
     """Run a command as the user."""
     return subprocess.check_output(command, text=True).strip()

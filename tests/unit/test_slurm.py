@@ -38,6 +38,12 @@ def test_what_a_cell_requests(settings, requests):
     assert list_requests(f"timeout = '1h'\n{settings}") == requests
 
 
+def test_a_variable_of_sbatch_only_fills_a_gap(monkeypatch):
+    for name in ("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SBATCH_ARRAY_INX"):
+        monkeypatch.setenv(name, "site")
+    assert script.select_variables(["--partition=gpu", "-Alab"]) == {"SBATCH_QOS": "site"}
+
+
 def test_a_timeout_that_fits_the_partition_is_not_pushed_over_its_limit():
     assert "--time=30" in list_requests("timeout = '30m'\nslurm.partition = 'old'")
 

@@ -12,8 +12,15 @@ from dlc_matrix.runtimes.launching import SCRATCH_VARIABLES
 from dlc_matrix.runtimes.slurm.directories import EXIT_CODE, PRINTED, RELAYED, SLURM_OUTPUT, get_job_name
 from dlc_matrix.runtimes.slurm.placement import FEATURES, GPU_TYPE
 
-# The settings that a user or a site may give as variables, such as SBATCH_ACCOUNT.
-_DEFAULTED = ("account", "partition", "qos", "constraint", "reservation", "wckey")
+# The settings that a user or a site may give as variables, and the options that set the same.
+_DEFAULTED = {
+    "SBATCH_ACCOUNT": ("--account=", "-A"),
+    "SBATCH_PARTITION": ("--partition=",),
+    "SBATCH_QOS": ("--qos=", "-q"),
+    "SBATCH_CONSTRAINT": ("--constraint=", "-C"),
+    "SBATCH_RESERVATION": ("--reservation=",),
+    "SBATCH_WCKEY": ("--wckey=",),
+}
 
 _BODY = """\
 cd {directory} || exit
@@ -57,7 +64,7 @@ def list_requests(cell: Cell, placement: Placement, minutes: int) -> list[str]:
 
 def select_variables(requests: Sequence[str]) -> dict[str, str]:
     """Return the caller's SBATCH_ variables that only fill a gap. sbatch would let them override the script."""
-    names = [f"SBATCH_{key.upper()}" for key in _DEFAULTED if not any(r.startswith(f"--{key}=") for r in requests)]
+    names = [name for name, options in _DEFAULTED.items() if not any(given.startswith(options) for given in requests)]
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
