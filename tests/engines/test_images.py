@@ -38,6 +38,7 @@ def test_a_failed_step_is_reported_by_its_own_output(repo):
     assert repo.results["a"]["reason"]["message"].splitlines()[0].endswith("did not build: error: no such tool")
 
 
+@pytest.mark.xfail(TEST_ENGINE == "podman-rootless", reason="Podman's service finishes the step", strict=True)
 def test_a_cancelled_build_leaves_no_container(repo, client, unique):
     repo.tables(f'[[matrix]]\nsetup = "touch /{unique}; sleep 598"')
     process = repo.start("build")
