@@ -8,6 +8,8 @@ import tarfile
 import time
 from pathlib import Path
 
+import pytest
+
 from dlc_matrix.engines import docker_system
 from dlc_matrix.engines.connection import connect_engine
 from support.engine import CONTAINER, TEST_ENGINE, needs_loopback
