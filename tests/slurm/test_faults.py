@@ -5,7 +5,7 @@ import time
 import pytest
 
 from support.cluster import until
-from support.slurm import ask, list_jobs, on_node, stop_controller
+from support.slurm import ask, list_jobs, on_node, start_controller, stop_controller
 
 pytestmark = pytest.mark.usefixtures("nothing_left_behind")
 
@@ -116,7 +116,7 @@ def test_jobs_outlive_a_restart_of_the_controller(waiting):
         waiting.go()
         until(lambda: "passed: 2 tests passed" in waiting.printed("two"), process)
     finally:
-        on_node("slurmctld >/dev/null 2>&1")
+        start_controller()
     waiting.finish(process, 1)
     assert waiting.verdicts == {"one": ("failed", "tests-failed"), "two": ("passed", "passed")}
     assert list_jobs("", "all")[-2:] == sorted(jobs, key=int)

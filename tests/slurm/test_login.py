@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from support.cluster import until
-from support.slurm import ask, list_jobs, on_node, stop_controller
+from support.slurm import ask, list_jobs, start_controller, stop_controller
 
 pytestmark = pytest.mark.usefixtures("nothing_left_behind")
 
@@ -75,7 +75,7 @@ def test_resume_collects_the_jobs_that_slurm_has_forgotten(waiting):
     waiting.go()
     until(lambda: not list_jobs(states="running,completing"))
     stop_controller()
-    on_node("slurmctld -c >/dev/null 2>&1")  # it starts with no memory of any job
+    start_controller("-c")  # with no memory of any job
     waiting.finish(waiting.launch("--resume"), 1)
     assert waiting.verdicts == {"passing": ("passed", "passed"), "failing": ("failed", "tests-failed")}
     assert not list_jobs(states="all")

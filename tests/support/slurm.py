@@ -24,6 +24,10 @@ def stop_controller():
     on_node("pid=$(cat /run/slurmctld.pid); kill $pid; while kill -0 $pid 2>/dev/null; do sleep 0.1; done")
 
 
+def start_controller(options=""):
+    on_node(f"slurmctld {options} >/dev/null 2>&1; until sinfo 2>&1 | grep -q node1; do sleep 0.2; done")
+
+
 def ask(*command):
     """Run a command as the user."""
     return subprocess.check_output(command, text=True).strip()
