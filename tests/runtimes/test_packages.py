@@ -7,7 +7,8 @@ from support.engine import CONTAINER, needs_loopback
 from support.project import Project
 from support.slurm import SLURM
 
-pytestmark = pytest.mark.parametrize("runtime", [CONTAINER, "venv", *KUBERNETES, *SLURM])
+# Slurm runs the same images as the apptainer runtime, and each one takes time to convert.
+pytestmark = pytest.mark.parametrize("runtime", [CONTAINER, "venv", *KUBERNETES, *SLURM[-1:]])
 
 FLIT = '[build-system]\nrequires = ["flit-core>=3"]\nbuild-backend = "flit_core.buildapi"\n'
 # As flash-attn does with torch, its setup.py imports a package that it does not declare.

@@ -121,7 +121,7 @@ def test_a_project_installs_in_an_image_whose_python_is_a_virtual_environment(re
 
 
 def test_a_shell_has_the_code_and_removes_its_files(repo, shared):
-    repo.tables('[[matrix]]\nname = "one"\npass-env = "MINE"')
+    repo.tables('[[matrix]]\nname = "one"\npass-env = "MINE"\nmemory = "2g"')
     script = "pytest -q; echo $MINE in $DLC_MATRIX_CELL; touch litter; exit 7"
     finished = subprocess.run(
         [*repo.command, "shell", "one", "--runtime", "apptainer"],
@@ -133,6 +133,7 @@ def test_a_shell_has_the_code_and_removes_its_files(repo, shared):
         check=False,
     )
     assert finished.returncode == 7, finished.stderr
+    assert "memory is ignored" in finished.stderr
     assert "1 passed" in finished.stdout
     assert "passed on in one" in finished.stdout
     assert not [*shared.iterdir(), *repo.root.glob("litter")]

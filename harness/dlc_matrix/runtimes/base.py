@@ -140,6 +140,8 @@ class Runtime(ABC):
     name: ClassVar[str]
     # Whether a cell gets the forward-compatibility libraries of its base image, which NVIDIA's container hook sets up.
     uses_base_image: ClassVar[bool] = False
+    # Whether the container of `shell` can have a memory limit. If not, the shell opens without one.
+    limits_memory: ClassVar[bool] = True
     # If it raises WorkerLost: its word for what a cell runs as, and the reason of a cell that loses too many.
     worker: ClassVar[str] = "worker"
     worker_lost: ClassVar[ReasonCode] = ReasonCode.JOB_LOST

@@ -40,6 +40,10 @@ def build_container_command(
     [cell] = plan.cells
     # Naming the runtime turns off its fallback, which has no container.
     runtimes = RuntimeSelector(project, choose_runtime(runtime))
+    if cell.settings.memory and not runtimes.preferred.limits_memory:
+        progress.warn(f"the {runtimes.preferred.name} runtime cannot limit memory, so the cell's memory is ignored")
+        cell = replace(cell, settings=replace(cell.settings, memory=None))
+        plan = replace(plan, cells=(cell,))
     runtimes.check(cell)
     results = prepare_results_directory(reports, cell.id)
     image = build(project, plan, runtimes, progress)[cell.id]

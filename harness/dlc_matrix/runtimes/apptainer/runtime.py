@@ -38,6 +38,7 @@ _RUN_AND_REMOVE = 'trap : INT TERM HUP; "$@"; code=$?; rm -rf "$0"; exit $code'
 
 class ApptainerRuntime(Runtime):
     name = "apptainer"
+    limits_memory = False  # an ordinary user can seldom create a cgroup
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
@@ -46,7 +47,6 @@ class ApptainerRuntime(Runtime):
     def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
         program.require_apptainer()
         require_architecture(cell, host_architecture())
-        # An ordinary user can seldom create a cgroup.
         return (Deviation("memory", f"{cell.settings.memory} bytes", "none"),) if cell.settings.memory else ()
 
     def check(self, cell: Cell, locked: LockedCell | None = None) -> Preflight:
