@@ -3,8 +3,8 @@
 import json
 import re
 import subprocess
-from pathlib import Path
 
+from dlc_matrix.runtimes.apptainer.images import get_default_directory
 from support.cluster import until
 from support.processes import running
 from support.slurm import ask, list_jobs, on_node
@@ -17,7 +17,7 @@ def describe(job):
 def test_the_job_has_the_settings_and_no_secret_and_text_stays_text(waiting, shared, unique):
     secret, text = f"secret-{unique}", f"""a "b" 'c' \\ $(touch {shared}/ran) `touch {shared}/ran` #d %j"""
     images = shared / "my 'images' $HOME %j #1"
-    images.symlink_to(Path.home() / ".cache/dlc-matrix/apptainer")
+    images.symlink_to(get_default_directory())
     tables = f"""
         [[matrix]]
         name = "settings"
@@ -40,7 +40,10 @@ def test_the_job_has_the_settings_and_no_secret_and_text_stays_text(waiting, sha
     assert describe(job).items() >= {**wanted, "MinMemoryNode": "1G", "TimeLimit": "00:33:00"}.items()
     assert ask("squeue", "--noheader", f"--jobs={job}", "--format=%k") == text
     # The controller stores each job's script and environment.
-    assert on_node(f"grep -rl dlc-matrix-settings /var/spool; ! grep -r {secret} /var/spool")
+    stored = on_node(f"cat /var/spool/slurmctld/hash.*/job.{job}/* | tr -cd '[:print:]'")
+    assert "dlc-matrix-settings" in stored
+    assert "PATH=" in stored
+    assert secret not in stored
     assert not running(secret)
     [directory] = images.glob("*/jobs/settings-*")
     assert not [path for path in directory.glob("cell/harness/*.json") if secret in path.read_text()]
@@ -88,7 +91,7 @@ def test_a_job_that_can_never_start_says_why(repo):
 
 
 def test_a_directory_that_the_node_lacks_is_named(repo, tmp_path):
-    (tmp_path / "local").symlink_to(Path.home() / ".cache/dlc-matrix/apptainer")
+    (tmp_path / "local").symlink_to(get_default_directory())
     repo.run(f'[[matrix]]\nname = "unshared"\nslurm.images = "{tmp_path}/local"', exits=3)
     assert repo.verdicts == {"unshared": ("not-run", "job-lost")}
     assert "set slurm.images" in repo.results["unshared"]["reason"]["message"]
