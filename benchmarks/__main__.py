@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks.builds import builds
+from benchmarks import builds
 from benchmarks.cover import cover
 from benchmarks.cuda import cuda
 from benchmarks.engine import Bench
@@ -14,8 +14,8 @@ from benchmarks.scale import plan, scale
 from benchmarks.schedule import schedule
 from benchmarks.suites import failures, passes, report, rerun
 
-PARTS = {part.__name__: part for part in (plan, cover, scale, schedule, passes, failures, report, rerun, builds, cuda)}
-_ON_THE_ENGINE = {"rerun", "builds", "cuda"}
+_ON_THE_ENGINE = (builds.cold, builds.dockerfile, builds.layered, builds.verdict, builds.venv, builds.warm, rerun, cuda)
+PARTS = {part.__name__: part for part in (plan, cover, scale, schedule, passes, failures, report, *_ON_THE_ENGINE)}
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def main() -> None:
     print("| Measure | Figures | Ratio | Target | Met |\n|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch, contextlib.ExitStack() as stack:
         bench = Bench(Path(scratch))
-        if _ON_THE_ENGINE.intersection(chosen):
+        if any(PARTS[name] in _ON_THE_ENGINE for name in chosen):
             stack.enter_context(bench.leaving_nothing())
         for name in chosen:
             for row in PARTS[name](bench):
