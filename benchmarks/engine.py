@@ -61,7 +61,9 @@ class Bench:
         folder = self.project("start", 'torch = "1.12.1"')
         [locked] = locked_cells(folder)
         install_host_python(locked.target, self.network, Cancellation())
-        parent, identity = self.base, str(find_image_id(self.engine, self.base))
+        details = self.engine.inspect_image(self.base)
+        assert details
+        parent, identity = self.base, details.content_id
         for layer in plan_layers(locked)[:2]:
             identity = layer.compute_tag(identity)
             build_layer(self.engine, layer, parent, identity, self.network, Cancellation(), _ignore)
