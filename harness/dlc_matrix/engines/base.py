@@ -16,7 +16,6 @@ from dlc_matrix.engines.model import (
     EngineInfo,
     ImageDetails,
     ImageSummary,
-    LayerRequest,
 )
 from dlc_matrix.util.concurrency import Cancellation
 
@@ -41,12 +40,6 @@ class ContainerEngine(Protocol):
 
     def build(self, request: BuildRequest, cancellation: Cancellation, log: Log) -> BuildOutcome:
         """Build an image. A failed build is returned, not raised."""
-
-    def add_layer(self, request: LayerRequest, get_parent: Callable[[], str], cancellation: Cancellation) -> None:
-        """Add a directory to an image as a layer, deleting each file as it is sent in order to save disk space.
-
-        `get_parent` is called only after the files are sent, so it may wait for the parent image to be built.
-        """
 
     def import_image(self, archive: Path, tag: str, instructions: Sequence[str]) -> None:
         """Create an image from a tar archive of a file system. `instructions` are Dockerfile lines such as ENV."""

@@ -12,7 +12,7 @@ from docker.types import DeviceRequest, LogConfig, Mount
 from requests import RequestException
 
 import docker
-from dlc_matrix.engines import command_line, docker_cache, docker_cli, docker_layers, nvidia
+from dlc_matrix.engines import command_line, docker_cache, docker_cli, nvidia
 from dlc_matrix.engines.base import Log, OutputChunk
 from dlc_matrix.engines.docker_system import describe_docker
 from dlc_matrix.engines.errors import (
@@ -34,7 +34,6 @@ from dlc_matrix.engines.model import (
     EngineInfo,
     ImageDetails,
     ImageSummary,
-    LayerRequest,
 )
 from dlc_matrix.host.architecture import normalize_architecture
 from dlc_matrix.reasons import ReasonCode
@@ -101,22 +100,6 @@ class DockerEngine:
 
     def build(self, request: BuildRequest, cancellation: Cancellation, log: Log) -> BuildOutcome:
         return docker_cli.build(self.info, request, cancellation, log)
-
-    @translate_errors
-    def add_layer(self, request: LayerRequest, get_parent: Callable[[], str], cancellation: Cancellation) -> None:
-        def inspect_parent() -> dict[str, Any]:
-            parent = self._inspect_image(get_parent())
-            if parent is None:
-                raise EngineError(ReasonCode.ENGINE_ERROR, "the parent image was removed during the build")
-            return parent
-
-        archive = docker_layers.stream_image_archive(request, inspect_parent, cancellation)
-        for reply in self.api.load_image(archive, quiet=False):  # type: ignore[no-untyped-call]
-            cancellation.check()
-            if "error" in reply:
-                raise EngineError(ReasonCode.ENGINE_ERROR, f"the Docker engine refused the layer: {reply['error']}")
-        if self._inspect_image(request.tag) is None:
-            raise EngineError(ReasonCode.ENGINE_ERROR, "the Docker engine accepted the layer, but created no image")
 
     @translate_errors
     def import_image(self, archive: Path, tag: str, instructions: Sequence[str]) -> None:

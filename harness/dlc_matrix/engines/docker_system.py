@@ -39,8 +39,6 @@ def describe_docker(system: Mapping[str, Any], *, is_local: bool) -> EngineInfo:
         build_directory=Path.home() / "snap/docker/common" if is_snap and is_local else None,
         has_nvidia_runtime="nvidia" in (system.get("Runtimes") or {}),
         cdi_gpus=_list_cdi_gpus(system, is_local=is_local and not is_snap),
-        # Only the classic stores accept an archive that leaves out the layers that they already have.
-        can_add_layers=system.get("Driver") in ("overlay2", "fuse-overlayfs") and not uses_containerd,
         has_local_digests=uses_containerd,
     )
 

@@ -30,8 +30,6 @@ class EngineInfo:
     has_nvidia_runtime: bool
     # The GPUs that the engine offers through the Container Device Interface, by UUID, by index or as "all".
     cdi_gpus: frozenset[str]
-    # Whether `ContainerEngine.add_layer` can be used.
-    can_add_layers: bool
     # Whether `ImageDetails.digests` is filled even for an image that was never pulled or pushed.
     has_local_digests: bool
 
@@ -83,16 +81,6 @@ class BuildOutcome:
     # Only what the Dockerfile's commands printed, without the builder's own progress lines.
     command_output: tuple[str, ...] = ()
     engine_lost: bool = False
-
-
-@dataclass(frozen=True)
-class LayerRequest:
-    """A directory to add to an image as one more layer. It must contain no links."""
-
-    root: Path  # becomes / in the image
-    tag: str
-    labels: Mapping[str, str]
-    created_by: str  # for the image's history
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,6 @@ class PodmanEngine(DockerEngine):
             command="podman",
             has_nvidia_runtime=False,
             cdi_gpus=nvidia.read_cdi_gpus(nvidia.CDI_DIRECTORIES if self.info.is_local else ()),
-            can_add_layers=False,
             has_local_digests=True,
         )
 

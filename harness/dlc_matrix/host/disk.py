@@ -12,10 +12,6 @@ _MINIMUM_GB = {"nvidia": 2.5, "framework": 1.0}
 _DEFAULT_MINIMUM_GB = 0.2
 
 
-def has_disk_space(directory: Path, layer_kinds: list[str]) -> bool:
-    return _measure_free_gb(directory) >= _estimate_needed_gb(layer_kinds)
-
-
 def require_disk_space(directory: Path, layer_kinds: list[str], factor: float = 1) -> None:
     """Raise HostError unless layers of these kinds, each taking `factor` times its size, can fit in the directory."""
     needed, free = _estimate_needed_gb(layer_kinds) * factor, _measure_free_gb(directory)

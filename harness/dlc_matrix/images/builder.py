@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Literal, Protocol
 
@@ -15,7 +14,6 @@ from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.host.disk import require_disk_space
 from dlc_matrix.host.locks import cache_lock, this_run
 from dlc_matrix.host.network import UNREACHABLE, Network
-from dlc_matrix.images.assembly import Assembler, PendingParent
 from dlc_matrix.images.bases import (
     BOOTSTRAP_DESCRIPTION,
     RegistryUnreachableError,
@@ -40,14 +38,9 @@ Action = Literal["build", "install", "pull", "push"]
 
 
 class Step(Protocol):
-    """Shows the progress of one piece of work while the context is open, and yields a function that logs its output.
+    """Shows the progress of a piece of work while the context is open, and yields a function that logs its output."""
 
-    `waited` returns the seconds spent waiting for other steps, which are not counted in the step's duration.
-    """
-
-    def __call__(
-        self, title: str, action: Action = "build", waited: Callable[[], float] = float
-    ) -> contextlib.AbstractContextManager[Log]: ...
+    def __call__(self, title: str, action: Action = "build") -> contextlib.AbstractContextManager[Log]: ...
 
 
 class ImageBuilder:
@@ -57,7 +50,6 @@ class ImageBuilder:
         self._engine = engine
         self._network = network
         self._cancellation = cancellation
-        self._assembler = Assembler(engine, cancellation)
         self._created: Once[None] = Once()
 
     def prepare_image(self, locked: LockedCell, step: Step, *, verify: bool = False) -> Image:
@@ -131,42 +123,19 @@ class ImageBuilder:
     def _build_missing_layers(
         self, cell: Cell, base: str, layers: list[Layer], tags: list[str], step: Step, *, substituted: bool = False
     ) -> None:
-        """Build each missing layer in its own thread, as a layer of wheels can start before its parent exists."""
         this_run().uses(base, *tags)
         built = self._count_available_layers(cell, layers, tags, step)
         if built == len(layers):
             return
         self._require_disk_space(layers[built:])
         network = self._network.with_indexes(cell.indexes)
-        can_assemble = self._assembler.can_assemble(layers[built:], None if substituted else cell.settings.base)
-
-        def get_starting_image() -> str:
-            if substituted and not built:
-                work = partial(bootstrap_base, self._engine, self._cancellation)
-                self._create_once(base, "Debian base", step, work)
-            return [base, *tags][built]
-
-        def add_layer(layer: Layer, tag: str, future: Future[str]) -> str:
-            parent = PendingParent(future)
-
-            def build_from_dockerfile(log: Log) -> None:
-                build_layer(self._engine, layer, parent.result(), tag, network, self._cancellation, log)
-
-            if can_assemble and layer.wheels_for:
-                shortcut = partial(self._assembler.assemble, layer, layer.wheels_for, parent, tag, network)
-                self._create_once(
-                    tag, layer.title, step, build_from_dockerfile, shortcut=shortcut, waited=lambda: parent.waited
-                )
-            else:
-                parent.result()
-                self._create_once(tag, layer.title, step, build_from_dockerfile)
-            return tag
-
-        with ThreadPoolExecutor(1 + len(layers)) as pool:
-            top = pool.submit(get_starting_image)
-            for layer, tag in zip(layers[built:], tags[built:], strict=True):
-                top = pool.submit(add_layer, layer, tag, top)
-            top.result()
+        if substituted and not built:
+            self._create_once(base, "Debian base", step, partial(bootstrap_base, self._engine, self._cancellation))
+        parent = [base, *tags][built]
+        for layer, tag in zip(layers[built:], tags[built:], strict=True):
+            build = partial(build_layer, self._engine, layer, parent, tag, network, self._cancellation)
+            self._create_once(tag, layer.title, step, build)
+            parent = tag
 
     def _count_available_layers(self, cell: Cell, layers: list[Layer], tags: list[str], step: Step) -> int:
         """Return how many of the layers the engine has, after pulling the highest one that the registry has."""
@@ -201,24 +170,16 @@ class ImageBuilder:
         return probe_image(self._engine, reference, self._cancellation)
 
     def _create_once(
-        self,
-        tag: str,
-        title: str,
-        step: Step,
-        work: Callable[[Log], None],
-        action: Action = "build",
-        shortcut: Callable[[Log], bool] = lambda log: False,
-        waited: Callable[[], float] = float,
+        self, tag: str, title: str, step: Step, work: Callable[[Log], None], action: Action = "build"
     ) -> None:
-        """Create the image `tag` unless it exists. `shortcut` is tried first, and `work` runs if it returns False."""
+        """Create the image `tag` unless it exists."""
 
         def create() -> None:
             # The lock stops another run on this machine from building the same layer at the same time.
             with cache_lock(tag):
                 self._cancellation.check()
                 if not find_image_id(self._engine, tag):
-                    with step(title, action, waited) as log:
-                        if not shortcut(log):
-                            with_retries(partial(work, log), self._cancellation, log)
+                    with step(title, action) as log:
+                        with_retries(partial(work, log), self._cancellation, log)
 
         self._created.get((tag, action), create)

@@ -78,7 +78,6 @@ class Layer:
     indexes: tuple[str, ...] = ()  # package indexes that are needed in addition to the user's
     # Set if the lock says which pins come from PyTorch's index, so that the user's settings must not add that index.
     ignores_extra_torch_indexes: bool = False
-    wheels_for: Target | None = None  # set if the layer contains only wheels from an index
     # Set while the layer's packages are built, if there is an nvcc.
     cuda_variables: Mapping[str, str] = field(default_factory=dict)
 
@@ -233,7 +232,6 @@ def _make_package_layer(kind: str, pins: list[Pin], locked: LockedCell) -> Layer
         files={"requirements.txt": "".join(f"{pin.requirement}\n" for pin in pins)},
         indexes=tuple({pin.index for pin in pins if pin.index}),
         ignores_extra_torch_indexes=not unattributed,
-        wheels_for=None if any(pin.url or SOURCE in pin.files for pin in pins) else locked.target,
     )
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -89,7 +89,7 @@ def make_step_reporter(cell: Cell, log: Path, progress: Progress) -> Step:
     """Return a function that shows each step of a cell's build, and writes the step's output to the log."""
 
     @contextlib.contextmanager
-    def step(title: str, action: Action = "build", waited: Callable[[], float] = float) -> Iterator[Log]:
+    def step(title: str, action: Action = "build") -> Iterator[Log]:
         subject, started = f"{title} for {cell.id}", time.monotonic()
         with (
             progress.task(f"{action}ing {subject}") as update,
@@ -110,6 +110,6 @@ def make_step_reporter(cell: Cell, log: Path, progress: Progress) -> Step:
                     progress.note(f"no registry answers for {title}, so {cell.id} uses the substitute Debian base")
                 raise
         done = "built" if action == "build" else f"{action}ed"
-        progress.note(f"{done} {subject} in {format_duration(time.monotonic() - started - waited())}")
+        progress.note(f"{done} {subject} in {format_duration(time.monotonic() - started)}")
 
     return step
