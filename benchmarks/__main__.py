@@ -14,7 +14,7 @@ from benchmarks.scale import plan, scale
 from benchmarks.schedule import schedule
 from benchmarks.suites import failures, passes, report, rerun
 
-_ON_THE_ENGINE = (builds.cold, builds.dockerfile, builds.layered, builds.verdict, builds.venv, builds.warm, rerun, cuda)
+_ON_THE_ENGINE = (builds.cold, builds.dockerfile, builds.layered, builds.verdict, builds.venv, builds.idle, rerun, cuda)
 PARTS = {part.__name__: part for part in (plan, cover, scale, schedule, passes, failures, report, *_ON_THE_ENGINE)}
 
 

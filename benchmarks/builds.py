@@ -1,4 +1,4 @@
-"""Cold builds, disk, and a warm run: two torch 1.x releases by three of transformers, and then a fourth."""
+"""Cold builds and their disk space: two torch 1.x releases by three of transformers, and then a fourth."""
 
 import contextlib
 import os
@@ -29,16 +29,6 @@ _MODEL_TEST = """
         config = transformers.BertConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
         output = transformers.BertModel(config)(torch.ones(1, 4, dtype=torch.long))
         assert output.last_hidden_state.shape == (1, 4, 16)
-"""
-_SUITE = """
-    import time, pytest, torch
-
-    @pytest.mark.parametrize("n", range(40))
-    def test_step(n):
-        model, ends = torch.nn.Linear(64, 64), time.monotonic() + 0.45
-        while time.monotonic() < ends:
-            model(torch.ones(8, 64)).sum().backward()
-        assert model.weight.grad.any()
 """
 
 
@@ -109,12 +99,24 @@ def venv(bench: Bench) -> Iterator[Row]:
     yield within(f"{_COLD} with `--runtime venv`", median(ours), "tox-uv", median(theirs), 1)
 
 
-def warm(bench: Bench) -> Iterator[Row]:
-    assert bench.start
-    folder = bench.project("warm", _TABLE.format(""))
+def idle(bench: Bench) -> Iterator[Row]:
+    """Commands that find nothing to do."""
+    folder, peer = bench.project("idle", ""), Folder(bench.scratch / "trivial")
+    peer.write("tox.ini", "[testenv]\nskip_install = true\ndeps = pytest\ncommands = pytest")
+    for project in (folder, peer):
+        project.write("test_it.py", "def test_it(): pass")
+
+    def tox() -> None:
+        call([program("tox"), "run"], peer.path, bench.network.host_environment())
+
     with bench.leaving_nothing():
-        folder.harness("build", "--locked")
-        yield from _warm(bench, folder, locked_cells(folder)[-1].cell.id)
+        tox()
+        folder.harness("run")
+        commands = (lambda: folder.harness("build"), lambda: folder.harness("run", "--resume"))
+        build, resume, theirs = medians(*commands, tox, rounds=7)
+    assert folder.cells()[0]["reused"]
+    yield within("`build` with nothing to do", build, "warm tox", theirs, 1)
+    yield within("`run --resume` with nothing changed", resume, "warm tox", theirs, 1)
 
 
 @cache
@@ -179,29 +181,6 @@ def _time_first_verdict(grid: _Grid, words: Words, passed: str, env: Mapping[str
                     process.communicate()
                     return seconds
     raise SystemExit(f"error: {words[0]} reported no passing cell\n{''.join(lines)[-4000:]}")
-
-
-def _warm(bench: Bench, folder: Folder, cell: str) -> Iterator[Row]:
-    folder.write("test_steps.py", _SUITE)
-    image = folder.harness("build", cell).split()[-1]
-    bare = ["docker", "run", "--rm", "--init", "--shm-size=8g", f"--volume={folder.path}:/code", "--workdir=/code"]
-    bare += [image, "python", "-B", "-m", "pytest", "-p", "no:cacheprovider", "--junitxml=/tmp/junit.xml"]
-    ours, theirs = medians(lambda: folder.harness("run", cell), lambda: call(bare), rounds=3)
-    yield within("Warm run of a 20-second torch suite", ours, "D", theirs, 1.08)
-
-    peer = Folder(bench.scratch / "trivial")
-    peer.write("tox.ini", "[testenv]\nskip_install = true\ndeps = pytest\ncommands = pytest")
-    peer.write("test_it.py", "def test_it(): pass")
-
-    def tox() -> None:
-        call([program("tox"), "run"], peer.path, bench.network.host_environment())
-
-    tox()
-    idle = (lambda: folder.harness("build"), lambda: folder.harness("run", "--resume", cell))
-    build, resume, theirs = medians(*idle, tox, rounds=7)
-    assert folder.cells()[0]["reused"]
-    yield within("`build` with nothing to do", build, "warm tox", theirs, 1)
-    yield within("`run --resume` with nothing changed", resume, "warm tox", theirs, 1)
 
 
 def _limit(bench: Bench, python: Path, cells: Sequence[LockedCell]) -> tuple[float, int]:

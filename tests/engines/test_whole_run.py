@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support.engine import CONTAINER
+from support.engine import CONTAINER, TEST_ENGINE
 
 TRAINING = """
 import torch
@@ -32,7 +32,8 @@ def test_a_memory_limit_is_enforced_or_refused(repo, engine):
     # Rootless engines can limit memory only with cgroup v2 and systemd.
     if engine.api.info()["MemoryLimit"] and not engine.info.is_rootless:
         repo.cli("run", exits=1)
-        assert repo.verdicts["a"][1] == "out-of-memory"
+        # Podman 4 does not report that the kernel killed a process for its memory.
+        assert repo.verdicts["a"] == ("crashed", "crashed" if TEST_ENGINE == "podman-4" else "out-of-memory")
     else:
         assert "memory limit" in repo.cli("run", exits=3).stdout
 
