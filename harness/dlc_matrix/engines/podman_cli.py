@@ -60,8 +60,11 @@ def _spawn_service(program: str) -> tuple["subprocess.Popen[bytes]", str]:
     path = Path(directory, "api.sock")
     with tempfile.TemporaryFile() as log:
         # In its own session the service survives Ctrl-C, after which it is still needed to remove containers.
+        # It runs outside the project, because conmon writes a file named oom into its working directory.
         command = ["/bin/sh", "-c", _SERVE, program, directory]
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, cwd=directory, start_new_session=True
+        )
         deadline = time.monotonic() + _START_SECONDS
         while process.poll() is None and time.monotonic() < deadline:
             with socket.socket(socket.AF_UNIX) as probe:
