@@ -11,6 +11,7 @@ WAITING = """
 import os, time
 
 def test_first():
+    print("began at", int(time.time()))
     assert not os.environ.get("FAIL")
 
 def test_waiting():
@@ -55,7 +56,7 @@ def waiting(repo):
 
 
 def test_a_pod_that_is_deleted_mid_run_is_retried(waiting):
-    waiting.tables(ONE + """before = "echo began at $(date +%s)"\nmetrics = { name = "at", regex = 'at (\\d+)' }""")
+    waiting.tables(ONE + """metrics = { name = "at", regex = 'at (\\d+)' }""")
     process = waiting.launch()
     delete(waiting_pod(waiting, process, 1))
     admin("exec", waiting_pod(waiting, process, 2), "--container=cell", "--", "touch", "/go")
