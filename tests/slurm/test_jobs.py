@@ -86,7 +86,7 @@ def test_a_job_that_can_never_start_says_why(repo):
     assert [reason["code"] for reason in reasons.values()] == ["cluster-refused"] * 2 + ["unschedulable"] * 3
     assert "set slurm.partition to one of main, scavenger, short and urgent" in reasons["partition"]["message"]
     assert "--no-such-option" in reasons["option"]["message"]
-    assert "(PartitionTimeLimit); lower the cell's timeout" in reasons["time"]["message"]
+    assert "the cell's timeout" in reasons["time"]["message"]
     assert not list_jobs("refused")
 
 

@@ -55,6 +55,8 @@ def explain_wait(state: str, reason: str) -> str | None:
         return None
     if _NEVER_STARTS.fullmatch(reason):
         fix = "lower the cell's timeout" if re.search("Time|Wall", reason) else "check what the cell asks for"
+        if reason == "PartitionConfig":  # Slurm says this of any limit, until its scheduler has looked at the job.
+            fix = "compare the cell's timeout, memory and GPUs with the partition's limits"
         raise HostError(
             ReasonCode.UNSCHEDULABLE, f"Slurm will never start the job ({reason}); {fix}, or change the slurm table"
         )
