@@ -31,10 +31,10 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark the tests that build images or environments, or that need a browser."""
+    """Mark the tests that use a real runtime, build images or environments, or need a browser."""
     for item in items:
         runtime = item.callspec.params.get("runtime") if hasattr(item, "callspec") else None
-        if runtime not in (None, "host", "memory") or INTEGRATION_FIXTURES.intersection(item.fixturenames):
+        if runtime not in (None, "memory") or INTEGRATION_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.integration)
         if runtime in ("docker", "podman") or "engine" in item.fixturenames:
             item.add_marker(pytest.mark.engine)

@@ -60,7 +60,7 @@ def test_the_shipped_schema_is_current(project):
     [
         ("do", ["doctor"]),
         ("run --st", ["--strict"]),
-        ("run --runtime ", ["docker", "podman", "venv", "host", "kubernetes"]),
+        ("run --runtime ", ["docker", "podman", "venv", "host", "kubernetes", "apptainer", "slurm"]),
         ("run --out ", []),
     ],
 )
