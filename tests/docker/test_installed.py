@@ -12,6 +12,7 @@ from support.project import CHECKOUT, Project
 
 
 @pytest.mark.parametrize("form", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_harness_runs_the_tests_of_another_project(repo, tmp_path, form, unique, discard):
     def uv(*words):
         subprocess.run([find_uv_bin(), *words], env=Network.from_environment(tmp_path).host_environment(), check=True)

@@ -51,6 +51,7 @@ def shim(repo):
 
 
 @pytest.mark.parametrize("runtime", ["venv", CONTAINER, *SLURM])
+@pytest.mark.slow
 def test_a_branch_on_a_version_is_covered_only_by_the_cells_together(shim):
     assert "Coverage: 100% of statements, from 2 cells" in shim.run(SIX).stdout
     assert read_rates(shim) == {"src/shim/__init__.py": 1}

@@ -19,6 +19,7 @@ def test_random_id(name): assert False
 
 @pytest.mark.integration
 @pytest.mark.parametrize("runtime", ["host", CONTAINER])
+@pytest.mark.slow
 def test_only_the_failed_tests_run_unless_they_are_gone_or_were_never_collected(repo, runtime):
     def rerun(*arguments, exits):
         repo.run('[[matrix]]\nname = "one"', "--last-failed", *arguments, exits=exits)

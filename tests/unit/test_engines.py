@@ -163,7 +163,7 @@ def test_an_engine_without_gpu_support_is_told_from_one_whose_gpu_fails(message,
 
 
 @pytest.mark.parametrize(
-    ("settings", "engine", "toolkit"),
+    ("settings", "summary", "toolkit"),
     [
         ([], "ok .* with overlay2$", "fault .*`sudo nvidia-ctk runtime configure --runtime=docker`"),
         ([CONTAINERD, RUNTIME], "ok .* with the containerd image store$", "ok .*runtime hook"),
@@ -175,7 +175,7 @@ def test_an_engine_without_gpu_support_is_told_from_one_whose_gpu_fails(message,
         ([{"OperatingSystem": "Ubuntu Core 22"}, RUNTIME], "warning .*from the snap", "ok .*snap's nvidia runtime"),
     ],
 )
-def test_doctor_recognises_each_setup(project, programs, gpus, tmp_path, monkeypatch, settings, engine, toolkit):
+def test_doctor_recognises_each_setup(project, programs, gpus, tmp_path, monkeypatch, settings, summary, toolkit):
     gpus(1, uuid="GPU-a")
     programs("nvidia-cdi-hook")  # Without a CDI specification, this gives no GPU.
     (tmp_path / "toolkit.toml").write_text("[nvidia-container-cli]\n#no-cgroups = false")
@@ -185,7 +185,7 @@ def test_doctor_recognises_each_setup(project, programs, gpus, tmp_path, monkeyp
     needs = doctor.HostNeeds(unneeded=dict.fromkeys(others, ""), engine="docker")
     findings = doctor.examine(Network.from_environment(project.root), needs, Cancellation())
     found = {finding.check: f"{finding.level} {finding.message}" for finding in findings}
-    assert re.match(engine, found["engine"])
+    assert re.match(summary, found["engine"])
     assert re.match(toolkit, found["toolkit"])
 
 

@@ -44,7 +44,10 @@ class Finding:
 
 
 def examine(
-    network: Network, needs: HostNeeds, runtime_checks: Mapping[str, Callable[[], Answer]], cancellation: Cancellation
+    network: Network,
+    needs: HostNeeds,
+    cancellation: Cancellation,
+    runtime_checks: Mapping[str, Callable[[], Answer]] = {},
 ) -> Iterator[Finding]:
     doctor = _Doctor(network, cancellation, needs.engine)
     checks: dict[str, Callable[[], Answer]] = {

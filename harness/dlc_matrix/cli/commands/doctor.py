@@ -35,7 +35,7 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     findings = []
     needs = find_host_needs(project, arguments.runtime, strict=arguments.strict)
     runtime_checks = list_runtime_checks(project, arguments.runtime, network, cancellation)
-    for finding in examine(network, needs, runtime_checks, cancellation):
+    for finding in examine(network, needs, cancellation, runtime_checks):
         findings.append(finding)
         if not arguments.json:
             _print_finding(finding)
