@@ -28,7 +28,7 @@ from dlc_matrix.runtimes.base import Answer, Job, Output, Preflight, Removable, 
 from dlc_matrix.runtimes.container import CONTAINER_PATHS, resolve_host_mounts
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.launching import Launch, build_launch_environment, run_here
-from dlc_matrix.runtimes.local import unpack_code
+from dlc_matrix.runtimes.local import find_container_settings, unpack_code
 from dlc_matrix.runtimes.payload import Stage
 from dlc_matrix.util.files import cache_directory
 
@@ -47,7 +47,7 @@ class ApptainerRuntime(Runtime):
     def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
         program.require_apptainer()
         require_architecture(cell, host_architecture())
-        return (Deviation("memory", f"{cell.settings.memory} bytes", "none"),) if cell.settings.memory else ()
+        return tuple(found for found in find_container_settings(cell) if found.kind == "memory")
 
     def check(self, cell: Cell, locked: LockedCell | None = None) -> Preflight:
         preflight = super().check(cell, locked)
