@@ -74,11 +74,11 @@ def layered(bench: Bench) -> Iterator[Row]:
 
 
 def verdict(bench: Bench) -> Iterator[Row]:
-    """Each tool is asked for all six cells, and is stopped once it has reported the first."""
+    """Each tool is asked for all six cells, and is stopped once it has reported the first, which has no GPU."""
     assert bench.start
     grid = _make_grid(bench)
     with bench.leaving_nothing():
-        ours = _time_first_verdict(grid, [program("dlc-matrix"), "run", "--locked"], r"passed \S+: 1 passed", {})
+        ours = _time_first_verdict(grid, [program("dlc-matrix"), "run", "--locked"], r"partial \S+: 1 passed", {})
     with _make_empty_caches(bench, grid) as env:
         theirs = _time_first_verdict(grid, [program("tox"), "run"], r"cell\d: OK", env)
     yield within("Fresh clone to the first verdict", ours, "tox-uv", theirs, 1.5)

@@ -4,7 +4,6 @@ It runs as a script in any image, so it imports only the standard library. The J
 they must not change.
 """
 
-import email.parser
 import glob
 import json
 import os
@@ -24,9 +23,10 @@ def find_packages() -> Dict[str, str]:
     for directory in sys.path:
         for pattern in ("*.dist-info/METADATA", "*.egg-info/PKG-INFO", "*.egg-info", "EGG-INFO/PKG-INFO"):
             for path in glob.glob(os.path.join(glob.escape(directory), pattern)):
-                fields = email.parser.HeaderParser().parsestr(_read(path).partition("\n\n")[0])
-                if fields["Name"] and fields["Version"]:
-                    found.setdefault(re.sub(r"[-_.]+", "-", str(fields["Name"])).lower(), str(fields["Version"]))
+                header = _read(path).partition("\n\n")[0]
+                name, version = (_search(r"(?i)^{}:[ \t]*(.*\S)".format(key), header) for key in ("Name", "Version"))
+                if name and version:
+                    found.setdefault(re.sub(r"[-_.]+", "-", name).lower(), version)
     return found
 
 

@@ -164,7 +164,7 @@ def _check_requirement(text: str) -> Optional[str]:
     # These imports are deferred, because every pytest run loads this plugin if dlc-matrix is installed.
     from packaging.requirements import Requirement
 
-    from .versions import get_version
+    from .distributions import get_version
 
     requirement = Requirement(text)
     if requirement.marker and not requirement.marker.evaluate():

@@ -6,7 +6,7 @@ from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 
 import pytest
 
-from . import continuation, stacks, versions
+from . import continuation, distributions, stacks
 from .marks import METRIC
 from .protocol import (
     CaseDied,
@@ -84,7 +84,7 @@ class _ProcessMonitor:
         self._report_imports()
 
     def _report_imports(self) -> None:
-        found, shadowed = versions.collect_imported(self._job.packages)
+        found, shadowed = distributions.collect_imported(self._job.packages)
         if found != self._reported_versions:
             self._reported_versions = found
             self._events.add(Imported(versions=found))
