@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from dlc_matrix.images.layers import plan_layers
+from dlc_matrix.images.venvs import group_layers
 from dlc_matrix.locking.bases import choose_base
 from dlc_matrix.locking.model import SOURCE, LockedCell, Pin, Target
 from support.matrices import only_cell
@@ -42,6 +45,21 @@ def test_a_change_rebuilds_only_its_own_layer_and_those_above(text, versions, re
 def test_a_plain_cell_gets_a_compiler_only_for_a_package_without_a_wheel():
     assert list(tags(locked("", {"six": "1"}))) == ["python", "packages"]
     assert list(tags(locked("", {"six": "1"}, label=SOURCE))) == ["tools", "python", "packages"]
+
+
+@pytest.mark.parametrize(
+    ("changed", "change", "groups"),
+    [
+        ("torch", {}, [["nvidia", "framework", "common", "packages"]]),
+        ("transformers", {"files": {SOURCE: "0" * 64}}, [["nvidia"], ["framework"], ["common"], ["packages"]]),
+        ("torch", {"index": "cu126"}, [["nvidia", "packages"], ["framework"], ["common", "packages"]]),
+    ],
+)
+def test_a_virtual_environment_installs_the_wheels_of_one_index_together(changed, change, groups):
+    cell = locked('torch = "2.8"')
+    cell = replace(cell, pins=tuple(replace(pin, **change) if pin.name == changed else pin for pin in cell.pins))
+    layers = [layer for layer in plan_layers(cell) if layer.dockerfile == "packages"]
+    assert [[layer.kind for layer in group] for group in group_layers(layers, cell)] == groups
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Installs a cell's layers into a virtual environment instead of an image."""
 
 import dataclasses
+import itertools
 import os
 import subprocess
 import tempfile
@@ -20,13 +21,13 @@ from dlc_matrix.images.layers import Layer, plan_layers
 from dlc_matrix.images.pythons import create_directory_once, host_glibc, install_host_python
 from dlc_matrix.images.venv_copies import is_unchanged, record_contents, was_edited_in_place
 from dlc_matrix.incell.cuda_builds import has_nvcc
-from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.locking.model import SOURCE, LockedCell
 from dlc_matrix.locking.uv import find_uv
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.util.concurrency import Cancellation, with_retries
 from dlc_matrix.util.files import cache_directory
 from dlc_matrix.util.processes import run_process
-from dlc_matrix.util.text import digest
+from dlc_matrix.util.text import digest, pluralize
 
 # This fails for a Python without its C headers, which can neither compile extensions nor run Triton.
 _PRINT_VERSION = (
@@ -66,12 +67,10 @@ class VenvBuilder:
         def build() -> None:
             require_disk_space(directory.parent, ["packages"])  # The other layers are often in uv's cache.
             create_venv(python, directory, self._cancellation)
-            for layer in layers:
+            for group in group_layers(layers, locked):
+                layer = _merge_layers(group)
                 # Without the lock, two uv processes would each download and store the same large wheels.
-                with (
-                    cache_lock(layer.compute_tag("")),
-                    step(layer.title, "install") as log,
-                ):
+                with cache_lock(group[0].compute_tag("")), step(layer.title, "install") as log:
                     install = partial(self._install, layer, directory, locked, network, options, log)
                     with_retries(install, self._cancellation, log)
             record_contents(directory)
@@ -106,6 +105,26 @@ class VenvBuilder:
             result = run_process(command, self._cancellation, env=environment, cwd=Path(scratch), on_line=output.add)
         if result.code:
             raise _make_install_error(layer, locked, output.text)
+
+
+def group_layers(layers: list[Layer], locked: LockedCell) -> list[list[Layer]]:
+    """Group the layers that one uv command can install, so that the small wheels download beside the large ones.
+
+    If anything has to be compiled, the layers stay apart. Otherwise other cells would wait for that at the shared lock.
+    """
+    if any(SOURCE in pin.files or pin.git for pin in locked.pins):
+        return [[layer] for layer in layers]
+    return [list(group) for _, group in itertools.groupby(layers, lambda layer: layer.indexes)]
+
+
+def _merge_layers(group: list[Layer]) -> Layer:
+    if len(group) == 1:
+        return group[0]
+    requirements = "".join(layer.files["requirements.txt"] for layer in group)
+    count = len(requirements.splitlines())
+    framework = next((layer for layer in group if layer.kind == "framework"), None)
+    title = f"{framework.title} and {pluralize(count - 1, 'package')}" if framework else pluralize(count, "package")
+    return dataclasses.replace(group[0], title=title, files={"requirements.txt": requirements})
 
 
 def find_python(wanted: str) -> tuple[str, str] | None:
