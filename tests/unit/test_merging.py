@@ -9,9 +9,10 @@ import pytest
 from msgspec import structs
 
 from dlc_matrix.cli.main import main
+from dlc_matrix.incell.junit import BadReport
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.reports.text import describe_changes
-from dlc_matrix.results.junit_reader import BadReport, read_external_report
+from dlc_matrix.results.junit_reader import read_external_report
 from dlc_matrix.results.model import Case, CaseKind, Outcome, Reason, Status
 from support.junit import SCHEMA
 from support.project import CHECKOUT

@@ -12,7 +12,9 @@ from dlc_matrix.catalog.modules import list_modules
 from dlc_matrix.matrix.axes import ENV_PREFIX, is_package
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.expansion import explain_drop
-from dlc_matrix.util.text import first_line, join_names, pluralize
+from dlc_matrix.util.text import abbreviate_names, first_line, join_names, pluralize
+
+_MAX_ALTERNATIVES = 3
 
 
 @dataclass(frozen=True)
@@ -96,9 +98,6 @@ def _list_terms(name: str, failing: Sequence[Traits], passing: Sequence[Traits])
         yield Term(name, "!=", passing_only.pop())
 
 
-_MAX_ALTERNATIVES = 3
-
-
 @dataclass(frozen=True)
 class BisectRange:
     """The two releases of a package between which `bisect` should search."""
@@ -170,9 +169,7 @@ def _describe_alternatives(
     passing_traits: list[Traits],
     untried: dict[str, Traits],
 ) -> str:
-    shown = [f'"{_describe_rule(alternative)}"' for alternative in alternatives[:_MAX_ALTERNATIVES]]
-    if len(alternatives) > _MAX_ALTERNATIVES:
-        shown.append(f"{len(alternatives) - _MAX_ALTERNATIVES} more")
+    shown = abbreviate_names((f'"{_describe_rule(alternative)}"' for alternative in alternatives), _MAX_ALTERNATIVES)
     deciding_cells = [
         found
         for alternative in alternatives[:_MAX_ALTERNATIVES]
@@ -183,7 +180,7 @@ def _describe_alternatives(
         if deciding_cells
         else "no published build has one without the other"
     )
-    return f"The results also fit {join_names(shown)}; {advice}."
+    return f"The results also fit {shown}; {advice}."
 
 
 def _find_deciding_cell(

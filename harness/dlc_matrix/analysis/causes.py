@@ -142,6 +142,7 @@ def find_causes(results: Sequence[CellResult], diagnostician: Diagnostician) -> 
     for failure in (*_find_cell_failures(results), *_find_test_failures(results, diagnostician)):
         mentioned = find_mentioned_packages(failure.example.message, primary)
         attribution = None if failure.passing is None else attribute(failure.cells, failure.passing, mentioned)
+        first = by_id[failure.cells[0]]
         finding = Finding(
             (),
             failure.cells,
@@ -150,9 +151,9 @@ def find_causes(results: Sequence[CellResult], diagnostician: Diagnostician) -> 
             failure.example,
             failure.other_failures,
             failure.status,
+            baselines=list_baselines(first, failure.test),
+            has_gates=bool(first.gates),
         )
-        first = by_id[failure.cells[0]]
-        finding = replace(finding, baselines=list_baselines(first, failure.test), has_gates=bool(first.gates))
         grouped.setdefault(failure.key, Cause(first_line(failure.example.message), failure.diagnosis, ()))
         group_key = (failure.cells, finding.passing, attribution, failure.other_failures, failure.test is None)
         findings[failure.key].setdefault(group_key, (finding, []))[1].extend(filter(None, [failure.test]))

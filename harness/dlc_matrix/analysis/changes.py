@@ -1,7 +1,7 @@
 """Compares each cell's result with its result in an earlier run."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dlc_matrix.analysis.model_outputs import OutputDifference, compare_recordings
@@ -115,8 +115,6 @@ def _compare_metrics(earlier: CellResult, current: CellResult, *, complete: bool
 
 
 def _compare_packages(earlier: CellResult, current: CellResult) -> tuple[PackageChange, ...]:
-    old: Mapping[str, str]
-    new: Mapping[str, str]
     old, new = (earlier.pins, current.pins) if earlier.pins and current.pins else (earlier.versions, current.versions)
     names = sorted({*old, *new}, key=lambda name: (name not in current.axes, name)) if old and new else []
     return tuple(PackageChange(name, old.get(name), new.get(name)) for name in names if old.get(name) != new.get(name))

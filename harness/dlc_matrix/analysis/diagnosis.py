@@ -6,7 +6,14 @@ from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from dlc_matrix.analysis.logs import FAILING_SUMMARY, PASSING_SUMMARY, LogChunk, read_chunks, shorten_line
+from dlc_matrix.analysis.logs import (
+    EVIDENCE_LINES,
+    FAILING_SUMMARY,
+    PASSING_SUMMARY,
+    LogChunk,
+    read_chunks,
+    shorten_line,
+)
 from dlc_matrix.analysis.rules import PLACEHOLDER, Pattern, Rule, Rules
 from dlc_matrix.analysis.structure.answers import UNRECOGNISED
 from dlc_matrix.results.model import Confidence, Diagnosis, NameKind
@@ -15,7 +22,6 @@ from dlc_matrix.util.text import first_line
 if TYPE_CHECKING:
     from dlc_matrix.analysis.structure.reader import Structure
 
-_EVIDENCE_LINES = 3
 _NEARBY_LINES = 40
 # NumPy and pip each print a harmless notice that looks like an error.
 _ERROR = Pattern(r"^(?:\S+:\d+: )?[\w.]*Error(?:$|: (?!_ARRAY_API|pip's dependency resolver))")
@@ -105,7 +111,7 @@ def _apply_rule(rule: Rule, chunk: LogChunk) -> Diagnosis | None:
     lines: dict[int, str] = {}
     captured: dict[str, str] = {}
     for pattern in rule.match:
-        for evidence, groups in islice(_find_matches(rule, pattern, chunk), _EVIDENCE_LINES):
+        for evidence, groups in islice(_find_matches(rule, pattern, chunk), EVIDENCE_LINES):
             lines |= evidence
             captured = groups | captured
     if not lines:
@@ -115,7 +121,7 @@ def _apply_rule(rule: Rule, chunk: LogChunk) -> Diagnosis | None:
         rule.template,
         cause=PLACEHOLDER.sub(lambda name: captured[name[1]], rule.template.cause),
         fix=PLACEHOLDER.sub(lambda name: captured[name[1]], rule.template.fix),
-        evidence=tuple(distinct)[:_EVIDENCE_LINES],
+        evidence=tuple(distinct)[:EVIDENCE_LINES],
     )
 
 

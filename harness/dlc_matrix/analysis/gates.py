@@ -9,6 +9,7 @@ from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.gates import Gate, Margin
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import (
+    GATE_DEVIATION,
     HARNESS_NAME,
     MISSING_METRIC,
     NOT_REACHED,
@@ -21,8 +22,6 @@ from dlc_matrix.results.model import (
 )
 from dlc_matrix.results.verdict import judge_pass
 from dlc_matrix.util.text import find_nearest, pluralize
-
-_GATE_DEVIATION = "gate"
 
 
 class _Violation(NamedTuple):
@@ -48,9 +47,9 @@ def apply_gates(result: CellResult, cells: Mapping[str, CellResult]) -> CellResu
     missing_baselines = dict.fromkeys(
         str(gate.baseline) for gate, case in cases.items() if case.outcome is Outcome.SKIPPED
     )
-    deviations = [deviation for deviation in result.deviations if deviation.kind != _GATE_DEVIATION]
+    deviations = [deviation for deviation in result.deviations if deviation.kind != GATE_DEVIATION]
     if missing_baselines:
-        deviations.append(Deviation(_GATE_DEVIATION, f"a comparison with {', '.join(missing_baselines)}", "none"))
+        deviations.append(Deviation(GATE_DEVIATION, f"a comparison with {', '.join(missing_baselines)}", "none"))
     result = replace(result, gate_cases=tuple(cases.values()), deviations=tuple(deviations))
     if result.reason.code == ReasonCode.TESTS_FAILED:
         return result
@@ -95,10 +94,9 @@ def _select_values(gate: Gate, result: CellResult) -> dict[str | None, float]:
 
 
 def _evaluate_gate(gate: Gate, result: CellResult, cells: Mapping[str, CellResult]) -> Case:
-    values = _select_values(gate, result)
+    case_id, values = _format_case_id(gate), _select_values(gate, result)
     if not values:
-        message = _describe_missing(gate, result)
-        return Case(_format_case_id(gate), Outcome.FAILED, message=message, kind=CaseKind.MISSING_METRIC)
+        return Case(case_id, Outcome.FAILED, message=_describe_missing(gate, result), kind=CaseKind.MISSING_METRIC)
     baseline = result if gate.baseline == result.id else cells.get(str(gate.baseline))
     compared = baseline is not None and baseline.status is not Status.NOT_RUN and not baseline.lacks_parts
     violations = [
@@ -110,10 +108,10 @@ def _evaluate_gate(gate: Gate, result: CellResult, cells: Mapping[str, CellResul
         violations += _check_drift(gate, gate.drift, values, _select_values(gate, baseline))
     if violations:
         first, text = violations[0], "\n".join(violation.message for violation in violations)
-        return Case(_format_case_id(gate), Outcome.FAILED, message=first.message, text=text, kind=first.kind)
+        return Case(case_id, Outcome.FAILED, message=first.message, text=text, kind=first.kind)
     if gate.drift and not compared:
-        return Case(_format_case_id(gate), Outcome.SKIPPED, message=f"not compared: {gate.baseline} has not run")
-    return Case(_format_case_id(gate), Outcome.PASSED)
+        return Case(case_id, Outcome.SKIPPED, message=f"not compared: {gate.baseline} has not run")
+    return Case(case_id, Outcome.PASSED)
 
 
 def _describe_missing(gate: Gate, result: CellResult) -> str:

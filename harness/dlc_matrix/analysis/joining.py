@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from dlc_matrix.analysis.merging import rank_result
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import OUTCOME_RANKS, Case, CellResult, Reason, Split, Status
-from dlc_matrix.results.parts import PARTS_DEVIATION, check_agreement, describe_share, name_parts
-from dlc_matrix.results.verdict import Verdict, judge_no_pass, judge_pass
-from dlc_matrix.util.text import pluralize
+from dlc_matrix.results.model import OUTCOME_RANKS, PARTS_DEVIATION, Case, CellResult, Reason, Split, Status
+from dlc_matrix.results.parts import check_agreement, describe_share, name_parts
+from dlc_matrix.results.verdict import Verdict, judge_failures, judge_no_pass, judge_pass
 
 
 def join_parts(results: Sequence[CellResult]) -> list[CellResult]:
@@ -81,8 +80,8 @@ def _judge(joined: CellResult, shares: Sequence[tuple[CellResult, Split]]) -> Ve
         return difference
     if failing:
         failed = len(joined.failed_cases)
-        reasons = (result.reason for result in failing if len(result.failed_cases) == failed)
-        return Status.FAILED, next(reasons, Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed"))
+        verdicts = ((Status.FAILED, result.reason) for result in failing if len(result.failed_cases) == failed)
+        return next(verdicts, judge_failures(failed))
     if missing := set(range(1, count + 1)) - {part.index for part in finished}:
         for result, split in shares:
             explains = result.status is Status.NOT_RUN and result.reason.code != ReasonCode.MISSING

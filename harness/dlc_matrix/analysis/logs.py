@@ -12,7 +12,7 @@ _CARRIED_LINES, _FRAME_LINES = 200, 12
 # Longer lines are searched in overlapping pieces, which bounds the time of any one search.
 _MAX_LINE_LENGTH, _OVERLAP = 2000, 500
 
-_EVIDENCE_WIDTH = 300
+EVIDENCE_LINES, _EVIDENCE_WIDTH = 3, 300
 # A longer session of pytest is searched even if it passed, so that memory does not grow with the log.
 _MAX_SESSION_CHARACTERS = 2**22
 
@@ -170,6 +170,10 @@ def shorten_line(text: str, start: int = 0) -> str:
         text = "..." + text[start - _EVIDENCE_WIDTH // 6 :]
     if len(text) > _EVIDENCE_WIDTH:
         text = text[: _EVIDENCE_WIDTH - 3] + "..."
+    return blank_unprintable(text)
+
+
+def blank_unprintable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 

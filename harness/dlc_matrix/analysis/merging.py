@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.model import OUTCOME_RANKS, Case, CellResult, Reason, Status
-from dlc_matrix.results.verdict import judge_pass
-from dlc_matrix.util.text import pluralize
+from dlc_matrix.results.model import OUTCOME_RANKS, Case, CellResult, Status
+from dlc_matrix.results.verdict import judge_failures, judge_pass
 
 
 def rank_result(result: CellResult) -> tuple[bool, ...]:
@@ -29,8 +28,8 @@ def merge_results(results: Sequence[CellResult]) -> CellResult:
     result = _add_other_cases(main, results) if len(results) > 1 else main
     failed = len(result.failed_cases)
     if failed and (main.status.passing or main.explained_by_cases):
-        reason = Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed")
-        return replace(result, status=Status.FAILED, reason=reason, allowed=main.allowed or main.allow_failure)
+        status, reason = judge_failures(failed)
+        return replace(result, status=status, reason=reason, allowed=main.allowed or main.allow_failure)
     if main.status.passing and result.counts != main.counts:
         return replace(result, reason=judge_pass(result.counts["passed"], deviated=main.status is Status.PARTIAL)[1])
     return result

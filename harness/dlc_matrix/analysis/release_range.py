@@ -70,7 +70,7 @@ class RangeSearch:
 
     def choose_inside(self) -> Version | None:
         """Return a release from the longest stretch of the range that has not been run."""
-        gaps = [gap for below, gap, above in self._list_gaps() if self._passes(below) and self._passes(above)]
+        gaps = self._list_inner_gaps()
         if not gaps:
             return None
         gap = max(reversed(gaps), key=len)
@@ -82,8 +82,10 @@ class RangeSearch:
 
     def list_assumed(self) -> list[Version]:
         """Return the releases that were not run, and whose nearest neighbours that were run both pass."""
-        gaps = (gap for below, gap, above in self._list_gaps() if self._passes(below) and self._passes(above))
-        return [release for gap in gaps for release in gap]
+        return [release for gap in self._list_inner_gaps() for release in gap]
+
+    def _list_inner_gaps(self) -> list[list[Version]]:
+        return [gap for below, gap, above in self._list_gaps() if self._passes(below) and self._passes(above)]
 
     def _skip_untestable(self, releases: list[Version]) -> list[Version]:
         """Look past a few untestable releases. After many, the older or newer ones are probably untestable too."""

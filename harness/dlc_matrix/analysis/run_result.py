@@ -23,12 +23,11 @@ class RunResult:
     merged: bool = False  # whether `report` made it from runs that are stored elsewhere
     log_ends: dict[str, str] = field(default_factory=dict)  # the last log lines of cells that failed as a whole
     trends: Trends | None = None  # from the history, once the run has been added to it
+    coverage: CoverageSummary | None = None
 
     @cached_property
     def divergences(self) -> list[Divergence]:
         return find_divergences(self.results)
-
-    coverage: CoverageSummary | None = None
 
     @property
     def left_out(self) -> tuple[LeftOutCell, ...]:

@@ -20,6 +20,7 @@ from dlc_matrix.reports.html import render_page
 from dlc_matrix.reports.junit import JunitRenderer
 from dlc_matrix.reports.markdown import render_summary
 from dlc_matrix.reports.omissions import list_omissions
+from dlc_matrix.reports.ownership import ARTIFACTS, CELLS, JUNIT, LOG
 from dlc_matrix.results.model import CellResult, Reason, RunMetadata, Status
 from dlc_matrix.results.store import FILE_NAME as _RESULT_FILE
 from dlc_matrix.results.store import load_artifact_names, load_result, render_result
@@ -42,13 +43,13 @@ class ReportDirectory:
         self._junit = JunitRenderer()
 
     def cell(self, cell_id: str) -> Path:
-        return self.path / "cells" / cell_id
+        return self.path / CELLS / cell_id
 
     def log(self, cell_id: str) -> Path:
-        return self.cell(cell_id) / "log.txt"
+        return self.cell(cell_id) / LOG
 
     def artifacts(self, cell_id: str) -> Path:
-        return self.cell(cell_id) / "artifacts"
+        return self.cell(cell_id) / ARTIFACTS
 
     def create(self, *parts: str) -> Path:
         """Create the directory, or a subdirectory of it."""
@@ -64,7 +65,7 @@ class ReportDirectory:
     @contextlib.contextmanager
     def locked(self, *, reserve: bool = True) -> Iterator[None]:
         """Lock the directory against other runs, and reserve disk space for the reports."""
-        descriptor = os.open(self.create("cells"), os.O_RDONLY)
+        descriptor = os.open(self.create(CELLS), os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -125,7 +126,7 @@ class ReportDirectory:
     ) -> None:
         """Replace the last run's reports with placeholders, so that no old pass remains if this run is killed."""
         self.check_ownership(result.id for result in placeholders)
-        self.create("cells")
+        self.create(CELLS)
         try:
             coverage_files.delete(self.path)
             if not resume:
@@ -173,7 +174,7 @@ class ReportDirectory:
         for name in ownership.SIGNATURES.keys() - ownership.find_taken_names(self.path):
             (self.path / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
-            (self.path / "cells").rmdir()
+            (self.path / CELLS).rmdir()
         if ownership.find_own_paths(self.path) == [self.path] and not self.path.is_symlink():
             shutil.rmtree(self.path)
 
@@ -210,7 +211,7 @@ class ReportDirectory:
         if artifacts is None and result.status is not Status.NOT_RUN:  # an unfinished cell may add more
             artifacts = ownership.list_artifacts(directory)
         return {
-            directory / "junit.xml": self._junit.render_cell(result),
+            directory / JUNIT: self._junit.render_cell(result),
             directory / _RESULT_FILE: render_result(result, artifacts),
         }
 
@@ -232,7 +233,7 @@ class ReportDirectory:
 def _render_run_reports(run: RunResult, junit: JunitRenderer) -> dict[str, str | bytes]:
     return {
         results_json.FILE_NAME: results_json.render_results(run),
-        "junit.xml": junit.render_run(run.results, list_omissions(run)),
+        JUNIT: junit.render_run(run.results, list_omissions(run)),
         "summary.md": render_summary(run),
         "badge.json": render_badge(run),
         "compatibility.md": render_compatibility(run),
@@ -249,15 +250,15 @@ def _write_files(files: dict[Path, str | bytes]) -> None:
 def _move_cell(source: Path, destination: Path) -> None:
     _delete_cell(destination)
     destination.mkdir(parents=True, exist_ok=True)
-    for name in ("log.txt", "artifacts", _RESULT_FILE):
+    for name in (LOG, ARTIFACTS, _RESULT_FILE):
         with contextlib.suppress(FileNotFoundError):
             (source / name).rename(destination / name)
 
 
 def _delete_cell(cell: Path) -> None:
     """Delete only what a run writes."""
-    shutil.rmtree(cell / "artifacts", ignore_errors=True)
-    for name in ("log.txt", "junit.xml", _RESULT_FILE):
+    shutil.rmtree(cell / ARTIFACTS, ignore_errors=True)
+    for name in (LOG, JUNIT, _RESULT_FILE):
         (cell / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         cell.rmdir()

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from dlc_matrix.analysis.merging import merge_results
+from dlc_matrix.incell.junit import BadReport
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.results.junit_reader import BadReport, read_external_report
+from dlc_matrix.results.junit_reader import read_external_report
 from dlc_matrix.results.model import CellResult, Reason, Status
 from dlc_matrix.util.text import digest
 
-JUNIT = "junit.xml"
 _ROOT_ELEMENT = re.compile(rb"<(?:\w+:)?testsuites?[\s/>]")
 _HEAD_BYTES = 4096
 

@@ -15,9 +15,8 @@ def encode_trends(trends: Trends | None, positions: Mapping[str, int]) -> dict[s
     """Return None if there is nothing to show. `positions` has the index of each of the page's cells."""
     if not trends or not (trends.flaky or trends.metrics):
         return None
-    times: dict[str, int] = {}
-    for time in sorted({time for metric in trends.metrics for time, _, _ in metric.points}):
-        times[time] = len(times)
+    all_times = sorted({time for metric in trends.metrics for time, _, _ in metric.points})
+    times = {time: index for index, time in enumerate(all_times)}
     metrics, room = [], _MAX_POINTS
     for metric in trends.metrics:
         if room <= 0:
@@ -33,7 +32,7 @@ def encode_trends(trends: Trends | None, positions: Mapping[str, int]) -> dict[s
         summary.append(f"Only the {_MAX_FLAKY:,} highest flaky rates are shown.")
     if len(metrics) < len(trends.metrics):
         summary.append(f"Only {len(metrics)} of {len(trends.metrics)} metrics are shown.")
-    return {"summary": " ".join(summary), "flaky": flaky[:_MAX_FLAKY], "times": list(times), "metrics": metrics}
+    return {"summary": " ".join(summary), "flaky": flaky[:_MAX_FLAKY], "times": all_times, "metrics": metrics}
 
 
 def _list_recent(metric: MetricHistory) -> list[tuple[str, str, float]]:

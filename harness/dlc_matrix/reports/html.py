@@ -86,7 +86,7 @@ def _encode_run(run: RunResult) -> dict[str, object]:
             "summary": summarize_comparison(comparison),
             "cells": [(cell_index[change.cell], describe_changes(change, _MAX_CHANGES)) for change in comparison.cells],
         },
-        **_encode_tests(results),
+        "tests": _encode_tests(results),
         "axes": _encode_axes(results),
         "metrics": _encode_metrics(results),
         "history": encode_trends(run.trends, cell_index),
@@ -138,7 +138,7 @@ def _encode_cause(cause: Cause, run: RunResult, cell_index: dict[str, int], with
     }
 
 
-def _encode_tests(results: Sequence[CellResult]) -> dict[str, object]:
+def _encode_tests(results: Sequence[CellResult]) -> list[tuple[str, str, dict[str, str]]]:
     """Encode each test as one letter for each cell, and one message for each outcome that it had."""
     tests = dict.fromkeys(case.id for result in results for case in result.checks)
     columns = []
@@ -153,7 +153,7 @@ def _encode_tests(results: Sequence[CellResult]) -> dict[str, object]:
                 remaining -= 1
         columns.append("".join(map(letters.get, tests, itertools.repeat("-"))))
     rows = map("".join, zip(*columns, strict=True))
-    return {"tests": [(test, row, messages.get(test, _NO_MESSAGES)) for test, row in zip(tests, rows, strict=True)]}
+    return [(test, row, messages.get(test, _NO_MESSAGES)) for test, row in zip(tests, rows, strict=True)]
 
 
 def _encode_outcome(case: Case) -> str:

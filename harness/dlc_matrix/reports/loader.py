@@ -12,15 +12,16 @@ import msgspec
 
 from dlc_matrix.analysis.merging import merge_results
 from dlc_matrix.errors import ExitCode, UsageError
+from dlc_matrix.incell.junit import BadReport, parse_report
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.reports import ownership, results_json
+from dlc_matrix.reports import results_json
 from dlc_matrix.reports.directory import SAFE_ID, ReportDirectory
-from dlc_matrix.reports.external import JUNIT, find_junit_files, judge_unreadable_report, read_cell, read_file
+from dlc_matrix.reports.external import find_junit_files, judge_unreadable_report, read_cell, read_file
 from dlc_matrix.reports.history import HISTORY_DIRECTORY, HistoryStore
 from dlc_matrix.reports.junit import OMISSIONS_SUITE
+from dlc_matrix.reports.ownership import JUNIT, SIGNATURES
 from dlc_matrix.reports.text import RERUN_DIRECTORY
 from dlc_matrix.results import store
-from dlc_matrix.results.junit_reader import BadReport, parse_report
 from dlc_matrix.results.model import COVER, HARNESS_NAME, LAST_FAILED, CellResult, LeftOutCell, RunMetadata
 
 # A run's cells are read through its results.json. The other subdirectories contain history and reruns.
@@ -62,10 +63,8 @@ def _search(top: Path, excluded: Path | None) -> tuple[list[Path], dict[Path, li
     runs, files, own_files, pending = [], {}, [], [top]
     while pending:
         directory = pending.pop(0)
-        found, children = (
-            find_junit_files(directory),
-            [child for child in _list_directories(directory) if child.resolve() != excluded],
-        )
+        found = find_junit_files(directory)
+        children = [child for child in _list_directories(directory) if child.resolve() != excluded]
         if _is_run(directory):
             runs.append(directory)
             found = [file for file in found if file.name != JUNIT]
@@ -181,14 +180,13 @@ def _load_run(path: Path, *, checked: bool = True) -> StoredRun:
             raise UsageError(f"{path} has format {document['format']}, from a newer dlc-matrix; upgrade dlc-matrix")
         stored = document.get("run") and {**document["run"], "left_out": document.get("left_out", ())}
         metadata = msgspec.convert(stored, RunMetadata) if stored else None
-        if not all(
-            SAFE_ID.fullmatch(name) for name in (*_list_ids(document["cells"]), *(metadata.planned if metadata else ()))
-        ):
+        cell_ids = [cell["id"] for cell in document["cells"]]
+        if not all(map(SAFE_ID.fullmatch, (*cell_ids, *(metadata.planned if metadata else ())))):
             raise ValueError("it contains an invalid cell id")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         file = path / results_json.FILE_NAME
         raise UsageError(f"cannot read {file}: {error}; download that run again, or rerun it") from None
-    directories = [path / "cells" / name for name in _list_ids(document["cells"])]
+    directories = [path / "cells" / name for name in cell_ids]
     if checked and (unlisted := sorted({file.parent for file in path.glob(f"cells/*/{JUNIT}")} - set(directories))):
         raise UsageError(
             f"{unlisted[0]} is not in {path / results_json.FILE_NAME}, "
@@ -205,14 +203,10 @@ def _shows_failure(file: Path) -> bool:
     # A report as dlc-matrix writes it can be checked without building its tree, which takes three times as long.
     with contextlib.suppress(OSError, expat.ExpatError, ValueError, LookupError):
         content = file.read_bytes()
-        if re.match(ownership.SIGNATURES[JUNIT], content) and b"xmlns" not in content and b"<!" not in content:
+        if re.match(SIGNATURES[JUNIT], content) and b"xmlns" not in content and b"<!" not in content:
             expat.ParserCreate(namespace_separator="}").Parse(content, True)
             return re.search(rb"<(?:failure|error)[\s/>]", content) is not None
     return any(element.tag in ("failure", "error") for element in parse_report(str(file)).iter())
-
-
-def _list_ids(cells: Sequence[dict[str, Any]]) -> list[str]:
-    return [cell["id"] for cell in cells]
 
 
 def _load_cell(listed: dict[str, Any], directory: Path, *, checked: bool) -> CellResult:

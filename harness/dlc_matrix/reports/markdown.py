@@ -34,14 +34,13 @@ _MAX_CAUSES, _MAX_FINDINGS, _MAX_ITEMS, _MAX_LEFT_OUT = 20, 5, 10, 50
 
 def render_summary(run: RunResult) -> str:
     results = run.results
-    omissions = list_omissions(run)
     lines = [f"## {format_headline(run)}"]
-    for omission in omissions:
+    for omission in list_omissions(run):
         lines += ["", f"**{omission.message}.**"]
     if run.coverage:
         lines += ["", f"{_escape(str(run.coverage))}."]
     for grid in build_grids(results):
-        lines += _render_grid(grid) if grid.column_title else ()
+        lines += ("", _render_grid(grid)) if grid.column_title else ()
     for cause in run.causes[:_MAX_CAUSES]:
         lines += _render_cause(cause, run)
     lines += _mention_omitted(len(run.causes) - _MAX_CAUSES, "causes")
@@ -77,16 +76,13 @@ def format_list(items: Iterable[str]) -> str:
     return "\n".join(f"- {_escape(item)}" for item in items)
 
 
-def _render_grid(grid: Grid) -> Iterator[str]:
+def _render_grid(grid: Grid) -> str:
     headings = [grid.table or "", *(f"{grid.column_title} {column}" for column in grid.columns)]
-    yield from ("", _format_row(list(map(_escape, headings))), "|---" * len(headings) + "|")
-    for label, cells in grid.rows:
-        yield _format_row(
-            [
-                _escape(label),
-                *(f"{STATUS_SYMBOLS[cell.status]} {format_status(cell)}" if cell else "" for cell in cells),
-            ]
-        )
+    rows = (
+        [label, *(f"{STATUS_SYMBOLS[cell.status]} {format_status(cell)}" if cell else "" for cell in cells)]
+        for label, cells in grid.rows
+    )
+    return format_table(headings, rows)
 
 
 def _render_cause(cause: Cause, run: RunResult) -> Iterator[str]:

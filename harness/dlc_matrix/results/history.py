@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from dlc_matrix.results.model import Case, CellResult, Outcome, RunMetadata, Status
+from dlc_matrix.results.model import GATE_DEVIATION, PARTS_DEVIATION, Case, CellResult, Outcome, RunMetadata, Status
 from dlc_matrix.util.text import digest
 
 # A test's outcome is stored as one letter, which keeps a run of many cells and many tests small.
@@ -97,7 +97,7 @@ def _make_cell_record(result: CellResult, metadata: RunMetadata | None, indexes:
     assert result.run_started is not None
     letters = dict.fromkeys([case.id for case in result.cases], PASSED)
     letters.update((case.id, _encode_outcome(case)) for case in (*result.notable_cases, *result.gate_cases))
-    substitutes = [str(deviation) for deviation in result.deviations if deviation.kind not in ("gate", "parts")]
+    substitutes = [str(item) for item in result.deviations if item.kind not in (GATE_DEVIATION, PARTS_DEVIATION)]
     return CellRecord(
         result.id,
         result.run_started,

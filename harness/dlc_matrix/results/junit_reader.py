@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from dlc_matrix.incell.junit import INTERRUPTED, BadReport, JunitCases, parse_report, read_cases
+from dlc_matrix.incell.junit import INTERRUPTED, JunitCases, parse_report, read_cases
 from dlc_matrix.matrix.axes import parse_axis_value
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.matrix.document import InvalidValueError
@@ -21,10 +21,7 @@ from dlc_matrix.results.model import (
     Status,
     infer_case_kind,
 )
-from dlc_matrix.results.verdict import Verdict, judge_pass
-from dlc_matrix.util.text import pluralize
-
-__all__ = ["BadReport", "parse_report", "read_external_report"]
+from dlc_matrix.results.verdict import Verdict, judge_failures, judge_pass
 
 _SHORT_NAMES = {"py": "python", "cu": "cuda", "pytorch": "torch"}
 
@@ -67,7 +64,7 @@ def _decide_status(cases: list[Case], *, deviated: bool) -> Verdict:
             ReasonCode.LEFT_EARLY, "the run was interrupted: its report has a test with no result"
         )
     if failed := sum(case.outcome.failing for case in others):
-        return Status.FAILED, Reason(ReasonCode.TESTS_FAILED, f"{pluralize(failed, 'test')} failed")
+        return judge_failures(failed)
     if passed := len(cases) - len(others):
         return judge_pass(passed, deviated=deviated)
     return Status.FAILED, Reason(

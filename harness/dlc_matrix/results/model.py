@@ -87,6 +87,9 @@ HARNESS_NAME = "dlc-matrix"
 ONLY_FAILED_CASE = f"{HARNESS_NAME}::left-out[tests]"
 # The reasons for which a selected cell is left out of a run.
 COVER, LAST_FAILED = "cover", "last-failed"
+# The kinds of deviation that concern how a run was divided, and not the cell's environment: a gate's baseline has
+# not run, or a shard has only some of the cell's parts.
+GATE_DEVIATION, PARTS_DEVIATION = "gate", "parts"
 # pytest passes on only the text of a skip reason, so the skips of our marks are recognised by that.
 _NEEDS_GPUS = re.compile(r"needs (\d+|a) GPU")
 _NEEDS_PACKAGE = re.compile(r"needs [\w.-]+(\s*[\[(<>=!~;@].*)?, has (none|\d\S*)")

@@ -7,12 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dlc_matrix.matrix.cell import Deviation
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.events import TestRunState
-from dlc_matrix.results.model import PartResult, Reason, Split, Status
+from dlc_matrix.results.model import PARTS_DEVIATION, PartResult, Reason, Split, Status
 from dlc_matrix.results.verdict import Verdict
 from dlc_matrix.util.text import join_names, pluralize
-
-# The kind of the deviation of a shard that has only some of a cell's parts.
-PARTS_DEVIATION = "parts"
 
 
 def summarize_part(index: int, events: TestRunState, seconds: float, *, finished: bool) -> PartResult:

@@ -51,6 +51,10 @@ def judge_pass(tests: int, *, deviated: bool) -> Verdict:
     return Status.PASSED, Reason(ReasonCode.PASSED, f"{passed} passed")
 
 
+def judge_failures(tests: int) -> Verdict:
+    return Status.FAILED, Reason(ReasonCode.TESTS_FAILED, f"{pluralize(tests, 'test')} failed")
+
+
 def judge_no_pass(cases: Collection[Case]) -> Verdict:
     message = _describe_skips(cases) if cases else "no test was collected"
     return Status.FAILED, Reason(ReasonCode.NO_TEST_PASSED, message)

@@ -31,7 +31,8 @@ _MAX_DOWNLOAD = 100 * 2**20
 _MAX_FILE_SIZE = 8 * 2**20
 _MAX_UNPACKED = 1024 * 2**20
 _READABLE = (".py", ".pyi", ".dist-info/METADATA", "PKG-INFO")
-_COMPILED = (".so", ".pyd", ".pyc", ".pyx", ".cpp", ".c")
+_BINARIES = (".so", ".pyd", ".pyc")
+_COMPILED = (*_BINARIES, ".pyx", ".cpp", ".c")
 _WHEEL_PREFIX = re.compile(r"^[^/]+\.data/(?:pure|plat)lib/")
 _SDIST_PREFIX = re.compile(r"^[^/]+/(?:(?:src|python|lib)/)?")
 
@@ -148,7 +149,7 @@ class Archive:
     def _list_wheel(self) -> Listing:
         listing = {}
         for member in self._open_zip().infolist():
-            if member.filename.endswith((*_READABLE, *_COMPILED[:3])):
+            if member.filename.endswith((*_READABLE, *_BINARIES)):
                 path = _WHEEL_PREFIX.sub("", member.filename)
                 listing[path] = ("" if path == member.filename else member.filename, member.CRC, member.file_size)
         return listing

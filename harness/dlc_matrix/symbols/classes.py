@@ -84,12 +84,16 @@ def _list_lookups(cls: Class, ancestors: list[object], name: str) -> Iterator[Lo
     for owner in classes:
         yield from _list_computed(owner, name)
         if not is_same_package(owner, cls):
-            yield unlisted(
-                Doubt.FOREIGN, f"{cls.name} inherits from {owner.name}, of which only the newest release was read"
-            )
+            yield doubt_base(cls, owner)
     for base in ancestors:
         if isinstance(base, Foreign):
-            yield unlisted(Doubt.FOREIGN, f"{cls.name} inherits from {base.name}, whose source is not available")
+            yield doubt_base(cls, base)
+
+
+def doubt_base(cls: Class, base: Class | Foreign) -> Lookup:
+    """Return the answer for a name that the class may inherit from a base in another package."""
+    why = "whose source is not available" if isinstance(base, Foreign) else "of which only the newest release was read"
+    return unlisted(Doubt.FOREIGN, f"{cls.name} inherits from {base.name}, {why}")
 
 
 def is_same_package(one: Class, other: Class) -> bool:

@@ -94,7 +94,7 @@ class KeywordSearch:
                 return self._find_in_post_init(cls) or unknown(f"{owner.name} rewrites the constructor of {cls.name}")
         for base in ancestors:
             if isinstance(base, Foreign) and base.name.rpartition(".")[2] not in _FIELD_BASES:
-                return unlisted(Doubt.FOREIGN, f"{cls.name} inherits from {base.name}, whose source is not available")
+                return classes.doubt_base(cls, base)
         return self._doubt_if_foreign(cls, owners, ABSENT)
 
     def _find_in_post_init(self, cls: Class) -> Lookup | None:
@@ -105,11 +105,7 @@ class KeywordSearch:
 
     def _doubt_if_foreign(self, cls: Class, owners: list[Class], lookup: Lookup) -> Lookup:
         foreign = next((owner for owner in owners if not classes.is_same_package(owner, cls)), None)
-        if foreign and lookup.state is State.ABSENT:
-            return unlisted(
-                Doubt.FOREIGN, f"{cls.name} inherits from {foreign.name}, of which only the newest release was read"
-            )
-        return lookup
+        return classes.doubt_base(cls, foreign) if foreign and lookup.state is State.ABSENT else lookup
 
     def _find_in_function(self, function: Function) -> Lookup:
         node, is_stub = function.expand(), function.scope.module.is_stub

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from dlc_matrix.symbols.archives import Archive
+from dlc_matrix.symbols.classes import evaluate
 from dlc_matrix.symbols.interpreter import Interpreter
 from dlc_matrix.symbols.model import MADE_UP_NAME, Doubt, Finding, State
 from dlc_matrix.symbols.operations import Container, is_open
@@ -110,10 +111,7 @@ def _list_arguments(node: ast.expr) -> list[ast.expr]:
 
 
 def _evaluate(module: Module, node: ast.expr) -> object:
-    try:
-        return Interpreter(Scope(module)).evaluate(node)
-    except RaisedError:
-        return UNKNOWN
+    return evaluate(node, Scope(module))
 
 
 def _find_collected_directory(module: Module) -> str | None:

@@ -15,6 +15,8 @@ from dlc_matrix.results.model import Diagnosis
 _MAX_REPORT_LINES = 60
 # A compiler's error this near the end of a log is taken to be what ended it.
 _FINAL_LINES = 8
+# A compiler's error this far from the one before it is taken to belong to another build.
+_MAX_ERROR_GAP = 200
 
 _NAME = r"([A-Za-z][\w.-]*)"
 _WORKING_ON = re.compile(rf"(?:Collecting (?!git\+|https?:)|Building (?:wheel|editable) for |Obtaining \S*/){_NAME}")
@@ -108,7 +110,7 @@ class ToolReader:
     def _read_report(self, text: str, is_output: Callable[[], bool]) -> bool:
         if self._report_lines_left:
             self._report_lines_left -= 1
-            self._output.resolver_report += [text] * bool(text)
+            self._output.resolver_report += [text] if text else []
         elif REPORT_START.match(text) and is_output():
             self._output.resolver_report, self._report_lines_left = [text], _MAX_REPORT_LINES
             return True
@@ -140,6 +142,6 @@ class ToolReader:
                 output.loader_error = replace(found, evidence=(text,)) if is_output() else output.loader_error
         elif not _PROBE.search(text) and (found := diagnose_compiler_error(text)) and is_output():
             # The first error of a build causes the others.
-            if not output.compiler_error or self._lines_since_compiler_error > 200:
+            if not output.compiler_error or self._lines_since_compiler_error > _MAX_ERROR_GAP:
                 output.compiler_error = replace(found, evidence=(text,))
             self._lines_since_compiler_error = 0

@@ -47,19 +47,20 @@ def diagnose_missing_name(exception: str, message: str, frames: Sequence[Frame])
 def _describe_change(kind: str, missing: MissingName, site: Site, lack: str, *, certain: bool) -> Diagnosis:
     """Word the diagnosis for a name that its package does not have. `lack` is a clause such as "torch has no x"."""
     owner, user = missing.package, site.user
+    lack = lack[0].upper() + lack[1:]
     if site.unpickling:
-        cause = f"{lack[0].upper()}{lack[1:]}, which a pickled file refers to."
+        cause = f"{lack}, which a pickled file refers to."
         fix = f"Use the release of {owner} that saved the file, or create the file again."
     elif user and user != owner:
-        cause = f"{lack[0].upper()}{lack[1:]}, which {user} uses."
+        cause = f"{lack}, which {user} uses."
         other = "`python`" if owner == PYTHON else f"release of {owner or 'the package that defines it'}"
         fix = f"Choose another release of {user}, or the {other} that it was written for; {_BISECT}."
     elif user:
-        cause = f"{lack[0].upper()}{lack[1:]}, which its own code uses."
+        cause = f"{lack}, which its own code uses."
         fix = f"Reinstall {user}, whose files may come from two releases, or try another release of it."
         certain = False
     else:
-        cause = f"{lack[0].upper()}{lack[1:]}, which was moved, removed or not yet added."
+        cause = f"{lack}, which was moved, removed or not yet added."
         other = "`python`" if owner == PYTHON else f"release of {owner}"
         fix = f"Use what this release has, or choose a {other} that has it; {_BISECT}."
     packages = list_packages(owner, user)
@@ -210,7 +211,8 @@ def _read_arguments(match: re.Match[str], site: Site) -> Diagnosis | None:
         cause = f"A call from {site.user} failed, because {function}(){where} {problem}."
         fix = f"Choose releases of {site.user} and {owner or 'the package that it calls'} that fit together; {_BISECT}."
     else:
-        cause = f"{function}(){where} {problem}" + ", which was renamed, removed or not yet added" * bool(keyword) + "."
+        why = ", which was renamed, removed or not yet added" if keyword else ""
+        cause = f"{function}(){where} {problem}{why}."
         fix = f"Pass what this release takes, or choose another release of {owner}; {_BISECT}."
     packages = list_packages(owner, site.user)
     return Diagnosis("changed-argument", "versions", cause, fix, missing=missing, packages=packages)

@@ -48,7 +48,7 @@ def demangle(symbol: str) -> str:
     """Return the qualified name in a C++ symbol, without its arguments. Any other symbol is returned unchanged."""
     if not (start := _MANGLED_START.match(symbol)):
         return symbol
-    parts, position = ["std"] * bool(start["std"]), start.end()
+    parts, position = (["std"] if start["std"] else []), start.end()
     while length := _LENGTH.match(symbol, position):
         position = length.end() + int(length[0])
         parts.append(symbol[length.end() : position])

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import partial
 
-from dlc_matrix.analysis.logs import PASSING_SUMMARY, LogChunk, shorten_line
+from dlc_matrix.analysis.logs import EVIDENCE_LINES, PASSING_SUMMARY, LogChunk, blank_unprintable, shorten_line
 from dlc_matrix.analysis.structure.answers import UNRECOGNISED, abbreviate, list_packages
 from dlc_matrix.analysis.structure.exceptions import choose_chain
 from dlc_matrix.analysis.structure.installers import ToolOutput, ToolReader
@@ -14,7 +14,6 @@ from dlc_matrix.analysis.structure.tracebacks import UNKNOWN_TYPE, TracebackRead
 from dlc_matrix.catalog.owners import PYTHON
 from dlc_matrix.results.model import Confidence, Diagnosis, NameKind
 
-_EVIDENCE_LINES = 3
 _COMPILER_FAILED = re.compile(r"Error building extension|CompileError|CompilationError|BackendCompilerFailed")
 
 
@@ -56,16 +55,12 @@ class StructureReader:
         chain, from_exception = choose_chain(chains) or (None, None)
         found = _combine(chain, from_exception, self._tools.finish())
         if found:
-            evidence = tuple(map(shorten_line, found.evidence[:_EVIDENCE_LINES]))
-            found = replace(found, cause=_make_printable(found.cause), evidence=evidence)
+            evidence = tuple(map(shorten_line, found.evidence[:EVIDENCE_LINES]))
+            found = replace(found, cause=blank_unprintable(found.cause), evidence=evidence)
         handled = self._forgotten | {raised.lines[0] for one in chains for raised in one.handled}
         failing = {raised.lines[0] for one in chains for raised in one.failing}
         lines = [line for raised in chain.failing for line in raised.lines] if chain else []
         return Structure(found, (*lines, *(found.evidence if found else ())), handled - failing)
-
-
-def _make_printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _combine(chain: Chain | None, raised: Diagnosis | None, tools: ToolOutput) -> Diagnosis | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from packaging.utils import canonicalize_name
@@ -48,12 +48,7 @@ _MAX_PACKAGES = 5
 def diagnose_resolver_report(lines: Sequence[str]) -> Diagnosis | None:
     """Diagnose a report, given its first line and those that follow it."""
     text = " ".join(line.strip("\u2502 ") for line in lines)
-    readers: tuple[Callable[[str, Sequence[str]], Diagnosis | None], ...] = (
-        _read_unavailable,
-        _read_python_requirement,
-        _read_conflict,
-    )
-    found = next(filter(None, (read(text, lines) for read in readers)), None)
+    found = _read_unavailable(text) or _read_python_requirement(text) or _read_conflict(text, lines)
     if not found:
         return None
     names = [name.replace("-", "").lower() for name in found.packages[:1]]
@@ -61,7 +56,7 @@ def diagnose_resolver_report(lines: Sequence[str]) -> Diagnosis | None:
     return replace(found, evidence=(lines[0], *telling[:2]))
 
 
-def _read_unavailable(text: str, lines: Sequence[str]) -> Diagnosis | None:
+def _read_unavailable(text: str) -> Diagnosis | None:
     if not (match := _UNAVAILABLE.search(text)):
         return None
     wanted = match[match.lastgroup or 0].removesuffix(" *").rstrip(".,")
@@ -85,7 +80,7 @@ def _read_unavailable(text: str, lines: Sequence[str]) -> Diagnosis | None:
     )
 
 
-def _read_python_requirement(text: str, lines: Sequence[str]) -> Diagnosis | None:
+def _read_python_requirement(text: str) -> Diagnosis | None:
     if not (match := _PYTHON.search(text)):
         return None
     package, needs = canonicalize_name(match["a"] or match["b"]), (match["a_needs"] or match["b_needs"]).rstrip(".,")

@@ -96,7 +96,7 @@ def _led_to(earlier: RaisedException, later: RaisedException) -> bool:
     if later.direct:
         return True
     # The handler itself raised the later one, to report the earlier one in other words.
-    if later.frames and later.frames[-1].source.startswith("raise") and _same_function(earlier, later.frames[-1]):
+    if later.frames and later.frames[-1].source.startswith("raise") and _was_caught_in_file(earlier, later.frames[-1]):
         return True
     if earlier.message and earlier.message in later.message:
         return True
@@ -105,5 +105,5 @@ def _led_to(earlier: RaisedException, later: RaisedException) -> bool:
     return earlier.name not in _PROBES or depth > 1
 
 
-def _same_function(earlier: RaisedException, frame: Frame) -> bool:
+def _was_caught_in_file(earlier: RaisedException, frame: Frame) -> bool:
     return not earlier.frames or earlier.frames[0].path == frame.path

@@ -75,12 +75,17 @@ class RaisedException:
     def headline(self) -> str:
         """The message without the lines after it, unless its first line is a heading or seems to be wrapped."""
         first = self.message_lines[0]
-        return first if first[-1:] not in ":" and len(self.lines[0]) < _WRAPPED_LENGTH else self.message
+        return self.message if _is_heading(first) or len(self.lines[0]) >= _WRAPPED_LENGTH else first
 
     @property
     def message(self) -> str:
         """The message on one line. Terminals and rich wrap messages, so the line breaks mean little."""
         return " ".join(filter(None, self.message_lines))
+
+
+def _is_heading(message: str) -> bool:
+    """Return whether the real message is still to come, because this is empty or ends with a colon."""
+    return not message or message.endswith(":")
 
 
 class TracebackReader:
@@ -251,7 +256,7 @@ class _ProcessReader:
 
     def _read_lone_error(self, prefix: str, text: str, is_output: Callable[[], bool]) -> bool:
         """Read an exception that was printed without its traceback."""
-        if self._in_message and self._last and (self._pytest_error or self._last.message[-1:] in ":"):
+        if self._in_message and self._last and (self._pytest_error or _is_heading(self._last.message)):
             return False
         match = (_ERROR_IN_LINE.search(text) or _ERROR_LABEL.search(text)) if ":" in text else None
         if not match or is_below_error(prefix + text[: match.start("type")]) or not is_output():
@@ -263,7 +268,7 @@ class _ProcessReader:
     def _extend_message(self, text: str) -> None:
         if not (self._in_message and self._last):
             return
-        ended = not text and self._last.message[-1:] not in ":"
+        ended = not text and not _is_heading(self._last.message)
         if ended or len(self._last.lines) >= _MAX_MESSAGE_LINES:
             self._in_message = False
         elif text:
@@ -360,7 +365,7 @@ class _ProcessReader:
             raised = self._add_exception(match["type"], match["message"], text)
         else:
             raised = self._add_exception(
-                "FixtureLookupError" if text[:8] == "fixture " else "AssertionError", text, text
+                "FixtureLookupError" if text.startswith("fixture ") else "AssertionError", text, text
             )
         raised.from_pytest = True
         return raised
