@@ -199,6 +199,22 @@ def test_the_commands_repeat_the_run_and_bisect_the_gap():
     }
 
 
+@pytest.mark.parametrize(
+    ("test", "selected"),
+    [
+        ("commands/test_run.py::test_it", True),
+        ("command_test.py::test_it", True),
+        ("command::1[make]", False),
+        ("command1::test_it", False),
+        ("command12.tests.test_run::test_it", False),
+    ],
+)
+def test_the_commands_select_a_test_of_pytest_but_not_a_case_of_a_command(test, selected):
+    explanation = explained(cell({"x": "1.0.0"}, failed(test)))
+    commands = suggest_commands(explanation.causes[0].findings[0], explanation.metadata)
+    assert (" -k " in commands["repeat"]) is selected
+
+
 def unbuilt(axes, **rest):
     return cell(axes, status=Status.BUILD_FAILED, reason=Reason("conflict", "no"), versions={}, **rest)
 

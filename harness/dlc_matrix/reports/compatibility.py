@@ -5,7 +5,7 @@ Their readers see no other report, so each file says by itself how the run fell 
 
 import json
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from dlc_matrix.errors import ExitCode
 from dlc_matrix.matrix.axes import ENV_PREFIX, sort_axes
 from dlc_matrix.reports.markdown import format_list, format_table
 from dlc_matrix.reports.omissions import ONLY_FAILED_NOTE, PYTEST_ARGUMENTS_NOTE, list_omissions
-from dlc_matrix.reports.text import STATUS_SYMBOLS
+from dlc_matrix.reports.text import STATUS_SYMBOLS, format_status_counts
 from dlc_matrix.results.model import COVER, LAST_FAILED, CellResult, Status
 from dlc_matrix.util.text import pluralize
 
@@ -65,8 +65,7 @@ def render_compatibility(run: RunResult) -> str:
 
 
 def _count_statuses(run: RunResult) -> str:
-    tally = Counter(result.status for result in run.results)
-    return ", ".join(f"{tally[status]} {status}" for status in Status if tally[status]) or "nothing ran"
+    return format_status_counts(run.results) or "nothing ran"
 
 
 def _list_caveats(run: RunResult) -> Iterator[_Caveat]:

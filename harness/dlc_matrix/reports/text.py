@@ -18,13 +18,28 @@ from dlc_matrix.util.text import first_line, format_duration, join_names, make_p
 
 # Each status has a symbol, so that no report relies on colour.
 STATUS_SYMBOLS = dict.fromkeys(Status, "✗") | {Status.PASSED: "✓", Status.PARTIAL: "◐", Status.NOT_RUN: "○"}
-_MAX_FLAKY = 10
+_MAX_FLAKY, _MAX_NAMES = 10, 2
+# Suggested reruns write to this subdirectory, so that they do not replace the full run's reports.
+RERUN_DIRECTORY = "again"
+_BLAME_NAMES = {"host": "this host", "image": "the image", "test": "the test", "versions": "the versions"}
+_STATUS_VERBS = {
+    Status.CRASHED: ("crashes", "crash"),
+    Status.TIMED_OUT: ("times out", "time out"),
+    Status.BUILD_FAILED: ("does not build", "do not build"),
+    Status.NOT_RUN: ("did not run", "did not run"),
+}
+# The id of a command, or of a case in its JUnit report.
+_COMMAND_ID = re.compile(r"command(?:::|\d+(?:\.|::))")
+
+
+def format_status_counts(results: Sequence[CellResult]) -> str:
+    tally = Counter(result.status for result in results)
+    return ", ".join(f"{tally[status]} {status}" for status in Status if tally[status])
 
 
 def format_headline(run: RunResult) -> str:
     results, code = run.results, run.code
-    tally = Counter(result.status for result in results)
-    parts = ", ".join(f"{tally[status]} {status}" for status in Status if tally[status])
+    parts = format_status_counts(results)
     if run.left_out:
         parts += f"; {len(run.left_out)} more left out"
     if any(result.only_failed for result in results):
@@ -83,18 +98,6 @@ def list_notes(result: CellResult) -> list[str]:
         for mark, count in result.skipped_by_shared_marks.items()
     ]
     return [make_printable(note) for note in notes]
-
-
-_MAX_NAMES = 2
-# Suggested reruns write to this subdirectory, so that they do not replace the full run's reports.
-RERUN_DIRECTORY = "again"
-_BLAME_NAMES = {"host": "this host", "image": "the image", "test": "the test", "versions": "the versions"}
-_STATUS_VERBS = {
-    Status.CRASHED: ("crashes", "crash"),
-    Status.TIMED_OUT: ("times out", "time out"),
-    Status.BUILD_FAILED: ("does not build", "do not build"),
-    Status.NOT_RUN: ("did not run", "did not run"),
-}
 
 
 def describe_finding(finding: Finding) -> str:
@@ -205,7 +208,7 @@ def _build_pytest_args(metadata: RunMetadata, selection: list[str]) -> list[str]
 def _select_failed_test(finding: Finding) -> list[str]:
     """Return `-k` arguments for the first failed test, or no arguments if `-k` cannot select it."""
     test = finding.tests[0] if finding.tests else ""
-    if test.startswith((f"{HARNESS_NAME}::", "command")) or "::" not in test:
+    if test.startswith(f"{HARNESS_NAME}::") or _COMMAND_ID.match(test) or "::" not in test:
         return []
     name = shorten_test_id(test)
     name = name if re.fullmatch(r"[\w+.\[\]-]+", name) else name.partition("[")[0]
