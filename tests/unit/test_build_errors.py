@@ -46,6 +46,10 @@ FAILURES = {
         "/bin/sh: 1: krb5-config: not found\n" + raising("CalledProcessError: it returned non-zero exit status 127."),
         '/bin/sh: 1: krb5-config: not found; try apt = ["libkrb5-dev"]',
     ),
+    "CMake": (
+        "CMake Error at CMakeLists.txt:4 (message):\n  This platform is not supported",
+        "CMake Error: This platform is not supported",
+    ),
     "CUDA": (
         raising("OSError: CUDA_HOME environment variable is not set."),
         'OSError: CUDA_HOME environment variable is not set; try toolkit = "devel"',

@@ -118,7 +118,8 @@ def _find_root_error(output: list[str]) -> str:
     if compiler := next(filter(_COMPILER_ERROR.match, lines), None):
         # A long path would crowd out the message.
         return re.sub(r"^\S*/(?=\S+:)", "", compiler)
-    if cmake := next((number for number, line in enumerate(lines) if line.startswith("CMake Error")), None):
+    cmake = next((number for number, line in enumerate(lines) if line.startswith("CMake Error")), None)
+    if cmake is not None:
         return " ".join([re.sub(r" at \S+ \(\w+\):$", ":", lines[cmake]), *lines[cmake + 1 : cmake + 2]])
     errors = list(filter(_ERROR.match, lines))
     direct_errors = [line for line in errors if not _CHILD_FAILED.search(line)]
