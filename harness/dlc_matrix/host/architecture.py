@@ -6,7 +6,9 @@ from dlc_matrix.errors import HostError
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reasons import ReasonCode
 
-_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
+# Debian's name for each architecture, which container engines and Kubernetes use too.
+DEBIAN_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_ALIASES = {alias: name for name, alias in DEBIAN_ARCHITECTURES.items()}
 
 
 def normalize_architecture(name: str | None) -> str:

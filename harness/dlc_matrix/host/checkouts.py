@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dlc_matrix.errors import UsageError
 from dlc_matrix.host.git import GitError, GitNotInstalledError, run_git
+from dlc_matrix.host.ignored import find_repository_root
 from dlc_matrix.host.locks import cache_lock
 from dlc_matrix.host.snapshot import list_snapshot_paths, select_contents
 from dlc_matrix.util.files import cache_directory
@@ -58,7 +59,7 @@ def _commit_working_tree(repository: Path, top: Path) -> str:
 
 def _find_checkout_root(directory: Path) -> Path | None:
     """Return the root of the repository that tracks the directory, as a package may need files outside its own."""
-    top = next((path for path in (directory, *directory.parents) if (path / ".git").exists()), None)
+    top = find_repository_root(directory)
     if top is None or top == directory:
         return top
     try:

@@ -14,7 +14,8 @@ _DEFAULT_MINIMUM_GB = 0.2
 
 def require_disk_space(directory: Path, layer_kinds: list[str], factor: float = 1) -> None:
     """Raise HostError unless layers of these kinds, each taking `factor` times its size, can fit in the directory."""
-    needed, free = _estimate_needed_gb(layer_kinds) * factor, _measure_free_gb(directory)
+    needed = sum(_MINIMUM_GB.get(kind, _DEFAULT_MINIMUM_GB) for kind in layer_kinds) * factor
+    free = _measure_free_gb(directory)
     if free < needed:
         raise HostError(
             ReasonCode.NO_DISK,
@@ -23,12 +24,8 @@ def require_disk_space(directory: Path, layer_kinds: list[str], factor: float = 
         )
 
 
-def _estimate_needed_gb(layer_kinds: list[str]) -> float:
-    return sum(_MINIMUM_GB.get(kind, _DEFAULT_MINIMUM_GB) for kind in layer_kinds)
-
-
 def _measure_free_gb(directory: Path) -> float:
     try:
         return shutil.disk_usage(directory).free / 1e9
-    except OSError:  # The disk of a remote engine cannot be checked.
+    except OSError:  # The engine's directory may be in a virtual machine, or outside our container.
         return math.inf

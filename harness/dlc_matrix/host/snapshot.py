@@ -125,9 +125,8 @@ def copy_git_history(root: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
         copy = Path(scratch)
         _git(copy, "init", "--quiet", "--template=", f"--object-format={_rev_parse(root, '--show-object-format')}")
-        if _git(
-            root, "rev-list", "--max-count=1", "--ignore-missing", "HEAD"
-        ):  # The repository has at least one commit.
+        has_commits = _git(root, "rev-list", "--max-count=1", "--ignore-missing", "HEAD")
+        if has_commits:
             _copy_commits(root, copy)
         yield copy / ".git"
 

@@ -11,6 +11,7 @@ from dlc_matrix.engines.base import ContainerEngine, Log
 from dlc_matrix.engines.errors import CredentialsError, RegistryError
 from dlc_matrix.engines.model import LABEL
 from dlc_matrix.errors import ALLOW_SUBSTITUTES, BuildError, CellError, HostError
+from dlc_matrix.host.architecture import DEBIAN_ARCHITECTURES
 from dlc_matrix.host.network import UNREACHABLE, mask_logins, read_apt_options
 from dlc_matrix.images.layers import REPOSITORY
 from dlc_matrix.images.registry_errors import suggest_fix_for_outage, suggest_login
@@ -20,7 +21,6 @@ from dlc_matrix.util.processes import run_process
 
 BOOTSTRAP_DESCRIPTION = "debian12, bootstrapped"
 _SUITE = "bookworm"
-_DEBIAN_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
 # mmdebstrap copies these files from the host. The first contains the host's apt options.
 _HOST_FILES = ("etc/apt/apt.conf.d/99mmdebstrap", "etc/resolv.conf", "etc/hostname")
@@ -97,7 +97,7 @@ def bootstrap_base(engine: ContainerEngine, cancellation: Cancellation, log: Log
             [
                 *_prepare_mmdebstrap(directory, run),
                 "--variant=apt",
-                f"--architectures={_DEBIAN_ARCHITECTURES[engine.info.architecture]}",
+                f"--architectures={DEBIAN_ARCHITECTURES[engine.info.architecture]}",
                 *(f"--aptopt={option}" for option in read_apt_options()),
                 "--customize-hook=rm -f " + " ".join(f'"$1/{path}"' for path in _HOST_FILES),
                 _SUITE,

@@ -70,15 +70,10 @@ def build_layer(
 
 
 def write_secrets(layer: Layer, network: Network, directory: Path) -> dict[str, Path]:
-    """Write the build's secrets to `directory`, which must outlast the build, and return their paths by id."""
-    secrets = _collect_secrets(layer, network)
-    for name, content in secrets.items():
-        (directory / name).write_bytes(content)
-    return {name: directory / name for name in secrets}
+    """Write the network settings as build secrets, which are stored in neither the layers nor the history.
 
-
-def _collect_secrets(layer: Layer, network: Network) -> dict[str, bytes]:
-    """Return the network settings as build secrets, which are stored in neither the layers nor the history."""
+    Return their paths by id. `directory` must outlast the build.
+    """
     variables = index_variables(layer, network)
     secrets = {}
     apt = read_apt_options()
@@ -96,7 +91,9 @@ def _collect_secrets(layer: Layer, network: Network) -> dict[str, bytes]:
     if layer.cuda_variables:
         script += f"if {HAS_NVCC}; then\n{_format_exports(layer.cuda_variables)}fi\n"
     secrets["network"] = script.encode()
-    return secrets
+    for name, content in secrets.items():
+        (directory / name).write_bytes(content)
+    return {name: directory / name for name in secrets}
 
 
 def _format_exports(variables: Mapping[str, str]) -> str:
@@ -157,23 +154,6 @@ def make_line_masker(network: Network) -> Callable[[str], str]:
     """Return a function that hides logins and other secrets in a line of build output."""
     masker = make_build_masker(network)
     return lambda line: masker.text(mask_logins(line))
-
-
-class BuildOutput:
-    """Masks, logs and keeps every line. All are needed, because uv names the package before a long build log."""
-
-    def __init__(self, log: Log, network: Network) -> None:
-        self._log = log
-        self._mask = make_line_masker(network)
-        self._lines: list[str] = []
-
-    def add(self, line: str) -> None:
-        self._lines.append(self._mask(line))
-        self._log(self._lines[-1])
-
-    @property
-    def text(self) -> str:
-        return "\n".join(self._lines)
 
 
 def make_build_error(

@@ -46,7 +46,7 @@ _MANIFEST_TYPES = ", ".join(
         "oci.image.index.v1",
     )
 )
-_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?")
+LOOPBACK = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?")
 _TIMEOUT_SECONDS = 20
 _RETRIED_STATUSES = (429, 500, 502, 503, 504)
 _CHECK_NETWORK = "check its name and the network"
@@ -173,7 +173,7 @@ class RegistryClient:
             return self._request("GET", f"{scheme}://{host}/v2/{self._path}/{path}", headers=headers)
         except ConnectionError:
             # Like Docker, fall back to plain HTTP only for a registry on this machine.
-            if scheme == "http" or not _LOOPBACK.fullmatch(host):
+            if scheme == "http" or not LOOPBACK.fullmatch(host):
                 raise
             self._scheme = "http"
             return self._send_get(path)

@@ -16,7 +16,7 @@ from dlc_matrix.host.locks import cache_lock
 from dlc_matrix.host.network import Network
 from dlc_matrix.images.builder import Step
 from dlc_matrix.images.image import THIS_MACHINE, Image
-from dlc_matrix.images.layer_build import BuildOutput, index_variables, make_build_error, write_context
+from dlc_matrix.images.layer_build import index_variables, make_build_error, make_line_masker, write_context
 from dlc_matrix.images.layers import Layer, plan_layers
 from dlc_matrix.images.pythons import create_directory_once, host_glibc, install_host_python
 from dlc_matrix.images.venv_copies import is_unchanged, record_contents, was_edited_in_place
@@ -99,12 +99,18 @@ class VenvBuilder:
             command += ["--require-hashes", *options]
         environment = {**network.host_environment(), **index_variables(layer, network), **layer.cuda_variables}
         environment["PATH"] = f"{venv}/bin{os.pathsep}{environment.get('PATH', os.defpath)}"
+        mask = make_line_masker(network)
+        lines: list[str] = []  # All are kept, because uv names the package before a long build log.
+
+        def record(line: str) -> None:
+            lines.append(mask(line))
+            log(lines[-1])
+
         with tempfile.TemporaryDirectory(prefix="dlc-matrix-") as scratch:
             write_context(layer, Path(scratch), network, self._cancellation, log)
-            output = BuildOutput(log, network)
-            result = run_process(command, self._cancellation, env=environment, cwd=Path(scratch), on_line=output.add)
+            result = run_process(command, self._cancellation, env=environment, cwd=Path(scratch), on_line=record)
         if result.code:
-            raise _make_install_error(layer, locked, output.text)
+            raise _make_install_error(layer, locked, "\n".join(lines))
 
 
 def group_layers(layers: list[Layer], locked: LockedCell) -> list[list[Layer]]:

@@ -142,7 +142,7 @@ class Runtime(ABC):
     uses_base_image: ClassVar[bool] = False
     # Whether the container of `shell` can have a memory limit. If not, the shell opens without one.
     limits_memory: ClassVar[bool] = True
-    # If it raises WorkerLost: its word for what a cell runs as, and the reason of a cell that loses too many.
+    # For WorkerLost: what a cell runs as, such as "pod", and the reason given if too many are lost.
     worker: ClassVar[str] = "worker"
     worker_lost: ClassVar[ReasonCode] = ReasonCode.JOB_LOST
 

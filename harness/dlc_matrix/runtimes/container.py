@@ -14,6 +14,7 @@ from dlc_matrix.runtimes.payload import CellPaths, Variables, build_variables
 
 CONTAINER_PATHS = CellPaths("/dlc-matrix", "/cache")
 VOLUMES = {name: f"dlc-matrix-{name}" for name in ("models", "extensions")}
+VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -43,21 +44,25 @@ class CellContainer:
         )
 
 
-def describe_container(job: Job) -> CellContainer:
-    settings, variables = job.cell.settings, build_variables(job, CONTAINER_PATHS)
+def build_container_variables(job: Job) -> Variables:
+    """Return the cell's variables, with those that NVIDIA's container runtime reads."""
+    variables = build_variables(job, CONTAINER_PATHS)
     if job.gpus:
-        values = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", **variables.values}
-    else:
-        # NVIDIA's images set this to "all", which exposes every GPU if NVIDIA's runtime is the engine's default.
-        values = {**variables.values, "NVIDIA_VISIBLE_DEVICES": "void"}
+        return Variables({"NVIDIA_DRIVER_CAPABILITIES": "compute,utility", **variables.values}, variables.passed)
+    # NVIDIA's images set this to "all", which exposes every GPU if NVIDIA's runtime is the engine's default.
+    passed = tuple(name for name in variables.passed if name != VISIBLE_DEVICES)
+    return Variables({**variables.values, VISIBLE_DEVICES: "void"}, passed)
+
+
+def describe_container(job: Job) -> CellContainer:
+    settings = job.cell.settings
     caches = [Mount("volume", volume, f"{CONTAINER_PATHS.caches}/{name}") for name, volume in VOLUMES.items()]
     mounts = {mount.target: mount for mount in [*caches, *resolve_host_mounts(job.cell, job.root)]}
-    passed = tuple(name for name in variables.passed if name != "NVIDIA_VISIBLE_DEVICES" or job.gpus)
     return CellContainer(
         image=job.image.tag,
         python=job.image.python,
         gpus=tuple(gpu.uuid for gpu in job.gpus),
-        variables=Variables(values, passed),
+        variables=build_container_variables(job),
         mounts=tuple(mounts.values()),
         shm_size=settings.shm_size,
         memory=settings.memory,

@@ -13,10 +13,13 @@ from dlc_matrix.incell.launcher import SETTINGS_FILE, STARTED_FILE
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.base import Job, Output
-from dlc_matrix.runtimes.local import collect_results, run_entry
-from dlc_matrix.runtimes.payload import INCELL, CellPaths, Stage, build_payload, build_variables
+from dlc_matrix.runtimes.local import TOOL_VARIABLES, build_process_variables, collect_results, run_entry
+from dlc_matrix.runtimes.payload import INCELL, CellPaths, Stage, build_payload
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import write_atomically
+
+# These name a directory for the cell's temporary files.
+SCRATCH_VARIABLES = ("TMPDIR", "APPTAINER_WORKDIR")
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,8 @@ class Launch:
 
     def write_files(self, job: Job, stage: Stage, *, by_hand: SnapshotContents | None = None) -> None:
         """Write the payload and the variables. The directory must be private, as these may have secrets."""
-        variables = build_variables(job, self.paths)
-        # An empty value hides every GPU. The cell replaces the UUIDs with indexes.
-        visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in job.gpus)}
         settings = {
-            "variables": {**self.defaults, **variables.values, **variables.passed_values, **visible},
+            "variables": {**self.defaults, **build_process_variables(job, self.paths)},
             "kept": self.kept,
             "home": f"{self.paths.top}/home" if self.wrapper else None,
             "scheduled_gpus": job.placement.gpus,
@@ -58,14 +58,9 @@ class Launch:
             write_atomically(self.directory / "harness" / name, content)
 
 
-# What Apptainer and a virtual environment need from the caller. Variables such as APPTAINER_BIND are left out.
-_LAUNCH_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH")
-# These name a directory for the cell's temporary files.
-SCRATCH_VARIABLES = ("TMPDIR", "APPTAINER_WORKDIR")
-
-
 def build_launch_environment(scratch: Path | None = None) -> dict[str, str]:
-    inherited = {name: os.environ[name] for name in _LAUNCH_VARIABLES if name in os.environ}
+    """The caller's other variables, such as APPTAINER_BIND, are left out."""
+    inherited = {name: os.environ[name] for name in TOOL_VARIABLES if name in os.environ}
     return {**inherited, **(dict.fromkeys(SCRATCH_VARIABLES, str(scratch)) if scratch else {})}
 
 

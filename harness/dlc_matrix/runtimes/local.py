@@ -26,6 +26,9 @@ from dlc_matrix.runtimes.streams import GRACE_SECONDS, Relay, unpack_results
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.files import write_atomically
 
+# What a cell, or Apptainer, needs from the caller to find this machine's tools and CUDA.
+TOOL_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH")
+
 
 @dataclass(frozen=True)
 class Environment:
@@ -61,43 +64,56 @@ def open_local_session(
         contextlib.ExitStack() as resources,
     ):
         unpack_code(source, Path(top))
-        yield _Session(setup, CellPaths(top, setup.caches), resources, output, artifacts, cancellation)
+        runner = _Runner(setup, CellPaths(top, setup.caches), resources, output, artifacts, cancellation)
+        yield StagedSession(runner.run)
 
 
 @dataclass
-class _Session:
+class StagedSession:
+    """A session whose stages run one after the other on the same files."""
+
+    run: Callable[[Job, Stage], ExitStatus]
+    installed: bool = False
+
+    def install(self, job: Job) -> ExitStatus:
+        self.installed = True
+        return self.run(job, "install")
+
+    def test(self, job: Job) -> ExitStatus:
+        return self.run(job, "test" if self.installed else "all")
+
+
+@dataclass
+class _Runner:
     setup: LocalSetup
     paths: CellPaths
     resources: contextlib.ExitStack
     output: Output
     artifacts: Path
     cancellation: Cancellation
-    installed: bool = False
     environment: Environment | None = None
 
-    def install(self, job: Job) -> ExitStatus:
-        self.installed = True
-        return self._run(job, "install")
-
-    def test(self, job: Job) -> ExitStatus:
-        return self._run(job, "test" if self.installed else "all")
-
-    def _run(self, job: Job, stage: Stage) -> ExitStatus:
+    def run(self, job: Job, stage: Stage) -> ExitStatus:
         if not job.cell.settings.command:
             refuse_stray_configuration(Path(self.paths.top), job.cell.settings.workdir, "TMPDIR")
         if self.environment is None:
             self.environment = self.resources.enter_context(self.setup.environment(job))
         for name, content in build_payload(job, self.paths, stage).items():
             write_atomically(Path(self.paths.harness, name), content)
-        variables = build_variables(job, self.paths)
-        env = {**self.setup.inherited(job), **variables.values, **variables.passed_values}
-        # An empty value hides every GPU. The cell replaces the UUIDs with indexes.
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in job.gpus)
+        env = {**self.setup.inherited(job), **build_process_variables(job, self.paths)}
         command, locks = [self.environment.python, self.paths.harness], self.environment.locks
         status, relayed = run_entry(command, env, self.paths.top, job, self.output, self.cancellation, locks)
         collect_results(Path(self.paths.results), relayed, self.output, self.artifacts, self.cancellation)
         self.cancellation.check()
         return status
+
+
+def build_process_variables(job: Job, paths: CellPaths) -> dict[str, str]:
+    """Return the variables of a cell whose GPUs no container engine selects. They may include secrets."""
+    variables = build_variables(job, paths)
+    # An empty value hides every GPU. The cell replaces the UUIDs with indexes.
+    visible = ",".join(gpu.uuid for gpu in job.gpus)
+    return {**variables.values, **variables.passed_values, "CUDA_VISIBLE_DEVICES": visible}
 
 
 def unpack_code(source: Path, top: Path) -> None:

@@ -35,7 +35,7 @@ def unpack_results(chunks: Iterable[bytes], relayed_bytes: int, output: Output, 
     The code under test controls the archive, so only regular files are copied, and only to paths under `artifacts`.
     """
     bytes_left = MAX_ARTIFACT_BYTES
-    with tarfile.open(fileobj=io.BufferedReader(ChunkReader(chunks)), mode="r|", bufsize=2**20) as tar:
+    with open_tar_stream(chunks) as tar:
         for member in tar:
             parts = PurePosixPath(member.name).parts[1:]
             content = tar.extractfile(member) if member.isfile() else None
@@ -46,7 +46,7 @@ def unpack_results(chunks: Iterable[bytes], relayed_bytes: int, output: Output, 
                         output.event(line)
             elif content and parts[:1] == ("artifacts",) and len(parts) > 1 and ".." not in parts:
                 if member.size > bytes_left:
-                    output.log(f"dlc-matrix: not copied out, as artifacts would pass 2 GiB: {member.name!r}\n".encode())
+                    log_notice(output, f"not copied out, as artifacts would pass 2 GiB: {member.name!r}")
                     continue
                 bytes_left -= member.size
                 destination = artifacts.joinpath(*parts[1:])
@@ -54,10 +54,19 @@ def unpack_results(chunks: Iterable[bytes], relayed_bytes: int, output: Output, 
                 with destination.open("wb") as file:
                     shutil.copyfileobj(content, file)
             elif not member.isdir():
-                output.log(f"dlc-matrix: not copied out: {member.name!r}\n".encode())
+                log_notice(output, f"not copied out: {member.name!r}")
 
 
-class ChunkReader(io.RawIOBase):
+def log_notice(output: Output, text: str) -> None:
+    """Add a line of dlc-matrix's own to the cell's log."""
+    output.log(f"dlc-matrix: {text}\n".encode())
+
+
+def open_tar_stream(chunks: Iterable[bytes]) -> tarfile.TarFile:
+    return tarfile.open(fileobj=io.BufferedReader(_ChunkReader(chunks)), mode="r|", bufsize=2**20)
+
+
+class _ChunkReader(io.RawIOBase):
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = filter(None, chunks)
         self._rest = memoryview(b"")

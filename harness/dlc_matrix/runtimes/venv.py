@@ -22,11 +22,17 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.base import Job, Output, Runtime, Session
-from dlc_matrix.runtimes.local import Environment, LocalSetup, find_container_settings, open_local_session
+from dlc_matrix.runtimes.local import (
+    TOOL_VARIABLES,
+    Environment,
+    LocalSetup,
+    find_container_settings,
+    open_local_session,
+)
 from dlc_matrix.util.files import cache_directory
 
-# The cell needs these to find this machine's tools and CUDA. Other variables reach it only through `pass-env`.
-INHERITED_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH")
+# Other variables reach the cell only through `pass-env`.
+INHERITED_VARIABLES = (*TOOL_VARIABLES, "TMPDIR")
 _IMAGE_VARIABLES = {"LANG": "C.UTF-8", "LC_ALL": "C.UTF-8", "PYTHONUNBUFFERED": "1", "PIP_CONFIG_FILE": os.devnull}
 
 

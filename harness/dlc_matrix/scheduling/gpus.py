@@ -92,10 +92,11 @@ def suggest_default_mode(gpu: Gpu) -> str:
 def list_mode_warnings(gpus: Sequence[Gpu]) -> list[str]:
     """Return one warning if any of the GPUs is in exclusive-process mode."""
     exclusive = [gpu for gpu in gpus if gpu.is_exclusive]
+    if not exclusive:
+        return []
     return [
-        f"GPU {', '.join(other.index for other in exclusive)}: in exclusive-process mode, tests fail if two processes "
-        f"use one GPU, as with `workers` or a launcher; to allow that, {suggest_default_mode(gpu)}"
-        for gpu in exclusive[:1]
+        f"GPU {', '.join(gpu.index for gpu in exclusive)}: in exclusive-process mode, tests fail if two processes "
+        f"use one GPU, as with `workers` or a launcher; to allow that, {suggest_default_mode(exclusive[0])}"
     ]
 
 

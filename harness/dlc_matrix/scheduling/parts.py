@@ -1,4 +1,4 @@
-"""Decides how many parts a cell has."""
+"""Estimates how long cells take, and decides how many parts each has."""
 
 import math
 import statistics
@@ -9,6 +9,15 @@ from dlc_matrix.matrix.values import AUTO, MAX_PARTS
 
 # With `split = "auto"`, a part is at least this long, because each one installs the code and collects every test.
 _MIN_PART_SECONDS = 30
+# The duration that is assumed if no cell has a known one.
+_UNKNOWN_SECONDS = 60
+
+
+def estimate_seconds(cells: Sequence[Cell], durations: Mapping[str, float]) -> dict[str, float]:
+    """Return each cell's duration. A cell without a known one gets the median of the others."""
+    known = [durations[cell.id] for cell in cells if cell.id in durations]
+    usual = statistics.median(known) if known else _UNKNOWN_SECONDS
+    return {cell.id: max(durations.get(cell.id, usual), 0.1) for cell in cells}
 
 
 def count_parts(cells: Sequence[Cell], workers: int, durations: Mapping[str, float]) -> dict[str, int]:
@@ -16,9 +25,7 @@ def count_parts(cells: Sequence[Cell], workers: int, durations: Mapping[str, flo
 
     "auto" divides a cell that would take longer than an even share of all the work.
     """
-    known = [durations[cell.id] for cell in cells if cell.id in durations]
-    usual = statistics.median(known) if known else 1.0
-    seconds = {cell.id: max(durations.get(cell.id, usual), 0.1) for cell in cells}
+    seconds = estimate_seconds(cells, durations)
     total = sum(seconds.values())
 
     def count(cell: Cell) -> int:

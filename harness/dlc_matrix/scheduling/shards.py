@@ -1,7 +1,6 @@
 """Splits cells between runners. A split depends only on its arguments, so every runner computes the same one."""
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,15 +9,13 @@ from dlc_matrix.errors import UsageError
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.values import Runners, choose_default_runners
 from dlc_matrix.scheduling.order import get_family_key, group_by_family
-from dlc_matrix.scheduling.parts import count_parts
+from dlc_matrix.scheduling.parts import count_parts, estimate_seconds
 from dlc_matrix.scheduling.tasks import Part
 from dlc_matrix.util.text import pluralize
 
 MAX_JOBS = 256  # GitHub's limit for a matrix
 # A rough cost of building a framework layer on one more runner, to weigh against a more even split.
 _FRAMEWORK_SECONDS = 120
-# The duration that is assumed if no cell has a known one.
-_UNKNOWN_SECONDS = 60
 
 _Group = list[Cell]
 
@@ -56,8 +53,8 @@ def select_shard(
         raise UsageError(
             f"{count} shards are too many for {pluralize(len(cells), 'cell')}{parts}; use at most {len(tasks)}"
         )
-    costs = _CostModel(cells, durations)
-    seconds = {name: costs.get_seconds(cell) / part.count for name, (cell, part) in tasks.items()}
+    whole = estimate_seconds(cells, durations)
+    seconds = {name: whole[cell.id] / part.count for name, (cell, part) in tasks.items()}
     groups = split_cells([replace(cell, id=name) for name, (cell, _) in tasks.items()], count, seconds)
     own: dict[str, list[Part]] = defaultdict(list)
     for cell, part in (tasks[placed.id] for placed in groups[number - 1]):
@@ -69,18 +66,17 @@ def select_shard(
 def split_cells(cells: Sequence[Cell], count: int, durations: Mapping[str, float]) -> list[_Group]:
     """Return `count` groups that take about equally long. A group is empty only if there are too few cells."""
     costs = _CostModel(cells, durations)
-    even_share = sum(map(costs.estimate, group_by_family(cells))) / count
+    families = group_by_family(cells)
+    even_share = sum(map(costs.estimate, families)) / count
     pieces = [
         piece
-        for family in group_by_family(cells)
+        for family in families
         for piece in _distribute(
             [[cell] for cell in family], math.ceil(costs.estimate(family) / even_share - 1e-9), costs
         )
     ]
     # Try whole families, families cut into even pieces, and single cells, and keep the split that ends first.
-    candidates = [
-        _distribute(parts, count, costs) for parts in (group_by_family(cells), pieces, [[cell] for cell in cells])
-    ]
+    candidates = [_distribute(parts, count, costs) for parts in (families, pieces, [[cell] for cell in cells])]
     best = min(candidates, key=lambda groups: (groups.count([]), max(map(costs.estimate, groups))))
     order = {cell.id: index for index, cell in enumerate(cells)}
     return [sorted(group, key=lambda cell: order[cell.id]) for group in best]
@@ -92,27 +88,22 @@ def plan_runner_jobs(cells: Sequence[Cell], job_count: int | None, durations: Ma
     for cell in cells:
         runners = cell.settings.runs_on or choose_default_runners(cell.settings.platform, gpus=cell.gpus != "0")
         cells_by_runners[runners].append(cell)
-    wanted = min(
-        job_count or sum(len(group_by_family(runner_cells)) for runner_cells in cells_by_runners.values()),
-        MAX_JOBS,
-        len(cells),
-    )
+    families = [
+        (runners, family)
+        for runners, runner_cells in cells_by_runners.items()
+        for family in group_by_family(runner_cells)
+    ]
+    wanted = min(job_count or len(families), MAX_JOBS, len(cells))
     if len(cells_by_runners) > wanted:
         raise UsageError(
             f"the cells have {len(cells_by_runners)} kinds of runs-on, which is more than {wanted} jobs can take"
         )
     costs = _CostModel(cells, durations)
     if job_count is None and wanted < MAX_JOBS:
-        groups = [
-            (runners, family)
-            for runners, runner_cells in cells_by_runners.items()
-            for family in group_by_family(runner_cells)
-        ]
+        groups = families
     else:
-        counts, seconds = (
-            dict.fromkeys(cells_by_runners, 1),
-            {runners: costs.estimate(runner_cells) for runners, runner_cells in cells_by_runners.items()},
-        )
+        counts = dict.fromkeys(cells_by_runners, 1)
+        seconds = {runners: costs.estimate(runner_cells) for runners, runner_cells in cells_by_runners.items()}
         for _ in range(wanted - len(cells_by_runners)):
             divisible = (
                 runners for runners, runner_cells in cells_by_runners.items() if counts[runners] < len(runner_cells)
@@ -136,13 +127,8 @@ class _CostModel:
     """Estimates how many seconds one runner needs to build and test a group of cells."""
 
     def __init__(self, cells: Sequence[Cell], durations: Mapping[str, float]) -> None:
-        known = [durations[cell.id] for cell in cells if cell.id in durations]
-        default = statistics.median(known) if known else _UNKNOWN_SECONDS
-        self._seconds = {cell.id: max(durations.get(cell.id, default), 0.1) for cell in cells}
+        self._seconds = estimate_seconds(cells, durations)
         self._layers = {cell.id: get_family_key(cell) for cell in cells if cell.framework or cell.image}
-
-    def get_seconds(self, cell: Cell) -> float:
-        return self._seconds[cell.id]
 
     def estimate(self, group: _Group) -> float:
         layers = {self._layers[cell.id] for cell in group if cell.id in self._layers}

@@ -22,6 +22,7 @@ from dlc_matrix.images.publishing import (
     is_determined_by_lock,
     pull_reference,
 )
+from dlc_matrix.images.registry import LOOPBACK
 from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reasons import ReasonCode
@@ -40,7 +41,6 @@ CONVERTED = re.compile(r"[a-z0-9]+-[0-9a-f]{16,64}-(x86_64|aarch64)(\.sif)?")
 # The directories of batch jobs are below the images, and each has a link to what it runs in.
 JOBS, HOLDING_LINK = "jobs", "environment"
 _OTHER_DIRECTORIES = "directories"
-_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?")
 
 
 def get_default_directory() -> Path:
@@ -187,7 +187,7 @@ class ImageConverter:
             if login := load_login(host).basic:
                 environment["APPTAINER_DOCKER_USERNAME"], environment["APPTAINER_DOCKER_PASSWORD"] = login
             # Like Docker, allow plain HTTP only for a registry on this machine.
-            options = [*options, "--no-https"] if _LOOPBACK.fullmatch(host) else options
+            options = [*options, "--no-https"] if LOOPBACK.fullmatch(host) else options
         # Apptainer's cache would keep a second copy of every layer in the home directory.
         command = [program.find_apptainer(), "build", "--force", "--disable-cache", *options, str(target), source]
 

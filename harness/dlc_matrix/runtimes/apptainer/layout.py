@@ -5,12 +5,11 @@ import io
 import json
 import posixpath
 import shutil
-import tarfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
-from dlc_matrix.runtimes.streams import ChunkReader
+from dlc_matrix.runtimes.streams import open_tar_stream
 
 _TYPE = "application/vnd.oci.image."
 # Docker's containerd store keeps a layer as it was pulled. The keys are the first bytes of each format.
@@ -22,7 +21,7 @@ def write_layout(archive: Iterable[bytes], directory: Path) -> None:
     blobs.mkdir(parents=True)
     files: dict[str, Path] = {}
     links: dict[str, str] = {}  # a layer that occurs twice is stored once
-    with tarfile.open(fileobj=io.BufferedReader(ChunkReader(archive)), mode="r|", bufsize=2**20) as tar:
+    with open_tar_stream(archive) as tar:
         for member in tar:
             if member.issym():
                 links[member.name] = posixpath.normpath(posixpath.join(member.name, "..", member.linkname))

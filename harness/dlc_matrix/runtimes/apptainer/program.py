@@ -90,4 +90,7 @@ def create_mount_points(job: Job, directory: Path, caches: Path, *more: Mount) -
         for inside, outside in ((CONTAINER_PATHS.top, directory), (str(CONTAINER_PATHS.caches), caches)):
             if target.is_relative_to(inside) and not (path := outside / target.relative_to(inside)).exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.mkdir(exist_ok=True) if Path(mount.source).is_dir() else path.touch()
+                if Path(mount.source).is_dir():
+                    path.mkdir(exist_ok=True)
+                else:
+                    path.touch()

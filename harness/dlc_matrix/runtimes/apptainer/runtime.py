@@ -4,7 +4,6 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -18,17 +17,12 @@ from dlc_matrix.locking.model import LockedCell
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.apptainer import checks, program
-from dlc_matrix.runtimes.apptainer.images import (
-    ImageConverter,
-    find_converted,
-    get_directory,
-    list_directories,
-)
+from dlc_matrix.runtimes.apptainer.images import ImageConverter, find_converted, get_directory, list_directories
 from dlc_matrix.runtimes.base import Answer, Job, Output, Preflight, Removable, Runtime, Session
 from dlc_matrix.runtimes.container import CONTAINER_PATHS, resolve_host_mounts
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.launching import Launch, build_launch_environment, run_here
-from dlc_matrix.runtimes.local import find_container_settings, unpack_code
+from dlc_matrix.runtimes.local import StagedSession, find_container_settings, unpack_code
 from dlc_matrix.runtimes.payload import Stage
 from dlc_matrix.util.files import cache_directory
 
@@ -72,7 +66,7 @@ class ApptainerRuntime(Runtime):
             def run(job: Job, stage: Stage) -> ExitStatus:
                 return run_here(_set_up(job, top), job, stage, top, output, artifacts, self.context.cancellation)
 
-            yield _Session(run)
+            yield StagedSession(run)
 
     def build_manual_command(self, job: Job, contents: SnapshotContents, results: Path, *, shell: bool) -> list[str]:
         """The command works once, because it removes the cell's directory."""
@@ -105,16 +99,3 @@ def _set_up(job: Job, top: Path, *mounts: Mount) -> Launch:
     program.create_mount_points(job, directory, caches, *mounts)
     image = find_converted(job.image, get_directory(job.cell, job.root))
     return program.describe_launch(job, image, directory, caches, *mounts, gpus=bool(job.gpus))
-
-
-@dataclass
-class _Session:
-    run: Callable[[Job, Stage], ExitStatus]
-    installed: bool = False
-
-    def install(self, job: Job) -> ExitStatus:
-        self.installed = True
-        return self.run(job, "install")
-
-    def test(self, job: Job) -> ExitStatus:
-        return self.run(job, "test" if self.installed else "all")

@@ -6,20 +6,19 @@ import os
 import re
 from collections.abc import Mapping
 
+from dlc_matrix.host.architecture import DEBIAN_ARCHITECTURES
 from dlc_matrix.images.publishing import pull_reference
 from dlc_matrix.matrix.kubernetes import RESERVED_PREFIX
 from dlc_matrix.runtimes.base import Job
-from dlc_matrix.runtimes.container import CONTAINER_PATHS
+from dlc_matrix.runtimes.container import CONTAINER_PATHS, VISIBLE_DEVICES, build_container_variables
 from dlc_matrix.runtimes.kubernetes.kubectl import Object
-from dlc_matrix.runtimes.payload import INCELL, Variables, build_variables
+from dlc_matrix.runtimes.payload import INCELL, Variables
 from dlc_matrix.scheduling.gpus import Gpu
 
 RUN_LABEL, JOB_LABEL, CELL_ANNOTATION = (f"{RESERVED_PREFIX}{name}" for name in ("run", "job", "cell"))
 GPU, ARCHITECTURE = "nvidia.com/gpu", "kubernetes.io/arch"
 GPU_TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
-ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 CELL, SIDECAR = "cell", "courier"
-VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 # How long a pod keeps running without hearing from dlc-matrix.
 PATIENCE_SECONDS = 300
 # Extra time for copying the code in and the results out.
@@ -47,12 +46,10 @@ def make_job_name(cell_id: str, unique: str) -> str:
 def build_pod_variables(job: Job) -> Variables:
     """Return the cell's variables. Until the pod runs only the number of GPUs is known, so placeholders are used."""
     gpus = job.gpus or tuple(Gpu(str(index), "", "", "") for index in range(job.placement.gpus))
-    variables = build_variables(dataclasses.replace(job, gpus=gpus), CONTAINER_PATHS)
-    # NVIDIA's images expose every GPU. The device plugin overrides that only for a container that asks for a GPU.
-    extra = {"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"} if gpus else {}
-    values = {**extra, **variables.values, **({} if gpus else {VISIBLE_DEVICES: "void"})}
+    variables = build_container_variables(dataclasses.replace(job, gpus=gpus))
+    # The device plugin sets this variable for a container that asks for a GPU.
     passed = tuple(name for name in variables.passed if name != VISIBLE_DEVICES)
-    return Variables({name: value for name, value in values.items() if name not in passed}, passed)
+    return Variables({name: value for name, value in variables.values.items() if name not in passed}, passed)
 
 
 def build_job_manifest(job: Job, name: str, run: str) -> Object:
@@ -116,7 +113,7 @@ def _build_pod(job: Job, name: str) -> Object:
         {
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 2,
-            "nodeSelector": {ARCHITECTURE: ARCHITECTURES[job.locked.target.platform], **table.node_selector},
+            "nodeSelector": {ARCHITECTURE: DEBIAN_ARCHITECTURES[job.locked.target.platform], **table.node_selector},
             "affinity": {"nodeAffinity": affinity} if expressions else None,
             "tolerations": [*gpu_tolerations, *table.tolerations],
             "runtimeClassName": table.runtime_class,

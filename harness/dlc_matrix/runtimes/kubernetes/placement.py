@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 
 from dlc_matrix.errors import HostError
-from dlc_matrix.host.architecture import host_architecture
+from dlc_matrix.host.architecture import DEBIAN_ARCHITECTURES, host_architecture
 from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.matrix.kubernetes import normalize_gpu_model
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.base import Placement
 from dlc_matrix.runtimes.kubernetes.kubectl import Object
-from dlc_matrix.runtimes.kubernetes.manifests import ARCHITECTURE, ARCHITECTURES, GPU, GPU_TOLERATION
+from dlc_matrix.runtimes.kubernetes.manifests import ARCHITECTURE, GPU, GPU_TOLERATION
 from dlc_matrix.scheduling.gpus import matches_model
 from dlc_matrix.scheduling.leases import decide_gpu_count
 
@@ -44,7 +44,7 @@ def choose_placement(cell: Cell, nodes: Callable[[], list[Object]]) -> tuple[Pla
 
 def _has_labels(cell: Cell, node: Object, model_label: tuple[str, str] | None) -> bool:
     labels = node["metadata"].get("labels", {})
-    wanted = {ARCHITECTURE: ARCHITECTURES.get(cell.settings.platform or host_architecture())}
+    wanted = {ARCHITECTURE: DEBIAN_ARCHITECTURES.get(cell.settings.platform or host_architecture())}
     wanted |= {**cell.settings.kubernetes.node_selector, **dict([model_label] if model_label else [])}
     has_model = (
         model_label or "gpu-model" not in cell.axes or (PRODUCT in labels and matches_model(cell, labels[PRODUCT]))

@@ -20,11 +20,12 @@ from dlc_matrix.matrix.cell import Cell, Deviation
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.base import Job, Output, Placement, Preflight, Session
 from dlc_matrix.runtimes.cluster import ClusterRuntime, WholeJobSession
+from dlc_matrix.runtimes.container import VISIBLE_DEVICES
 from dlc_matrix.runtimes.context import RunContext
 from dlc_matrix.runtimes.docker import DockerRuntime
 from dlc_matrix.runtimes.kubernetes import kubectl
 from dlc_matrix.runtimes.kubernetes.cluster import Namespace
-from dlc_matrix.runtimes.kubernetes.manifests import VISIBLE_DEVICES, build_job_manifest, make_job_name
+from dlc_matrix.runtimes.kubernetes.manifests import build_job_manifest, make_job_name
 from dlc_matrix.runtimes.kubernetes.placement import choose_placement
 from dlc_matrix.runtimes.kubernetes.session import JobSession
 from dlc_matrix.util.concurrency import Once
@@ -44,8 +45,8 @@ class KubernetesRuntime(ClusterRuntime):
 
     def check(self, cell: Cell, locked: LockedCell | None = None) -> Preflight:
         deviations = self.find_deviations(cell)
-        self.get_namespace(cell)
-        placement, shortage = self.place(cell)
+        self._get_namespace(cell)
+        placement, shortage = self._place(cell)
         return Preflight(self, (*deviations, *shortage), placement=placement)
 
     def find_deviations(self, cell: Cell) -> tuple[Deviation, ...]:
@@ -61,19 +62,19 @@ class KubernetesRuntime(ClusterRuntime):
             raise HostError(ReasonCode.UNSUPPORTED, f"a pod cannot have the mounts of this machine; {fix}")
         return (Deviation("mounts", ", ".join(settings.mounts), "none"),) if settings.mounts else ()
 
-    def get_namespace(self, cell: Cell) -> Namespace:
+    def _get_namespace(self, cell: Cell) -> Namespace:
         """Raises HostError if the cluster cannot be used."""
         name = cell.settings.kubernetes.namespace
         return self._namespaces.get(name, lambda: Namespace(name, self.context.run_id, self.context.cancellation))
 
-    def place(self, cell: Cell) -> tuple[Placement, tuple[Deviation, ...]]:
+    def _place(self, cell: Cell) -> tuple[Placement, tuple[Deviation, ...]]:
         return choose_placement(cell, lambda: self._nodes.get(None, lambda: kubectl.list_objects(None, "nodes")))
 
     def prepare(self, locked: LockedCell, step: Step) -> Image:
         try:
             require_architecture(locked.cell, self._docker.engine.info.architecture)
         except HostError:  # no engine, or none that can build this cell
-            return self.pushed(locked)
+            return self._find_pushed(locked)
         # An image that the registry already has does not need to be pulled or built here.
         with contextlib.suppress(HostError):
             if is_determined_by_lock(locked) and PublishedImageFinder(locked, self.context.network()).contains(
@@ -88,7 +89,7 @@ class KubernetesRuntime(ClusterRuntime):
             self._docker.publish_metadata(image)
         return image
 
-    def pushed(self, locked: LockedCell) -> Image:
+    def _find_pushed(self, locked: LockedCell) -> Image:
         """Return the image that an earlier `build` pushed to the registry."""
         try:
             return PublishedImageFinder(locked, self.context.network()).find_image()
@@ -101,7 +102,7 @@ class KubernetesRuntime(ClusterRuntime):
     def session(self, source: Path, output: Output, artifacts: Path) -> Iterator[Session]:
         yield WholeJobSession(
             lambda job: JobSession(
-                job, self.get_namespace(job.cell), self.context.cancellation, source, output, artifacts
+                job, self._get_namespace(job.cell), self.context.cancellation, source, output, artifacts
             ).run()
         )
 
@@ -109,12 +110,12 @@ class KubernetesRuntime(ClusterRuntime):
         """The cluster is contacted only if its nodes must be listed."""
         self.find_deviations(locked.cell)
         try:
-            image = self.pushed(locked)
+            image = self._find_pushed(locked)
         except HostError:
             if not is_determined_by_lock(locked):
                 raise
             image = describe_locked_image(locked)
-        placement, _ = self.place(image.locked.cell)
+        placement, _ = self._place(image.locked.cell)
         job = Job(image, (), self.context.root, (), self.context.network(), placement=placement)
         name = make_job_name(locked.cell.id, digest(locked.cell.id, length=8))
         return json.dumps(build_job_manifest(job, name, "printed"))

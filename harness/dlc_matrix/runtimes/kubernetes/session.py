@@ -25,7 +25,7 @@ from dlc_matrix.runtimes.kubernetes.kubectl import Object
 from dlc_matrix.runtimes.kubernetes.manifests import CELL, SIDECAR
 from dlc_matrix.runtimes.kubernetes.stream import SidecarStream
 from dlc_matrix.runtimes.payload import INCELL, build_payload
-from dlc_matrix.runtimes.streams import GRACE_SECONDS, MAX_ARTIFACT_BYTES, Relay, pack_files, unpack_results
+from dlc_matrix.runtimes.streams import GRACE_SECONDS, MAX_ARTIFACT_BYTES, Relay, log_notice, pack_files, unpack_results
 from dlc_matrix.scheduling.gpus import Gpu, filter_by_model, query_gpus
 from dlc_matrix.scheduling.suitability import find_suitable_gpus
 from dlc_matrix.util.concurrency import Cancellation
@@ -71,7 +71,7 @@ class JobSession:
         try:
             self._namespace.submit(manifests.build_job_manifest(job, self._name, self._namespace.run_id), secret)
             self._wait_for_pod()
-            self._log(f"pod {self._pod['metadata']['name']} on {self._pod['spec']['nodeName']}")
+            log_notice(self._output, f"pod {self._pod['metadata']['name']} on {self._pod['spec']['nodeName']}")
             gpus = self._find_gpus() if job.placement.gpus else ()
             self._output.placed(gpus)
             self._send_files(dataclasses.replace(job, gpus=gpus, eligible=gpus))
@@ -80,7 +80,9 @@ class JobSession:
             try:
                 self._namespace.delete(self._name)
             except HostError as error:
-                self._log(f"could not delete the Job {self._name}, which will end by itself: {error.message}")
+                log_notice(
+                    self._output, f"could not delete the Job {self._name}, which will end by itself: {error.message}"
+                )
 
     def _wait_for_pod(self) -> None:
         table, since, wait = self._job.cell.settings.kubernetes, time.monotonic(), states.Wait("")
@@ -204,6 +206,3 @@ class JobSession:
         if stdin:
             target.append("--stdin")
         return kubectl.build_command(self._namespace.name, "exec", *target, "--", *argv)
-
-    def _log(self, text: str) -> None:
-        self._output.log(f"dlc-matrix: {text}\n".encode())

@@ -17,14 +17,12 @@ from dlc_matrix.runtimes.apptainer.images import HOLDING_LINK, JOBS, get_own_dir
 from dlc_matrix.runtimes.launching import remove_tree
 
 # The files of a job. Only the directory CELL is visible in its container.
-CELL, SCRIPT, SLURM_OUTPUT, PRINTED, RELAYED, EXIT_CODE = (
-    "cell",
-    "job.sh",
-    "slurm.txt",
-    "printed",
-    "relayed",
-    "exit-code",
-)
+CELL = "cell"
+SCRIPT = "job.sh"
+SLURM_OUTPUT = "slurm.txt"
+PRINTED = "printed"  # the cell's stdout
+RELAYED = "relayed"  # the cell's stderr, which has its events
+EXIT_CODE = "exit-code"
 _OWNER, _KEY = "owner", "key"
 
 

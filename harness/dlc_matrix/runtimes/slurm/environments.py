@@ -47,11 +47,11 @@ def build_venv(locked: LockedCell, images: Path, context: RunContext, step: Step
     return dataclasses.replace(image, substitutions=substitutions)
 
 
-def describe_launch(job: Job, images: Path, directory: Path, environment: Path, *, gpus: bool) -> Launch:
+def describe_launch(job: Job, images: Path, directory: Path, environment: Path) -> Launch:
     """Return how to start the cell of the job in `directory`."""
     top, caches = directory / CELL, get_own_directory(images) / CACHES
     if not job.image.on_host:
-        return program.describe_launch(job, environment, top, caches, gpus=gpus)
+        return program.describe_launch(job, environment, top, caches, gpus=bool(job.placement.gpus))
     python, defaults = f"{environment}/bin/python", build_image_variables(job.cell)
     return Launch(top, CellPaths(str(top), str(caches)), python, defaults=defaults, kept=INHERITED_VARIABLES)
 

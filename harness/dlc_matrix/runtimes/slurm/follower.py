@@ -11,17 +11,10 @@ from dlc_matrix.results.model import ExitStatus
 from dlc_matrix.runtimes.base import Job, Output, WorkerLost
 from dlc_matrix.runtimes.local import collect_results
 from dlc_matrix.runtimes.slurm import states
-from dlc_matrix.runtimes.slurm.directories import (
-    CELL,
-    EXIT_CODE,
-    PRINTED,
-    RELAYED,
-    SLURM_OUTPUT,
-    JobDirectory,
-)
+from dlc_matrix.runtimes.slurm.directories import CELL, EXIT_CODE, PRINTED, RELAYED, SLURM_OUTPUT, JobDirectory
 from dlc_matrix.runtimes.slurm.gpus import read_gpus
 from dlc_matrix.runtimes.slurm.queue import Queue, QueuedJob
-from dlc_matrix.runtimes.streams import Relay
+from dlc_matrix.runtimes.streams import Relay, log_notice
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import format_duration
 
@@ -119,7 +112,9 @@ class Follower:
             self._queue.hurry()
         if self._started_at is None and (report := directory.read(f"{CELL}/{STARTED_FILE}")):
             self._start(report)
-        for name in self._offsets if self._started_at is not None else ():
+        if self._started_at is None:
+            return
+        for name in self._offsets:
             size = (directory.path / name).stat().st_size if directory.read(name, self._offsets[name], 1) else 0
             while self._offsets[name] < size and (data := directory.read(name, self._offsets[name])):
                 self._offsets[name] += len(data)
@@ -132,7 +127,7 @@ class Follower:
         found, path = json.loads(report), self._directory.path
         self._node = found["node"]
         gpus = read_gpus(self._job, self._node, found["gpus"]) if self._job.placement.gpus else ()
-        log(self._output, f"the job started on {self._node}")
+        log_notice(self._output, f"the job started on {self._node}")
         self._started_at, elapsed = time.monotonic(), 0.0
         if self._attached or self._exit_code is not None:
             until = time.time() if self._exit_code is None else (path / EXIT_CODE).stat().st_mtime
@@ -168,7 +163,3 @@ def find_state(directory: JobDirectory, listed: QueuedJob | None) -> str:
     directory.refresh()
     said = directory.read(SLURM_OUTPUT).decode(errors="replace")
     return states.correct_state(listed.state, said) if listed else states.infer_state(said, _read_exit_code(directory))
-
-
-def log(output: Output, text: str) -> None:
-    output.log(f"dlc-matrix: {text}\n".encode())

@@ -7,7 +7,7 @@ from typing import Any
 from dlc_matrix.errors import HostError
 from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.runtimes.base import Job
-from dlc_matrix.scheduling.gpus import Gpu, filter_by_model, query_gpus
+from dlc_matrix.scheduling.gpus import Gpu, matches_model, query_gpus
 from dlc_matrix.scheduling.suitability import find_suitable_gpus
 from dlc_matrix.util.text import pluralize
 
@@ -24,7 +24,7 @@ def read_gpus(job: Job, node: str, found: Mapping[str, Any]) -> tuple[Gpu, ...]:
     if missing := [uuid for uuid in found["uuids"] if uuid not in listed]:
         raise HostError(ReasonCode.GPU_UNUSABLE, f"nvidia-smi on {node} does not list the job's {missing[0]}; {fix}")
     gpus = tuple(listed[uuid] for uuid in found["uuids"])
-    if others := [gpu for gpu in gpus if not filter_by_model(cell, [gpu])]:
+    if others := [gpu for gpu in gpus if not matches_model(cell, gpu.name)]:
         cause = f"{node} gave a {others[0].name}, which is no {cell.axes['gpu-model']}"
         raise HostError(ReasonCode.NO_GPU, f"{cause}; select the right nodes with slurm.constraint or slurm.partition")
     find_suitable_gpus(cell, job.locked, gpus, count)

@@ -29,7 +29,7 @@ class Node:
 
     name: str
     partition: str
-    is_default: bool  # whether the partition is
+    is_default: bool  # whether the partition is the default one
     max_minutes: float
     gpus: Counter[str]  # by type, which may be empty
     features: tuple[str, ...]

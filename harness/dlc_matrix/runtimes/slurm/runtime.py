@@ -41,7 +41,6 @@ _INSTALLERS = 4
 class SlurmRuntime(ClusterRuntime):
     name = "slurm"
     worker = "job"
-    worker_lost = ReasonCode.JOB_LOST
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
@@ -103,7 +102,7 @@ class SlurmRuntime(ClusterRuntime):
             requests = script.list_requests(cell, placement, choose_minutes(cell, []))
         job = Job(described, (), root, (), self.context.network(), placement=placement)
         directory = get_own_directory(images) / JOBS / f"{cell.id}-RANDOM"
-        launch = environments.describe_launch(job, images, directory, environment, gpus=bool(placement.gpus))
+        launch = environments.describe_launch(job, images, directory, environment)
         return script.render_script(requests, directory, launch.command)
 
     def join_manifests(self, manifests: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """Writes a cell's job script. Every value in it is quoted, for sbatch or for the shell, and none is a secret."""
 
+import math
 import os
 import re
 import shlex
@@ -43,15 +44,14 @@ def list_requests(cell: Cell, placement: Placement, minutes: int) -> list[str]:
     """Return the options that say what the job needs. sbatch takes the last of two, so the user's follow ours."""
     table, memory = cell.settings.slurm, cell.settings.memory
     features = "|".join(placement.labels.get(FEATURES, ()))
+    constraint = f"({features})&({table.constraint})" if features and table.constraint else features or table.constraint
     named = {
         "partition": table.partition,
         "account": table.account,
         "qos": table.qos,
-        "constraint": f"({features})&({table.constraint})"
-        if features and table.constraint
-        else features or table.constraint,
+        "constraint": constraint,
         "cpus-per-task": table.cpus,
-        "mem": memory and f"{-(-memory // 2**20)}M",
+        "mem": memory and f"{math.ceil(memory / 2**20)}M",
         "time": minutes,
     }
     options = ["--nodes=1", "--ntasks=1", *(f"--{name}={value}" for name, value in named.items() if value)]

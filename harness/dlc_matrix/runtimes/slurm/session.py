@@ -18,15 +18,10 @@ from dlc_matrix.runtimes.launching import run_here
 from dlc_matrix.runtimes.local import unpack_code
 from dlc_matrix.runtimes.payload import build_variables, list_install_commands
 from dlc_matrix.runtimes.slurm import environments, script, states
-from dlc_matrix.runtimes.slurm.directories import (
-    CELL,
-    RELAYED,
-    SCRIPT,
-    JobDirectory,
-    create_own_directory,
-)
-from dlc_matrix.runtimes.slurm.follower import Follower, find_state, log
+from dlc_matrix.runtimes.slurm.directories import CELL, RELAYED, SCRIPT, JobDirectory, create_own_directory
+from dlc_matrix.runtimes.slurm.follower import Follower, find_state
 from dlc_matrix.runtimes.slurm.queue import Queue
+from dlc_matrix.runtimes.streams import log_notice
 from dlc_matrix.util.concurrency import Cancellation
 from dlc_matrix.util.text import digest
 
@@ -65,7 +60,8 @@ class JobSession:
             return follower.follow(attached=bool(attached))
         except CancelledError:
             if left_running := cancellation.is_hangup and (directory.path / SCRIPT).exists():
-                log(self._output, "the terminal closed, so the job is left running; use --resume to get its result")
+                notice = "the terminal closed, so the job is left running; use --resume to get its result"
+                log_notice(self._output, notice)
             raise
         finally:
             if left_running:
@@ -91,7 +87,7 @@ class JobSession:
                 continue
             if listed:
                 self._cluster.queue.adopt(directory.job_name, listed.id)
-            log(self._output, f"attached to Slurm job {listed.id if listed else directory.job_name}")
+            log_notice(self._output, f"attached to Slurm job {listed.id if listed else directory.job_name}")
             return directory
         return None
 
@@ -104,9 +100,7 @@ class JobSession:
             environment = environments.set_up_environment(job, self._images, directory)
             if list_install_commands(job.locked) and (status := self._install(directory, environment)).exit_code:
                 return status
-        launch = environments.describe_launch(
-            job, self._images, directory.path, environment, gpus=bool(job.placement.gpus)
-        )
+        launch = environments.describe_launch(job, self._images, directory.path, environment)
         launch.write_files(job, "test")
         path = directory.path / SCRIPT
         text = script.render_script(self._requests, directory.path, launch.command)
@@ -120,12 +114,12 @@ class JobSession:
             if error.code == ReasonCode.NO_CLUSTER:  # a busy controller drops requests, and may have taken this one
                 raise WorkerLost(f"its job could not be submitted: {error.message}") from None
             raise
-        log(self._output, f"submitted Slurm job {job_id}")
+        log_notice(self._output, f"submitted Slurm job {job_id}")
         return None
 
     def _install(self, directory: JobDirectory, environment: Path) -> ExitStatus:
         job = dataclasses.replace(self._job, placement=Placement())
-        launch = environments.describe_launch(job, self._images, directory.path, environment, gpus=False)
+        launch = environments.describe_launch(job, self._images, directory.path, environment)
         with tempfile.TemporaryDirectory(prefix=this_run().prefix, ignore_cleanup_errors=True) as scratch:
             cancellation = self._cluster.cancellation
             return run_here(launch, job, "install", Path(scratch), self._output, self._artifacts, cancellation)
@@ -134,8 +128,8 @@ class JobSession:
         try:
             self._cluster.queue.cancel(directory.job_name)
         except HostError as error:
-            fix = "run `dlc-matrix clean --leftovers` later"
-            log(self._output, f"could not cancel {directory.job_name} ({error.message.partition('; ')[0]}); {fix}")
+            cause, fix = error.message.partition("; ")[0], "run `dlc-matrix clean --leftovers` later"
+            log_notice(self._output, f"could not cancel {directory.job_name} ({cause}); {fix}")
             directory.unlock()
         else:
             with contextlib.suppress(OSError):  # `clean` takes what is left
