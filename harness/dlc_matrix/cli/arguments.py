@@ -10,7 +10,7 @@ from typing import NoReturn
 from dlc_matrix import __version__
 from dlc_matrix.cli.commands import COMMANDS, load_command
 from dlc_matrix.errors import UsageError
-from dlc_matrix.util.text import find_nearest
+from dlc_matrix.util.text import find_nearest, suggest_choice
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,9 +68,7 @@ def _reject_missing_command(argv: Sequence[str]) -> NoReturn:
     )
     parser.add_argument("--version", action="version", version=f"dlc-matrix {__version__}")
     if argv and not argv[0].startswith("-"):
-        nearest = find_nearest(argv[0], COMMANDS)
-        fix = f'did you mean "{nearest}"?' if nearest else f"choose from {', '.join(COMMANDS)}"
-        parser.error(f'there is no command "{argv[0]}"; {fix}')
+        parser.error(f'there is no command "{argv[0]}"; {suggest_choice(argv[0], COMMANDS)}')
     parser.parse_known_args(argv)  # --help and --version exit here
     parser.error(f"name a command first: {', '.join(COMMANDS)}")
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 
 from dlc_matrix.reports.text import format_status, format_test_counts
@@ -23,12 +22,9 @@ class PlainProgress:
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def task(self, title: str, *, done: str | None = None) -> Iterator[Callable[[str], None]]:
-        started = time.monotonic()
-        with self._show_task(title) as update:
-            yield update
-        if done:
-            self.note(f"{done} in {format_duration(time.monotonic() - started)}")
+    def task(self, title: str) -> Iterator[Callable[[str], None]]:
+        self.note(title)
+        yield lambda detail: None
 
     def note(self, text: str) -> None:
         self._print(text, "")
@@ -42,11 +38,6 @@ class PlainProgress:
         else:
             detail = first_line(result.reason.message)
         self._print(f"{format_status(result)} {result.id}: {detail}", get_status_style(result.status))
-
-    @contextlib.contextmanager
-    def _show_task(self, title: str) -> Iterator[Callable[[str], None]]:
-        self.note(title)
-        yield lambda detail: None
 
     def _print(self, text: str, style: str) -> None:
         # If the reader of a pipe has exited, the run must still go on and write its reports.
@@ -75,7 +66,7 @@ class LiveProgress(PlainProgress):
         )
 
     @contextlib.contextmanager
-    def _show_task(self, title: str) -> Iterator[Callable[[str], None]]:
+    def task(self, title: str) -> Iterator[Callable[[str], None]]:
         task = self.display.add_task(title, total=None, detail="")
         try:
             yield lambda detail: self.display.update(task, detail=make_printable(first_line(detail)))

@@ -9,6 +9,7 @@ from typing import Callable, Dict, Iterator, List
 from .junit import ERROR, BadReport, JunitCases, JunitResult, parse_report, read_cases
 from .plugins import PACKAGE
 from .protocol import (
+    METRIC,
     CaseStarted,
     Collected,
     CommandReplaced,
@@ -24,8 +25,6 @@ from .protocol import (
 )
 from .supervisor import Supervisor, describe_exit
 from .versions import recheck_versions
-
-_METRIC = "metric:"
 
 
 def run_commands(job: JobSpec, workdir: str, events: EventWriter, supervisor: Supervisor) -> int:
@@ -117,5 +116,5 @@ def _convert_cases(cases: JunitCases, prefix: str) -> Iterator[Report]:
         result = cases.results.get(position, JunitResult())
         phase, outcome = ("setup", "failed") if result.outcome == ERROR else ("call", result.outcome)
         text = result.text if outcome == "failed" else ""
-        metrics = [(key[len(_METRIC) :], float(value)) for key, value in result.properties if key.startswith(_METRIC)]
+        metrics = [(key[len(METRIC) :], float(value)) for key, value in result.properties if key.startswith(METRIC)]
         yield Report(test, phase, outcome, seconds, result.message, text, result.output, metrics, result.flaky)

@@ -80,7 +80,7 @@ class _Cell:
                 self._supervisor.save_install_seconds()
                 return 0  # no CellEnded event, because the test stage follows
             plugins.compile_plugins(job)
-            _run_before(job, self._supervisor)
+            _run_setup_commands("before", job.before, job, self._supervisor, {})
             code = 0 if job.stage == "shell" else self._check_and_test()
         except CellError as error:
             print("\ndlc-matrix: " + str(error).partition("\n")[0], flush=True)
@@ -165,10 +165,6 @@ def _run_install(job: JobSpec, supervisor: Supervisor, events: EventWriter) -> N
             netrc.flush()
             env["NETRC"] = netrc.name
         _run_setup_commands("install", job.install, job, supervisor, dict(env, UV_PYTHON=sys.executable))
-
-
-def _run_before(job: JobSpec, supervisor: Supervisor) -> None:
-    _run_setup_commands("before", job.before, job, supervisor, {})
 
 
 def _run_setup_commands(

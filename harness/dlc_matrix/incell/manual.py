@@ -8,7 +8,7 @@ import shutil
 from typing import Iterator, List
 from xml.etree import ElementTree
 
-from .protocol import JobSpec, events_path
+from .protocol import METRIC, JobSpec, events_path
 from .secret_forms import MASK, list_variable_forms
 
 _JUNIT_NUMBERS = ("tests", "errors", "failures", "skipped", "time", "timestamp", "line")
@@ -80,7 +80,7 @@ def _mask_results(job: JobSpec) -> None:
             continue
         for element in report.iter():
             element.text = element.text and mask(element.text)
-            is_metric = element.get("name", "").startswith("metric:")
+            is_metric = element.get("name", "").startswith(METRIC)
             numbers = (*_JUNIT_NUMBERS, "value") if is_metric else _JUNIT_NUMBERS
             element.attrib = {key: text if key in numbers else mask(text) for key, text in element.attrib.items()}
         report.write(path, encoding="utf-8", xml_declaration=True)

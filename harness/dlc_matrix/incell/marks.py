@@ -10,9 +10,8 @@ from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional
 import pytest
 
 from .model_hooks import ModelRecorder
-from .protocol import EventWriter, ModelRecorded, load_plugin_job, plugin_job_path
+from .protocol import METRIC, EventWriter, ModelRecorded, load_plugin_job, plugin_job_path
 
-METRIC = "metric:"
 _DISABLE_VARIABLE = "DLC_MATRIX_DISABLE_MARKS"
 _DESCRIPTIONS = {
     "gpus": "gpus(n): skip unless n GPUs are there",

@@ -11,10 +11,7 @@ import threading
 import time
 from typing import Optional, Set
 
-from .protocol import (
-    EventWriter,
-    Printed,
-)
+from .protocol import EventWriter, Printed
 
 # The kinds of frame.
 LOG_ONLY, METRICS_ONLY, TEST_BEGINS, TEST_ENDS, _PROCESS_ENDS = b"l", b"m", b"b", b"e", b"x"

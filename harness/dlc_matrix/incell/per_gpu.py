@@ -9,15 +9,7 @@ import pytest
 
 from .gpu_setup import VISIBLE_DEVICES, get_device_name
 from .marks import count_needed_gpus
-from .protocol import (
-    MANY_GPUS,
-    Collected,
-    EventWriter,
-    JobSpec,
-    load_launch,
-    load_plugin_job,
-    scratch_path,
-)
+from .protocol import MANY_GPUS, Collected, EventWriter, JobSpec, load_launch, load_plugin_job, scratch_path
 
 
 def _claim_gpu(job: JobSpec) -> None:

@@ -7,12 +7,7 @@ import py_compile
 import site
 import sysconfig
 
-from .protocol import (
-    JOB_FILE,
-    JOB_VARIABLE,
-    JobSpec,
-    scratch_path,
-)
+from .protocol import JOB_FILE, JOB_VARIABLE, JobSpec, scratch_path
 
 PACKAGE = __name__.rpartition(".")[0]
 _SOURCE = os.path.dirname(os.path.abspath(__file__))

@@ -17,6 +17,10 @@ EVENTS_FILE = "events.jsonl"
 # The variables and the .netrc for `install`. The file may contain passwords, so the entry script deletes it.
 INSTALLER_FILE = "installer.json"
 _LAUNCH_FILE = "launch.json"
+# The tests wait for this scratch file, which appears when the GPU check has passed.
+GPUS_WORK_FILE = "gpus-work"
+# The prefix of a test's properties that are metrics.
+METRIC = "metric:"
 # The two passes of `workers = "per-gpu"`: first the tests that need at most one GPU, then those that need more.
 ONE_GPU, MANY_GPUS = "one-gpu", "many-gpus"
 
@@ -64,7 +68,7 @@ class JobSpec(NamedTuple):
     gpu_indexes: Sequence[str] = ()  # of the same GPUs, as nvidia-smi numbers them
     exclusive_gpus: bool = False  # whether one of them admits only one process at a time
 
-    # In a manual run, the user starts the container and no harness is attached. The other fields apply only then.
+    # In a manual run, the user starts the container and no harness is attached. The fields below apply only then.
     manual: bool = False
     source: str = ""  # the mounted directory from which the cell copies the code
     ignored_paths: Sequence[str] = ()

@@ -7,8 +7,9 @@ from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 import pytest
 
 from . import continuation, distributions, stacks
-from .marks import METRIC
 from .protocol import (
+    GPUS_WORK_FILE,
+    METRIC,
     CaseDied,
     CasePassed,
     CaseStarted,
@@ -76,7 +77,7 @@ class _ProcessMonitor:
     def pytest_collection_finish(self) -> None:
         self._report_imports()
         # If the check fails, the entry script kills this process.
-        while self._job.gpus and not os.path.exists(scratch_path(self._job, "gpus-work")):
+        while self._job.gpus and not os.path.exists(scratch_path(self._job, GPUS_WORK_FILE)):
             time.sleep(0.05)
 
     @pytest.hookimpl(tryfirst=True)

@@ -5,9 +5,7 @@ from typing import List, Sequence
 
 import pytest
 
-from .protocol import (
-    load_plugin_job,
-)
+from .protocol import load_plugin_job
 
 
 class _Selection:

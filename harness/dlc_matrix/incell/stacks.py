@@ -8,10 +8,7 @@ import signal
 import time
 from typing import List, Tuple
 
-from .protocol import (
-    JobSpec,
-    scratch_path,
-)
+from .protocol import JobSpec, scratch_path
 
 # A signal that no library is likely to use.
 _DUMP_SIGNAL = signal.SIGRTMAX - 3

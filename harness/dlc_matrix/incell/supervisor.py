@@ -19,6 +19,7 @@ from .gpu_setup import VISIBLE_DEVICES
 from .output import PrintedOutput, Reader
 from .plugins import PACKAGE, compiled_path, source_path
 from .protocol import (
+    GPUS_WORK_FILE,
     EventWriter,
     GpuCheckFailed,
     GpuCheckPassed,
@@ -167,7 +168,7 @@ class Supervisor:
                 raise CellError(ProblemCode.TIMEOUT, "the cell ran past its timeout of {:g}s".format(self._job.timeout))
 
     def _poll_gpu_check(self) -> None:
-        marker = scratch_path(self._job, "gpus-work")
+        marker = scratch_path(self._job, GPUS_WORK_FILE)
         if self._gpu_check is None or self._gpu_check.poll() is None or os.path.exists(marker):
             return
         if self._gpu_check.returncode:

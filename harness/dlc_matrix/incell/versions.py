@@ -9,13 +9,7 @@ from typing import Dict, List
 from packaging.specifiers import SpecifierSet
 
 from . import facts
-from .protocol import (
-    EventWriter,
-    Installed,
-    JobSpec,
-    Problem,
-    ProblemCode,
-)
+from .protocol import EventWriter, Installed, JobSpec, Problem, ProblemCode
 
 
 def collect_installed() -> Dict[str, str]:

@@ -128,3 +128,8 @@ class LockedCell:
     def releases(self) -> dict[str, str]:
         """The versions to verify after installation. Packages from git are omitted, since a new tag changes theirs."""
         return {pin.name: pin.version for pin in self.pins if not pin.git}
+
+
+def list_index_releases(pins: Pins) -> dict[str, str]:
+    """Return the versions of the packages that come from an index, without local labels such as +cu128."""
+    return {pin.name: pin.version.partition("+")[0] for pin in pins if not pin.url}

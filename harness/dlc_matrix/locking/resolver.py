@@ -17,7 +17,7 @@ from dlc_matrix.host.network import Network
 from dlc_matrix.locking import uv
 from dlc_matrix.locking.limits import resolve_within_limits
 from dlc_matrix.locking.lockfile import FIRST_RULES, Lock, Resolution
-from dlc_matrix.locking.model import Conflict, Pins, ResolveRequest, Target
+from dlc_matrix.locking.model import Conflict, Pins, ResolveRequest, Target, list_index_releases
 from dlc_matrix.locking.substitutes import SubstituteStore, is_substitute
 from dlc_matrix.locking.uv import UnsatisfiableError
 from dlc_matrix.matrix.axes import AXES
@@ -181,7 +181,9 @@ class Resolver:
         locked = Resolution((cell.id,), pins)
         substitute = self._load_substitute(request, locked)
         if substitute is None:
-            result = self._resolve_within_limits(dataclasses.replace(request, index=None), cell, _unpin(pins), {})
+            result = self._resolve_within_limits(
+                dataclasses.replace(request, index=None), cell, list_index_releases(pins), {}
+            )
             if isinstance(result, Conflict):
                 return None
             substitute = Resolution((cell.id,), result, fallback=True)
@@ -192,7 +194,7 @@ class Resolver:
         """Resolve against the index, without the known limits and without storing the result."""
         try:
             return self._solve(request, cell, {})
-        except uv.UnsatisfiableError as error:
+        except UnsatisfiableError as error:
             return minimize_conflict(request, str(error), lambda variant: self._solve(variant, cell, {}))
 
     def probe(self, request: ResolveRequest, cell: Cell, *, wheels_only: Sequence[str] = ()) -> Pins:
@@ -213,7 +215,7 @@ class Resolver:
     ) -> Resolution:
         preferred = self._find_preferred_versions(request, cell)
         if substitute and not isinstance(substitute.result, Conflict) and self._policy is UpdatePolicy.MISSING:
-            preferred |= _unpin(substitute.result)
+            preferred |= list_index_releases(substitute.result)
         try:
             return Resolution((cell.id,), self._resolve_within_limits(request, cell, preferred, trusted))
         except HostError:
@@ -232,7 +234,7 @@ class Resolver:
 
         try:
             return resolve_within_limits(request, solve, trusted)
-        except uv.UnsatisfiableError as error:
+        except UnsatisfiableError as error:
             return minimize_conflict(request, str(error), solve)
 
     def _load_substitute(self, request: ResolveRequest, replaced: Resolution | None) -> Resolution | None:
@@ -300,11 +302,6 @@ class Resolver:
             if comparable and similarity > best and not isinstance(resolution.result, Conflict):
                 best, preferred = similarity, {pin.name: pin.version for pin in resolution.result}
         return preferred
-
-
-def _unpin(pins: Pins) -> dict[str, str]:
-    """Return the versions without their local parts, so that any build of the same release matches."""
-    return {pin.name: pin.version.partition("+")[0] for pin in pins if not pin.url}
 
 
 def minimize_conflict(request: ResolveRequest, detail: str, resolve: Callable[[ResolveRequest], object]) -> Conflict:

@@ -61,7 +61,7 @@ def resolve(
     preferred: Mapping[str, str],
     wheels_only: Sequence[str] = (),
 ) -> Pins:
-    """Pin everything that `inputs` needs, keeping the `preferred` versions wherever they still fit."""
+    """Pin everything that `request` needs, keeping the `preferred` versions wherever they still fit."""
     compiler = _Compiler(network, cancellation, _read_sdist_metadata(request, network))
     options = [f"--only-binary={name}" for name in wheels_only]
     if request.lowest:
@@ -90,9 +90,7 @@ def resolve(
 
 
 def _pin_lowest(request: ResolveRequest, compiler: "_Compiler") -> list[str]:
-    """Pin the `lowest` packages in a separate run, because uv's lowest-direct would also lower pytest and unbounded
-    ones.
-    """
+    """Pin the `lowest` packages on their own, as uv's lowest-direct would also lower pytest and unbounded ones."""
     kept = [
         requirement
         for requirement in map(Requirement, request.requires)

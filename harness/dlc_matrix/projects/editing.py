@@ -4,9 +4,7 @@ import copy
 import functools
 import operator
 import re
-import shutil
 import tomllib
-import uuid
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +17,7 @@ from packaging.utils import canonicalize_name
 from dlc_matrix.errors import UsageError
 from dlc_matrix.projects import poetry_tables
 from dlc_matrix.projects.files import Table, as_list, get_table, report_malformed
+from dlc_matrix.util.files import write_atomically
 from dlc_matrix.util.text import join_names
 
 Keys = tuple[str | int, ...]
@@ -112,16 +111,10 @@ class RequirementEditor:
     def write(self, specifier: str) -> list[Edit]:
         text, edits = self.render(specifier)
         if edits:
-            target = self.path.resolve()
-            temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
             try:
-                temporary.write_bytes(text.encode())
-                shutil.copymode(target, temporary)
-                temporary.replace(target)
+                write_atomically(self.path.resolve(), text, keep_mode=True)
             except OSError as error:
                 raise UsageError(f"cannot write {self.path}: {error.strerror}; copy the specifier by hand") from None
-            finally:
-                temporary.unlink(missing_ok=True)
         return edits
 
 

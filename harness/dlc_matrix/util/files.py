@@ -10,12 +10,14 @@ import platformdirs
 BUILD_LOGS = "dlc-matrix-logs"
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes, *, keep_mode: bool = False) -> None:
     """Replace the file in one step, so that no reader sees it partly written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
         temporary.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        if keep_mode:
+            temporary.chmod(path.stat().st_mode & 0o7777)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

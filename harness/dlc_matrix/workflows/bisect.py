@@ -13,20 +13,21 @@ from packaging.version import InvalidVersion, Version
 from dlc_matrix.analysis.searches import Boundary, find_boundary, find_minimal_subset
 from dlc_matrix.errors import BuildError, UsageError
 from dlc_matrix.locking.index import IndexListing
-from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.locking.model import LockedCell, list_index_releases
 from dlc_matrix.locking.variations import Variations
-from dlc_matrix.matrix.axes import is_package
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.reports.directory import ReportDirectory
-from dlc_matrix.reports.loader import load_last_run
-from dlc_matrix.results.model import NameChange
 from dlc_matrix.util.text import first_line, join_names, pluralize
-from dlc_matrix.workflows.explain import Explainer, make_rules_loader
-from dlc_matrix.workflows.name_changes import FailedCell, find_name_changes
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
-from dlc_matrix.workflows.trials import Trial, TrialOptions, Trials
+from dlc_matrix.workflows.trials import (
+    Trial,
+    TrialOptions,
+    Trials,
+    load_last_results,
+    require_index_package,
+    require_own_packages,
+)
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,7 @@ def bisect(
         cell, package, good = _propose_search(plan, package, options.out, progress)
     else:
         cell = _choose_cell(plan, options.out, progress)
-    if cell.image:
-        raise UsageError(f"{cell.id} keeps its image's packages, so it has none to vary; use that image as its base")
+    require_own_packages(cell)
     search = Search(project, plan.locker.lock(cell), Trials(project, options, progress), progress)
     problem = None
     try:
@@ -90,8 +90,7 @@ def bisect(
 def _choose_cell(plan: Plan, out: Path, progress: Progress) -> Cell:
     if len(plan.cells) == 1:
         return plan.cells[0]
-    run = load_last_run(ReportDirectory(out))
-    failed = [result for result, _ in run.cells if result.status.failing and result.cases] if run else []
+    failed = [result for result in load_last_results(out) if result.status.failing and result.cases]
     cells = {cell.id: cell for cell in plan.cells}
     for result in sorted(failed, key=lambda result: (result.allowed, result.seconds)):
         if result.id in cells:
@@ -103,9 +102,8 @@ def _choose_cell(plan: Plan, out: Path, progress: Progress) -> Cell:
 
 def _propose_search(plan: Plan, package: str | None, out: Path, progress: Progress) -> tuple[Cell, str, str]:
     """Return a cell, a package and a good release, from a name that the cell lacked in the last run."""
-    run = load_last_run(ReportDirectory(out))
     cells = {cell.id: cell for cell in plan.cells}
-    results = (result for result, _ in (run.cells if run else ()) if result.id in cells)
+    results = (result for result in load_last_results(out) if result.id in cells)
     for result in sorted(results, key=lambda result: (result.allowed, result.seconds)):
         for change in result.name_changes:
             good = change.last_present or change.added_in
@@ -122,16 +120,13 @@ class Search:
     def __init__(self, project: Project, current: LockedCell, trials: Trials, progress: Progress) -> None:
         self._network = project.network().with_indexes(current.cell.indexes)
         self._variations = Variations(project.lock, project.declarations, project.network, project.cancellation)
-        self._project = project
         self._current = current
-        self._name_changes: dict[Path, tuple[NameChange, ...]] = {}
         self._progress = progress
         self.trials = trials
         self.culprits: list[Culprit] = []
 
     def search_releases(self, package: str, good: str, bad: str | None) -> None:
-        if not is_package(package):
-            raise UsageError(f"{package} is not a package on an index; list its versions in the matrix instead")
+        require_index_package(package)
         if bad is None and package not in self._current.releases:
             raise UsageError(f"{self._current.cell.id} has no release of {package}; check the name, or give --bad too")
         listing = self._load_listing(package, self._current)
@@ -150,7 +145,7 @@ class Search:
             self._parse_end(bad) if bad else (f"the lock of {self._current.cell.id}", self._current),
         )
         (_, good_lock), (_, bad_lock) = old, new
-        before, after = _list_index_releases(good_lock), _list_index_releases(bad_lock)
+        before, after = list_index_releases(good_lock.pins), list_index_releases(bad_lock.pins)
         changed = {name: before[name] for name in before if after.get(name, before[name]) != before[name]}
         if good_lock.identities == bad_lock.identities:
             raise InconclusiveError(f"{old[0]} and {new[0]} have the same packages, so no release is to blame")
@@ -168,7 +163,7 @@ class Search:
             return bool((trial := try_old_versions(names)) and trial.passed and trial.is_free_of(failure))
 
         suspects = _sort_by_suspicion(changed, failure, bad_lock.cell)
-        owners = [change.package for change in self._find_name_changes(failure) if change.package in changed][:1]
+        owners = [change.package for change in self.trials.find_name_changes(failure) if change.package in changed][:1]
         is_enough = owners and restores_pass(frozenset(owners))
         responsible = owners if is_enough else find_minimal_subset(suspects, restores_pass)
         if not (responsible and restores_pass(frozenset(responsible))):
@@ -259,21 +254,12 @@ class Search:
         moved = (f"{n} {one[n]} -> {other[n]}" for n in one if n != package and other.get(n, one[n]) != one[n])
         self.culprits.append(Culprit(package, found.last_good, found.first_bad, found.untested, tuple(moved)))
 
-    def _find_name_changes(self, bad: Trial) -> tuple[NameChange, ...]:
-        if bad.directory not in self._name_changes:
-            explainer = Explainer(ReportDirectory(bad.directory), make_rules_loader(self._project.file), None)
-            result = dataclasses.replace(bad.result, cases=bad.failures)
-            failure = FailedCell(bad.locked.cell, result, explainer.list_diagnoses(result))
-            found = find_name_changes(self._project, [failure], self._progress)
-            self._name_changes[bad.directory] = found.get(result.id, ())
-        return self._name_changes[bad.directory]
-
     def _find_suspect(self, package: str, steps: Sequence[str], bad: Trial) -> int | None:
         """Return the place of the first step that lacks a name which the bad end failed on."""
         versions = list(map(Version, steps))
         is_upgrade = versions[0] < versions[-1]
         suspects = []
-        for change in self._find_name_changes(bad):
+        for change in self.trials.find_name_changes(bad):
             edge = change.removed_in if is_upgrade else change.added_in
             if edge and change.package == package:
                 lacking = [(version >= Version(edge)) is is_upgrade for version in versions]
@@ -330,11 +316,6 @@ class Search:
     def _load_listing(self, package: str, start: LockedCell) -> IndexListing:
         index = start.cell.get_options(package).index
         return IndexListing(package, self._network, None if index == "pytorch" else index)
-
-
-def _list_index_releases(locked: LockedCell) -> dict[str, str]:
-    """Return the versions of the packages that come from an index, without local labels such as +cu128."""
-    return {pin.name: pin.version.partition("+")[0] for pin in locked.pins if not pin.url}
 
 
 def _resolve_release(listing: IndexListing, package: str, text: str) -> str:

@@ -1,7 +1,7 @@
 """Keeps a run within its --budget.
 
 The cells run in rounds. Each round takes what is expected to fit into the rest of the budget, and the next one uses
-what that left over. A cell that has started is never stopped, because half a cell's time buys no verdict.
+what that left over. A cell that has started is never stopped, because it would then have no verdict.
 """
 
 import itertools
@@ -56,7 +56,7 @@ class Budget:
         self._lock = threading.Lock()
 
     def choose_round(self, pending: Sequence[str], reusable: Collection[str], warn: Callable[[str], None]) -> list[str]:
-        """Return the cells to run next, from the most valuable. --resume may get the `reusable` ones for nothing."""
+        """Return the cells to run next, from the most valuable. `reusable` are those that --resume may skip."""
         if free := [cell_id for cell_id in pending if cell_id in reusable and cell_id in self._unchanged]:
             return free
         if not pending:

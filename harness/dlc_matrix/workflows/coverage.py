@@ -13,6 +13,7 @@ import msgspec
 from dlc_matrix.errors import CancelledError
 from dlc_matrix.host.locks import this_run
 from dlc_matrix.incell.measurement import FILE_PATTERN
+from dlc_matrix.reasons import ReasonCode
 from dlc_matrix.reports import coverage_files
 from dlc_matrix.reports.directory import ReportDirectory
 from dlc_matrix.results.coverage import CoverageSummary
@@ -28,7 +29,7 @@ def merge_coverage(
     if not any(result.coverage for result in results):
         return None
     # A cell that no shard reported has no settings, so it may have asked too.
-    results = [result for result in results if result.coverage or result.reason.code == "missing"]
+    results = [result for result in results if result.coverage or result.reason.code == ReasonCode.MISSING]
     cells = {
         result.id: sorted(str(path.absolute()) for path in reports.artifacts(result.id).rglob(FILE_PATTERN.format("*")))
         for result in results

@@ -10,8 +10,8 @@ from dlc_matrix.results.model import CellResult
 class Progress(Protocol):
     """Its methods are called from several threads."""
 
-    def task(self, title: str, *, done: str | None = None) -> contextlib.AbstractContextManager[Callable[[str], None]]:
-        """Show `title` during the block, which gets a function that updates the detail. Show `done` on success."""
+    def task(self, title: str) -> contextlib.AbstractContextManager[Callable[[str], None]]:
+        """Show `title` during the block, which gets a function that updates the detail."""
 
     def note(self, text: str) -> None: ...
 
@@ -27,7 +27,7 @@ class QuietProgress:
         self._on_warning = on_warning
 
     @contextlib.contextmanager
-    def task(self, title: str, *, done: str | None = None) -> Iterator[Callable[[str], None]]:
+    def task(self, title: str) -> Iterator[Callable[[str], None]]:
         yield lambda detail: None
 
     def note(self, text: str) -> None:

@@ -14,6 +14,7 @@ from typing import cast
 from dlc_matrix.errors import CellError
 from dlc_matrix.host.snapshot import SnapshotContents, expand_glob, select_contents, write_snapshot
 from dlc_matrix.matrix.cell import Cell
+from dlc_matrix.projects.assembly import split_project
 from dlc_matrix.projects.metadata import takes_version_from_git
 from dlc_matrix.reports.ownership import find_own_paths
 from dlc_matrix.runtimes.payload import CODE
@@ -40,7 +41,7 @@ def _needs_history(project: Project, cell: Cell) -> bool:
     try:
         return project.declarations.for_cell(cell).installation.history
     except CellError:  # the host runtime can run a cell whose dependencies cannot be read
-        directory = (cell.settings.project or "").partition("[")[0]
+        directory = split_project(cell.settings.project)[0]
         return ".git" in cell.settings.copy or bool(directory and takes_version_from_git(project.root / directory))
 
 

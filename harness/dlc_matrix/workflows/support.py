@@ -1,6 +1,5 @@
 """Finds the range of a package's releases on which a cell's tests pass."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,23 +13,25 @@ from dlc_matrix.analysis.release_range import RangeSearch, Verdict, build_specif
 from dlc_matrix.errors import HostError, UsageError
 from dlc_matrix.locking.bounds import applies_to, find_bounds
 from dlc_matrix.locking.model import LockedCell
-from dlc_matrix.matrix.axes import is_package
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.projects import pyproject
 from dlc_matrix.projects.assembly import split_project
 from dlc_matrix.projects.editing import RequirementEditor
 from dlc_matrix.projects.model import Dependency
 from dlc_matrix.reasons import ReasonCode
-from dlc_matrix.reports.directory import ReportDirectory
-from dlc_matrix.reports.loader import load_last_run
-from dlc_matrix.results.model import CellResult, NameChange, Outcome, Status
+from dlc_matrix.results.model import NameChange, Outcome, Status
 from dlc_matrix.util.text import abbreviate_names, first_line, pluralize, suggest_choice
-from dlc_matrix.workflows.explain import Explainer, make_rules_loader
-from dlc_matrix.workflows.name_changes import FailedCell, find_name_changes
 from dlc_matrix.workflows.progress import Progress
 from dlc_matrix.workflows.project import Plan, Project
 from dlc_matrix.workflows.release_locks import ReleaseLocks
-from dlc_matrix.workflows.trials import Trial, TrialOptions, Trials
+from dlc_matrix.workflows.trials import (
+    Trial,
+    TrialOptions,
+    Trials,
+    load_last_results,
+    require_index_package,
+    require_own_packages,
+)
 
 # A release has one of these statuses if it does not have that of its cell.
 SKIPPED, FLAKY = "skipped", "flaky"
@@ -74,11 +75,9 @@ class Support:
 
 def choose_start(plan: Plan, package: str, out: Path, progress: Progress) -> LockedCell:
     """Return the cell to search with, as the matrix has it."""
-    if not is_package(package):
-        raise UsageError(f"{package} is not a package on an index; list its versions in the matrix instead")
+    require_index_package(package)
     cell = _choose_cell(plan, package, out, progress)
-    if cell.image:
-        raise UsageError(f"{cell.id} keeps its image's packages, so it has none to vary; use that image as its base")
+    require_own_packages(cell)
     start = plan.locker.lock(cell)
     if package not in start.versions:
         raise UsageError(f"{cell.id} does not install {package}; {suggest_choice(package, start.versions, limit=12)}")
@@ -89,7 +88,7 @@ def choose_start(plan: Plan, package: str, out: Path, progress: Progress) -> Loc
 
 def _choose_cell(plan: Plan, package: str, out: Path, progress: Progress) -> Cell:
     cells = {cell.id: cell for cell in plan.cells if package not in cell.absent} or {plan.cells[0].id: plan.cells[0]}
-    passed = [result for result in _load_last_results(out) if result.id in cells and result.status.passing]
+    passed = [result for result in load_last_results(out) if result.id in cells and result.status.passing]
     others = {
         (cell.table_number, cell.entry, *(cell.axes.get(axis) for axis in cell.named if axis != package))
         for cell in cells.values()
@@ -98,15 +97,10 @@ def _choose_cell(plan: Plan, package: str, out: Path, progress: Progress) -> Cel
         quickest = min(passed, key=lambda result: (result.status is Status.PARTIAL, result.seconds))
         progress.note(f"taking {quickest.id}, the quickest cell that passed in the last run")
         return cells[quickest.id]
-    if len(cells) == 1 or len(others) == 1:
+    if len(others) == 1:
         return list(cells.values())[-1]
     head = f"support takes one cell, and {len(cells)} match, of which none passed in the last run; name one"
     raise UsageError("\n".join([head, *(f"  {name}" for name in list(cells)[:20])]))
-
-
-def _load_last_results(out: Path) -> list[CellResult]:
-    run = load_last_run(ReportDirectory(out))
-    return [result for result, _ in run.cells] if run else []
 
 
 def open_editor(project: Project, start: LockedCell, package: str) -> RequirementEditor:
@@ -151,8 +145,7 @@ class SupportSearch:
         self._repeats: dict[Version, Trial] = {}
         # The tests that a supported release must pass, without their parameters.
         self._required: frozenset[str] = frozenset()
-        self._name_changes: dict[Version, tuple[NameChange, ...]] = {}
-        passed = (result for result in _load_last_results(options.out) if result.status.passing)
+        passed = (result for result in load_last_results(options.out) if result.status.passing)
         known = {result.versions.get(request.package, "").partition("+")[0] for result in passed}
         self._known_passes = [release for release in reversed(self._candidates) if str(release) in known]
 
@@ -266,7 +259,8 @@ class SupportSearch:
 
     def _suggest_edges(self, failing: Version | None) -> Iterator[Version]:
         yield from self._list_declared_ends()
-        yield from self._list_releases_around_names(failing) if failing in self._done and failing else ()
+        if failing and failing in self._done:
+            yield from self._list_releases_around_names(failing)
 
     def _list_declared_ends(self) -> list[Version]:
         """Return the newest and the oldest release that the project allows, each followed by its outer neighbour."""
@@ -290,12 +284,8 @@ class SupportSearch:
 
     def _find_name_changes(self, release: Version) -> Sequence[NameChange]:
         trial = self._done[release]
-        if release not in self._name_changes and trial.failures:
-            explainer = Explainer(ReportDirectory(trial.directory), make_rules_loader(self._project.file), None)
-            result = dataclasses.replace(trial.result, cases=trial.failures)
-            failure = FailedCell(trial.locked.cell, result, explainer.list_diagnoses(result))
-            self._name_changes[release] = find_name_changes(self._project, [failure], self._progress).get(result.id, ())
-        return [change for change in self._name_changes.get(release, ()) if change.package == self._request.package]
+        changes = self._trials.find_name_changes(trial) if trial.failures else ()
+        return [change for change in changes if change.package == self._request.package]
 
     def _summarize(self) -> Support:
         search = self._search

@@ -8,8 +8,13 @@ from pathlib import Path
 
 from dlc_matrix.errors import HostError, UsageError
 from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.matrix.axes import is_package
+from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.reports.directory import ReportDirectory
-from dlc_matrix.results.model import Case, CellResult, Outcome, Status
+from dlc_matrix.reports.loader import load_last_run
+from dlc_matrix.results.model import Case, CellResult, NameChange, Outcome, Status
+from dlc_matrix.workflows.explain import Explainer, make_rules_loader
+from dlc_matrix.workflows.name_changes import FailedCell, find_name_changes
 from dlc_matrix.workflows.progress import Progress, QuietProgress
 from dlc_matrix.workflows.project import Project
 from dlc_matrix.workflows.run import RunOptions, run_plan
@@ -64,6 +69,21 @@ class Trial:
         return False if same else None
 
 
+def load_last_results(out: Path) -> list[CellResult]:
+    run = load_last_run(ReportDirectory(out))
+    return [result for result, _ in run.cells] if run else []
+
+
+def require_index_package(name: str) -> None:
+    if not is_package(name):
+        raise UsageError(f"{name} is not a package on an index; list its versions in the matrix instead")
+
+
+def require_own_packages(cell: Cell) -> None:
+    if cell.image:
+        raise UsageError(f"{cell.id} keeps its image's packages, so it has none to vary; use that image as its base")
+
+
 class Trials:
     """Runs each set of pins once, unless `repeat` is called."""
 
@@ -72,8 +92,9 @@ class Trials:
         self._options = options
         self._progress = progress
         self._done: dict[object, Trial] = {}
+        self._name_changes: dict[Path, tuple[NameChange, ...]] = {}
         self._code: str | None = None
-        self.directory = options.out / command
+        self._directory = options.out / command
 
     @property
     def done(self) -> list[Trial]:
@@ -82,7 +103,7 @@ class Trials:
     def locked(self) -> AbstractContextManager[None]:
         """Keep a second search from replacing the steps of this one."""
         ReportDirectory(self._options.out).create()
-        return ReportDirectory(self.directory).locked(reserve=False)
+        return ReportDirectory(self._directory).locked(reserve=False)
 
     def run(self, label: str, locked: LockedCell, replacements: tuple[str, ...] = ()) -> Trial:
         """`replacements` are the arguments of --with that repeat this step, if it has its own."""
@@ -90,6 +111,16 @@ class Trials:
 
     def repeat(self, trial: Trial, replacements: tuple[str, ...] = ()) -> Trial:
         return self._run_once(("again", trial.directory), f"{trial.label} (repeated)", trial.locked, replacements)
+
+    def find_name_changes(self, trial: Trial) -> tuple[NameChange, ...]:
+        """Return when the names that the trial failed on were removed or added."""
+        if trial.directory not in self._name_changes:
+            explainer = Explainer(ReportDirectory(trial.directory), make_rules_loader(self._project.file), None)
+            result = dataclasses.replace(trial.result, cases=trial.failures)
+            failure = FailedCell(trial.locked.cell, result, explainer.list_diagnoses(result))
+            found = find_name_changes(self._project, [failure], self._progress)
+            self._name_changes[trial.directory] = found.get(result.id, ())
+        return self._name_changes[trial.directory]
 
     def _run_once(self, key: object, label: str, locked: LockedCell, replacements: tuple[str, ...]) -> Trial:
         if key not in self._done:
@@ -100,12 +131,12 @@ class Trials:
 
     def _run(self, label: str, locked: LockedCell, replacements: tuple[str, ...]) -> Trial:
         if not self._done:
-            for step in map(ReportDirectory, self.directory.glob("step-*")):
+            for step in map(ReportDirectory, self._directory.glob("step-*")):
                 if step.contains_run():
                     step.remove()
             ReportDirectory(self._options.out).create()
-            ReportDirectory(self.directory).create()
-        directory, options = self.directory / f"step-{len(self._done) + 1:02}", self._options
+            ReportDirectory(self._directory).create()
+        directory, options = self._directory / f"step-{len(self._done) + 1:02}", self._options
         plan = self._project.plan_of([locked.cell], {locked.cell.id: locked})
         plan = dataclasses.replace(plan, replacements=replacements or options.replacements)
         run_options = RunOptions(ReportDirectory(directory), 1, options.pytest_args, options.runtime, trial=True)

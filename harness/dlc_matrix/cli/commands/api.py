@@ -18,7 +18,6 @@ from dlc_matrix.util.text import join_names, make_printable, pluralize
 from dlc_matrix.workflows.symbols import ScanRequest, find_history, list_releases, scan_project
 
 API_FORMAT = 1
-_DEFAULT_MATRIX = Path("matrix.toml")
 _MAX_ROWS = 10
 
 
@@ -46,7 +45,7 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
         raise UsageError("--path chooses the files to scan for symbols, so it cannot go with a SYMBOL")
     if arguments.file and not arguments.file.is_file():
         raise UsageError(f"there is no matrix {arguments.file}; check the path, or leave out --file")
-    matrix_file = arguments.file or _DEFAULT_MATRIX
+    matrix_file = arguments.file or options.DEFAULT_MATRIX
     with show_progress() as progress:
         releases = list_releases(arguments.package, matrix_file, cancellation)
         if symbol:

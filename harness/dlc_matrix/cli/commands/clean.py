@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from dlc_matrix.cli.output import print_warnings
+from dlc_matrix.cli.output import print_warning
 from dlc_matrix.engines.errors import EngineError
 from dlc_matrix.errors import ExitCode, HostError
 from dlc_matrix.util.concurrency import Cancellation
@@ -20,21 +20,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     verb = "would remove" if arguments.dry_run else "removed"
     count = 0
-    for item in find_removable(leftovers_only=arguments.leftovers, warn=_warn):
+    for item in find_removable(leftovers_only=arguments.leftovers, warn=print_warning):
         cancellation.check()
         try:
             if not arguments.dry_run:
                 item.remove()
         except EngineError as error:
-            _warn(f"kept {item.kind} {item.name}: {error.detail or error}")
+            print_warning(f"kept {item.kind} {item.name}: {error.detail or error}")
         except (HostError, OSError) as error:
-            _warn(f"kept {item.kind} {item.name}: {error}")
+            print_warning(f"kept {item.kind} {item.name}: {error}")
         else:
             print(verb, item.kind, item.name)
             count += 1
     print(verb, pluralize(count, "item"))
     return ExitCode.OK
-
-
-def _warn(text: str) -> None:
-    print_warnings([text])

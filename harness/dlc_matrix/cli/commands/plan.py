@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from dlc_matrix.cli import options
-from dlc_matrix.cli.output import print_cell_errors, print_json, print_warnings
+from dlc_matrix.cli.output import print_cell_errors, print_json, print_warning, print_warnings
 from dlc_matrix.errors import ExitCode, NothingSelectedError, UsageError
 from dlc_matrix.scheduling.shards import RunnerJob, plan_runner_jobs
 from dlc_matrix.util.concurrency import Cancellation
@@ -63,7 +63,7 @@ def _plan_for_github(project: Project, arguments: Namespace) -> Plan:
     try:
         return plan_to_list(project, dataclasses.replace(options.read_plan_request(arguments), durations=None))
     except NothingSelectedError as error:
-        print_warnings([str(error)])
+        print_warning(str(error))
         return project.plan_of((), {})
 
 

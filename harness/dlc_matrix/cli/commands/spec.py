@@ -1,6 +1,5 @@
 """`dlc-matrix spec` shows what a DLC's URI means, and what a rebuild of it installs."""
 
-import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 
@@ -13,7 +12,7 @@ from dlc_matrix.catalog.specs import (
 )
 from dlc_matrix.catalog.uris import InvalidDlcError, parse_uri
 from dlc_matrix.cli import options
-from dlc_matrix.cli.output import align_columns, print_styled
+from dlc_matrix.cli.output import align_columns, print_json, print_styled
 from dlc_matrix.errors import ExitCode, UsageError
 from dlc_matrix.util.concurrency import Cancellation
 
@@ -47,7 +46,7 @@ def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
         raise UsageError(str(error)) from None
     fields = {key: getattr(uri, key) for key in _URI_FIELDS}
     if arguments.json:
-        print(json.dumps(fields, indent=2))
+        print_json(fields)
         return ExitCode.OK
     _print_section("The URI says", {**fields, "platform": uri.platform, "built": uri.day, "digest": uri.digest})
     if reason := explain_unsupported_dlc(uri):
