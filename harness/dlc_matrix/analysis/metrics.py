@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from dlc_matrix.matrix.gates import Metric
+from dlc_matrix.util.text import strip_colours
 
 _NOT_FINITE = r"(?:tensor\(\[?|['\"])?[-+]?\b(?i:nan|inf(?:inity)?)\b"
-_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # Matches an escape, a character class or the start of a capturing group in a regular expression.
 _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|(?P<group>\((?:\?P<\w+>|(?!\?)))", re.S)
 
@@ -35,7 +35,7 @@ def read_metrics(lines: Iterable[str], metrics: Sequence[Metric]) -> tuple[tuple
     patterns = [(metric.name, re.compile(_widen_to_nan(metric.regex))) for metric in metrics]
     last = {}
     for line in lines:
-        plain = _COLOURS.sub("", line.rstrip("\r\n"))
+        plain = strip_colours(line.rstrip("\r\n"))
         for name, pattern in patterns:
             for found in pattern.finditer(plain):
                 if found[1] is not None:

@@ -8,14 +8,13 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
-from dlc_matrix.util.text import join_names
+from dlc_matrix.util.text import join_names, strip_colours
 from dlc_matrix.util.tracebacks import find_last_exception
 
 # Reports cut the summary at 300 characters, and the fix that follows the error must still fit.
 _MAX_ERROR_LENGTH = 170
 # Longer lines are compiler commands. Cutting them also limits the time that the patterns take.
 _MAX_LINE_LENGTH = 500
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
 _FAILED_BUILD = re.compile(r"Failed to (?:download and )?build |Failed building |subprocess-exited-with-error")
 _EDITABLE = re.compile(r"build(?:ing)?[ _]editable", re.I)
 # These are tried in order. If one package is needed to build another, the last match names the one that failed.
@@ -76,7 +75,7 @@ def summarize_build_failure(output: str, *, on_host: bool, package: str | None =
     `on_host` means that the build ran on this machine, where the `apt` setting has no effect. `package` is the name to
     use if the output has only a path.
     """
-    text = _COLOURS.sub("", output)
+    text = strip_colours(output)
     if not _FAILED_BUILD.search(text):
         return None
     name = _find_failed_package(text) or package or "a package"
@@ -97,7 +96,7 @@ def describe_failure(output: str, *, on_host: bool, isolated: bool = False) -> s
     `isolated` means that the command may have been a build in an isolated environment.
     """
     # Drop uv's closing hints, which refer to uv's own settings.
-    text = _COLOURS.sub("", output).partition("\nhint: ")[0]
+    text = strip_colours(output).partition("\nhint: ")[0]
     lines = [line[:_MAX_LINE_LENGTH] for line in text.splitlines()]
     error = _find_root_error(lines)
     # Setup scripts also report missing optional dependencies, so ignore the other lines if the error is precise.

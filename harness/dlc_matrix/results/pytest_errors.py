@@ -3,19 +3,19 @@
 import re
 
 from dlc_matrix.results.events import PytestProcess
+from dlc_matrix.util.text import strip_colours
 from dlc_matrix.util.tracebacks import find_last_exception
 
 _USAGE_ERROR, _UNCAUGHT = 4, 1
 _INTERNAL = "INTERNALERROR> "
 # Only a traceback that ended `python -m pytest` has this frame. Any other was printed by a test or a warning.
 _OUTERMOST_FRAME = ", in _run_module_as_main"
-_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _MAX_LINES, _MAX_SUMMARY_LENGTH = 40, 400
 
 
 def find_pytest_error(process: PytestProcess) -> str | None:
     """Return a line with the exception or usage error followed by the end of the output, or None."""
-    lines = _COLOURS.sub("", process.output).strip().splitlines()
+    lines = strip_colours(process.output).strip().splitlines()
     # The exit code does not show an internal error in an xdist worker.
     if internal := [line.removeprefix(_INTERNAL) for line in lines if line.startswith(_INTERNAL)]:
         lines, summary = internal, _find_exception(internal)
@@ -33,7 +33,7 @@ def find_pytest_error(process: PytestProcess) -> str | None:
 def find_coverage_failure(launch: PytestProcess) -> str | None:
     """Return pytest-cov's message if the total is below `--cov-fail-under`. A long report can push out the first."""
     pattern = r"^(?:ERROR: (Coverage failure: .+)|FAIL (Required test coverage of .+))"
-    found = re.search(pattern, _COLOURS.sub("", launch.output), re.MULTILINE)
+    found = re.search(pattern, strip_colours(launch.output), re.MULTILINE)
     return (found[1] or found[2]).strip() if found else None
 
 

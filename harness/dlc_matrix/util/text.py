@@ -67,8 +67,12 @@ def format_duration(seconds: float) -> str:
     return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
 
 
+def strip_colours(text: str) -> str:
+    return _COLOURS.sub("", text)
+
+
 def make_printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: f"#x{ord(found[0]):02X}", _COLOURS.sub("", text))
+    return _UNPRINTABLE.sub(lambda found: f"#x{ord(found[0]):02X}", strip_colours(text))
 
 
 def first_line(text: str) -> str:

@@ -18,6 +18,7 @@ from dlc_matrix.results.events import TestRunState
 from dlc_matrix.results.model import ExitStatus, Reason, Status
 from dlc_matrix.runtimes.base import GpuTaken, Job, Preflight, Session, WorkerLost
 from dlc_matrix.runtimes.payload import list_install_commands
+from dlc_matrix.runtimes.streams import log_notice
 from dlc_matrix.scheduling.gpus import Gpu
 from dlc_matrix.scheduling.leases import Lease
 from dlc_matrix.scheduling.tasks import Deadline, Task
@@ -176,7 +177,7 @@ class _Execution:
         with contextlib.ExitStack() as display:
 
             def report_wait() -> None:
-                output.log(f"dlc-matrix: {waiting} to be released by another cell or container\n".encode())
+                log_notice(output, f"{waiting} to be released by another cell or container")
                 display.enter_context(self._progress.task(f"{waiting} for {self._cell_id}"))
 
             with self._context.gpu_pool.lease(preflight.gpus, preflight.eligible, self._deadline, report_wait) as lease:
@@ -231,7 +232,7 @@ class _Output:
         events = self._events
         if not events.read(line):
             text = self._masker.text(line.decode(errors="replace"))
-            self.log(f"dlc-matrix: unreadable event: {text:.200}\n".encode())
+            log_notice(self, f"unreadable event: {text:.200}")
         elif events.running and (test := next(reversed(events.running))) != self._shown_test:
             self._shown_test = test
             begun = len(events.reported) + len([test for test in events.running if test not in events.reported])
@@ -243,7 +244,7 @@ class _Output:
             self._progress.note(f"{self._cell_id} waits: {first_line(why)}")
         if why not in self.wait_reasons:
             self.wait_reasons.add(why)
-            self.log(f"dlc-matrix: waiting: {why}\n".encode())
+            log_notice(self, f"waiting: {why}")
 
     def placed(self, gpus: tuple[Gpu, ...], elapsed: float = 0) -> None:
         self._on_placed(gpus, elapsed)

@@ -14,6 +14,7 @@ from dlc_matrix.analysis.run_result import RunResult
 from dlc_matrix.errors import UsageError
 from dlc_matrix.reports.directory import SAFE_ID, ReportDirectory
 from dlc_matrix.reports.loader import StoredRun, load_runs
+from dlc_matrix.reports.ownership import LOG
 from dlc_matrix.reports.part_files import add_part_files
 from dlc_matrix.results import store
 from dlc_matrix.results.history import RunRecord, make_record
@@ -123,8 +124,8 @@ def _copy_cell_files(sources: Sources, reports: ReportDirectory, cell_id: str) -
     reports.delete_cell(cell_id)
     reports.write_cell(CellResult(cell_id, {}, Status.NOT_RUN, MISSING))
     # Links are not followed, so that a downloaded directory cannot bring this machine's files into the report.
-    if (log := source / "log.txt").is_file() and not log.is_symlink():
-        shutil.copyfile(log, destination / "log.txt")
+    if (log := source / LOG).is_file() and not log.is_symlink():
+        shutil.copyfile(log, destination / LOG)
     if (artifacts := source / "artifacts").is_dir() and not artifacts.is_symlink():
         shutil.copytree(artifacts, destination / "artifacts", ignore=_list_links, dirs_exist_ok=True)
 
