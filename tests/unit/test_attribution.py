@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from packaging.version import Version
 
 from dlc_matrix.matrix.cell import Deviation
-from dlc_matrix.reports.text import describe_evidence, describe_finding, suggest_commands
+from dlc_matrix.reports.text import describe_evidence, describe_finding, describe_main_finding, suggest_commands
 from dlc_matrix.results.model import Case, Outcome, Reason, Status
 from support.results import cell, explained, failed, passed, skipped
 
@@ -130,6 +130,36 @@ def test_ties_prefer_the_package_that_the_error_names():
     assert describe_finding(cause.findings[0]) == "test_it fails exactly when scikit-learn is 1.0.2"
     assert 'also fit "python is 3.10"' in describe_evidence(cause.findings[0])
     assert cause.diagnosis.cause.startswith("The installed scikit-learn has no module sklearn.utils.metadata_routing")
+
+
+@pytest.mark.parametrize("is_axis", [True, False])
+def test_ties_prefer_the_package_that_the_traceback_blames(is_axis):
+    message = "AttributeError: GPT2Tokenizer has no attribute byte_encoder"
+    text = (
+        "Traceback (most recent call last):\n"
+        '  File "t.py", line 3, in test_it\n    tokenizer.byte_encoder\n'
+        '  File "/env/site-packages/transformers/tokenization_utils_base.py", line 1291, in __getattr__\n'
+        f"    raise AttributeError(message)\n{message}"
+    )
+
+    def make(torch, cuda, transformers, case):
+        axes = {"torch": torch, "transformers": transformers} if is_axis else {"torch": torch}
+        return cell(axes, case, installed={"cuda": cuda, "transformers": transformers})
+
+    red = make("9.0.0", "13.2", "5.27.1", Case(TEST, Outcome.FAILED, message=message, text=text))
+    result = explained(make("2.9.0", "12.8", "4.57.1", passed(TEST)), red)
+    [finding] = result.causes[0].findings
+    assert describe_main_finding(result) == (
+        "test_it fails exactly when transformers is 5.27.1, but other differences between the cells fit as well"
+    )
+    assert finding.attribution.bisect_range.package == "transformers"
+    assert 'also fit "torch is 9.0.0"' in describe_evidence(finding)
+
+
+def test_no_cuda_build_is_suggested_for_a_release_that_the_tables_do_not_know():
+    cells = [{"torch": "8.0.0", "cuda": "11.7"}, {"torch": "9.0.0", "cuda": "13.2"}]
+    [finding] = findings(*run(cells, lambda axes: axes["torch"] == "9.0.0"))
+    assert describe_evidence(finding).endswith("no known build has one without the other.")
 
 
 def test_attribution_uses_installed_versions_instead_of_requested_ones():

@@ -58,7 +58,8 @@ def test_new_releases_change_nothing_until_upgrade(project, index):
     index.requests.clear()
     project.cli("lock")
     assert (project.lock_text, index.requests) == (before, [])
-    project.cli("lock", "--upgrade")
+    moves = [line for line in project.cli("lock", "--upgrade").stderr.splitlines() if "moved" in line]
+    assert moves == [f"{CELL}: lib moved from 1.0.0 to 2.0.0"]
     assert project.pins(CELL).items() >= {"lib": "2.0.0", "dep": "2.0.0"}.items()
     assert "lib==1.0.0" not in project.lock_text
 

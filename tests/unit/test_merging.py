@@ -244,6 +244,17 @@ def test_a_deselected_or_unreached_test_is_not_reported_as_removed():
     assert changes(before, unbuilt) == [{"status": "passed -> build-failed"}]
 
 
+def test_a_failing_test_that_was_deselected_before_is_not_a_new_failure():
+    before, after = (
+        cell({}, passed("t.py::a"), failed("t.py::b")),
+        cell({}, *map(failed, ["t.py::a", "t.py::c", "t.py"])),
+    )
+    assert changes(before, after, pytest_args=("-k", "a or c")) == [
+        {"new failures": "a, t.py", "failing, and not run before": "c"}
+    ]
+    assert changes(before, after)[0]["new failures"] == "a, c, t.py"
+
+
 FAILING = PASSING.replace("/>", '><failure message="no"/></testcase>')
 
 

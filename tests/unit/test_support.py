@@ -130,6 +130,10 @@ def test_overrides_follow_each_release_and_a_partial_pass_is_named(project, memo
     found, statuses = find(project, "--within", ">=1.1,<3", "--every-release")
     assert (found["specifier"], statuses) == (">=1.1,<3.0", {"1.1": "partial", "2.0": "partial"})
     assert any("partial" in caveat for caveat in found["caveats"])
+    assert [caveat for caveat in found["caveats"] if "bound" in caveat] == [
+        "The lower bound is only where the search ends: 1.0 was not run, and may pass too.",
+        "The upper bound is only where the search ends: 3.0 was not run, and may pass too.",
+    ]
 
 
 @pytest.mark.parametrize(

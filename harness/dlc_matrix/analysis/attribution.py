@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dlc_matrix.analysis.traits import ABSENT, Traits, is_version, parse_ordered_value
-from dlc_matrix.catalog.frameworks import FRAMEWORKS
+from dlc_matrix.catalog.frameworks import FRAMEWORKS, find_release
 from dlc_matrix.catalog.modules import list_modules
 from dlc_matrix.matrix.axes import ENV_PREFIX, is_package
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.expansion import explain_drop
-from dlc_matrix.util.text import abbreviate_names, first_line, join_names, pluralize
+from dlc_matrix.results.model import Diagnosis
+from dlc_matrix.util.text import abbreviate_names, first_line, pluralize
 
 _MAX_ALTERNATIVES = 3
 
@@ -125,9 +126,9 @@ def attribute_failure(
     passing: Sequence[str],
     traits: Mapping[str, Traits],
     primary: Sequence[str],
-    mentioned: frozenset[str],
+    suspects: Sequence[str],
 ) -> Attribution:
-    """Find the rule that explains which cells fail. If several fit, prefer one about a `mentioned` package."""
+    """Find the rule that explains which cells fail. If several fit, prefer one about the first of `suspects`."""
     failing_traits, passing_traits = [traits[cell] for cell in failing], [traits[cell] for cell in passing]
     if not passing_traits:
         cells = {1: "the only cell", 2: "both cells"}.get(len(failing), f"all {len(failing)} cells")
@@ -143,17 +144,26 @@ def attribute_failure(
             f"in {pluralize(len(failing_traits), 'cell')} and not in {len(passing_traits)}: {reason}",
             no_rule_reason=reason,
         )
-    rule, *alternatives = sorted(rules, key=lambda rule: mentioned.isdisjoint(term.name for term in rule))
+    rule, *alternatives = sorted(rules, key=lambda rule: [all(t.name != name for t in rule) for name in suspects])
     untried = {cell: found for cell, found in traits.items() if cell not in failing and cell not in passing}
     caveat = _describe_alternatives(rule, alternatives, failing_traits, passing_traits, untried) if alternatives else ""
     bisect_range = _find_bisect_range(rule, dict(zip(failing, failing_traits, strict=True)), passing_traits)
     return Attribution(f"exactly when {_describe_rule(rule)}", rule, tuple(alternatives), caveat, bisect_range)
 
 
-def find_mentioned_packages(message: str, names: Sequence[str]) -> frozenset[str]:
-    """Return those of the packages `names` whose modules appear in the first line of an error message."""
+def list_suspects(message: str, diagnosis: Diagnosis | None, names: Sequence[str]) -> tuple[str, ...]:
+    """Return those of the packages `names` that an error points to, the most likely first.
+
+    These are the one that lacks a name, those that the message's first line names, and the others in the diagnosis.
+    """
     words = set(re.findall(r"(?<![\w.])\w+", first_line(message)))
-    return frozenset(name for name in names if is_package(name) and words.intersection(list_modules(name)))
+    mentioned = (name for name in names if is_package(name) and words.intersection(list_modules(name)))
+    suspects = (get_lacking_package(diagnosis), *mentioned, *(diagnosis.packages if diagnosis else ()))
+    return tuple(dict.fromkeys(name for name in suspects if name and name in names))
+
+
+def get_lacking_package(diagnosis: Diagnosis | None) -> str | None:
+    return diagnosis.missing.package if diagnosis and diagnosis.missing else None
 
 
 def _describe_rule(rule: Rule) -> str:
@@ -176,9 +186,9 @@ def _describe_alternatives(
         if (found := _find_deciding_cell(rule, alternative, failing_traits, passing_traits, untried))
     ]
     advice = (
-        f"{join_names(dict.fromkeys(deciding_cells))} would decide"
+        f"{', and '.join(dict.fromkeys(deciding_cells))} would decide"
         if deciding_cells
-        else "no published build has one without the other"
+        else "no known build has one without the other"
     )
     return f"The results also fit {shown}; {advice}."
 
@@ -197,7 +207,7 @@ def _find_deciding_cell(
             return f"a result from {cell}"
     for name, start, other in itertools.product(reversed(names), failing_traits[:8], passing_traits[:8]):
         mixed = {**start, name: other[name]}
-        if holds(rule, mixed) != holds(alternative, mixed) and _could_exist(mixed):
+        if holds(rule, mixed) != holds(alternative, mixed) and _could_exist(mixed, (start, other)):
             return "a cell with " + " and ".join(_describe_value(trait, mixed[trait]) for trait in names)
     return None
 
@@ -206,10 +216,16 @@ def _describe_value(name: str, value: str | None) -> str:
     return f"no {name}" if value == ABSENT else f"{name.removeprefix(ENV_PREFIX)} {value}"
 
 
-def _could_exist(traits: Traits) -> bool:
+def _could_exist(traits: Traits, existing: Sequence[Traits]) -> bool:
     names = (*FRAMEWORKS, "cuda", "python", "transformers")
     axes = {name: str(traits[name]) for name in names if parse_ordered_value(name, traits.get(name))}
     axes |= {name: ".".join(axes[name].split(".")[:2]) for name in ("python", "cuda") if name in axes}
+    for framework in axes.keys() & FRAMEWORKS if "cuda" in axes else ():
+        # `explain_drop` accepts any CUDA version for a release whose builds the tables do not list.
+        is_new_pair = all((cell[framework], cell["cuda"]) != (traits[framework], traits["cuda"]) for cell in existing)
+        release = find_release(framework, axes[framework])
+        if is_new_pair and not (release and release.cudas):
+            return False
     return explain_drop(Cell("", axes)) is None
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import cache
 
-from dlc_matrix.analysis.attribution import Attribution, attribute_failure, find_mentioned_packages
+from dlc_matrix.analysis.attribution import Attribution, attribute_failure, get_lacking_package, list_suspects
 from dlc_matrix.analysis.diagnosis import diagnose, diagnose_reason, is_recognised
 from dlc_matrix.analysis.gates import list_baselines
 from dlc_matrix.analysis.rules import Rules
@@ -131,17 +131,18 @@ def find_causes(results: Sequence[CellResult], diagnostician: Diagnostician) -> 
     by_id = {result.id: result for result in results}
 
     @cache
-    def attribute(failing: tuple[str, ...], passing: tuple[str, ...], mentioned: frozenset[str]) -> Attribution:
+    def attribute(failing: tuple[str, ...], passing: tuple[str, ...], suspects: tuple[str, ...]) -> Attribution:
         compared = [by_id[cell] for cell in (*failing, *passing)]
-        return attribute_failure(
-            failing, passing, make_comparable(traits, compared) if passing else traits, primary, mentioned
-        )
+        comparable = make_comparable(traits, compared) if passing else traits
+        return attribute_failure(failing, passing, comparable, list(dict.fromkeys([*primary, *suspects])), suspects)
 
     grouped: dict[object, Cause] = {}
     findings: dict[object, dict[object, tuple[Finding, list[str]]]] = defaultdict(dict)
     for failure in (*_find_cell_failures(results), *_find_test_failures(results, diagnostician)):
-        mentioned = find_mentioned_packages(failure.example.message, primary)
-        attribution = None if failure.passing is None else attribute(failure.cells, failure.passing, mentioned)
+        # A package that lacks a name is as good a suspect as an axis, even if it is only a dependency.
+        lacking = traits[failure.cells[0]].keys() & {get_lacking_package(failure.diagnosis)}
+        suspects = list_suspects(failure.example.message, failure.diagnosis, [*primary, *lacking])
+        attribution = None if failure.passing is None else attribute(failure.cells, failure.passing, suspects)
         first = by_id[failure.cells[0]]
         finding = Finding(
             (),

@@ -44,6 +44,7 @@ class CellChange:
     packages: tuple[PackageChange, ...] = ()
     reasons: tuple[str, ...] = ()  # the old and the new reason code, if they differ while the status is the same
     models: tuple[OutputDifference, ...] = ()
+    first_failures: tuple[str, ...] = ()  # of tests that the earlier run did not select
 
 
 @dataclass(frozen=True)
@@ -83,14 +84,18 @@ def _compare_cell(earlier: CellResult, current: CellResult, *, same_tests: bool)
     current_files = {test.partition("::")[0] for test in new}
     collectable_again = [test for test in old if test in failed_before and test not in new and test in current_files]
     skipped = (test for test, case in new.items() if case.outcome is Outcome.SKIPPED and not case.not_reached)
+    failures = [
+        test for test, case in new.items() if earlier.cases and case.outcome.failing and test not in failed_before
+    ]
+    unselected = set()
+    if earlier.only_failed or not same_tests:
+        unselected = set(failures) - old.keys() - {test.partition("::")[0] for test in old}
     codes = (str(earlier.reason.code), str(current.reason.code))
     return CellChange(
         current.id,
         earlier.status,
         current.status,
-        tuple(
-            test for test, case in new.items() if earlier.cases and case.outcome.failing and test not in failed_before
-        ),
+        tuple(test for test in failures if test not in unselected),
         (
             *collectable_again,
             *(test for test, case in new.items() if case.outcome is Outcome.PASSED and test in failed_before),
@@ -101,6 +106,7 @@ def _compare_cell(earlier: CellResult, current: CellResult, *, same_tests: bool)
         _compare_packages(earlier, current),
         codes if earlier.status == current.status and codes[0] != codes[1] else (),
         compare_recordings(earlier, current),
+        tuple(test for test in failures if test in unselected),
     )
 
 

@@ -165,7 +165,10 @@ def describe_blame(diagnosis: Diagnosis) -> str:
 
 def describe_main_finding(run: RunResult) -> str | None:
     """Return the sentence for the most widespread failure, or None if nothing failed."""
-    return next((describe_finding(found) for cause in run.causes for found in cause.findings), None)
+    finding = next((found for cause in run.causes for found in cause.findings), None)
+    if finding and finding.attribution and finding.attribution.alternatives:
+        return f"{describe_finding(finding)}, but other differences between the cells fit as well"
+    return describe_finding(finding) if finding else None
 
 
 def suggest_commands(finding: Finding, metadata: RunMetadata | None) -> dict[str, str]:
@@ -233,6 +236,7 @@ def describe_changes(change: CellChange, max_items: int) -> list[tuple[str, str]
         "status": [f"{change.before} -> {change.after}"] if change.before != change.after else [],
         "reason": [" -> ".join(change.reasons)] if change.reasons else [],
         "new failures": list(map(shorten_test_id, change.new_failures)),
+        "failing, and not run before": list(map(shorten_test_id, change.first_failures)),
         "fixed": list(map(shorten_test_id, change.fixed)),
         "vanished": list(map(shorten_test_id, change.vanished)),
         "began to skip": list(map(shorten_test_id, change.began_to_skip)),

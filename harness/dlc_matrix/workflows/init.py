@@ -41,8 +41,13 @@ def init(
         write_atomically(path, text)
         yield f"wrote {os.path.relpath(path)}"
     if any("file://" in text for text in workflow.values()):
-        yield "warning: the workflow's DLC_MATRIX is a directory on this machine; name dlc-matrix's git URL there"
+        yield "warning: the workflow's DLC_MATRIX is a path on this machine; name dlc-matrix's git URL there"
     yield _describe_next_step(file, outcomes)
+    if github:
+        yield (
+            "then: commit these files and the lock; the workflow runs with --strict, so it uses no substitutes, "
+            "and cells with GPUs need a self-hosted runner"
+        )
 
 
 def _draft_matrix(
@@ -77,7 +82,7 @@ def _write_matrix(file: Path, text: str) -> Iterator[str]:
         yield f"warning: no tox environment was added: {error}"
         return
     if "file://" in get_own_requirement():
-        yield "warning: tox would install dlc-matrix from a local directory; before you commit, put its git URL in deps"
+        yield "warning: tox would install dlc-matrix from a local path; before you commit, put its git URL in deps"
 
 
 def _describe_cells(outcomes: Mapping[str, Outcome]) -> Iterator[str]:

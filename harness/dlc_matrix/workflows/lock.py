@@ -9,7 +9,7 @@ from dlc_matrix.errors import CellError, HostError, UsageError
 from dlc_matrix.host.architecture import host_architecture
 from dlc_matrix.locking.locker import Locker
 from dlc_matrix.locking.lockfile import Lock, read_lock, render_lock
-from dlc_matrix.locking.model import LockedCell
+from dlc_matrix.locking.model import Conflict, LockedCell
 from dlc_matrix.locking.resolver import NotLockedError, UpdatePolicy
 from dlc_matrix.matrix.cell import Cell
 from dlc_matrix.matrix.selection import Selection
@@ -43,6 +43,7 @@ def lock(
     ]:
         rest = project.plan(_EVERYTHING, UpdatePolicy.MISSING)
         _lock_with_progress(rest, list(filter(Selection(tuple(others)).includes, rest.cells)), progress)
+    _report_moves(project, locked, progress)
     try:
         changed = _save(project)
     except OSError as error:
@@ -78,6 +79,8 @@ def lock_missing(project: Project, plan: Plan, cells: Sequence[Cell], progress: 
     # A substitute is kept only if the index that it stands in for is still unreachable.
     if any(isinstance(outcome, CellError) or outcome.is_substitute for outcome in locked.values()):
         locked = _lock_with_progress(plan, cells, progress)
+        if not plan.replacements:
+            _report_moves(project, locked, progress)
     _report_warnings(locked, progress)
     if plan.replacements:
         return locked
@@ -87,6 +90,22 @@ def lock_missing(project: Project, plan: Plan, cells: Sequence[Cell], progress: 
     except OSError as error:
         progress.warn(f"cannot write {project.lock_path}: {error.strerror}; the next run may get other versions")
     return locked
+
+
+def _report_moves(project: Project, locked: Locked, progress: Progress) -> None:
+    """Name each package of the matrix whose version differs from the one in matrix.lock. Call this before saving."""
+    stored = {
+        (cell_id, request.target.platform): {pin.name: pin.version for pin in resolution.result}
+        for request, resolution in read_lock(project.lock_path).resolutions.items()
+        if not isinstance(resolution.result, Conflict)
+        for cell_id in resolution.cells
+    }
+    for cell_id, outcome in locked.items():
+        if isinstance(outcome, LockedCell) and not outcome.is_substitute:
+            old, new = stored.get((cell_id, outcome.target.platform), {}), outcome.versions
+            for name in outcome.cell.packages:
+                if name in old and name in new and old[name] != new[name]:
+                    progress.note(f"{cell_id}: {name} moved from {old[name]} to {new[name]}")
 
 
 def _report_notes(locked: Locked, progress: Progress) -> None:

@@ -131,6 +131,7 @@ def _format_support(support: Support, arguments: Namespace) -> Iterator[str]:
 def _list_caveats(support: Support, arguments: Namespace) -> Iterator[str]:
     if arguments.within:
         yield f"Only the releases in {arguments.within} were searched."
+        yield from _describe_untested_ends(support, arguments.within)
     if arguments.pytest_args:
         yield f"The result holds only for the tests that run with {shlex.join(arguments.pytest_args)}."
     if support.replacements:
@@ -141,6 +142,17 @@ def _list_caveats(support: Support, arguments: Namespace) -> Iterator[str]:
         yield "A release that did not build was not tested. It may pass in another cell, as with an older Python."
     if any(release.status == SKIPPED for release in support.tested):
         yield "If the tests skip on purpose, --allow-skips accepts those releases."
+
+
+def _describe_untested_ends(support: Support, within: SpecifierSet) -> Iterator[str]:
+    """Say which bounds of the specifier come from --within, and not from a release that failed."""
+    if not support.supported:
+        return
+    older = [release for release in support.published if release < support.supported[0]]
+    newer = [release for release in support.published if release > support.supported[-1]]
+    for bound, neighbours in (("lower", older[-1:]), ("upper", newer[:1])):
+        if neighbours and neighbours[0] not in within:
+            yield f"The {bound} bound is only where the search ends: {neighbours[0]} was not run, and may pass too."
 
 
 def _format_spans(releases: Collection[Version], published: Sequence[Version]) -> str:
