@@ -22,7 +22,8 @@ def cuda(bench: Bench) -> Iterator[Row]:
     with bench.leaving_nothing():
         theirs = timed(lambda: bench.build_peer("layered", locked_cells(folder)))
     with bench.leaving_nothing():
-        yield faster("Cold build of torch 2.1.1 for CUDA 12.1", timed(lambda: folder.harness("build")), "B", theirs)
+        ours = timed(lambda: folder.harness("build"))
+        yield faster("Cold build of torch 2.1.1 for CUDA 12.1", ours, "layered Dockerfile", theirs)
 
         bench.rewrite(folder, _TABLE.format("2.1.2"))
         before, printed = bench.disk(), folder.harness("build")

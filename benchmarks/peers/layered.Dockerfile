@@ -1,4 +1,4 @@
-# Peer B: torch in a layer that its cells share, the rest on top, and pip's cache kept between builds.
+# The layered Dockerfile: torch in a layer that its cells share, the rest on top, and pip's cache kept between builds.
 ARG BASE
 FROM ${BASE}
 ARG CACHE

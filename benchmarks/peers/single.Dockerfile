@@ -1,4 +1,4 @@
-# Peer A: one pip install for each cell, as most projects have it.
+# The simple Dockerfile: one pip install for each cell, as most projects have it.
 ARG BASE
 FROM ${BASE}
 RUN --mount=type=bind,target=/pins \
