@@ -25,6 +25,8 @@ def main() -> None:
     if unknown := set(chosen) - PARTS.keys():
         parser.error(f"there is no part {', '.join(unknown)}; choose from {', '.join(PARTS)}")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # no one runs these tools so
+    for name in [name for name in os.environ if name.startswith("TOX_")]:
+        del os.environ[name]  # these are meant for the tox that started the benchmark, not for the peer
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that it means the same on a GPU host
     print("| Measure | Figures | Ratio | Target | Met |\n|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch, contextlib.ExitStack() as stack:

@@ -92,6 +92,7 @@ def venv(bench: Bench) -> Iterator[Row]:
     firsts: Words = [*tox, "-e", f"cell0,cell{len(grid.cells) // 2}"]
 
     def measure(*commands: Words) -> float:
+        shutil.rmtree(grid.folder.path / ".tox", ignore_errors=True)
         with _make_empty_caches(bench, grid) as env:
             return timed(lambda: [call(words, grid.folder.path, env) for words in commands])
 
@@ -158,7 +159,6 @@ def _make_empty_caches(bench: Bench, grid: _Grid) -> Iterator[dict[str, str]]:
             "PATH": f"{grid.python.parent}{os.pathsep}{os.environ['PATH']}",
             "UV_CACHE_DIR": f"{top}/uv",
             "DLC_MATRIX_CACHE": f"{top}/dlc-matrix",
-            "TOX_WORK_DIR": f"{top}/tox",
         }
 
 
