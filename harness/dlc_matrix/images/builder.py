@@ -175,6 +175,8 @@ class ImageBuilder:
         """Create the image `tag` unless it exists."""
 
         def create() -> None:
+            if find_image_id(self._engine, tag):
+                return
             # The lock stops another run on this machine from building the same layer at the same time.
             with cache_lock(tag):
                 self._cancellation.check()

@@ -122,7 +122,7 @@ def _strip_colours(text: str) -> str:
 
 def _number_duplicates(classnames: List[str], names: List[str]) -> List[str]:
     """Number the cases that share a name, so that a later pass cannot replace an earlier failure."""
-    if len(set(zip(classnames, names))) == len(names):
+    if len(set(names)) == len(names) or len(set(zip(classnames, names))) == len(names):
         return names
     seen: Dict[object, int] = Counter()
     numbered = []

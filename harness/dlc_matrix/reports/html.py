@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import html
-import itertools
 import json
 from collections.abc import Sequence
 from importlib import resources
@@ -37,6 +36,7 @@ from dlc_matrix.reports.text import (
     summarize_comparison,
 )
 from dlc_matrix.results.model import Case, CellResult, Diagnosis, Outcome
+from dlc_matrix.results.outcome_table import tabulate_outcomes
 from dlc_matrix.util.text import first_line, format_duration, make_printable
 
 _SCRIPTS = ("elements.js", "overview.js", "tests.js", "plots.js", "history.js", "main.js")
@@ -140,18 +140,14 @@ def _encode_cause(cause: Cause, run: RunResult, cell_index: dict[str, int], with
 
 def _encode_tests(results: Sequence[CellResult]) -> list[tuple[str, str, dict[str, str]]]:
     """Encode each test as one letter for each cell, and one message for each outcome that it had."""
-    tests = dict.fromkeys(case.id for result in results for case in result.checks)
-    columns = []
+    tests, columns = tabulate_outcomes(results, _encode_outcome)
     messages: dict[str, dict[str, str]] = {}
     remaining = _MAX_MESSAGES
-    for result in results:
-        letters = dict.fromkeys([case.id for case in result.cases], "p")
-        for case in (*result.notable_cases, *result.gate_cases):
-            letters[case.id] = letter = _encode_outcome(case)
-            if letter != "p" and remaining and letter not in messages.setdefault(case.id, {}):
-                messages[case.id][letter] = make_printable(first_line(case.message or case.flaky)[:300])
-                remaining -= 1
-        columns.append("".join(map(letters.get, tests, itertools.repeat("-"))))
+    for case in (case for result in results for case in (*result.notable_cases, *result.gate_cases)):
+        letter = _encode_outcome(case)
+        if letter != "p" and remaining and letter not in messages.setdefault(case.id, {}):
+            messages[case.id][letter] = make_printable(first_line(case.message or case.flaky)[:300])
+            remaining -= 1
     rows = map("".join, zip(*columns, strict=True))
     return [(test, row, messages.get(test, _NO_MESSAGES)) for test, row in zip(tests, rows, strict=True)]
 

@@ -72,11 +72,14 @@ def _render_suite(name: str, cases: Sequence[Case], time: str, properties: dict[
 
 
 def _render_cases(cases: Sequence[Case]) -> bytes:
-    passed, lines = Outcome.PASSED, []
-    for case in cases:
-        end = _format_children(case) if case.outcome is not passed or case.flaky or case.output else " />"
-        lines.append(f"\n    <testcase {_format_names(case.id)} {_format_time(case.seconds)}{end}")
-    return "".join(lines).encode()
+    passed = Outcome.PASSED
+    parts = [""] * (3 * len(cases))
+    parts[0::3] = map(_format_start, [case.id for case in cases])
+    parts[1::3] = map(_format_time, [case.seconds for case in cases])
+    parts[2::3] = [
+        _format_children(case) if case.outcome is not passed or case.flaky or case.output else " />" for case in cases
+    ]
+    return "".join(parts).encode()
 
 
 def _add_prefix(suite: _Suite, cell_id: str) -> _Suite:
@@ -127,9 +130,9 @@ def _list_harness_cases(result: CellResult) -> list[Case]:
 
 
 @lru_cache(maxsize=2**14)  # every cell has much the same tests
-def _format_names(test_id: str) -> str:
+def _format_start(test_id: str) -> str:
     classname, name = split_test_id(test_id)
-    return f'classname="{_escape(classname).rstrip(".")}" name="{_escape(name)}"'
+    return f'\n    <testcase classname="{_escape(classname).rstrip(".")}" name="{_escape(name)}" '
 
 
 @lru_cache(maxsize=2**14)

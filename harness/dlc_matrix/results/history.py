@@ -3,16 +3,17 @@
 The field names of these classes are the keys of the files in `reports/history/`, so they must not change.
 """
 
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
+from dlc_matrix.results import outcome_table
 from dlc_matrix.results.model import GATE_DEVIATION, PARTS_DEVIATION, Case, CellResult, Outcome, RunMetadata, Status
 from dlc_matrix.util.text import digest
 
 # A test's outcome is stored as one letter, which keeps a run of many cells and many tests small.
-PASSED, FAILED, PASSED_ON_RETRY, NO_OUTCOME = "p", "f", "r", "-"
+PASSED, NO_OUTCOME = outcome_table.PASSED, outcome_table.NO_OUTCOME
+FAILED, PASSED_ON_RETRY = "f", "r"
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,9 @@ def hash_arguments(metadata: RunMetadata | None) -> str | None:
 def make_record(results: Iterable[tuple[CellResult, RunMetadata | None]]) -> RunRecord | None:
     """Return the record of the cells that ran, or None if none did."""
     ran = [pair for pair in results if pair[0].run_started and pair[0].status is not Status.NOT_RUN]
-    tests = dict.fromkeys(case.id for result, _ in ran for case in result.checks)
-    indexes = {test: index for index, test in enumerate(tests)}
-    cells = tuple(_make_cell_record(result, metadata, indexes) for result, metadata in ran)
-    return RunRecord(tuple(tests), cells) if cells else None
+    indexes, columns = outcome_table.tabulate_outcomes([result for result, _ in ran], _encode_outcome)
+    cells = tuple(_make_cell_record(*pair, indexes, column) for pair, column in zip(ran, columns, strict=True))
+    return RunRecord(tuple(indexes), cells) if cells else None
 
 
 def drop_repeats(records: Iterable[RunRecord]) -> list[RunRecord]:
@@ -93,17 +93,17 @@ def list_durations(records: Sequence[RunRecord], arguments: str | None = None) -
     return {cell.id: cell.seconds for cell in cells if cell.seconds and not cell.only_failed}
 
 
-def _make_cell_record(result: CellResult, metadata: RunMetadata | None, indexes: Mapping[str, int]) -> CellRecord:
+def _make_cell_record(
+    result: CellResult, metadata: RunMetadata | None, indexes: Mapping[str, int], outcomes: str
+) -> CellRecord:
     assert result.run_started is not None
-    letters = dict.fromkeys([case.id for case in result.cases], PASSED)
-    letters.update((case.id, _encode_outcome(case)) for case in (*result.notable_cases, *result.gate_cases))
     substitutes = [str(item) for item in result.deviations if item.kind not in (GATE_DEVIATION, PARTS_DEVIATION)]
     return CellRecord(
         result.id,
         result.run_started,
         result.status,
         round(result.seconds, 3) if result.cases and not result.lacks_parts else 0.0,
-        "".join(map(letters.get, indexes, itertools.repeat(NO_OUTCOME))),
+        outcomes,
         tuple(
             (None if test is None else indexes[test], name, str(value))
             for (test, name), value in result.final_metrics.items()

@@ -285,6 +285,10 @@ class CellResult:
         return self.cases + self.gate_cases
 
     @cached_property
+    def case_ids(self) -> tuple[str, ...]:
+        return tuple([case.id for case in self.cases])
+
+    @cached_property
     def notable_cases(self) -> tuple[Case, ...]:
         """The tests that did not simply pass. Searching only these is much quicker in a large suite."""
         passed = Outcome.PASSED

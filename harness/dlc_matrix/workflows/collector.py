@@ -21,6 +21,8 @@ from dlc_matrix.workflows.progress import Progress
 
 # At most this share of a run's time is spent on writing interim reports.
 _INTERIM_REPORT_SHARE = 0.05
+# Interim reports would delay the start of the first cell, and have nothing to add before then.
+_FIRST_SAVE_SECONDS = 1.0
 # The longest that diagnosing failures may keep a run from noticing that it was cancelled.
 _DIAGNOSIS_SECONDS = 0.3
 
@@ -44,7 +46,7 @@ class ResultCollector:
         self._lock = threading.Lock()
         # How far each cell had come in the last interim reports, and when the next ones may be written.
         self._saved_positions: dict[str, tuple[object, ...]] = {}
-        self._next_save = 0.0
+        self._next_save = time.monotonic() + _FIRST_SAVE_SECONDS
 
     def list_pending(self) -> list[CellSetup]:
         """Return the cells that have no result yet."""

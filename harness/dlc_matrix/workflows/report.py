@@ -56,8 +56,10 @@ def report(
         else:
             reports.begin([CellResult(cell, {}, Status.NOT_RUN, MISSING) for cell in cells])
         for cell in cells:
-            copy = _copy_part_files if _has_only_parts(sources[cell]) else _copy_cell_files
-            copy(sources[cell], reports, cell)
+            if _has_only_parts(sources[cell]):
+                _copy_part_files(sources[cell], reports, cell)
+            else:
+                _copy_cell_files(sources[cell], reports, cell, in_place=in_place)
         results = [explainer.judged(result, cells) for result in cells.values()]
         run_result = explainer.explain(results, merged.metadata, cancelled=merged.cancelled)
         for result in results:
@@ -116,13 +118,14 @@ def _source_to_copy(sources: Sources, destination: Path) -> Path | None:
     return source if source.resolve() != destination.resolve() else None
 
 
-def _copy_cell_files(sources: Sources, reports: ReportDirectory, cell_id: str) -> None:
+def _copy_cell_files(sources: Sources, reports: ReportDirectory, cell_id: str, *, in_place: bool) -> None:
     """Copy the log and artifacts of the result that stands for the cell."""
     destination = reports.cell(cell_id)
     if not (source := _source_to_copy(sources, destination)):
         return
-    reports.delete_cell(cell_id)
-    reports.write_cell(CellResult(cell_id, {}, Status.NOT_RUN, MISSING))
+    if in_place:  # otherwise the cell is new
+        reports.delete_cell(cell_id)
+        reports.write_cell(CellResult(cell_id, {}, Status.NOT_RUN, MISSING))
     # Links are not followed, so that a downloaded directory cannot bring this machine's files into the report.
     if (log := source / LOG).is_file() and not log.is_symlink():
         shutil.copyfile(log, destination / LOG)
