@@ -1,7 +1,5 @@
 """The cell's entry point. It installs the code, checks the environment and runs the tests."""
 
-import atexit
-import gc
 import json
 import os
 import shutil
@@ -39,8 +37,6 @@ _EXIT_NOT_RUN = 3
 
 
 def main() -> int:
-    gc.set_threshold(100_000)  # As on the host, collecting garbage is a large part of starting and exiting.
-    atexit.register(gc.freeze)
     job = load_job()
     os.makedirs(os.path.join(job.results, "artifacts"), exist_ok=True)
     os.makedirs(job.scratch, exist_ok=True)
