@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from dlc_matrix.results.history import FAILED, NO_OUTCOME, PASSED, PASSED_ON_RETRY, CellRecord, RunRecord
+from dlc_matrix.results.history import FAILED, PASSED_ON_RETRY, CellRecord, RunRecord
+from dlc_matrix.results.outcome_table import NO_OUTCOME, PASSED
 
 _TROUBLE = re.compile(f"[{FAILED}{PASSED_ON_RETRY}]")
 

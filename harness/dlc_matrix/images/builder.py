@@ -175,7 +175,7 @@ class ImageBuilder:
         """Create the image `tag` unless it exists."""
 
         def create() -> None:
-            if find_image_id(self._engine, tag):
+            if find_image_id(self._engine, tag):  # A warm run then needs no lock, whose library is slow to import.
                 return
             # The lock stops another run on this machine from building the same layer at the same time.
             with cache_lock(tag):

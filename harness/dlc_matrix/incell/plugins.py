@@ -11,18 +11,12 @@ from .protocol import JOB_FILE, JOB_VARIABLE, JobSpec, scratch_path
 
 PACKAGE = __name__.rpartition(".")[0]
 _SOURCE = os.path.dirname(os.path.abspath(__file__))
-# No plugin imports these modules, and compiling them would delay every cell.
-_NOT_FOR_PLUGINS = frozenset(
-    ["commands", "entry", "junit", "launcher", "manual", "pytest_runner", "retries", "sidecar", "supervisor", "tally"]
-)
 
 
 def compile_plugins(job: JobSpec) -> None:
     """Compile the plugins with file names in angle brackets, which coverage.py always ignores as generated code."""
     for path in glob.glob(os.path.join(glob.escape(_SOURCE), "*.py")):
         name = os.path.basename(path)
-        if name[: -len(".py")] in _NOT_FOR_PLUGINS:
-            continue
         compiled = os.path.join(_get_compiled_directory(job), PACKAGE, name + "c")
         py_compile.compile(path, compiled, "<{}/{}>".format(PACKAGE, name), doraise=True)
     link = os.path.join(_get_compiled_directory(job), JOB_FILE)

@@ -150,10 +150,8 @@ class Supervisor:
 
     def _wait(self, process: "subprocess.Popen[bytes]", until: float = math.inf) -> Optional[int]:
         while True:
-            # Popen.wait(0.1) would sleep for up to half of that time after the process has ended.
-            pause_ends = time.monotonic() + 0.1
-            while process.poll() is None and time.monotonic() < pause_ends:
-                time.sleep(0.01)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.1)
             code = process.returncode
             if code == -signal.SIGTERM:
                 time.sleep(1)  # Slurm ends a job by signalling its processes one by one, which is not a test's crash

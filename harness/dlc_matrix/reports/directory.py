@@ -28,7 +28,7 @@ from dlc_matrix.scheduling import durations
 from dlc_matrix.util.files import write_atomically
 from dlc_matrix.util.text import pluralize
 
-_RESERVE_MEBIBYTES = 4
+_RESERVE_BYTES = 4 * 2**20
 SAFE_ID = re.compile(r"\w[\w.-]*")
 
 
@@ -75,7 +75,7 @@ class ReportDirectory:
             pass  # some network file systems have no locks
         try:
             with contextlib.suppress(OSError):
-                self._reserve.write_bytes(os.urandom(2**20) * _RESERVE_MEBIBYTES if reserve else b"")
+                self._reserve.write_bytes(os.urandom(_RESERVE_BYTES if reserve else 0))
             yield
         finally:
             self._reserve.unlink(missing_ok=True)

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from dlc_matrix.results import outcome_table
 from dlc_matrix.results.model import GATE_DEVIATION, PARTS_DEVIATION, Case, CellResult, Outcome, RunMetadata, Status
+from dlc_matrix.results.outcome_table import NO_OUTCOME, PASSED, tabulate_outcomes
 from dlc_matrix.util.text import digest
 
 # A test's outcome is stored as one letter, which keeps a run of many cells and many tests small.
-PASSED, NO_OUTCOME = outcome_table.PASSED, outcome_table.NO_OUTCOME
 FAILED, PASSED_ON_RETRY = "f", "r"
 
 
@@ -65,7 +64,7 @@ def hash_arguments(metadata: RunMetadata | None) -> str | None:
 def make_record(results: Iterable[tuple[CellResult, RunMetadata | None]]) -> RunRecord | None:
     """Return the record of the cells that ran, or None if none did."""
     ran = [pair for pair in results if pair[0].run_started and pair[0].status is not Status.NOT_RUN]
-    indexes, columns = outcome_table.tabulate_outcomes([result for result, _ in ran], _encode_outcome)
+    indexes, columns = tabulate_outcomes([result for result, _ in ran], _encode_outcome)
     cells = tuple(_make_cell_record(*pair, indexes, column) for pair, column in zip(ran, columns, strict=True))
     return RunRecord(tuple(indexes), cells) if cells else None
 
