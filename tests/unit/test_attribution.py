@@ -1,6 +1,7 @@
 """Attributing a failure to versions, and the sentence that reports it."""
 
 import itertools
+import shlex
 from dataclasses import replace
 
 import pytest
@@ -226,6 +227,29 @@ def test_the_commands_repeat_the_run_and_bisect_the_gap():
         "repeat": f"dlc-matrix run transformers5.0.0 {options} --out reports/again -- -k test_it",
         "bisect": "dlc-matrix bisect transformers5.0.0 --package transformers --good 4.9.0 --bad 5.0.0 "
         f"{options} -- -k test_it",
+    }
+
+
+@pytest.mark.parametrize(
+    ("given", "suggested"),
+    [
+        ("-x tests", "-x tests -k test_it"),
+        ("-k 'not slow' -m fast tests", "-m fast tests -k 'test_it and (not slow)'"),
+        ("'-ka or b'", "-k 'test_it and (a or b)'"),
+        ("-k=a --keep-duplicates", "--keep-duplicates -k 'test_it and (a)'"),
+        ("-k a -k b", "-k 'test_it and (b)'"),
+        ("-k ''", "-k test_it"),
+        ("-k test_it", "-k test_it"),
+        ("-k 'test_it and (not slow)'", "-k 'test_it and (not slow)'"),
+    ],
+)
+def test_the_commands_keep_the_keyword_expression_of_the_run(given, suggested):
+    results = run(product(transformers=["4.1.0", "5.0.0"]), lambda axes: axes["transformers"] > "5")
+    explanation = explained(*results, pytest_args=tuple(shlex.split(given)))
+    commands = suggest_commands(explanation.causes[0].findings[0], explanation.metadata)
+    assert {purpose: command.partition(" -- ")[2] for purpose, command in commands.items()} == {
+        "repeat": suggested,
+        "bisect": suggested,
     }
 
 

@@ -1,5 +1,6 @@
 """The text that all report formats share: headlines, notes, findings, suggested commands and changes."""
 
+import argparse
 import re
 import shlex
 from collections import Counter
@@ -179,9 +180,9 @@ def suggest_commands(finding: Finding, metadata: RunMetadata | None) -> dict[str
     options += ["--strict"] if metadata.strict else []
     options += ["--runtime", metadata.runtime] if metadata.runtime else []
     options += [word for replacement in metadata.replacements for word in ("--with", replacement)]
-    narrowed = _build_pytest_args(metadata, _select_failed_test(finding))
+    narrowed = _build_pytest_args(metadata, _name_failed_test(finding))
     # A gate fails without its metric, so `run` keeps the tests that record it. `bisect` handles that itself.
-    pytest_args = _build_pytest_args(metadata, []) if finding.has_gates else narrowed
+    pytest_args = _build_pytest_args(metadata, None) if finding.has_gates else narrowed
     rerun = [*options, "--out", f"reports/{RERUN_DIRECTORY}", *pytest_args]
     locked = uses_lock(metadata.runtime)
     # The host runtime often has only one cell, which needs no name unless a cover might leave it out.
@@ -201,21 +202,30 @@ def suggest_commands(finding: Finding, metadata: RunMetadata | None) -> dict[str
     return {purpose: shlex.join(["dlc-matrix", *argv]) for purpose, argv in commands.items()}
 
 
-def _build_pytest_args(metadata: RunMetadata, selection: list[str]) -> list[str]:
-    arguments = list(metadata.pytest_args)
-    if arguments[-2:] != selection:
-        arguments += selection
+def _build_pytest_args(metadata: RunMetadata, test_name: str | None) -> list[str]:
+    arguments = _narrow_to_test(metadata.pytest_args, test_name) if test_name else metadata.pytest_args
     return ["--", *arguments] if arguments else []
 
 
-def _select_failed_test(finding: Finding) -> list[str]:
-    """Return `-k` arguments for the first failed test, or no arguments if `-k` cannot select it."""
+def _narrow_to_test(arguments: Sequence[str], name: str) -> list[str]:
+    """pytest uses only its last `-k`, so a second one would bring back the tests that the first deselected."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("-k", nargs="?")
+    options, others = parser.parse_known_args(arguments)
+    expression = options.k.strip() if options.k else name
+    if expression != name and not expression.startswith(f"{name} and ("):
+        expression = f"{name} and ({expression})"
+    return [*others, "-k", expression]
+
+
+def _name_failed_test(finding: Finding) -> str | None:
+    """Return the name by which `-k` selects the first failed test, or None if it cannot."""
     test = finding.tests[0] if finding.tests else ""
     if test.startswith(f"{HARNESS_NAME}::") or _COMMAND_ID.match(test) or "::" not in test:
-        return []
+        return None
     name = shorten_test_id(test)
     name = name if re.fullmatch(r"[\w+.\[\]-]+", name) else name.partition("[")[0]
-    return ["-k", name] if re.fullmatch(r"\w[\w+.\[\]-]*", name) else []
+    return name if re.fullmatch(r"\w[\w+.\[\]-]*", name) else None
 
 
 def summarize_comparison(comparison: Comparison) -> str:
