@@ -69,6 +69,13 @@ def test_an_untestable_release_is_excluded_although_it_was_never_chosen_to_run(r
     assert len(memory.started) == len(statuses)
 
 
+def test_each_check_runs_one_more_release_inside_the_range(repo, memory, index):
+    index.add("lib", *(f"1.{minor}" for minor in range(2, 20)))
+    ends, checked = (find(repo, "--checks", count)[0] for count in "02")
+    assert ends["specifier"] == checked["specifier"] == ">=1.2"
+    assert len(checked["assumed"]) == len(ends["assumed"]) - 2
+
+
 def test_a_compiled_package_needs_a_wheel(repo, memory, index):
     index.add("lib", "1.2", tag="cp38-cp38-manylinux2014_x86_64.manylinux2014_aarch64")
     index.add("lib", "1.3", tag="cp38-abi3-manylinux2014_x86_64.manylinux2014_aarch64")

@@ -44,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     depth = parser.add_mutually_exclusive_group()
     depth.add_argument(
         "--checks",
-        type=options.parse_positive_int,
+        type=_parse_checks,
         metavar="N",
         help=f"how many more releases to run inside the range (default: {_DEFAULT_CHECKS})",
     )
@@ -56,7 +56,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace, cancellation: Cancellation) -> ExitCode:
     project, package = Project(arguments.file, cancellation), arguments.package
-    checks = None if arguments.every_release else arguments.checks or _DEFAULT_CHECKS
+    checks = _DEFAULT_CHECKS if arguments.checks is None and not arguments.every_release else arguments.checks
     request = SupportRequest(package, arguments.within, checks, arguments.allow_skips, arguments.strict)
     with show_progress() as progress:
         plan = plan_to_build(project, options.read_plan_request(arguments), progress)
@@ -84,6 +84,12 @@ def _parse_package(text: str) -> str:
     except InvalidName:
         raise ArgumentTypeError("expected only a package's name; a range goes after --within") from None
     return "torch" if name == "pytorch" else name
+
+
+def _parse_checks(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise ArgumentTypeError(f'expected a whole number from 0, found "{text}"')
+    return int(text)
 
 
 def _parse_specifier(text: str) -> SpecifierSet:
