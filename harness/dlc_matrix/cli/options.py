@@ -126,10 +126,14 @@ def read_plan_request(arguments: Namespace) -> "PlanRequest":
     return PlanRequest(selection, tuple(arguments.replacements), cover=cover, **optional)
 
 
-def parse_positive_int(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and int(text)):
-        raise ArgumentTypeError(f'expected a whole number from 1, found "{text}"')
+def parse_whole_number(text: str, minimum: int = 0) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) >= minimum):
+        raise ArgumentTypeError(f'expected a whole number from {minimum}, found "{text}"')
     return int(text)
+
+
+def parse_positive_int(text: str) -> int:
+    return parse_whole_number(text, minimum=1)
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

@@ -44,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     depth = parser.add_mutually_exclusive_group()
     depth.add_argument(
         "--checks",
-        type=_parse_checks,
+        type=options.parse_whole_number,
         metavar="N",
         help=f"how many more releases to run inside the range (default: {_DEFAULT_CHECKS})",
     )
@@ -84,12 +84,6 @@ def _parse_package(text: str) -> str:
     except InvalidName:
         raise ArgumentTypeError("expected only a package's name; a range goes after --within") from None
     return "torch" if name == "pytorch" else name
-
-
-def _parse_checks(text: str) -> int:
-    if not (text.isascii() and text.isdigit()):
-        raise ArgumentTypeError(f'expected a whole number from 0, found "{text}"')
-    return int(text)
 
 
 def _parse_specifier(text: str) -> SpecifierSet:
